@@ -1,0 +1,3 @@
+from ckptcompat.cli import main
+
+main()

@@ -1,0 +1,149 @@
+"""What each report looks like as text."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from ckptcompat.catalogue import RuleInfo
+from ckptcompat.cli.lines import Line
+from ckptcompat.engine.releases import describe_range
+from ckptcompat.errors import CheckpointError
+from ckptcompat.reports import Change, Grade, MigrationReport, Origin, VerificationReport
+from ckptcompat.text import count, size, summarize_keys
+
+_COLOURS = {
+    **dict.fromkeys(("exact", "passed", "pass"), "green"),
+    **dict.fromkeys(("assumed", "warn", "not run"), "yellow"),
+    **dict.fromkeys(("lossy", "failed", "fail"), "red"),
+    **dict.fromkeys(("undecided", "inconclusive"), "magenta"),
+}
+_CONTAINERS = {"legacy": "legacy stream", "zip": "zip container"}
+_LABEL_WIDTH = 12
+_INDENT = " " * _LABEL_WIDTH
+_CHANGES_PER_RULE = 6
+
+
+def migration(report: MigrationReport) -> Iterator[Line]:
+    yield from _file(report)
+    yield Line()
+    yield from _changes(report, f"Changes for PyTorch {report.to}", report.changes)
+    if report.verification:
+        yield Line()
+        yield from _checks(report.verification)
+    yield Line()
+    grades = Counter(change.grade for change in report.changes)
+    tally = ", ".join(f"{grades[grade]} {grade}" for grade in Grade if grades[grade]) or "no changes"
+    if report.destination:
+        yield Line(f"Wrote {report.destination} ({tally})", "bold green")
+    else:
+        state = "needs migrating" if report.needs_migration else "needs no migration"
+        yield Line(f"The file {state} ({tally}). Nothing was written.", "bold")
+
+
+def verification(report: VerificationReport) -> Iterator[Line]:
+    if migrated := report.migration:
+        yield from _file(migrated)
+        yield Line()
+        if migrated.changes:
+            yield from _changes(migrated, "Migrated in memory; the file is unchanged", migrated.changes)
+        else:
+            yield Line("The weights load without migration.")
+        yield Line()
+    yield from _checks(report)
+
+
+def rule_list(rules: Sequence[RuleInfo]) -> Iterator[Line]:
+    width = max(len(info.id) for info in rules) + 2
+    for heading, is_optional in (("Rules", True), ("Steps of reading and loading", False)):
+        yield Line(heading, "bold")
+        for info in rules:
+            if info.optional == is_optional:
+                yield Line(
+                    info.title,
+                    label=f"  {info.id:<{width}}{info.release or '':<7}{info.grade:<11}",
+                    label_style="cyan",
+                )
+        yield Line()
+    yield Line("`ckptcompat rules ID` explains one.", "dim")
+
+
+def rule(info: RuleInfo) -> Iterator[Line]:
+    yield Line(f"{info.id}: {info.title}", "bold")
+    yield Line()
+    for paragraph in filter(None, info.explanation.split("\n\n")):
+        yield Line(paragraph)
+        yield Line()
+    facts = {
+        "since": info.release and f"PyTorch {info.release}",
+        "grade": info.grade.value,
+        "reversible": "yes" if info.reversible else "no",
+        "turn off": f"--skip-rule {info.id}" if info.optional else "not possible",
+        "source": info.source,
+    }
+    for name, value in facts.items():
+        if value:
+            yield Line(value, label=f"{name:<{_LABEL_WIDTH}}", label_style="dim")
+    for name, entries in info.example.items():
+        for index, (key, value) in enumerate(entries.items()):
+            yield Line(f"{key}  {value}", label=f"{'' if index else name:<{_LABEL_WIDTH}}", label_style="dim")
+
+
+def error(failure: CheckpointError) -> Iterator[Line]:
+    first, *rest = str(failure).splitlines()
+    yield Line(first, label="error: ", label_style="bold red")
+    yield from (Line(line, label=" " * len("error: ")) for line in rest)
+
+
+def _graded(word: str, text: str) -> Line:
+    return Line(text, label=f"  {word}".ljust(_LABEL_WIDTH - 1) + " ", label_style=_COLOURS[word])
+
+
+def _file(report: MigrationReport) -> Iterator[Line]:
+    container = _CONTAINERS.get(report.container, report.container)
+    yield Line(report.source, "bold")
+    yield Line(f"{container}, {count(report.tensors, 'tensor')}, {size(report.tensor_bytes)}", label="  ")
+    yield Line(_dating(report.origin), label="  ")
+    if report.origin.rules:
+        yield Line(f"migrated before, by {', '.join(report.origin.rules)}", label="  ")
+
+
+def _dating(origin: Origin) -> str:
+    if not (origin.earliest or origin.latest):
+        return "the release that wrote it cannot be told"
+    # The evidence for the two bounds; --json has the rest.
+    floor = [seen.seen for seen in origin.evidence if seen.earliest and seen.earliest == origin.earliest]
+    ceiling = [seen.seen for seen in origin.evidence if seen.latest and seen.latest == origin.latest]
+    reasons = "; ".join(dict.fromkeys(floor[:1] + ceiling[:1]))
+    return f"from PyTorch {describe_range(origin.earliest, origin.latest)} ({reasons})"
+
+
+def _changes(report: MigrationReport, heading: str, changes: Sequence[Change]) -> Iterator[Line]:
+    yield Line(heading if changes else f"Nothing changes for PyTorch {report.to}.", "bold" if changes else "")
+    seen: Counter[tuple[str, Grade]] = Counter()
+    totals = Counter((change.rule, change.grade) for change in changes)
+    for change in changes:
+        kind = change.rule, change.grade
+        seen[kind] += 1
+        if seen[kind] <= _CHANGES_PER_RULE:
+            yield _graded(change.grade, f"{change.rule}: {change.message}")
+            if change.keys or change.path:
+                place = f"in {change.path}: " if change.path else ""
+                yield Line((place + summarize_keys(change.keys)).removesuffix(": "), "cyan", _INDENT)
+            if change.hint:
+                yield Line(change.hint, "dim", _INDENT)
+        elif seen[kind] == totals[kind]:
+            yield _graded(
+                change.grade, f"{change.rule}: {totals[kind] - _CHANGES_PER_RULE} more, which --json lists"
+            )
+
+
+def _checks(report: VerificationReport) -> Iterator[Line]:
+    yield Line(f"Checks with {report.model}", "bold")
+    for check in report.checks:
+        yield _graded(check.status, f"{check.name}: {check.detail}")
+    if report.findings:
+        yield Line()
+        yield Line("Findings", "bold")
+    for finding in report.findings:
+        yield _graded(finding.severity, f"{finding.kind}: {finding.message}")
+    yield Line()
+    yield Line(f"Verdict: {report.verdict}", f"bold {_COLOURS[report.verdict]}")

@@ -1,0 +1,58 @@
+"""Finds the state dicts and the training state in a tree."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ckptcompat.tree import Tensor, TreePath, walk
+
+Located = tuple[TreePath, dict[Any, Any]]
+
+
+@dataclass
+class Contents:
+    state_dicts: list[Located] = field(default_factory=list)
+    optimizers: list[Located] = field(default_factory=list)
+    schedulers: list[Located] = field(default_factory=list)
+
+
+def survey(root: Any) -> Contents:
+    contents = Contents()
+    # What lies inside these only looks like a state dict: a parameter's moments, a layer's extra state.
+    opaque: set[int] = set()
+    for path, node in walk(root):
+        if not isinstance(node, dict) or id(node) in opaque:
+            continue
+        if _is_optimizer(node):
+            contents.optimizers.append((path, node))
+            opaque.update(id(inner) for _, inner in walk([node["state"], node["param_groups"]]))
+        elif _is_scheduler(node):
+            contents.schedulers.append((path, node))
+        elif _is_state_dict(node):
+            contents.state_dicts.append((path, node))
+            extra = [value for key, value in node.items() if key.endswith("_extra_state")]
+            opaque.update(id(inner) for _, inner in walk(extra))
+    return contents
+
+
+def _is_optimizer(node: dict[Any, Any]) -> bool:
+    match node:
+        case {"state": dict(), "param_groups": list(groups)}:
+            return all(isinstance(group, dict) and isinstance(group.get("params"), list) for group in groups)
+    return False
+
+
+def _is_scheduler(node: dict[Any, Any]) -> bool:
+    return "_schedulers" in node or ("last_epoch" in node and ("base_lrs" in node or "min_lrs" in node))
+
+
+def _is_state_dict(node: dict[Any, Any]) -> bool:
+    if not all(isinstance(key, str) for key in node):
+        return False
+    names = [key for key, value in node.items() if isinstance(value, Tensor)]
+    if not names:
+        return False
+    if hasattr(node, "_metadata") or any("." in name for name in names):
+        return True
+    # Not a training checkpoint that keeps a loss tensor beside its state dict.
+    nested = any(isinstance(value, dict) and not key.endswith("_extra_state") for key, value in node.items())
+    return not nested and 2 * len(names) >= len(node)

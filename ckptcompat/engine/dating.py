@@ -1,0 +1,76 @@
+"""Bounds the release that wrote a checkpoint. No file states it, so every bound keeps its evidence."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from packaging.version import Version
+
+from ckptcompat.engine.contents import Contents
+from ckptcompat.engine.rules import Age
+from ckptcompat.engine.section import leaf_of
+from ckptcompat.reports import Evidence, Origin
+
+
+def _of_contents(seen: str, earliest: str | None = None, latest: str | None = None) -> Evidence:
+    return Evidence(seen, earliest, latest, about="contents")
+
+
+_METADATA = _of_contents("a state dict has _metadata", "0.4.0")
+_COUNTER = _of_contents("a state dict has num_batches_tracked", "0.4.1")
+_COMPILED = _of_contents("keys come from torch.compile", "2.0")
+_ADDRESSES = _of_contents("an optimizer names parameters by memory address", latest="1.5")
+_INDICES = _of_contents("an optimizer numbers its parameters", "1.6")
+_NO_COUNTER = Evidence("norm layers have no num_batches_tracked", latest="0.4.0")
+_SMALLEST_ADDRESS = 1 << 20
+
+
+def date(container_evidence: Iterable[Evidence], contents: Contents) -> Origin:
+    evidence = list(dict.fromkeys([*container_evidence, *_content_evidence(contents)]))
+    earliest, latest = _bounds(evidence)
+    leaves = {leaf_of(key) for _, node in contents.state_dicts for key in node}
+    # Only within 0.4: in later files, frozen BatchNorm classes of authors' own look the same.
+    if (earliest, latest) == ("0.4.0", "0.4.1") and "running_mean" in leaves:
+        evidence.append(_NO_COUNTER)
+    return Origin(*_bounds(evidence), tuple(evidence))
+
+
+def age_of(node: dict[Any, Any], origin: Origin, release: Version | None) -> Age:
+    if release is None:
+        return Age.UNDATED
+    if origin.latest and Version(origin.latest) < release:
+        return Age.OLDER
+    # A new container proves nothing here: old weights are often loaded and saved again.
+    is_newer = any(Version(seen.earliest or "0") >= release for seen in _state_dict_evidence(node))
+    return Age.NEWER if is_newer else Age.UNDATED
+
+
+def _bounds(evidence: list[Evidence]) -> tuple[str | None, str | None]:
+    earliest = max((seen.earliest for seen in evidence if seen.earliest), key=Version, default=None)
+    # Old contents may sit in a new container, so only the container bounds the writer from above.
+    ceilings = (seen.latest for seen in evidence if seen.latest and seen.about == "container")
+    latest = min(ceilings, key=Version, default=None)
+    if earliest and latest and Version(earliest) > Version(latest):
+        return None, None  # Another tool wrote it, and its habits say nothing about the contents.
+    return earliest, latest
+
+
+def _content_evidence(contents: Contents) -> Iterator[Evidence]:
+    for _, node in contents.state_dicts:
+        yield from _state_dict_evidence(node)
+    for _, node in contents.optimizers:
+        ids = [param for group in node["param_groups"] for param in group["params"]]
+        if ids and all(isinstance(param, int) for param in ids):
+            if min(ids) >= _SMALLEST_ADDRESS:
+                yield _ADDRESSES
+            elif ids == list(range(len(ids))):
+                yield _INDICES
+
+
+def _state_dict_evidence(node: dict[Any, Any]) -> Iterator[Evidence]:
+    keys = [key for key in node if isinstance(key, str)]
+    if hasattr(node, "_metadata"):
+        yield _METADATA
+    if any(key.endswith("num_batches_tracked") for key in keys):
+        yield _COUNTER
+    if any("_orig_mod." in key for key in keys):
+        yield _COMPILED

@@ -1,0 +1,186 @@
+"""Removes and inserts the key segments that wrappers such as DataParallel add.
+
+A real child may be called `module` too, so keys are never treated as text. The layers of the file and
+of the model are two trees, and a segment is a wrapper's only where the trees differ by it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from ckptcompat.engine.options import Options
+from ckptcompat.engine.rules import Rule
+from ckptcompat.engine.section import Section, join, layers_above
+from ckptcompat.engine.target import Target
+from ckptcompat.errors import IncompatibleError
+from ckptcompat.reports import Change, Grade
+from ckptcompat.tree import Tensor
+
+_WRAPPER_CLASSES = frozenset({"DataParallel", "DistributedDataParallel", "OptimizedModule"})
+_DEEPEST = 100
+
+
+@dataclass(eq=False)
+class _Layer:
+    path: str
+    leaves: dict[str, str] = field(default_factory=dict)
+    children: dict[str, _Layer] = field(default_factory=dict)
+
+    @classmethod
+    def tree(cls, keys: Iterable[str]) -> _Layer:
+        root = cls("")
+        for key in keys:
+            *segments, leaf = key.split(".")
+            if len(segments) > _DEEPEST:
+                raise IncompatibleError(f"the key {key[:60]}... is more than {_DEEPEST} layers deep")
+            layer = root
+            for segment in segments:
+                layer = layer.children.get(segment) or layer.children.setdefault(
+                    segment, cls(join(layer.path, segment))
+                )
+            layer.leaves[leaf] = key
+        return root
+
+    @property
+    def only_child(self) -> str | None:
+        """A wrapper holds one child and nothing else."""
+        return next(iter(self.children)) if len(self.children) == 1 and not self.leaves else None
+
+    def all_keys(self) -> Iterator[str]:
+        yield from self.leaves.values()
+        for child in self.children.values():
+            yield from child.all_keys()
+
+
+@dataclass(frozen=True)
+class _Step:
+    """One segment removed from, or inserted above, the keys of a layer of the file."""
+
+    segment: str
+    layer: _Layer
+    is_removal: bool
+    is_certain: bool
+
+
+@dataclass
+class _Alignment:
+    matched_keys: int = 0
+    new_paths: dict[str, str] = field(default_factory=dict)
+    steps: list[_Step] = field(default_factory=list)
+
+    def include(self, other: _Alignment) -> _Alignment:
+        self.matched_keys += other.matched_keys
+        self.new_paths |= other.new_paths
+        self.steps += other.steps
+        return self
+
+    def new_path(self, layer: str) -> str:
+        known = next(above for above in (layer, *layers_above(layer)) if above in self.new_paths)
+        return join(self.new_paths[known], layer[len(known) :].removeprefix(".") if known else layer)
+
+
+def fit_wrappers(section: Section, target: Target, options: Options) -> list[Change]:
+    rules = _rules_by_segment(options)
+    file = _Layer.tree(section.entries)
+    alignment = _Aligner(rules, target).align(file, _Layer.tree(target.slots))
+    for step in alignment.steps:
+        options.forces(rules[step.segment], list(step.layer.all_keys()))
+    return _carry_out(section, alignment, rules, has_model=True)
+
+
+def strip_wrappers(section: Section, options: Options) -> list[Change]:
+    """Without a model, remove the segments that start every key, and ask about those further in."""
+    rules = _rules_by_segment(options)
+    alignment = _Alignment()
+    doubtful: dict[str, list[str]] = {}
+
+    def visit(layer: _Layer, new_path: str, is_root: bool) -> None:
+        alignment.new_paths[layer.path] = new_path
+        for name, child in layer.children.items():
+            if name in rules:
+                is_forced = options.forces(rules[name], keys := list(child.all_keys()))
+                if is_forced or (is_root and layer.only_child):
+                    alignment.steps.append(_Step(name, child, is_removal=True, is_certain=is_forced))
+                    visit(child, new_path, is_root)
+                    continue
+                if layer.only_child or is_root:
+                    doubtful.setdefault(name, []).extend(keys)
+            visit(child, join(new_path, name), is_root=False)
+
+    # A stray `epoch` among the keys does not hide the wrapper.
+    keys = [key for key, value in section.entries.items() if isinstance(value, Tensor) or "." in key]
+    if any(segment in key for key in keys for segment in rules):
+        visit(_Layer.tree(keys), "", is_root=True)
+    changes = _carry_out(section, alignment, rules, has_model=False)
+    for segment, keys in doubtful.items():
+        rule = rules[segment]
+        hint = f"--model decides it; --apply {rule.id}[:LAYER] removes it."
+        changes.append(
+            Change(rule.id, Grade.UNDECIDED, rule.question, section.name, (*dict.fromkeys(keys),), hint)
+        )
+    return changes
+
+
+def _rules_by_segment(options: Options) -> dict[str, Rule]:
+    return {rule.wrapper: rule for rule in options.rules if rule.wrapper}
+
+
+def _carry_out(
+    section: Section, alignment: _Alignment, rules: dict[str, Rule], has_model: bool
+) -> list[Change]:
+    if not alignment.steps:
+        return []
+    section.move_layers(alignment.new_path)
+    grouped: dict[tuple[str, bool, bool], dict[str, None]] = {}
+    for step in alignment.steps:
+        keys = grouped.setdefault((step.segment, step.is_removal, step.is_certain), {})
+        keys.update(dict.fromkeys(step.layer.all_keys()))
+    changes = []
+    for (segment, is_removal, is_certain), keys in grouped.items():
+        rule = rules[segment]
+        message = f"{'removed' if is_removal else 'inserted'} the segment '{segment}.'"
+        if is_certain:
+            changes.append(Change(rule.id, Grade.EXACT, message, section.name, tuple(keys)))
+        else:
+            hint = f"--skip-rule {rule.id} turns this off{'' if has_model else '; --model checks it'}."
+            changes.append(Change(rule.id, rule.grade, message, section.name, tuple(keys), hint))
+    return changes
+
+
+class _Aligner:
+    def __init__(self, segments: Iterable[str], target: Target) -> None:
+        self.segments, self.target = set(segments), target
+        self._known: dict[tuple[_Layer, _Layer], _Alignment] = {}
+
+    def align(self, file: _Layer, model: _Layer) -> _Alignment:
+        """The reading that matches the most keys. A tie goes to the one that leaves names alone."""
+        if (file, model) not in self._known:
+            self._known[file, model] = max(self._readings(file, model), key=lambda found: found.matched_keys)
+        return self._known[file, model]
+
+    def _readings(self, file: _Layer, model: _Layer) -> Iterator[_Alignment]:
+        file_wrapper = file.only_child if file.only_child in self.segments else None
+        model_wrapper = model.only_child if model.only_child in self.segments else None
+        if not model_wrapper or model_wrapper in file.children or file_wrapper:
+            yield self._side_by_side(file, model)
+        if file_wrapper and file_wrapper in model.children:
+            yield _Alignment(0, {file.path: model.path}).include(self._remove(file, file_wrapper, model))
+        if model_wrapper and model_wrapper != file_wrapper:
+            # Around a real child the model may compute more than the file's author did.
+            is_wrapper = bool(self.target.layers.get(model.path, frozenset()) & _WRAPPER_CLASSES)
+            step = _Step(model_wrapper, file, is_removal=False, is_certain=is_wrapper)
+            yield _Alignment(steps=[step]).include(self.align(file, model.children[model_wrapper]))
+
+    def _side_by_side(self, file: _Layer, model: _Layer) -> _Alignment:
+        alignment = _Alignment(len(file.leaves.keys() & model.leaves.keys()), {file.path: model.path})
+        for name, child in file.children.items():
+            if name in model.children:
+                alignment.include(self.align(child, model.children[name]))
+            elif name in self.segments:
+                alignment.include(self._remove(file, name, model))
+        return alignment
+
+    def _remove(self, file: _Layer, segment: str, model: _Layer) -> _Alignment:
+        step = _Step(segment, file.children[segment], is_removal=True, is_certain=file.only_child is not None)
+        return _Alignment(steps=[step]).include(self.align(step.layer, model))

@@ -1,0 +1,139 @@
+"""NumPy arrays and scalars, read without NumPy: arrays become tensors, and scalars numbers."""
+
+from __future__ import annotations
+
+import math
+import struct
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from ckptcompat.dtypes import DTYPES, DType
+from ckptcompat.formats import conversions, limits
+from ckptcompat.formats.pickles.python_values import Builder, build_object
+from ckptcompat.formats.pickles.records import Call, Global, bytes_of
+from ckptcompat.formats.pickles.storages import is_size
+from ckptcompat.formats.source import swap_bytes
+from ckptcompat.tree import Shape, StoredTensor, TreePath, contiguous_stride
+
+if TYPE_CHECKING:
+    from ckptcompat.formats.pickles.interpreter import Interpreter
+
+# NumPy's code for a type, torch's name for it, and its format in `struct`.
+_NUMBERS = {
+    "b1": ("bool", "?"),
+    "i1": ("int8", "b"),
+    "i2": ("int16", "h"),
+    "i4": ("int32", "i"),
+    "i8": ("int64", "q"),
+    "u1": ("uint8", "B"),
+    "u2": ("uint16", "H"),
+    "u4": ("uint32", "I"),
+    "u8": ("uint64", "Q"),
+    "f2": ("float16", "e"),
+    "f4": ("float32", "f"),
+    "f8": ("float64", "d"),
+    "c8": ("complex64", "ff"),
+    "c16": ("complex128", "dd"),
+}
+
+
+@dataclass(frozen=True)
+class _Element:
+    code: str
+    is_big_endian: bool
+
+    @classmethod
+    def parse(cls, record: Any) -> _Element:
+        match record:
+            case Call(Global("numpy.dtype"), (str(code), *_), state=(_, str(order), *_)):
+                return cls(code, order == ">")
+        return cls("unknown", False)
+
+    @property
+    def dtype(self) -> DType | None:
+        return DTYPES[_NUMBERS[self.code][0]] if self.code in _NUMBERS else None
+
+    @property
+    def is_text(self) -> bool:
+        return self.code.startswith(("U", "S"))
+
+    def decode(self, data: bytes) -> Any:
+        if self.code.startswith("U"):
+            return data.decode("utf-32-be" if self.is_big_endian else "utf-32-le").rstrip("\0")
+        if self.code.startswith("S"):
+            return data.rstrip(b"\0")
+        parts = struct.unpack((">" if self.is_big_endian else "<") + _NUMBERS[self.code][1], data)
+        return complex(*parts) if len(parts) == 2 else parts[0]
+
+
+def _scalar(reader: Interpreter, call: Call, path: TreePath) -> Any:
+    element = _Element.parse(call.args[0])
+    if not (element.dtype or element.is_text):
+        return build_object(reader, call, path)
+    reader.note(
+        conversions.PLAIN, f"turned a NumPy scalar into a {'number' if element.dtype else 'string'}", path
+    )
+    return element.decode(bytes_of(call.args[1]))
+
+
+def _array(reader: Interpreter, call: Call, path: TreePath) -> Any:
+    match call.args, call.state:
+        case (Global("numpy.ndarray" | "numpy.matrix" | "numpy.memmap"), *_), (
+            *_,
+            shape,
+            dtype,
+            fortran,
+            data,
+        ):
+            pass
+        case (data, dtype, shape, "C" | "F" as order), None:
+            fortran = order == "F"
+        case _:
+            return build_object(reader, call, path)
+    element, shape = _Element.parse(dtype), tuple(shape)
+    if len(shape) > limits.RANK or not all(map(is_size, shape)):
+        raise ValueError
+    stride = contiguous_stride(shape[::-1])[::-1] if fortran else contiguous_stride(shape)
+
+    if element.dtype:
+        reader.note(conversions.PLAIN, "turned a NumPy array into a tensor", path)
+        data = bytes_of(data)
+        if len(data) != math.prod(shape) * element.dtype.itemsize or not all(map(is_size, stride)):
+            raise ValueError
+        data = swap_bytes(data, element.dtype.word_size) if element.is_big_endian else data
+        return replace(StoredTensor.from_bytes(element.dtype, shape, data), stride=stride)
+    if element.code.startswith("O"):
+        # NumPy lists objects in row order, whatever the array's own order.
+        values, stride = reader.convert_items(data, path), contiguous_stride(shape)
+    elif element.is_text:
+        data = bytes_of(data)
+        width = len(data) // max(math.prod(shape), 1) or 1
+        values = [element.decode(data[start : start + width]) for start in range(0, len(data), width)]
+    else:
+        return build_object(reader, call, path)
+    if len(values) != math.prod(shape):
+        raise ValueError
+    reader.note(conversions.PLAIN, "turned a NumPy array of text or objects into a list", path)
+    return _nest(values, shape, stride, 0) if values else []
+
+
+def _nest(values: list[Any], shape: Shape, stride: Shape, start: int) -> Any:
+    if not shape:
+        return values[start]
+    return [_nest(values, shape[1:], stride[1:], start + index * stride[0]) for index in range(shape[0])]
+
+
+def _dtype(reader: Interpreter, call: Call, path: TreePath) -> Any:
+    if dtype := _Element.parse(call).dtype:
+        reader.note(conversions.PLAIN, "turned a NumPy dtype into its name", path)
+        return dtype.name
+    return build_object(reader, call, path)
+
+
+ARRAY_NAMES = frozenset({"numpy._core.multiarray._reconstruct", "numpy._core.numeric._frombuffer"})
+
+BUILDERS: dict[str, Builder] = {
+    **dict.fromkeys(ARRAY_NAMES, _array),
+    "numpy._core.multiarray.scalar": _scalar,
+    "numpy.dtype": _dtype,
+}

@@ -1,0 +1,272 @@
+"""Runs pickle opcodes of protocols 0 to 5 against inert records.
+
+`pickle.Unpickler` with its own `find_class` is not enough. It hashes keys, sets attributes and sizes
+its memo as the file dictates: a 9-byte pickle makes it allocate 4 GiB, and a deeply nested key crashes it.
+"""
+
+import codecs
+import pickle
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import IO, Any
+
+from ckptcompat.errors import damaged, truncated
+from ckptcompat.formats import limits
+from ckptcompat.formats.pickles.records import DICT, FROZENSET, SET, Call, Global, PersistentId, Python2Text
+from ckptcompat.formats.source import reading
+
+
+@dataclass
+class Pickle:
+    root: Any
+    protocol: int
+    is_python2: bool
+    names: set[str]
+    persistent_ids: list[PersistentId]
+
+
+def parse(file: IO[bytes], end: int) -> Pickle:
+    """Parse the pickle at the file's position, and leave the position just after it."""
+    parser = _Parser(file, end)
+    try:
+        with reading():
+            root = parser.run()
+    except EOFError:
+        raise truncated("it ends in the middle of its index") from None
+    except (IndexError, KeyError, TypeError, ValueError) as error:
+        raise damaged(f"its index makes no sense at byte {file.tell():,}") from error
+    return Pickle(root, parser.protocol, parser.is_python2, parser.names, parser.persistent_ids)
+
+
+class _Parser:
+    def __init__(self, file: IO[bytes], end: int) -> None:
+        self.file, self.start, self.end = file, file.tell(), end
+        self.stack: list[Any] = []
+        self.outer_stacks: list[list[Any]] = []
+        self.memo: dict[int, Any] = {}
+        self.protocol = 0
+        self.is_python2 = False
+        self.names: set[str] = set()
+        self.persistent_ids: list[PersistentId] = []
+
+    def run(self) -> Any:
+        read = self.file.read
+        for _ in range(limits.PICKLE_OPERATIONS):
+            opcode = read(1)
+            if make := _VALUES.get(opcode):
+                value = make(self)  # May switch stacks, so it comes before the lookup of `self.stack`.
+                self.stack.append(value)
+            elif opcode == pickle.STOP:
+                return self.stack.pop()
+            elif opcode:
+                _ACTIONS[opcode](self)
+            else:
+                raise EOFError
+        raise limits.exceeded("operations in its index", limits.PICKLE_OPERATIONS)
+
+    # Arguments.
+
+    def take(self, length: int) -> bytes:
+        if length > 0xFFFF:  # `read` allocates before it finds that the file is shorter.
+            stop = self.file.tell() + length
+            if stop > self.end:
+                raise EOFError
+            if stop - self.start > limits.PICKLE_BYTES:
+                raise limits.exceeded("bytes in its index", limits.PICKLE_BYTES)
+        data = self.file.read(length)
+        if len(data) < length:
+            raise EOFError
+        return data
+
+    def unsigned(self, width: int) -> int:
+        return int.from_bytes(self.take(width), "little")
+
+    def counted(self, width: int) -> bytes:
+        return self.take(self.unsigned(width))
+
+    def text(self, width: int) -> str:
+        return self.counted(width).decode("utf-8", "surrogatepass")
+
+    def line(self) -> bytes:
+        line = self.file.readline(limits.PICKLE_BYTES)
+        if not line.endswith(b"\n"):
+            raise EOFError
+        return line[:-1]
+
+    def pop(self, number: int) -> tuple[Any, ...]:
+        if len(self.stack) < number:
+            raise IndexError
+        popped = tuple(self.stack[-number:])
+        del self.stack[-number:]
+        return popped
+
+    def pop_marked(self) -> list[Any]:
+        marked, self.stack = self.stack, self.outer_stacks.pop()
+        return marked
+
+    # Values.
+
+    def decimal(self) -> int:
+        line = self.line()
+        return line == b"01" if line in (b"00", b"01") else int(line.removesuffix(b"L"))
+
+    def python2_text(self, data: bytes) -> str:
+        self.is_python2 = True
+        return data.decode("ascii") if data.isascii() else Python2Text(data, "latin-1")
+
+    def quoted_text(self) -> str:
+        return self.python2_text(codecs.decode(self.line()[1:-1], "unicode_escape").encode("latin-1"))
+
+    def name(self, module: Any, name: Any) -> Global:
+        if not (isinstance(module, str) and isinstance(name, str)):
+            raise TypeError
+        named = Global.parse(module, name)
+        self.names.add(named.name)
+        return named
+
+    def name_from_lines(self) -> Global:
+        return self.name(self.line().decode(), self.line().decode())
+
+    def persistent_id(self, value: Any) -> PersistentId:
+        self.persistent_ids.append(PersistentId(value))
+        return self.persistent_ids[-1]
+
+    def marked_dict(self) -> Call:
+        return Call(DICT, entries=_paired(self.pop_marked()))
+
+    def marked_instance(self, *cls: Global) -> Call:
+        values = (*cls, *self.pop_marked())
+        return Call(values[0], values[1:], is_instance=True)
+
+    # Actions.
+
+    def mark(self) -> None:
+        if len(self.outer_stacks) > 100 * limits.NESTING:
+            raise limits.exceeded("levels of nesting", limits.NESTING)
+        self.outer_stacks.append(self.stack)
+        self.stack = []
+
+    def discard(self) -> None:
+        if self.stack:
+            self.stack.pop()
+        else:
+            self.pop_marked()
+
+    def remember(self, index: int) -> None:
+        self.memo[index] = self.stack[-1]
+
+    def extend(self, items: list[Any]) -> None:
+        target = self.stack[-1]
+        (target if isinstance(target, list) else self.top_call().items).extend(items)
+
+    def set_entries(self, entries: list[Any]) -> None:
+        self.top_call().entries.extend(_paired(entries))
+
+    def set_state(self) -> None:
+        state = self.stack.pop()
+        self.top_call().state = state
+
+    def set_protocol(self) -> None:
+        self.protocol = self.unsigned(1)
+        if self.protocol > 5:
+            raise ValueError
+
+    def top_call(self) -> Call:
+        if not isinstance(top := self.stack[-1], Call):
+            raise TypeError
+        return top
+
+
+def _paired(entries: list[Any]) -> list[Any]:
+    if len(entries) % 2:
+        raise ValueError
+    return entries
+
+
+def _call(callee: Any, args: Any, kwargs: Any = None, *, is_instance: bool = False) -> Call:
+    if not isinstance(args, tuple):
+        raise TypeError
+    if isinstance(callee, Global) and callee.name.startswith("copyreg."):
+        # How protocols 0 and 1 spell the instantiation of a class.
+        match callee.name, args:
+            case "copyreg.__newobj__", (cls, *rest):
+                return Call(cls, tuple(rest), is_instance=True)
+            case "copyreg._reconstructor", (cls, _, Call() as contents) if contents.callee == DICT:
+                return Call(cls, is_instance=True, entries=contents.entries)
+            case "copyreg._reconstructor", (cls, _, contents):
+                return Call(cls, () if contents is None else (contents,), is_instance=True)
+    return Call(callee, args, is_instance, kwargs)
+
+
+# Opcodes that push one value.
+_VALUES: dict[bytes, Callable[[_Parser], Any]] = {
+    pickle.NONE: lambda p: None,
+    pickle.NEWTRUE: lambda p: True,
+    pickle.NEWFALSE: lambda p: False,
+    pickle.INT: _Parser.decimal,
+    pickle.LONG: _Parser.decimal,
+    pickle.BININT1: lambda p: p.take(1)[0],
+    pickle.BININT2: lambda p: p.unsigned(2),
+    pickle.BININT: lambda p: int.from_bytes(p.take(4), "little", signed=True),
+    pickle.LONG1: lambda p: int.from_bytes(p.counted(1), "little", signed=True),
+    pickle.LONG4: lambda p: int.from_bytes(p.counted(4), "little", signed=True),
+    pickle.FLOAT: lambda p: float(p.line()),
+    pickle.BINFLOAT: lambda p: struct.unpack(">d", p.take(8))[0],
+    pickle.STRING: _Parser.quoted_text,
+    pickle.SHORT_BINSTRING: lambda p: p.python2_text(p.counted(1)),
+    pickle.BINSTRING: lambda p: p.python2_text(p.counted(4)),
+    pickle.UNICODE: lambda p: p.line().decode("raw-unicode-escape"),
+    pickle.SHORT_BINUNICODE: lambda p: p.text(1),
+    pickle.BINUNICODE: lambda p: p.text(4),
+    pickle.BINUNICODE8: lambda p: p.text(8),
+    pickle.SHORT_BINBYTES: lambda p: p.counted(1),
+    pickle.BINBYTES: lambda p: p.counted(4),
+    pickle.BINBYTES8: lambda p: p.counted(8),
+    pickle.BYTEARRAY8: lambda p: bytearray(p.counted(8)),
+    pickle.EMPTY_TUPLE: lambda p: (),
+    pickle.TUPLE1: lambda p: p.pop(1),
+    pickle.TUPLE2: lambda p: p.pop(2),
+    pickle.TUPLE3: lambda p: p.pop(3),
+    pickle.TUPLE: lambda p: tuple(p.pop_marked()),
+    pickle.EMPTY_LIST: lambda p: [],
+    pickle.LIST: _Parser.pop_marked,
+    pickle.EMPTY_DICT: lambda p: Call(DICT),
+    pickle.DICT: _Parser.marked_dict,
+    pickle.EMPTY_SET: lambda p: Call(SET),
+    pickle.FROZENSET: lambda p: Call(FROZENSET, items=p.pop_marked()),
+    pickle.GLOBAL: _Parser.name_from_lines,
+    pickle.STACK_GLOBAL: lambda p: p.name(*p.pop(2)),
+    pickle.EXT1: lambda p: p.name("<extension>", str(p.unsigned(1))),
+    pickle.EXT2: lambda p: p.name("<extension>", str(p.unsigned(2))),
+    pickle.EXT4: lambda p: p.name("<extension>", str(p.unsigned(4))),
+    pickle.REDUCE: lambda p: _call(*p.pop(2)),
+    pickle.NEWOBJ: lambda p: _call(*p.pop(2), is_instance=True),
+    pickle.NEWOBJ_EX: lambda p: _call(*p.pop(3), is_instance=True),
+    pickle.OBJ: _Parser.marked_instance,
+    pickle.INST: lambda p: p.marked_instance(p.name_from_lines()),
+    pickle.PERSID: lambda p: p.persistent_id(p.line().decode("ascii")),
+    pickle.BINPERSID: lambda p: p.persistent_id(p.stack.pop()),
+    pickle.GET: lambda p: p.memo[int(p.line())],
+    pickle.BINGET: lambda p: p.memo[p.take(1)[0]],
+    pickle.LONG_BINGET: lambda p: p.memo[p.unsigned(4)],
+    pickle.DUP: lambda p: p.stack[-1],
+}
+
+_ACTIONS: dict[bytes, Callable[[_Parser], object]] = {
+    pickle.PROTO: _Parser.set_protocol,
+    pickle.FRAME: lambda p: p.take(8),
+    pickle.MARK: _Parser.mark,
+    pickle.POP: _Parser.discard,
+    pickle.POP_MARK: _Parser.pop_marked,
+    pickle.PUT: lambda p: p.remember(int(p.line())),
+    pickle.BINPUT: lambda p: p.remember(p.take(1)[0]),
+    pickle.LONG_BINPUT: lambda p: p.remember(p.unsigned(4)),
+    pickle.MEMOIZE: lambda p: p.remember(len(p.memo)),
+    pickle.APPEND: lambda p: p.extend([p.stack.pop()]),
+    pickle.APPENDS: lambda p: p.extend(p.pop_marked()),
+    pickle.ADDITEMS: lambda p: p.extend(p.pop_marked()),
+    pickle.SETITEM: lambda p: p.set_entries(list(p.pop(2))),
+    pickle.SETITEMS: lambda p: p.set_entries(p.pop_marked()),
+    pickle.BUILD: _Parser.set_state,
+}

@@ -1,0 +1,97 @@
+"""Inert stand-ins for everything that a pickle would import, call or look up."""
+
+from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True, slots=True)
+class Global:
+    """A name that an ordinary unpickler would import."""
+
+    name: str
+
+    @classmethod
+    def parse(cls, module: str, name: str) -> "Global":
+        """Spell it as Python 3 and NumPy 2 do, whichever version wrote it."""
+        module, name = NAME_MAPPING.get((module, name), (IMPORT_MAPPING.get(module, module), name))
+        if module.startswith("numpy.core"):
+            module = module.replace("numpy.core", "numpy._core", 1)
+        return cls(f"{module}.{name}")
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Call:
+    """An object that an ordinary unpickler would build, and all that it would then put into it.
+
+    Dicts and sets are Calls too, so that parsing never hashes anything from the file.
+    """
+
+    callee: Any
+    args: tuple[Any, ...] = ()
+    # True when the callee is known to be a class, which was instantiated rather than called.
+    is_instance: bool = False
+    kwargs: Any = None
+    state: Any = None
+    items: list[Any] = field(default_factory=list)
+    # Keys and values in turn.
+    entries: list[Any] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return name_of(self.callee)
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class PersistentId:
+    """A reference to something outside the pickle: for torch, a storage or a module's class."""
+
+    value: Any
+
+
+class Python2Text(str):
+    """A Python 2 `str` beyond ASCII, held as Latin-1. Only its use tells whether it is text or bytes."""
+
+    __slots__ = ()
+
+
+DICT = Global("builtins.dict")
+SET = Global("builtins.set")
+FROZENSET = Global("builtins.frozenset")
+
+
+def name_of(callee: Any) -> str:
+    match callee:
+        case Global(name) | PersistentId(("module", Global(name), *_)):
+            return name
+    return "<unnamed>"
+
+
+def pairs_of(mapping: Any) -> list[tuple[Any, Any]]:
+    """The entries of a dict or OrderedDict record; none for anything else."""
+    if not isinstance(mapping, Call):
+        return []
+    pairs = list(zip(mapping.entries[::2], mapping.entries[1::2], strict=True))
+    match mapping.args:
+        case ([*listed],) if mapping.name in ("collections.OrderedDict", "builtins.dict"):
+            # Python 2 passes the entries to the constructor.
+            return [(key, value) for key, value in listed] + pairs
+    return pairs
+
+
+def fields_of(mapping: Any) -> dict[str, Any]:
+    return {key: value for key, value in pairs_of(mapping) if isinstance(key, str)}
+
+
+def bytes_of(value: Any) -> bytes:
+    """The bytes that a value stands for, in any of the ways that pickle has spelled them."""
+    match value:
+        case bytes() | bytearray():
+            return bytes(value)
+        case str(text) | Call(Global("_codecs.encode" | "builtins.bytearray"), (str(text), str())):
+            return text.encode("latin-1")
+        case Call(Global("builtins.bytes" | "builtins.bytearray"), ()):
+            return b""
+        case Call(Global("builtins.bytearray"), (inner,)):
+            return bytes_of(inner)
+    raise ValueError("expected bytes")

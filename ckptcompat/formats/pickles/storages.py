@@ -1,0 +1,50 @@
+"""The persistent ids by which a checkpoint's pickle refers to tensor data."""
+
+from dataclasses import dataclass
+
+from ckptcompat.dtypes import BY_STORAGE_NAME, DTYPES, DType
+from ckptcompat.errors import UnreadableError, damaged
+from ckptcompat.formats.pickles.records import Global, PersistentId
+
+_UNTYPED = {"torch.storage.UntypedStorage", "torch.storage._UntypedStorage", "torch.UntypedStorage"}
+
+
+@dataclass(frozen=True, slots=True)
+class StorageId:
+    key: str
+    dtype: DType
+    length: int
+    location: str
+    # Offset and length of a slice, in elements. Up to 0.4.0 a storage could be a slice of another.
+    view: tuple[int, int] | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return self.length * self.dtype.itemsize
+
+
+def is_size(value: object) -> bool:
+    return isinstance(value, int) and 0 <= value < 1 << 63
+
+
+def parse_storage_id(record: PersistentId) -> StorageId:
+    match record.value:
+        case ("storage", Global(cls), str(key), str(location), length, *rest) if is_size(length):
+            dtype = storage_dtype(cls)
+            match rest:
+                case [] | [None]:
+                    return StorageId(key, dtype, length, location)
+                case [(_, start, extent)] if is_size(start) and is_size(extent) and start + extent <= length:
+                    return StorageId(key, dtype, length, location, (start, extent))
+    raise damaged("a reference to tensor data is malformed")
+
+
+def storage_dtype(cls: str) -> DType:
+    if cls in _UNTYPED:
+        return DTYPES["uint8"]
+    if dtype := BY_STORAGE_NAME.get(cls.rpartition(".")[2].removesuffix("Storage")):
+        return dtype
+    raise UnreadableError(
+        f"it holds data of the unknown type {cls}",
+        "If a newer PyTorch wrote it, upgrade ckptcompat. Otherwise the file is damaged.",
+    )

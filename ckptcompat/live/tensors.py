@@ -1,0 +1,198 @@
+"""Live tensors into the lazy tree, and back."""
+
+from __future__ import annotations
+
+import ctypes
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from ckptcompat.dtypes import DTYPES, DType
+from ckptcompat.errors import UnreadableError, damaged
+from ckptcompat.formats import conversions
+from ckptcompat.formats.checkpoint import Checkpoint
+from ckptcompat.tree import Shape, Storage, StoredTensor, Tensor, TorchValue, TreePath
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class BorrowedTensor(Tensor):
+    """One of the caller's tensors, which is never copied or written to."""
+
+    value: torch.Tensor
+
+    @classmethod
+    def of(cls, value: torch.Tensor) -> BorrowedTensor:
+        name = str(value.dtype).removeprefix("torch.")
+        return cls(DTYPES.get(name) or DType(name, value.element_size()), tuple(value.shape), value)
+
+    @property
+    def identity(self) -> Hashable:
+        return tie_of(self.value)
+
+    def reshaped(self, shape: Shape) -> BorrowedTensor:
+        return BorrowedTensor(self.dtype, shape, self.value.detach().reshape(shape))
+
+
+@dataclass(frozen=True, eq=False)
+class _Untouched:
+    """One of the caller's objects, hidden from the rules and handed back as it is."""
+
+    value: Any
+
+
+def is_lazy(tensor: torch.Tensor) -> bool:
+    """Whether it belongs to a lazy layer that does not know its shape yet."""
+    return isinstance(tensor, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer)
+
+
+def tie_of(tensor: torch.Tensor) -> Hashable:
+    is_ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    if is_ordinary and not tensor.is_meta and tensor.numel():
+        return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+    return id(tensor)
+
+
+def borrow(mapping: Mapping[Any, Any]) -> Checkpoint:
+    log = conversions.ConversionLog()
+
+    def is_extra_state(path: TreePath) -> bool:
+        return bool(path) and isinstance(path[-1], str) and path[-1].endswith("_extra_state")
+
+    def leaf(value: Any, path: TreePath) -> Any:
+        if is_extra_state(path):
+            return _Untouched(value)
+        if type(value) is np.ndarray and value.dtype.name in DTYPES:
+            log.note(conversions.PLAIN, "turned a NumPy array into a tensor", path)
+            value = torch.from_numpy(np.array(value, dtype=value.dtype.name, order="C"))
+        if isinstance(value, torch.Tensor) and not is_lazy(value):
+            return BorrowedTensor.of(value)
+        return _Untouched(value) if isinstance(value, dict | list | tuple) else value
+
+    root = mapping if isinstance(mapping, dict) and _is_container(mapping) else dict(mapping)
+    return Checkpoint(_TreeCopier(leaf, is_extra_state).copy(root), "mapping", conversions=log.changes())
+
+
+class Materializer:
+    """Reads tensors into memory. What shares a storage in the file shares one afterwards."""
+
+    def __init__(self) -> None:
+        self._storages: dict[Storage, torch.UntypedStorage] = {}
+        self._tensors: dict[StoredTensor, torch.Tensor] = {}
+
+    def tree(self, root: Any) -> Any:
+        return _TreeCopier(lambda value, _: self._leaf(value), lambda _: False).copy(root)
+
+    def tensor(self, tensor: Tensor) -> torch.Tensor:
+        if isinstance(tensor, BorrowedTensor):
+            return tensor.value
+        assert isinstance(tensor, StoredTensor)
+        if tensor not in self._tensors:
+            self._tensors[tensor] = self._read(tensor)
+        return self._tensors[tensor]
+
+    def _leaf(self, value: Any) -> Any:
+        match value:
+            case Tensor():
+                return self.tensor(value)
+            case _Untouched():
+                return value.value
+            case TorchValue():
+                return _torch_value(value)
+            case set() if any(isinstance(member, Tensor | TorchValue | tuple) for member in value):
+                return set(map(self.tree, value))
+        return value
+
+    def _read(self, tensor: StoredTensor) -> torch.Tensor:
+        dtype = _torch_value(TorchValue(f"torch.{tensor.dtype.name}"))
+        value = torch.empty(0, dtype=dtype, device="cpu")
+        value.set_(self._storage(tensor.storage), tensor.offset, tensor.shape, tensor.stride)
+        if "conj" in tensor.pending:
+            value = value.conj()
+        if "neg" in tensor.pending:
+            value = value.neg()
+        if tensor.is_parameter:
+            return torch.nn.Parameter(value, tensor.requires_grad)
+        return value.requires_grad_(tensor.requires_grad)
+
+    def _storage(self, storage: Storage) -> torch.UntypedStorage:
+        if storage not in self._storages:
+            try:
+                data = torch.empty(storage.nbytes, dtype=torch.uint8, device="cpu")
+            except RuntimeError as error:
+                cause = f"there is not enough memory for the {storage.nbytes:,} bytes of {storage.owner}"
+                raise UnreadableError(cause, "Use a larger machine; `migrate` alone needs little.") from error
+            position = 0
+            for chunk in storage.chunks():
+                if position + len(chunk) > storage.nbytes:
+                    raise damaged(f"the data of {storage.owner} is longer than its index says")
+                # Not through `Tensor.numpy()`, which would forbid resizing the storage for good.
+                ctypes.memmove(data.data_ptr() + position, chunk, len(chunk))
+                position += len(chunk)
+            self._storages[storage] = data.untyped_storage()
+        return self._storages[storage]
+
+
+def _torch_value(value: TorchValue) -> Any:
+    name = value.name.rpartition(".")[2]
+    if value.args is None:
+        if not hasattr(torch, name):
+            raise UnreadableError(
+                f"it uses {value.name}, which torch {torch.__version__} lacks", "Upgrade torch."
+            )
+        return getattr(torch, name)
+    try:
+        if name == "_get_layout":
+            return {str(known): known for known in vars(torch).values() if type(known) is torch.layout}[
+                value.args[0]
+            ]
+        return torch.Size(*value.args) if name == "Size" else torch.device(*value.args)
+    except (KeyError, RuntimeError, TypeError) as error:
+        raise damaged(f"it holds an invalid {value.name}") from error
+
+
+def _is_container(value: Any) -> bool:
+    if type(value) in (dict, OrderedDict, Counter, list, tuple):
+        return True
+    return isinstance(value, dict) and _holds_tensors(value)
+
+
+def _holds_tensors(mapping: Mapping[Any, Any]) -> bool:
+    return any(
+        isinstance(item, torch.Tensor) or (isinstance(item, dict) and _holds_tensors(item))
+        for item in mapping.values()
+    )
+
+
+class _TreeCopier:
+    """Copies containers and converts everything else. What was shared stays shared."""
+
+    def __init__(self, convert: Callable[[Any, TreePath], Any], is_leaf: Callable[[TreePath], bool]) -> None:
+        self.convert, self.is_leaf = convert, is_leaf
+        # The original is kept beside its copy so that its id cannot be used again.
+        self._copies: dict[int, tuple[Any, Any]] = {}
+
+    def copy(self, node: Any, path: TreePath = ()) -> Any:
+        if not _is_container(node) or self.is_leaf(path):
+            return self.convert(node, path)
+        if id(node) in self._copies:
+            return self._copies[id(node)][1]
+        if isinstance(node, tuple):
+            copy: Any = tuple(self.copy(item, (*path, index)) for index, item in enumerate(node))
+            self._copies[id(node)] = node, copy
+        elif isinstance(node, list):
+            self._copies[id(node)] = node, (copy := [])
+            copy += (self.copy(item, (*path, index)) for index, item in enumerate(node))
+        else:
+            metadata = getattr(node, "__dict__", {}).get("_metadata")
+            is_ordered = isinstance(node, OrderedDict) or isinstance(metadata, dict)
+            copy = OrderedDict() if is_ordered else Counter() if isinstance(node, Counter) else {}
+            self._copies[id(node)] = node, copy
+            for key, item in node.items():
+                copy[key if isinstance(key, str) else self.copy(key)] = self.copy(item, (*path, key))
+            if isinstance(metadata, dict):
+                copy._metadata = self.copy(metadata)
+        return copy

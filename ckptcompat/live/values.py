@@ -1,0 +1,95 @@
+"""The faults that names and shapes do not show, and that torch would load without a word."""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from ckptcompat.errors import IncompatibleError
+from ckptcompat.live.models import state_of
+from ckptcompat.live.tensors import BorrowedTensor, tie_of
+from ckptcompat.reports import Change, Finding, Grade
+from ckptcompat.text import summarize_keys
+from ckptcompat.tree import Tensor
+
+Read = Callable[[Tensor], torch.Tensor]
+
+_PROBLEMS = {
+    "tie-conflict": "the model ties these tensors, but the file holds different values for them",
+    "dtype-overflow": "these values do not fit the model's dtype",
+    "dtype-mismatch": "these are integers in the file and floating-point parameters in the model",
+    "layout-mismatch": "these are sparse, quantized or without data, unlike the model's",
+}
+
+
+def check_values(entries: Mapping[str, Any], model: nn.Module, read: Read, path: str) -> list[Change]:
+    """Refuse what loading would corrupt, and return the casts that it would make."""
+    problems: dict[str, list[str]] = {}
+    casts: dict[tuple[Grade, str], list[str]] = {}
+    first_of_tie: dict[Hashable, str] = {}
+    for key, slot in state_of(model).items():
+        stored = entries.get(key)
+        if not (isinstance(stored, Tensor) and isinstance(slot, torch.Tensor)) or key.endswith(
+            "_extra_state"
+        ):
+            continue
+        if isinstance(stored, BorrowedTensor) and stored.value.is_meta and slot.is_meta:
+            continue
+        if not _has_layout(stored, slot):
+            problems.setdefault("layout-mismatch", []).append(key)
+            continue
+        first = first_of_tie.setdefault(tie_of(slot), key)
+        if entries[first].identity != stored.identity and not _equal(read(entries[first]), read(stored)):
+            problems.setdefault("tie-conflict", []).extend([first, key])
+        if f"torch.{stored.dtype.name}" != str(slot.dtype):
+            outcome = _cast(read(stored), slot)
+            if isinstance(outcome, Grade):
+                message = f"cast {stored.dtype.name} to the model's {str(slot.dtype).removeprefix('torch.')}"
+                casts.setdefault((outcome, message), []).append(key)
+            else:
+                problems.setdefault(outcome, []).append(key)
+    if problems:
+        findings = [
+            Finding(kind, tuple(keys), f"{_PROBLEMS[kind]}: {summarize_keys(keys)}")
+            for kind, keys in problems.items()
+        ]
+        next_step = "Build the model with the ties and dtypes that the checkpoint was trained with."
+        raise IncompatibleError("; ".join(finding.message for finding in findings), next_step, findings)
+    return [
+        Change("load/cast", grade, message, path, tuple(keys)) for (grade, message), keys in casts.items()
+    ]
+
+
+def _has_layout(stored: Tensor, slot: torch.Tensor) -> bool:
+    if not isinstance(stored, BorrowedTensor):
+        return slot.layout is torch.strided and not slot.is_quantized
+    value = stored.value
+    return not value.is_meta and (value.layout, value.is_quantized) == (slot.layout, slot.is_quantized)
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    dense = tensor.detach().dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+    return dense.cpu().to(torch.complex128 if tensor.is_complex() else torch.float64)
+
+
+def _equal(first: torch.Tensor, second: torch.Tensor) -> bool:
+    first, second = _widened(first), _widened(second)
+    return bool(((first == second) | (first.isnan() & second.isnan())).all())
+
+
+def _cast(value: torch.Tensor, slot: torch.Tensor) -> Grade | str:
+    """The grade of the cast, or the kind of its problem."""
+    is_inexact = value.is_floating_point() or value.is_complex()
+    takes_inexact = slot.is_floating_point() or slot.is_complex()
+    if takes_inexact and not is_inexact and isinstance(slot, nn.Parameter):
+        return "dtype-mismatch"  # Most likely quantized weights without their scales.
+    if value.is_quantized or (value.is_complex() and not slot.is_complex()):
+        return "dtype-overflow"
+    if is_inexact and slot.is_floating_point() and slot.element_size() > value.element_size():
+        return Grade.EXACT
+    cast = value.detach().to(slot.dtype)
+    if _equal(value, cast):
+        return Grade.EXACT
+    stays_finite = torch.equal(_widened(value).isfinite(), _widened(cast).isfinite())
+    return Grade.LOSSY if takes_inexact and stays_finite else "dtype-overflow"

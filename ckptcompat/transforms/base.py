@@ -1,0 +1,27 @@
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+
+from ckptcompat.transforms.edit import Edit
+from ckptcompat.transforms.patterns import Bindings, Pattern
+
+
+class Transform(ABC):
+    """A frozen dataclass whose fields are the keys of its table in a rule file."""
+
+    @abstractmethod
+    def apply(self, edit: Edit) -> bool:
+        """Record the change in `edit`, or return False if this is not the rule's case."""
+
+    @abstractmethod
+    def inverse(self) -> Transform | None:
+        """The transform that undoes this one, if any does."""
+
+    def describe(self, bindings: Bindings) -> str:
+        """What it did, for the report. Empty if that is not worth a word."""
+        return ""
+
+    @property
+    def subject(self) -> Pattern | None:
+        """The key that must exist for it to apply."""
+        return None

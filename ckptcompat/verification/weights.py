@@ -1,0 +1,57 @@
+"""Accounts for every tensor of a model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from ckptcompat.live.models import state_of
+from ckptcompat.live.tensors import is_lazy, tie_of
+from ckptcompat.text import count, summarize_keys
+from ckptcompat.verification.log import Log
+from ckptcompat.verification.passes import plain_values
+
+
+def check_loaded(model: nn.Module, loaded: Mapping[str, Any], log: Log) -> None:
+    """Compare the model with the file, since a model's own loading code may keep other values."""
+    state = {key: value for key, value in state_of(model).items() if isinstance(value, torch.Tensor)}
+    from_file = {key: loaded[key] for key in state if isinstance(loaded.get(key), torch.Tensor)}
+    if altered := [key for key, value in from_file.items() if not _holds(state[key], value)]:
+        message = f"after loading, the model does not hold the file's values for {summarize_keys(altered)}"
+        log.failed("weights", "not-loaded", altered, message)
+
+    saved = {tie_of(value) for value in state.values()}
+    if unsaved := [name for name, parameter in model.named_parameters() if tie_of(parameter) not in saved]:
+        message = f"not in the model's state dict, so still as it was built: {summarize_keys(unsaved)}"
+        log.warn("unsaved-parameter", unsaved, message)
+    transient = [name for name, buffer in model.named_buffers() if tie_of(buffer) not in saved]
+    detail = f"{count(len(from_file), 'tensor')} loaded, none missing or left over"
+    if transient:
+        detail += f"; the model makes {summarize_keys(transient)} itself"
+    log.passed("weights", detail)
+
+
+def check_finite(model: nn.Module, log: Log) -> None:
+    parameters = dict(model.named_parameters())
+    values = {
+        name: plain_values(tensor)
+        for name, tensor in (*parameters.items(), *model.named_buffers())
+        if not is_lazy(tensor) and not tensor.is_meta
+    }
+    if with_nan := [name for name, tensor in values.items() if tensor.isnan().any()]:
+        log.failed("weights", "non-finite-weight", with_nan, f"there is NaN in {summarize_keys(with_nan)}")
+    # Masks and unused observers hold infinities on purpose, so other buffers are left alone.
+    suspects = (
+        name for name in values if name in parameters or name.endswith(("running_mean", "running_var"))
+    )
+    if infinite := [name for name in suspects if name not in with_nan and values[name].isinf().any()]:
+        log.warn("non-finite-weight", infinite, f"there is an infinity in {summarize_keys(infinite)}")
+
+
+def _holds(tensor: torch.Tensor, value: torch.Tensor) -> bool:
+    held = plain_values(tensor)
+    expected = plain_values(value if value.is_quantized else value.to("cpu", tensor.dtype))
+    return held.shape == expected.shape and bool(
+        ((held == expected) | (held.isnan() & expected.isnan())).all()
+    )
