@@ -1,0 +1,202 @@
+"""Each check passes a healthy model and fails a faulty one."""
+
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import ckptcompat
+from ckptcompat import UnreadableError, UsageError, VerificationError
+
+import models
+from helpers import MAIN, fixture, migrated, reference, spec
+
+
+class Applying(nn.Linear):
+    def __init__(self, function):
+        super().__init__(3, 3)
+        self.function = function
+
+    def forward(self, x):
+        return self.function(super().forward(x))
+
+
+def outcome(*arguments, **options):
+    report = ckptcompat.verify(*arguments, **options)
+    return report.verdict, {finding.kind for finding in report.findings}
+
+
+def against(output, **options):
+    """The outcome for a model that returns `output`, against a reference of `recorded`."""
+    np.savez("r.npz", input=np.zeros((1, 3)), output=options.pop("recorded").numpy())
+    return outcome(lambda: Applying(lambda y: output + 0 * y.sum()), reference="r.npz", **options)
+
+
+def test_an_old_file_passes_and_the_report_admits_that_no_replica_ran():
+    report = ckptcompat.verify(spec("vocoder"), fixture(MAIN), reference=reference(MAIN))
+    assert (report.verdict, report.devices) == ("pass", ("cpu",))
+    assert {check.name: check.status for check in report.checks} == {
+        **dict.fromkeys(["weights", "forward", "backward", "reference"], "passed"),
+        "replicas": "not run",
+    }
+    assert report.migration.needs_migration
+
+
+@pytest.mark.parametrize("devices", ["sim:2", "cuda:0,cuda:1"])
+def test_named_devices_are_never_a_pass(devices):
+    assert outcome(models.mlp, inputs=["5x6"], devices=devices) == ("inconclusive", {"replicas-unavailable"})
+
+
+def test_only_a_reference_catches_a_slightly_wrong_weight():
+    checkpoint, _ = migrated(fixture(MAIN))
+    checkpoint["state_dict"]["up.bias"] += 1e-3
+    assert outcome(models.vocoder, checkpoint, inputs=["2x4x5"]) == ("pass", set())
+    assert outcome(models.vocoder, checkpoint, reference=reference(MAIN)) == ("fail", {"reference-mismatch"})
+    assert outcome(models.vocoder, checkpoint, reference=reference(MAIN), atol=0.01) == ("pass", set())
+
+
+def test_a_changed_default_is_caught():
+    name = "0.3.1/upsample_default"
+    assert outcome(models.upsampler, fixture(name), reference=reference(name))[0] == "fail"
+    assert (
+        outcome(lambda: models.upsampler(align_corners=True), fixture(name), reference=reference(name))[0]
+        == "pass"
+    )
+
+
+def test_the_input_gradient_is_compared_too():
+    recorded = dict(np.load(reference(MAIN)))
+    np.savez("r.npz", **recorded | {"input_grad": recorded["input_grad"] * 1.01})
+    report = ckptcompat.verify(models.vocoder, fixture(MAIN), reference="r.npz")
+    assert [finding.names for finding in report.findings] == [("input_grad",)]
+
+
+@pytest.mark.parametrize(
+    ("output", "recorded", "verdict"),
+    [
+        ([1.0, -1e9, -1e9, -1e9], [1.1, -1e9, -1e9, -1e9], "fail"),
+        ([1.0, -torch.inf], [1.0, -torch.inf], "pass"),
+        ([1.0, 2.0], [1.0, -torch.inf], "fail"),
+        ([1.0, 2.0], [1.0, torch.nan], "fail"),
+        ([1.0, 1.0], [[1.0], [1.0]], "fail"),
+        ([200.0, 100.0, 1e-3], [200.0, 100.0, 0.0], "pass"),
+        ([0.0, 0.0], [1e-8, 1e-8], "warn"),
+    ],
+)
+def test_the_comparison_is_neither_fooled_nor_fussy(output, recorded, verdict):
+    assert against(torch.tensor(output), recorded=torch.tensor(recorded))[0] == verdict
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda y: {"a": [y], "b": y.argmax()}, ("pass", set())),
+        (lambda y: y / 0, ("fail", {"non-finite-output", "non-finite-gradient"})),
+        (lambda y: (y * 0).sqrt(), ("fail", {"non-finite-gradient"})),
+        (lambda y: y.sigmoid().mul_(2), ("fail", {"model-error"})),
+        (lambda y: y.view(7, 7), ("inconclusive", {"model-error"})),
+        (lambda y: exit(0), ("inconclusive", {"model-error"})),
+        (lambda y: None, ("inconclusive", {"no-output"})),
+        (lambda y: y.detach(), ("warn", {"no-gradient"})),
+    ],
+)
+def test_forward_and_backward(function, expected):
+    assert outcome(lambda: Applying(function), inputs=["4x3"]) == expected
+
+
+def test_a_model_that_loaded_nothing_does_not_pass():
+    assert outcome(models.mlp, {"x.weight": torch.ones(1)}, inputs=["5x6"]) == (
+        "fail",
+        {"missing-keys", "unexpected-keys"},
+    )
+
+
+def test_a_model_that_ignores_the_file_does_not_pass():
+    class Deaf(nn.Linear):
+        def _load_from_state_dict(self, *_):
+            pass
+
+    state = {"weight": torch.ones(2, 2), "bias": torch.ones(2)}
+    assert outcome(lambda: Deaf(2, 2), state, inputs=["1x2"]) == ("fail", {"not-loaded"})
+
+
+def test_nan_in_a_weight_that_the_input_never_reaches():
+    state = nn.Embedding(1000, 2).state_dict()
+    state["weight"][999] = torch.nan
+    assert outcome(lambda: nn.Embedding(1000, 2), state, inputs=[torch.tensor([0])]) == (
+        "fail",
+        {"non-finite-weight"},
+    )
+
+
+def test_a_parameter_outside_the_state_dict_is_named():
+    def forgetful():
+        model = nn.Linear(2, 2)
+        model._register_state_dict_hook(lambda _, state, *rest: state.__delitem__("bias"))
+        model._register_load_state_dict_pre_hook(lambda state, *_: state.update(bias=model.bias))
+        return model
+
+    assert outcome(forgetful, forgetful().state_dict(), inputs=["1x2"]) == ("warn", {"unsaved-parameter"})
+
+
+def test_without_an_input_there_is_no_verdict():
+    assert outcome(models.vocoder, fixture(MAIN)) == ("inconclusive", {"no-input"})
+
+
+@pytest.mark.parametrize(
+    ("factory", "inputs"),
+    [
+        (models.word_model, ["7x3:int64"]),
+        (lambda: nn.Embedding(4, 2, sparse=True), "5:long"),
+        (lambda: nn.Sequential(nn.ReLU(inplace=True), nn.LazyLinear(2)).double(), ["5x6"]),
+        (lambda: nn.Bilinear(2, 3, 1), ["4x2", torch.ones(4, 3)]),
+        (models.conv_net, ["5x3x8x8:float32"]),
+    ],
+)
+def test_healthy_models_pass(factory, inputs):
+    assert outcome(factory, inputs=inputs) == ("pass", set())
+
+
+def test_the_callers_random_state_and_grad_mode_are_untouched():
+    def states():
+        return torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()
+
+    before = states()
+    with torch.no_grad():
+        assert outcome(models.conv_net, inputs=["5x3x8x8"]) == ("pass", set())
+        assert not torch.is_grad_enabled()
+    assert states() == before
+
+
+def test_an_instance_is_refused_since_it_would_be_overwritten():
+    with pytest.raises(UsageError, match="factory"):
+        ckptcompat.verify(models.vocoder(), fixture(MAIN))
+
+
+@pytest.mark.parametrize(
+    "arrays",
+    [
+        {"input": np.zeros(1)},
+        {"input": np.array([{}]), "output": np.zeros(1)},
+        {"input": np.zeros(1), "output": np.zeros(1), "format_version": 2},
+    ],
+)
+def test_a_bad_reference_is_named(arrays):
+    np.savez("r.npz", **arrays)
+    with pytest.raises(UnreadableError, match=r"r\.npz"):
+        ckptcompat.verify(models.mlp, reference="r.npz")
+
+
+def test_migrate_keeps_only_what_verifies():
+    name = "0.3.1/upsample_default"
+    options = {"verify": True, "reference": reference(name)}
+    with pytest.raises(VerificationError, match="Nothing was written") as failure:
+        ckptcompat.migrate(fixture(name), "new.pth", model=models.upsampler, **options)
+    assert failure.value.report.verdict == "fail"
+    assert not list(Path().iterdir())
+    report = ckptcompat.migrate(fixture(name), "new.pth", model=lambda: models.upsampler(True), **options)
+    assert report.verification.verdict == "pass"
+    assert Path("new.pth").exists()
