@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed
+OLD := fixtures/0.3.1/train_adam_weight_norm_dim_none
+
+.PHONY: demo test lint lock
+
+demo: $(READY)
+	mkdir -p build
+	$(BIN)/ckptcompat migrate $(OLD).pth --to 2.x -o build/vocoder.pth --force
+	$(BIN)/ckptcompat verify build/vocoder.pth --model fixtures/models.py:vocoder --reference $(OLD).npz
+
+test: $(READY)
+	$(BIN)/python -m pytest
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(READY): pyproject.toml requirements-dev.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
+	$(BIN)/python -m pip install --quiet --no-deps --no-build-isolation -e .
+	touch $@
+
+# Moves everything but torch to its newest release. The CUDA packages are left out: torch pins its own.
+lock:
+	$(PYTHON) -m venv --clear build/lock
+	build/lock/bin/python -m pip install --quiet --upgrade pip
+	build/lock/bin/python -m pip install --quiet $$(grep '^torch==' requirements-dev.txt) . --group dev
+	{ echo '# The development environment, locked. `make lock` writes this file.'; \
+	  build/lock/bin/python -m pip freeze --all --exclude pip --exclude ckptcompat \
+	  | grep -v -E '^(nvidia-|cuda-|triton)' | sed 's/+.*//'; } > build/lock/pins.txt
+	mv build/lock/pins.txt requirements-dev.txt
