@@ -66,7 +66,7 @@ def test_every_rule_file_is_named_after_its_id_and_explains_itself():
 
 
 def test_the_manual_lists_every_id():
-    manual = (ROOT / "docs/rules.md").read_text()
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     assert [info.id for info in ckptcompat.rules() if f"`{info.id}`" not in manual] == []
 
 
