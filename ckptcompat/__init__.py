@@ -4,6 +4,7 @@ The names exported here are the public interface. Every submodule is private.
 """
 
 from ckptcompat.catalogue import RuleInfo, rules
+from ckptcompat.comparison import Difference, DiffReport, Rename, diff
 from ckptcompat.errors import (
     CheckpointError,
     IncompatibleError,
@@ -14,14 +15,17 @@ from ckptcompat.errors import (
     VerificationError,
     WriteError,
 )
+from ckptcompat.inspection import CodeName, InspectionReport, Part, TensorInfo, inspect
 from ckptcompat.loading import load, load_state_dict, migrate_state_dict
 from ckptcompat.migration import migrate
 from ckptcompat.reports import (
     Change,
     Check,
+    EmbeddedSource,
     Evidence,
     Finding,
     Grade,
+    Layer,
     LoadReport,
     MigrationReport,
     Origin,
@@ -36,22 +40,33 @@ __all__ = [
     "Change",
     "Check",
     "CheckpointError",
+    "CodeName",
+    "DiffReport",
+    "Difference",
+    "EmbeddedSource",
     "Evidence",
     "Finding",
     "Grade",
     "IncompatibleError",
+    "InspectionReport",
+    "Layer",
     "LoadReport",
     "MigrationReport",
     "MigrationWarning",
     "Origin",
+    "Part",
     "PartialLoadError",
+    "Rename",
     "RuleInfo",
+    "TensorInfo",
     "UnreadableError",
     "UsageError",
     "Verdict",
     "VerificationError",
     "VerificationReport",
     "WriteError",
+    "diff",
+    "inspect",
     "load",
     "load_state_dict",
     "migrate",

@@ -19,6 +19,10 @@ class DType:
         return "complex" in self.name
 
     @property
+    def is_quantized(self) -> bool:
+        return self.name.startswith("q")
+
+    @property
     def word_size(self) -> int:
         """How many bytes are reversed together when the byte order changes."""
         return self.itemsize // 2 if self.is_complex else self.itemsize
@@ -63,3 +67,21 @@ DTYPES = {
 }
 
 BY_STORAGE_NAME = {dtype.storage_name: dtype for dtype in DTYPES.values() if dtype.storage_name}
+
+# How `struct` spells one element, for the types that it knows.
+STRUCT_CODES = {
+    "bool": "?",
+    "int8": "b",
+    "int16": "h",
+    "int32": "i",
+    "int64": "q",
+    "uint8": "B",
+    "uint16": "H",
+    "uint32": "I",
+    "uint64": "Q",
+    "float16": "e",
+    "float32": "f",
+    "float64": "d",
+    "complex64": "ff",
+    "complex128": "dd",
+}

@@ -114,11 +114,11 @@ def _migrated(
     from ckptcompat.live.values import check_values
 
     with open_source(source) as opened:
-        plan, report = opened.plan(options, model, select, strict=strict)
+        plan = opened.plan(options, model, select, strict=strict)
         reader = Materializer()
         if model is not None and plan.fit:
             check_values(plan.fit.matched, model, reader.tensor, "")
-        return reader.tree(plan.root), report
+        return reader.tree(plan.root), opened.report(plan)
 
 
 def _announce(report: MigrationReport, on_report: OnReport | None) -> None:

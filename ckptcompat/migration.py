@@ -4,26 +4,23 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
-from packaging.version import Version
-
-from ckptcompat import verification
+from ckptcompat import extraction, verification
 from ckptcompat.engine import releases
 from ckptcompat.engine.options import Options
+from ckptcompat.engine.plan import Plan
 from ckptcompat.engine.selection import Select
 from ckptcompat.errors import UsageError, VerificationError
-from ckptcompat.formats import Progress, atomic, write_checkpoint
-from ckptcompat.pipeline import Source, open_source
-from ckptcompat.reports import MigrationReport
+from ckptcompat.formats.writing import Progress
+from ckptcompat.output import Output
+from ckptcompat.pipeline import Opened, Source, open_source
+from ckptcompat.reports import Change, MigrationReport, VerificationReport
 
 if TYPE_CHECKING:
+    import torch
     from torch import nn
-
-_FIRST_ZIP_RELEASE = Version("1.6")
 
 
 def migrate(
@@ -35,6 +32,9 @@ def migrate(
     select: Select | None = None,
     overwrite: bool = False,
     dry_run: bool = False,
+    extract: bool = False,
+    dtype: str | torch.dtype | None = None,
+    max_shard_size: int | str | None = None,
     apply: Iterable[str] = (),
     skip_rules: Iterable[str] = (),
     verify: bool = False,
@@ -46,96 +46,81 @@ def migrate(
 ) -> MigrationReport:
     """Write `source` as a file that default `torch.load` accepts, fit for the release `to` and for `model`.
 
-    `old.pth` becomes `old.migrated.pth` unless `destination` is given. The output appears whole or not
-    at all. With `verify`, `model` must be a factory, and the written file has to pass `ckptcompat.verify`
-    with `inputs` or `reference` before it takes its name. `progress` gets the bytes done and in all.
+    `old.pth` becomes `old.migrated.pth` unless `destination` is given; one that ends in `.safetensors`
+    picks that format. The output appears whole or not at all. `extract` keeps one state dict only, and
+    `dtype` casts the weights. With `verify`, `model` must be a factory, and the written file has to pass
+    `ckptcompat.verify` before it takes its name. `progress` gets the bytes done and in all.
     """
-    options = Options.parse(_writable_release(to), apply, skip_rules)
-    _check_verify_arguments(verify, dry_run, model, inputs, reference)
-    with open_source(source, for_writing=True) as opened:
-        output = None if dry_run else _destination(source, destination, overwrite)
-        instance = None if model is None else _instance(model)
-        plan, report = opened.plan(options, instance, select)
-        if instance is not None and plan.fit:
-            from ckptcompat.live.tensors import Materializer
-            from ckptcompat.live.values import check_values
-
-            check_values(plan.fit.matched, instance, lambda tensor: Materializer().tensor(tensor), "")
-        del instance  # Verifying builds its own.
-        if output is None:
+    options = Options.parse(releases.resolve(to), apply, skip_rules)
+    checks = {"inputs": inputs, "reference": reference, "rtol": rtol, "atol": atol}
+    _check_verify_arguments(verify, dry_run, model, checks)
+    with open_source(source, as_file=True) as opened:
+        output = Output.choose(source, opened, destination, options.to, max_shard_size)
+        if not dry_run:
+            output.check(overwrite)
+        extract = extract or output.container == "safetensors"
+        plan = _plan(opened, options, model, select, extract)
+        root, changes = _shape(plan, extract, dtype)
+        root, losses = output.adapt(root)
+        report = opened.report(plan, output.new_container(root))
+        report = replace(report, changes=(*report.changes, *changes, *losses))
+        if dry_run:
             return report
 
-        with atomic.staged(output, overwrite) as temporary:
-            write_checkpoint(temporary, plan.root, plan.provenance.encode(), progress)
+        provenance = plan.provenance.of_extracted(report.selected or "") if extract else plan.provenance
+        with output.written(root, provenance.encode(), overwrite, progress) as staged:
             if verify and model is not None and plan.selected:
+                where = () if extract else plan.selected.path
                 result = verification.verify(
-                    model,
-                    temporary,
-                    select=plan.selected.path,
-                    inputs=inputs,
-                    reference=reference,
-                    skip_rules=options.skipped,
-                    rtol=rtol,
-                    atol=atol,
+                    model, staged, select=where, skip_rules=options.skipped, **checks
                 )
-                report = replace(report, verification=replace(result, migration=None))
-                if result.exit_code:
-                    outcome = "failed verification" if result.exit_code == 1 else "could not be verified"
-                    reasons = "; ".join(finding.message for finding in result.findings)
-                    raise VerificationError(
-                        f"it {outcome}: {reasons}", "Nothing was written.", report.verification
-                    )
-        return replace(report, destination=str(output))
+                report = replace(report, verification=_accepted(result))
+        return replace(report, destination=str(staged.parent.with_name(staged.name)))
 
 
-def _writable_release(to: str) -> Version:
-    release = releases.resolve(to)
-    if release < _FIRST_ZIP_RELEASE:
-        raise UsageError(
-            f"--to {to}: PyTorch before 1.6 needs the legacy container, which ckptcompat does not write",
-            "Give 1.6 or later. Or pass the result of ckptcompat.load(to=...) to "
-            "torch.save(_use_new_zipfile_serialization=False).",
-        )
-    return release
+def _plan(opened: Opened, options: Options, model: Any, select: Select | None, weights_only: bool) -> Plan:
+    if model is None:
+        return opened.plan(options, None, select, weights_only=weights_only)
+    from torch import nn
+
+    from ckptcompat.live.models import build
+    from ckptcompat.live.tensors import Materializer
+    from ckptcompat.live.values import check_values
+
+    instance = model if isinstance(model, nn.Module) else build(model)
+    plan = opened.plan(options, instance, select, weights_only=weights_only)
+    assert plan.fit is not None
+    check_values(plan.fit.matched, instance, lambda tensor: Materializer().tensor(tensor), "")
+    return plan
 
 
-def _check_verify_arguments(verify: bool, dry_run: bool, model: Any, inputs: Any, reference: Any) -> None:
+def _shape(plan: Plan, extract: bool, dtype: object) -> tuple[Any, list[Change]]:
+    root, within = plan.root, plan.selected.path if plan.selected else ()
+    changes: list[Change] = []
+    if extract and plan.selected:
+        (root, changes), within = extraction.extract(root, plan.selected), ()
+    if dtype is not None:
+        from ckptcompat.live.casting import cast_weights, parse_dtype
+
+        root, casts = cast_weights(root, parse_dtype(dtype), within)
+        changes += casts
+    return root, changes
+
+
+def _accepted(result: VerificationReport) -> VerificationReport:
+    result = replace(result, migration=None)  # That of the temporary file.
+    if result.exit_code:
+        outcome = "failed verification" if result.exit_code == 1 else "could not be verified"
+        reasons = "; ".join(finding.message for finding in result.findings)
+        raise VerificationError(f"it {outcome}: {reasons}", "Nothing was written.", result)
+    return result
+
+
+def _check_verify_arguments(verify: bool, dry_run: bool, model: Any, checks: dict[str, Any]) -> None:
     if not verify:
-        if inputs is not None or reference is not None:
-            raise UsageError("--input and --reference are only used by --verify", "Add --verify.")
+        if any(value is not None for value in checks.values()):
+            raise UsageError("--input, --reference and tolerances are only used by --verify", "Add --verify.")
     elif model is None:
         raise UsageError("--verify needs a model to run", "Add --model.")
     elif dry_run:
         raise UsageError("--verify checks the written file", "To write nothing, use `ckptcompat verify`.")
-
-
-def _instance(model: nn.Module | str | Callable[[], nn.Module]) -> nn.Module:
-    from torch import nn
-
-    from ckptcompat.live.models import build
-
-    return model if isinstance(model, nn.Module) else build(model)
-
-
-def _destination(source: Source, destination: str | os.PathLike[str] | None, overwrite: bool) -> Path:
-    if destination is not None:
-        path = Path(destination)
-    elif isinstance(source, str | os.PathLike):
-        given = Path(source)
-        path = given.with_name(f"{given.stem}.migrated{given.suffix}")
-    else:
-        raise UsageError("there is no path to name the output after", "Give a destination.")
-    if path.suffix.lower() == ".safetensors":
-        raise UsageError("ckptcompat does not write safetensors", "Name an output that ends in .pth or .pt.")
-    if _is_same_file(source, path):
-        raise UsageError("the output would replace the input", "Name another output with -o.")
-    atomic.check_destination(path, overwrite)
-    return path
-
-
-def _is_same_file(source: Source, path: Path) -> bool:
-    with suppress(AttributeError, OSError):
-        is_path = isinstance(source, str | os.PathLike)
-        stat = Path(cast("str", source)).stat() if is_path else os.fstat(cast("IO[bytes]", source).fileno())
-        return os.path.samestat(stat, path.stat())
-    return False

@@ -94,6 +94,20 @@ class Origin(Record):
 
 
 @dataclass(frozen=True)
+class Layer(Record):
+    """A layer of a pickled or scripted model."""
+
+    path: str
+    type: str
+
+
+@dataclass(frozen=True)
+class EmbeddedSource(Record):
+    name: str
+    text: str
+
+
+@dataclass(frozen=True)
 class MigrationReport(Record):
     source: str
     container: str

@@ -33,11 +33,16 @@ def describe_exception(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}".removesuffix(": ")
 
 
+def pattern_of(key: str) -> str:
+    """The key with a `*` for each segment that is a number."""
+    return _INDEX.sub("*", key)
+
+
 def summarize_keys(keys: Iterable[str], limit: int = 5) -> str:
     """Group keys by pattern, as in `layer.*.{weight,bias} (48), head.weight and 7 more`."""
     by_pattern: dict[str, list[str]] = {}
     for key in keys:
-        by_pattern.setdefault(_INDEX.sub("*", key), []).append(key)
+        by_pattern.setdefault(pattern_of(key), []).append(key)
 
     by_layer: dict[str, dict[str, int]] = {}
     for pattern, members in by_pattern.items():
@@ -57,3 +62,7 @@ def summarize_keys(keys: Iterable[str], limit: int = 5) -> str:
         label = printable(label[:200]) or "the whole file"
         shown.append(f"{label} ({total})" if total > len(names) else label)
     return ", ".join(shown) + (f" and {hidden:,} more" if hidden else "")
+
+
+def shortened(text: str, limit: int = 60) -> str:
+    return text if len(text) <= limit else f"{text[: limit - 3]}..."

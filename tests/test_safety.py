@@ -124,9 +124,11 @@ def test_a_tensor_without_its_data_is_refused(edit, cause):
         migrated(rezipped(saved({"w": torch.ones(7)}), edit))
 
 
-def test_a_tensor_without_values_is_refused_rather_than_flattened():
-    with pytest.raises(UnreadableError, match="w is a kind of tensor"):
-        migrated(saved({"w": torch.ones(2, device="meta")}))
+def test_a_tensor_without_values_is_never_loaded_into_a_model():
+    data = saved(torch.nn.Linear(2, 2, device="meta").state_dict())
+    assert migrated(data)[0]["weight"].is_meta
+    with pytest.raises(ckptcompat.IncompatibleError, match="without data"):
+        ckptcompat.load_state_dict(torch.nn.Linear(2, 2), io.BytesIO(data))
 
 
 def doubled(levels):

@@ -102,7 +102,7 @@ def test_data_that_does_not_read_back_is_not_kept(monkeypatch):
     marker = torch.full((4,), 1234.5)
 
     def corrupt_on_sync(descriptor):
-        (temporary,) = Path().iterdir()
+        (temporary,) = Path().glob("*/new.pth")
         temporary.write_bytes(temporary.read_bytes().replace(marker.numpy().tobytes(), bytes(16)))
 
     monkeypatch.setattr(os, "fsync", corrupt_on_sync)

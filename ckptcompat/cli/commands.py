@@ -3,7 +3,7 @@ from typing import Annotated
 import typer
 
 import ckptcompat
-from ckptcompat.cli import views
+from ckptcompat.cli import content_views, views
 from ckptcompat.cli.output import Output
 
 app = typer.Typer(
@@ -38,6 +38,7 @@ Rtol = Annotated[
 Atol = Annotated[
     float | None, typer.Option(help="Absolute tolerance against the reference; by default per dtype.")
 ]
+All = Annotated[bool, typer.Option("--all", help="List every entry, without grouping.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document instead of text.")]
 
 
@@ -64,13 +65,26 @@ def migrate(
     ] = "2.x",
     destination: Annotated[
         str | None,
-        typer.Option("--output", "-o", metavar="OUT", help="By default old.pth gives old.migrated.pth."),
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="OUT",
+            help="By default old.migrated.pth; x.safetensors picks that format.",
+        ),
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the output if it exists.")] = False,
     model: Annotated[str | None, typer.Option(metavar="SPEC", help=_MODEL_HELP)] = None,
     select: Select = None,
     apply: Apply = None,
     skip_rules: SkipRule = None,
+    extract: Annotated[bool, typer.Option("--extract", help="Write only the selected weights.")] = False,
+    dtype: Annotated[
+        str | None,
+        typer.Option(metavar="TYPE", help="Cast the weights: float16, bfloat16, float32 or float64."),
+    ] = None,
+    max_shard_size: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Split a .safetensors output into shards, such as 5GB.")
+    ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the changes and write nothing.")] = False,
     check: Annotated[
         bool, typer.Option("--check", help="Write nothing; exit 1 if it needs migrating.")
@@ -93,6 +107,9 @@ def migrate(
             select=select,
             overwrite=force,
             dry_run=dry_run or check,
+            extract=extract,
+            dtype=dtype,
+            max_shard_size=max_shard_size,
             apply=apply or (),
             skip_rules=skip_rules or (),
             verify=verify,
@@ -140,6 +157,38 @@ def verify(
             skip_rules=skip_rules or (),
         )
     output.finish(report.to_dict(), views.verification(report), report.exit_code)
+
+
+@app.command()
+def inspect(
+    source: Annotated[str, typer.Argument(metavar="SRC", help="The checkpoint: a file or a folder.")],
+    check_data: Annotated[
+        bool, typer.Option("--check-data", help="Read every tensor, for CRCs and NaN.")
+    ] = False,
+    show_all: All = False,
+    show_source: Annotated[bool, typer.Option("--source", help="Print the embedded source code.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Show what a checkpoint holds, what code it names, and what migrate would do."""
+    output = Output("inspect", as_json)
+    with output.working("Reading") as progress:
+        report = ckptcompat.inspect(source, check_data=check_data, progress=progress)
+    output.finish(report.to_dict(), content_views.inspection(report, show_all, show_source), report.exit_code)
+
+
+@app.command()
+def diff(
+    first: Annotated[str, typer.Argument(metavar="A", help="A checkpoint.")],
+    second: Annotated[str, typer.Argument(metavar="B", help="Another, in any format.")],
+    select: Annotated[str | None, typer.Option(metavar="KEY", help="Compare only this state dict.")] = None,
+    show_all: All = False,
+    as_json: Json = False,
+) -> None:
+    """Compare two checkpoints key by key. Exits with 1 if they differ."""
+    output = Output("diff", as_json)
+    with output.working("Comparing") as progress:
+        report = ckptcompat.diff(first, second, select=select, progress=progress)
+    output.finish(report.to_dict(), content_views.difference(report, show_all), int(not report.is_same))
 
 
 @app.command()

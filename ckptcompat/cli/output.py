@@ -13,7 +13,7 @@ import typer
 from ckptcompat.cli import views
 from ckptcompat.cli.lines import Line, show
 from ckptcompat.errors import CheckpointError, IncompatibleError, VerificationError
-from ckptcompat.formats import Progress
+from ckptcompat.formats.writing import Progress
 
 JSON_FORMAT = 1
 

@@ -7,6 +7,7 @@ from ckptcompat.catalogue import RuleInfo
 from ckptcompat.cli.lines import Line
 from ckptcompat.engine.releases import describe_range
 from ckptcompat.errors import CheckpointError
+from ckptcompat.formats.checkpoint import CONTAINERS
 from ckptcompat.reports import Change, Grade, MigrationReport, Origin, VerificationReport
 from ckptcompat.text import count, size, summarize_keys
 
@@ -16,7 +17,6 @@ _COLOURS = {
     **dict.fromkeys(("lossy", "failed", "fail"), "red"),
     **dict.fromkeys(("undecided", "inconclusive"), "magenta"),
 }
-_CONTAINERS = {"legacy": "legacy stream", "zip": "zip container"}
 _LABEL_WIDTH = 12
 _INDENT = " " * _LABEL_WIDTH
 _CHANGES_PER_RULE = 6
@@ -25,7 +25,7 @@ _CHANGES_PER_RULE = 6
 def migration(report: MigrationReport) -> Iterator[Line]:
     yield from _file(report)
     yield Line()
-    yield from _changes(report, f"Changes for PyTorch {report.to}", report.changes)
+    yield from change_list(f"Changes for PyTorch {report.to}", report.changes)
     if report.verification:
         yield Line()
         yield from _checks(report.verification)
@@ -35,8 +35,8 @@ def migration(report: MigrationReport) -> Iterator[Line]:
     if report.destination:
         yield Line(f"Wrote {report.destination} ({tally})", "bold green")
     else:
-        state = "needs migrating" if report.needs_migration else "needs no migration"
-        yield Line(f"The file {state} ({tally}). Nothing was written.", "bold")
+        state = "The file needs migrating" if report.needs_migration else "Migrating would change nothing"
+        yield Line(f"{state} ({tally}). Nothing was written.", "bold")
 
 
 def verification(report: VerificationReport) -> Iterator[Line]:
@@ -44,7 +44,7 @@ def verification(report: VerificationReport) -> Iterator[Line]:
         yield from _file(migrated)
         yield Line()
         if migrated.changes:
-            yield from _changes(migrated, "Migrated in memory; the file is unchanged", migrated.changes)
+            yield from change_list("Migrated in memory; the file is unchanged", migrated.changes)
         else:
             yield Line("The weights load without migration.")
         yield Line()
@@ -53,7 +53,7 @@ def verification(report: VerificationReport) -> Iterator[Line]:
 
 def rule_list(rules: Sequence[RuleInfo]) -> Iterator[Line]:
     width = max(len(info.id) for info in rules) + 2
-    for heading, is_optional in (("Rules", True), ("Steps of reading and loading", False)):
+    for heading, is_optional in (("Rules", True), ("Steps of reading, writing and loading", False)):
         yield Line(heading, "bold")
         for info in rules:
             if info.optional == is_optional:
@@ -93,12 +93,12 @@ def error(failure: CheckpointError) -> Iterator[Line]:
     yield from (Line(line, label=" " * len("error: ")) for line in rest)
 
 
-def _graded(word: str, text: str) -> Line:
+def graded(word: str, text: str) -> Line:
     return Line(text, label=f"  {word}".ljust(_LABEL_WIDTH - 1) + " ", label_style=_COLOURS[word])
 
 
 def _file(report: MigrationReport) -> Iterator[Line]:
-    container = _CONTAINERS.get(report.container, report.container)
+    container = CONTAINERS[report.container]
     yield Line(report.source, "bold")
     yield Line(f"{container}, {count(report.tensors, 'tensor')}, {size(report.tensor_bytes)}", label="  ")
     yield Line(_dating(report.origin), label="  ")
@@ -116,22 +116,22 @@ def _dating(origin: Origin) -> str:
     return f"from PyTorch {describe_range(origin.earliest, origin.latest)} ({reasons})"
 
 
-def _changes(report: MigrationReport, heading: str, changes: Sequence[Change]) -> Iterator[Line]:
-    yield Line(heading if changes else f"Nothing changes for PyTorch {report.to}.", "bold" if changes else "")
+def change_list(heading: str, changes: Sequence[Change]) -> Iterator[Line]:
+    yield Line(heading if changes else f"{heading}: none", "bold")
     seen: Counter[tuple[str, Grade]] = Counter()
     totals = Counter((change.rule, change.grade) for change in changes)
     for change in changes:
         kind = change.rule, change.grade
         seen[kind] += 1
         if seen[kind] <= _CHANGES_PER_RULE:
-            yield _graded(change.grade, f"{change.rule}: {change.message}")
+            yield graded(change.grade, f"{change.rule}: {change.message}")
             if change.keys or change.path:
                 place = f"in {change.path}: " if change.path else ""
                 yield Line((place + summarize_keys(change.keys)).removesuffix(": "), "cyan", _INDENT)
             if change.hint:
                 yield Line(change.hint, "dim", _INDENT)
         elif seen[kind] == totals[kind]:
-            yield _graded(
+            yield graded(
                 change.grade, f"{change.rule}: {totals[kind] - _CHANGES_PER_RULE} more, which --json lists"
             )
 
@@ -139,11 +139,11 @@ def _changes(report: MigrationReport, heading: str, changes: Sequence[Change]) -
 def _checks(report: VerificationReport) -> Iterator[Line]:
     yield Line(f"Checks with {report.model}", "bold")
     for check in report.checks:
-        yield _graded(check.status, f"{check.name}: {check.detail}")
+        yield graded(check.status, f"{check.name}: {check.detail}")
     if report.findings:
         yield Line()
         yield Line("Findings", "bold")
     for finding in report.findings:
-        yield _graded(finding.severity, f"{finding.kind}: {finding.message}")
+        yield graded(finding.severity, f"{finding.kind}: {finding.message}")
     yield Line()
     yield Line(f"Verdict: {report.verdict}", f"bold {_COLOURS[report.verdict]}")

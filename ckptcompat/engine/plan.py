@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from packaging.version import Version
+
 from ckptcompat.engine import releases
 from ckptcompat.engine.contents import Contents, Located, survey
 from ckptcompat.engine.dating import date
@@ -12,7 +14,7 @@ from ckptcompat.engine.provenance import Provenance
 from ckptcompat.engine.rewrite import Rewriter
 from ckptcompat.engine.rules import Scope
 from ckptcompat.engine.section import Section
-from ckptcompat.engine.selection import Select, Trial, choose, locate
+from ckptcompat.engine.selection import Select, Trial, choose, locate, only
 from ckptcompat.engine.target import Fit, Target
 from ckptcompat.reports import Change, Evidence, Grade, Origin
 from ckptcompat.text import dotted
@@ -21,12 +23,14 @@ from ckptcompat.text import dotted
 @dataclass
 class Plan:
     root: Any
+    to: Version
     origin: Origin
     changes: list[Change]
     # What to store in the output.
     provenance: Provenance
     contents: Contents
-    # With a model: the state dict that was fitted to it, and how well.
+    weights_only: bool
+    # The state dict that was selected or fitted, and how well it fits the model, if there is one.
     selected: Section | None = None
     fit: Fit | None = None
 
@@ -47,15 +51,21 @@ class Planner:
     def plan(
         self, target: Target | None, select: Select | None, strict: bool, weights_only: bool = False
     ) -> Plan:
-        """With `weights_only`, everything but the model's state dict is ignored."""
+        """With `weights_only`, everything but one state dict is ignored."""
         candidates = (
             self.contents.state_dicts if select is None else [locate(self.root, select, self.contents)]
         )
-        if target is None:
-            return self._finish([self._rewrite(located) for located in candidates], weights_only)
-
         if not candidates and isinstance(self.root, dict) and not self.root:
             candidates = [((), self.root)]  # The state dict of a model that has no tensors.
+        if target is None:
+            state_dicts = [
+                self._rewrite(located) for located in ([only(candidates)] if weights_only else candidates)
+            ]
+            plan = self._finish(state_dicts, weights_only)
+            return (
+                replace(plan, selected=state_dicts[0].section) if weights_only or select is not None else plan
+            )
+
         trial = choose(candidates, lambda located: self._try(located, target), strict)
         chosen = trial.rewritten.section
         is_downgrade = not all(rule.holds_in(self.options.to) for rule in self.options.rules)
@@ -108,7 +118,8 @@ class Planner:
             for unused in self.options.decisions
             if not unused.was_used
         ]
-        return Plan(self.root, origin, changes, self._provenance_after(changes, state_dicts), self.contents)
+        provenance = self._provenance_after(changes, state_dicts)
+        return Plan(self.root, self.options.to, origin, changes, provenance, self.contents, weights_only)
 
     def _provenance_after(self, changes: list[Change], state_dicts: list[Rewritten]) -> Provenance:
         applied = [change.rule for change in changes if change.applied]

@@ -6,7 +6,7 @@ It holds no time, path or version of ckptcompat, so the same content always give
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from packaging.version import Version
@@ -22,6 +22,9 @@ class Provenance:
     origin: Origin
     # The state dicts that a model has settled. A later run without one does not second-guess them.
     fitted: tuple[str, ...] = ()
+
+    def of_extracted(self, path: str) -> Provenance:
+        return replace(self, fitted=("",) if path in self.fitted else ())
 
     def encode(self) -> bytes:
         record = {"format": FORMAT, **self.origin.to_dict(), "fitted": self.fitted}

@@ -40,10 +40,7 @@ def locate(root: Any, select: Select, contents: Contents) -> Located:
 
 def choose(candidates: list[Located], attempt: Callable[[Located], Trial], strict: bool) -> Trial:
     """The only candidate that fits."""
-    if not candidates:
-        cause = "it holds no state dict"
-        next_step = "A model needs a dict of tensors by name. If there is one, name it with --select."
-        raise IncompatibleError(cause, next_step, [Finding("no-state-dict", (), cause)])
+    _require_any(candidates)
     trials, collisions = [], []
     for candidate in candidates:
         try:
@@ -63,6 +60,20 @@ def choose(candidates: list[Located], attempt: Callable[[Located], Trial], stric
             max(trials, key=lambda trial: len(trial.fit.matched) + len(trial.fit.mismatched)), len(trials)
         )
     return fitting[0]
+
+
+def only(candidates: list[Located]) -> Located:
+    _require_any(candidates)
+    if len(candidates) > 1:
+        raise UsageError("it holds several state dicts, and only one can be kept", _choices(candidates))
+    return candidates[0]
+
+
+def _require_any(candidates: list[Located]) -> None:
+    if not candidates:
+        cause = "it holds no state dict"
+        next_step = "That is a dict of tensors by name. If there is one, name it with --select."
+        raise IncompatibleError(cause, next_step, [Finding("no-state-dict", (), cause)])
 
 
 def _could_be_state_dict(node: Any) -> bool:

@@ -1,7 +1,8 @@
-"""Puts a finished file in place, or leaves nothing."""
+"""Puts finished files in place, or leaves nothing."""
 
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,7 +11,6 @@ from ckptcompat.errors import WriteError
 
 
 def check_destination(destination: Path, overwrite: bool) -> None:
-    """Refuse before the work what would be refused after it."""
     with _writing(destination):
         if not destination.parent.is_dir():
             raise WriteError("its folder does not exist", "Create the folder first.", file=str(destination))
@@ -21,20 +21,31 @@ def check_destination(destination: Path, overwrite: bool) -> None:
 
 
 @contextmanager
-def staged(destination: Path, overwrite: bool) -> Iterator[Path]:
-    """Yield a temporary path beside `destination`, which takes its name if the block succeeds."""
-    temporary = destination.parent / f".{destination.name[:50]}.{secrets.token_hex(4)}.partial"
+def staging(destination: Path) -> Iterator[Path]:
+    """Yield a temporary folder beside `destination`, in which files have their final names."""
+    folder = destination.parent / f".{destination.name[:50]}.{secrets.token_hex(4)}.partial"
     try:
         with _writing(destination):
-            yield temporary
-            if overwrite:
-                temporary.replace(destination)
-            else:
-                _claim(temporary, destination)
-        _sync_folder(destination.parent)
+            folder.mkdir()
+            yield folder
     finally:
-        with suppress(OSError):
-            temporary.unlink()
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def publish(staged: list[Path], folder: Path, overwrite: bool, superseded: list[Path]) -> None:
+    """Move files into `folder`. The last is the one that is opened, so it never refers to missing others."""
+    final = [folder / file.name for file in staged]
+    if len(staged) > 1 and final[-1] in superseded:
+        final[-1].unlink()  # The old index must not outlive its shards.
+    for file, destination in zip(staged, final, strict=True):
+        if overwrite:
+            file.replace(destination)
+        else:
+            _claim(file, destination)
+    for old in superseded:
+        if old not in final:
+            old.unlink(missing_ok=True)
+    _sync_folder(folder)
 
 
 def _claim(temporary: Path, destination: Path) -> None:

@@ -8,6 +8,8 @@ from ckptcompat.reports import Evidence
 STORAGE_SLICE = Evidence("a storage is a slice of another", latest="0.4.0")
 NO_HOOKS = Evidence("tensors have None for their backward hooks", "0.4.0", "0.4.1")
 HOOKS = Evidence("tensors have an empty dict of backward hooks", "1.0")
+BY_CLASS = Evidence("tensors are rebuilt by calling their class", latest="0.1.10")
+TAR = Evidence("the container is a tar", latest="0.1.9")
 LEGACY_STREAM = Evidence("the container is the legacy stream", "0.1.10")
 
 _PYTHON2 = Evidence("Python 2 wrote it", latest="1.5")
@@ -17,6 +19,8 @@ _BY_NAME = {
     "torch.nn.backends.thnn._get_thnn_function_backend": Evidence(
         "modules name the THNN backend", latest="1.2"
     ),
+    "torch._utils._rebuild_qtensor": Evidence("it holds a quantized tensor", "1.2"),
+    "torch._utils._rebuild_sparse_tensor": Evidence("it holds a sparse tensor", "1.4"),
     "torch.BoolStorage": Evidence("it holds a bool tensor", "1.1"),
     "torch._utils._rebuild_parameter_with_state": Evidence("a parameter has attributes", "2.0"),
     "torch._utils._rebuild_tensor_v3": Evidence("tensors are rebuilt by _rebuild_tensor_v3", "2.1"),

@@ -3,14 +3,19 @@
 from ckptcompat.errors import UnreadableError
 
 PICKLE_BYTES = 4 << 30
-PICKLE_OPERATIONS = 30_000_000
+PICKLE_OPERATIONS = 20_000_000
+PICKLE_OBJECTS = 2_000_000
 NESTING = 100
 RANK = 64
 # A dict key is hashed whole, so shared tuples inside it would cost exponential time.
 KEY_PARTS = 1_000
-# Values that a few bytes can call for: the items of a range, the entries of modules that share children.
+# Values beyond one for each byte of the pickle: the items of ranges, copies of shared references.
 GENERATED_VALUES = 1_000_000
-ORIGIN_RECORD_BYTES = 16 << 20
+JSON_BYTES = 100_000_000
+ARCHIVE_MEMBERS = 100_000
+ARCHIVE_LAYERS = 3
+EXPANSION_RATIO = 100
+EXPANSION_FLOOR = 256 << 20
 
 
 def exceeded(what: str, limit: int) -> UnreadableError:
@@ -18,3 +23,17 @@ def exceeded(what: str, limit: int) -> UnreadableError:
         f"the file exceeds the limit of {limit:,} {what}",
         "Real checkpoints stay far below it, so the file is probably damaged or crafted. Check its source.",
     )
+
+
+def too_deep() -> UnreadableError:
+    return exceeded("levels of nesting", NESTING)
+
+
+def check_expansion(stored: int, expanded: int, what: str = "the file") -> None:
+    """For decompression, and for views that repeat their storage."""
+    limit = max(EXPANSION_FLOOR, EXPANSION_RATIO * stored)
+    if expanded > limit:
+        raise UnreadableError(
+            f"{what} expands from {stored:,} bytes to beyond the limit of {limit:,}",
+            "Trained weights never do. If you trust the file, unpack or expand it yourself first.",
+        )

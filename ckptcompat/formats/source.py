@@ -1,50 +1,91 @@
-"""Seekable access to the input, and the storages that live in it."""
+"""A range of bytes that can be read in any order, and the storages that live in one."""
+
+from __future__ import annotations
 
 import array
-import os
-import shutil
-import tempfile
+import io
 import zlib
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
-from typing import IO
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import IO, Any
 
-from ckptcompat.errors import UnreadableError, UsageError, damaged, truncated
+from ckptcompat.errors import damaged, truncated
 from ckptcompat.tree import Storage
 
 CHUNK_BYTES = 1 << 20
 
-FileSource = str | os.PathLike[str] | IO[bytes]
 
-
+@dataclass(frozen=True)
 class ByteSource:
-    def __init__(self, file: IO[bytes]) -> None:
-        self.file = file
-        file.seek(0, os.SEEK_END)
-        self.size = file.tell()
+    # Takes an offset and a length.
+    fetch: Callable[[int, int], bytes]
+    size: int
+    start: int = 0
+
+    @classmethod
+    def of_bytes(cls, data: bytes) -> ByteSource:
+        return cls(lambda offset, length: data[offset : offset + length], len(data))
+
+    def head(self) -> bytes:
+        """Enough to recognise a format by."""
+        return self.read_at(0, min(self.size, 2048))
+
+    def window(self, offset: int, length: int) -> ByteSource:
+        if offset < 0 or length < 0:
+            raise damaged("it refers to bytes before its start")
+        if offset + length > self.size:
+            raise truncated(f"it lacks at least the last {offset + length - self.size:,} bytes of its data")
+        return ByteSource(self.fetch, length, self.start + offset)
 
     def read_at(self, offset: int, length: int) -> bytes:
-        if offset < 0 or offset + length > self.size:
-            raise truncated(f"data runs to byte {offset + length:,}, but there are only {self.size:,}")
-        with reading():
-            self.file.seek(offset)
-            data = self.file.read(length)
+        data = self.fetch(self.window(offset, length).start, length)
         if len(data) != length:
             raise truncated("it shrank while it was being read")
         return data
 
-    def chunks(self, offset: int, length: int) -> Iterator[bytes]:
-        for start in range(0, length, CHUNK_BYTES):
-            yield self.read_at(offset + start, min(CHUNK_BYTES, length - start))
+    def chunks(self) -> Iterator[bytes]:
+        for offset in range(0, self.size, CHUNK_BYTES):
+            yield self.read_at(offset, min(CHUNK_BYTES, self.size - offset))
+
+    def stream(self) -> IO[bytes]:
+        return io.BufferedReader(_Stream(self))
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, source: ByteSource) -> None:
+        self.source, self.position = source, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self.position, self.source.size)[whence]
+        if not 0 <= position < 1 << 63:
+            raise OSError("seek out of range")
+        self.position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        length = min(len(buffer), self.source.size - self.position)
+        if length <= 0:
+            return 0
+        buffer[:length] = self.source.read_at(self.position, length)
+        self.position += length
+        return length
 
 
 class FileStorage(Storage):
-    def __init__(self, source: ByteSource, offset: int, nbytes: int) -> None:
-        self.source, self.offset, self.nbytes = source, offset, nbytes
+    def __init__(self, source: ByteSource) -> None:
+        self.source, self.nbytes = source, source.size
 
     def chunks(self) -> Iterator[bytes]:
-        return self.source.chunks(self.offset, self.nbytes)
+        return self.source.chunks()
+
+    def part(self, start: int, length: int) -> Iterator[bytes]:
+        return self.source.window(start, length).chunks()
 
 
 class SwappedStorage(Storage):
@@ -55,13 +96,25 @@ class SwappedStorage(Storage):
 
     def chunks(self) -> Iterator[bytes]:
         self.stored.owner = self.owner
-        return (swap_bytes(chunk, self.word_size) for chunk in self.stored.chunks())
+        return (swap_bytes(chunk, self.word_size) for chunk in rechunk(self.stored.chunks(), CHUNK_BYTES))
 
 
 def swap_bytes(data: bytes, word_size: int) -> bytes:
     words = array.array({1: "B", 2: "H", 4: "I", 8: "Q"}[word_size], data)
     words.byteswap()
     return words.tobytes()
+
+
+def rechunk(chunks: Iterable[bytes], size: int) -> Iterator[bytes]:
+    """The same bytes in chunks of exactly `size`, but for the last."""
+    rest = b""
+    for chunk in chunks:
+        data = rest + chunk
+        whole = len(data) - len(data) % size
+        yield from (data[start : start + size] for start in range(0, whole, size))
+        rest = data[whole:]
+    if rest:
+        yield rest
 
 
 def with_crc_check(chunks: Iterator[bytes], expected: int, what: str) -> Iterator[bytes]:
@@ -71,54 +124,3 @@ def with_crc_check(chunks: Iterator[bytes], expected: int, what: str) -> Iterato
         yield chunk
     if crc != expected:
         raise damaged(f"{what} fails its CRC check")
-
-
-@contextmanager
-def reading() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        cause = f"cannot read it: {error.strerror or error}"
-        raise UnreadableError(cause, "Check the path, its permissions and the disk.") from error
-
-
-@contextmanager
-def open_source(source: FileSource) -> Iterator[ByteSource]:
-    with ExitStack() as stack:
-        with reading():
-            file = (
-                stack.enter_context(_open_path(source)) if isinstance(source, str | os.PathLike) else source
-            )
-            _require_binary(file)
-            start = file.tell() if file.seekable() else None
-            if start is not None:
-                stack.callback(file.seek, start)
-            if start != 0:
-                # Both containers are read out of order and count offsets from their own start.
-                copy = stack.enter_context(tempfile.TemporaryFile())
-                shutil.copyfileobj(file, copy)
-                file = copy
-            opened = ByteSource(file)
-        yield opened
-
-
-def _open_path(source: str | os.PathLike[str]) -> IO[bytes]:
-    path = Path(source)
-    if path.is_dir():
-        raise UnreadableError("this is a folder", "Name a checkpoint file inside it.")
-    try:
-        return path.open("rb")
-    except FileNotFoundError:
-        raise UnreadableError("no such file", "Check the path.") from None
-
-
-def _require_binary(file: IO[bytes]) -> None:
-    try:
-        is_binary = isinstance(file.read(0), bytes) and callable(file.seekable)
-    except (AttributeError, TypeError, ValueError):
-        is_binary = False
-    if not is_binary:
-        raise UsageError(
-            f"cannot read a checkpoint from this {type(file).__name__}",
-            "Pass a path, a file that is open in binary mode, or a mapping.",
-        )

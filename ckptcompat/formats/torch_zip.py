@@ -9,15 +9,16 @@ import zipfile
 from collections.abc import Callable, Iterable
 from typing import IO
 
-from ckptcompat.errors import UnreadableError, damaged
+from ckptcompat.errors import damaged
 from ckptcompat.formats import conversions, fingerprints, limits, zip_archive
 from ckptcompat.formats.checkpoint import Checkpoint
 from ckptcompat.formats.pickles.interpreter import Interpreter
-from ckptcompat.formats.pickles.parser import parse
+from ckptcompat.formats.pickles.parser import Pickle, parse
 from ckptcompat.formats.pickles.storages import StorageId
 from ckptcompat.formats.pickles.writer import Pickled
-from ckptcompat.formats.source import ByteSource, SwappedStorage
+from ckptcompat.formats.source import SwappedStorage
 from ckptcompat.formats.zip_archive import ZipArchive
+from ckptcompat.reports import Evidence
 from ckptcompat.tree import Storage
 
 _ORIGIN_RECORD = "ckptcompat/origin.json"
@@ -30,76 +31,74 @@ _ZIP64_FIELD_BYTES = 20
 _ZIP64_FROM = 1 << 30
 
 
-def recognises(head: bytes) -> bool:
-    return head.startswith(zip_archive.SIGNATURE)
+class Records:
+    """The records in the folder of a zip that torch wrote."""
 
+    def __init__(self, archive: ZipArchive, folder: str, log: conversions.ConversionLog) -> None:
+        self.archive, self.folder, self.log = archive, folder, log
+        self.names = {name.removeprefix(folder) for name in archive.members if name.startswith(folder)}
+        self._storages: dict[str, Storage] = {}
+        byte_order = self._setting("byteorder") or "little"
+        if byte_order not in ("little", "big"):
+            raise damaged("its byte order is neither little nor big")
+        self.is_big_endian = byte_order == "big"
 
-def read(source: ByteSource) -> Checkpoint:
-    archive = ZipArchive(source)
-    folder = _folder(archive)
-    records = {name.removeprefix(folder) for name in archive.members}
-    settings = {
-        name: archive.read(folder + name, 100).decode("latin-1").strip()
-        for name in _SETTINGS
-        if name in records
-    }
-    if settings.get("byteorder", "little") not in ("little", "big"):
-        raise damaged("its byte order is neither little nor big")
-    is_big_endian = settings.get("byteorder") == "big"
-    log = conversions.ConversionLog()
-    storages: dict[str, Storage] = {}
+    def read(self, name: str, limit: int) -> bytes:
+        return self.archive.read(self.folder + name, limit)
 
-    def storage_for(stored: StorageId) -> Storage:
-        if stored.key not in storages:
-            if f"data/{stored.key}" not in records:
-                raise damaged(f"its zip lacks the record data/{stored.key}")
-            record = storages[stored.key] = archive.storage(f"{folder}data/{stored.key}")
+    def size(self, name: str) -> int:
+        if name not in self.names:
+            raise damaged(f"its zip lacks the record {name}")
+        return self.archive.members[self.folder + name].file_size
+
+    def parse(self, name: str) -> Pickle:
+        data = self.read(name, limits.PICKLE_BYTES)
+        return parse(io.BytesIO(data), len(data))
+
+    def evidence(self) -> list[Evidence]:
+        return fingerprints.of_zip(self.names, self._setting("version"))
+
+    def storage(self, name: str, stored: StorageId) -> Storage:
+        if self.size(name) != stored.nbytes:
+            raise damaged(f"the record {name} has another length than its index says")
+        if name not in self._storages:
+            record = self._storages[name] = self.archive.storage(self.folder + name)
             if record.is_compressed:
-                log.note(conversions.CONTAINER, "decompressed the tensors, which mmap=True would misread")
-            if is_big_endian:
-                log.note(conversions.CONTAINER, "turned big-endian data into little-endian")
-                storages[stored.key] = SwappedStorage(record, stored.dtype.word_size)
-        if storages[stored.key].nbytes != stored.nbytes:
-            raise damaged(f"the record data/{stored.key} has another length than its index says")
-        return storages[stored.key]
+                self.log.note(
+                    conversions.CONTAINER, "decompressed the tensors, which mmap=True would misread"
+                )
+            if self.is_big_endian:
+                self.log.note(conversions.CONTAINER, "turned big-endian data into little-endian")
+                self._storages[name] = SwappedStorage(record, stored.dtype.word_size)
+        return self._storages[name]
 
-    data = archive.read(f"{folder}data.pkl", limits.PICKLE_BYTES)
-    saved = parse(io.BytesIO(data), len(data))
-    if is_big_endian and "torch._utils._rebuild_tensor_v3" in saved.names:
-        raise UnreadableError(
-            "it is big-endian and holds untyped data, whose byte order it does not record",
-            "Load it on the machine that wrote it, and save those tensors with an ordinary dtype.",
-        )
-    if saved.protocol != 2 or saved.is_python2:
-        log.note(conversions.CONTAINER, "wrote the index with pickle protocol 2, which the safe loader needs")
-    reader = Interpreter(storage_for, log)
-    root = reader.run(saved.root)
-    for name in sorted(records - _KNOWN_RECORDS):
-        if not name.startswith("data/"):
-            log.note(conversions.LEFT_OUT, "left out a zip record that torch.load does not read", (name,))
-
-    evidence = fingerprints.of_zip(records, settings.get("version", "")) + fingerprints.of_pickle(saved)
-    has_origin = _ORIGIN_RECORD in records
-    origin = archive.read(folder + _ORIGIN_RECORD, limits.ORIGIN_RECORD_BYTES) if has_origin else None
-    return Checkpoint(root, "zip", evidence, log.changes(), origin)
+    def _setting(self, name: str) -> str:
+        return self.read(name, 100).decode("latin-1").strip() if name in self.names else ""
 
 
-def _folder(archive: ZipArchive) -> str:
-    folders = {name.partition("/")[0] + "/" for name in archive.members}
-    if any(
-        folder + name in archive.members for folder in folders for name in ("constants.pkl", "model.json")
-    ):
-        raise UnreadableError(
-            "this is a TorchScript archive, which ckptcompat cannot read",
-            "Save the model's state_dict() with torch.save, and migrate that.",
-        )
-    match [folder for folder in folders if f"{folder}data.pkl" in archive.members]:
+def folder_in(archive: ZipArchive) -> str | None:
+    """An ordinary zip may hold a data.pkl too, but no version beside it."""
+    folders = (name.removesuffix("data.pkl") for name in archive.members if name.endswith("/data.pkl"))
+    match [f for f in folders if f"{f}version" in archive.members or f"{f}.data/version" in archive.members]:
         case [folder]:
             return folder
-    raise UnreadableError(
-        "this zip is not a PyTorch checkpoint: it does not have exactly one data.pkl",
-        "If a checkpoint is packed inside, unpack it first.",
-    )
+    return None
+
+
+def read(archive: ZipArchive, folder: str) -> Checkpoint:
+    log = conversions.ConversionLog()
+    records = Records(archive, folder, log)
+    saved = records.parse("data.pkl")
+    if saved.protocol != 2 or saved.is_python2:
+        log.note(conversions.CONTAINER, "wrote the index with pickle protocol 2, which the safe loader needs")
+    for name in archive.members:
+        if (record := name.removeprefix(folder)) not in _KNOWN_RECORDS and not record.startswith("data/"):
+            log.note(conversions.LEFT_OUT, "left out a zip record that torch.load does not read", (record,))
+    reader = Interpreter(saved, lambda stored: records.storage(f"data/{stored.key}", stored), log)
+    checkpoint = reader.checkpoint("zip", records.evidence())
+    if _ORIGIN_RECORD in records.names:
+        checkpoint.origin_record = records.read(_ORIGIN_RECORD, limits.JSON_BYTES)
+    return checkpoint
 
 
 def write(file: IO[bytes], pickled: Pickled, origin_record: bytes, advance: Callable[[int], None]) -> None:

@@ -74,7 +74,8 @@ def prepare_load(
         raise UsageError("the model is None", "Pass an instance of torch.nn.Module.")
     weights_only = training.optimizer is None and training.scheduler is None
     with open_source(source) as opened:
-        plan, report = opened.plan(options, model, select, strict=strict, weights_only=weights_only)
+        plan = opened.plan(options, model, select, strict=strict, weights_only=weights_only)
+        report = opened.report(plan)
         assert plan.fit is not None
         assert plan.selected is not None
         _require_memory(model, list(plan.fit.matched))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,18 @@ from ckptcompat.dtypes import DTYPES, DType
 from ckptcompat.errors import UnreadableError, damaged
 from ckptcompat.formats import conversions
 from ckptcompat.formats.checkpoint import Checkpoint
-from ckptcompat.tree import Shape, Storage, StoredTensor, Tensor, TorchValue, TreePath
+from ckptcompat.text import describe_exception
+from ckptcompat.tree import (
+    QuantizedTensor,
+    Shape,
+    SparseTensor,
+    Storage,
+    StoredTensor,
+    Tensor,
+    TorchValue,
+    TreeCopier,
+    TreePath,
+)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -73,7 +84,9 @@ def borrow(mapping: Mapping[Any, Any]) -> Checkpoint:
         return _Untouched(value) if isinstance(value, dict | list | tuple) else value
 
     root = mapping if isinstance(mapping, dict) and _is_container(mapping) else dict(mapping)
-    return Checkpoint(_TreeCopier(leaf, is_extra_state).copy(root), "mapping", conversions=log.changes())
+    return Checkpoint(
+        TreeCopier(leaf, is_extra_state, _is_container).copy(root), "mapping", conversions=log.changes()
+    )
 
 
 class Materializer:
@@ -81,15 +94,14 @@ class Materializer:
 
     def __init__(self) -> None:
         self._storages: dict[Storage, torch.UntypedStorage] = {}
-        self._tensors: dict[StoredTensor, torch.Tensor] = {}
+        self._tensors: dict[Tensor, torch.Tensor] = {}
 
     def tree(self, root: Any) -> Any:
-        return _TreeCopier(lambda value, _: self._leaf(value), lambda _: False).copy(root)
+        return TreeCopier(lambda value, _: self._leaf(value)).copy(root)
 
     def tensor(self, tensor: Tensor) -> torch.Tensor:
         if isinstance(tensor, BorrowedTensor):
             return tensor.value
-        assert isinstance(tensor, StoredTensor)
         if tensor not in self._tensors:
             self._tensors[tensor] = self._read(tensor)
         return self._tensors[tensor]
@@ -106,17 +118,52 @@ class Materializer:
                 return set(map(self.tree, value))
         return value
 
-    def _read(self, tensor: StoredTensor) -> torch.Tensor:
-        dtype = _torch_value(TorchValue(f"torch.{tensor.dtype.name}"))
-        value = torch.empty(0, dtype=dtype, device="cpu")
-        value.set_(self._storage(tensor.storage), tensor.offset, tensor.shape, tensor.stride)
-        if "conj" in tensor.pending:
-            value = value.conj()
-        if "neg" in tensor.pending:
-            value = value.neg()
+    def _read(self, tensor: Tensor) -> torch.Tensor:
+        try:
+            value = self._build(tensor)
+        except (RuntimeError, ValueError) as error:
+            owner = tensor.parts[0].storage.owner if tensor.parts else "a tensor"
+            raise damaged(f"torch cannot build {owner}: {describe_exception(error)}") from error
         if tensor.is_parameter:
             return torch.nn.Parameter(value, tensor.requires_grad)
         return value.requires_grad_(tensor.requires_grad)
+
+    def _build(self, tensor: Tensor) -> torch.Tensor:
+        dtype = torch_dtype(tensor.dtype)
+        if isinstance(tensor, SparseTensor):
+            return self._sparse(tensor)
+        if isinstance(tensor, QuantizedTensor):
+            empty = self._empty_quantized(tensor, dtype)
+            return empty.set_(
+                self._storage(tensor.integers.storage), tensor.integers.offset, tensor.shape, tensor.stride
+            )
+        if not isinstance(tensor, StoredTensor):
+            return torch.empty(tensor.shape, dtype=dtype, device="meta")
+        value = torch.empty(0, dtype=dtype, device="cpu")
+        value.set_(self._storage(tensor.storage), tensor.offset, tensor.shape, tensor.stride)
+        value = value.conj() if "conj" in tensor.pending else value
+        return value.neg() if "neg" in tensor.pending else value
+
+    def _sparse(self, tensor: SparseTensor) -> torch.Tensor:
+        # Unchecked indices would let later arithmetic write outside the tensor.
+        options: dict[str, Any] = {"size": tensor.shape, "device": "cpu", "check_invariants": True}
+        first, *rest = (self.tensor(part).detach() for part in tensor.parts)
+        if tensor.form == "sparse_coo":
+            return torch.sparse_coo_tensor(first, rest[0], is_coalesced=tensor.is_coalesced, **options)
+        return torch.sparse_compressed_tensor(
+            first, rest[0], rest[1], layout=getattr(torch, tensor.form), **options
+        )
+
+    def _empty_quantized(self, tensor: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
+        scale, zero_point = self.tree((tensor.scale, tensor.zero_point))
+        if tensor.axis is None:
+            return torch._empty_affine_quantized(
+                (0,), scale=scale, zero_point=zero_point, dtype=dtype, device="cpu"
+            )
+        shape = [length if axis == tensor.axis else 0 for axis, length in enumerate(tensor.shape)]
+        return torch._empty_per_channel_affine_quantized(
+            shape, scales=scale, zero_points=zero_point, axis=tensor.axis, dtype=dtype, device="cpu"
+        )
 
     def _storage(self, storage: Storage) -> torch.UntypedStorage:
         if storage not in self._storages:
@@ -134,6 +181,12 @@ class Materializer:
                 position += len(chunk)
             self._storages[storage] = data.untyped_storage()
         return self._storages[storage]
+
+
+def torch_dtype(dtype: DType) -> torch.dtype:
+    found = _torch_value(TorchValue(f"torch.{dtype.name}"))
+    assert isinstance(found, torch.dtype)
+    return found
 
 
 def _torch_value(value: TorchValue) -> Any:
@@ -165,34 +218,3 @@ def _holds_tensors(mapping: Mapping[Any, Any]) -> bool:
         isinstance(item, torch.Tensor) or (isinstance(item, dict) and _holds_tensors(item))
         for item in mapping.values()
     )
-
-
-class _TreeCopier:
-    """Copies containers and converts everything else. What was shared stays shared."""
-
-    def __init__(self, convert: Callable[[Any, TreePath], Any], is_leaf: Callable[[TreePath], bool]) -> None:
-        self.convert, self.is_leaf = convert, is_leaf
-        # The original is kept beside its copy so that its id cannot be used again.
-        self._copies: dict[int, tuple[Any, Any]] = {}
-
-    def copy(self, node: Any, path: TreePath = ()) -> Any:
-        if not _is_container(node) or self.is_leaf(path):
-            return self.convert(node, path)
-        if id(node) in self._copies:
-            return self._copies[id(node)][1]
-        if isinstance(node, tuple):
-            copy: Any = tuple(self.copy(item, (*path, index)) for index, item in enumerate(node))
-            self._copies[id(node)] = node, copy
-        elif isinstance(node, list):
-            self._copies[id(node)] = node, (copy := [])
-            copy += (self.copy(item, (*path, index)) for index, item in enumerate(node))
-        else:
-            metadata = getattr(node, "__dict__", {}).get("_metadata")
-            is_ordered = isinstance(node, OrderedDict) or isinstance(metadata, dict)
-            copy = OrderedDict() if is_ordered else Counter() if isinstance(node, Counter) else {}
-            self._copies[id(node)] = node, copy
-            for key, item in node.items():
-                copy[key if isinstance(key, str) else self.copy(key)] = self.copy(item, (*path, key))
-            if isinstance(metadata, dict):
-                copy._metadata = self.copy(metadata)
-        return copy

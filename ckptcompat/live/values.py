@@ -11,7 +11,7 @@ from ckptcompat.live.models import state_of
 from ckptcompat.live.tensors import BorrowedTensor, tie_of
 from ckptcompat.reports import Change, Finding, Grade
 from ckptcompat.text import summarize_keys
-from ckptcompat.tree import Tensor
+from ckptcompat.tree import SparseTensor, Tensor
 
 Read = Callable[[Tensor], torch.Tensor]
 
@@ -63,7 +63,12 @@ def check_values(entries: Mapping[str, Any], model: nn.Module, read: Read, path:
 
 def _has_layout(stored: Tensor, slot: torch.Tensor) -> bool:
     if not isinstance(stored, BorrowedTensor):
-        return slot.layout is torch.strided and not slot.is_quantized
+        form = stored.form if isinstance(stored, SparseTensor) else "strided"
+        is_quantized = stored.layout == "quantized"
+        return stored.layout != "meta" and (f"torch.{form}", is_quantized) == (
+            str(slot.layout),
+            slot.is_quantized,
+        )
     value = stored.value
     return not value.is_meta and (value.layout, value.is_quantized) == (slot.layout, slot.is_quantized)
 

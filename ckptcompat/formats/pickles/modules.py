@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from ckptcompat.formats import conversions, limits
-from ckptcompat.formats.pickles.records import Call, fields_of
+from ckptcompat.formats.pickles.records import Call, Global, dict_record, fields_of
+from ckptcompat.reports import Layer
+from ckptcompat.text import dotted
 from ckptcompat.tree import TreePath
 
 if TYPE_CHECKING:
@@ -20,8 +22,17 @@ def is_module(record: Any) -> bool:
     return isinstance(record, Call) and fields_of(record.state).keys() >= _REGISTRIES
 
 
+def as_module(
+    cls: Any, entries: dict[str, Any], children: dict[str, Call], others: dict[str, Any] | None = None
+) -> Call:
+    """The record of a module that a container describes in its own way."""
+    registries = {"_parameters": entries, "_buffers": {}, "_modules": children}
+    fields = (others or {}) | {name: dict_record(members) for name, members in registries.items()}
+    return Call(cls, is_instance=True, state=dict_record(fields))
+
+
 def build_state_dict(reader: Interpreter, call: Call, path: TreePath) -> OrderedDict[str, Any]:
-    reader.note(conversions.MODULE, f"kept only the state dict of a pickled {call.name}", path)
+    reader.note(conversions.MODULE, f"kept only the state dict of {call.name}", path)
     return OrderedDict(reader.convert_pairs(_entries(reader, call, path, "", ()), path))
 
 
@@ -29,29 +40,61 @@ def _entries(
     reader: Interpreter, module: Call, path: TreePath, prefix: str, parents: tuple[Call, ...]
 ) -> Iterator[tuple[str, Any]]:
     if len(parents) > limits.NESTING:
-        raise limits.exceeded("levels of nesting", limits.NESTING)
+        raise limits.too_deep()
     fields = fields_of(module.state)
-    tensors = fields_of(fields["_parameters"]) | fields_of(fields["_buffers"])
-    reader.generate(1 + len(tensors))
+    entries = fields_of(fields.pop("_parameters")) | fields_of(fields.pop("_buffers"))
+    children = fields_of(fields.pop("_modules"))
+    if ".quantized." in module.name:
+        entries |= _quantized_entries(fields)
+    reader.spend(sum(1 + (len(prefix) + len(name)) // 64 for name in (*fields, *entries, *children)))
+    reader.layers.append(Layer(dotted((*path, prefix)).rstrip("."), module.name))
+
     transient = reader.convert(fields.get("_non_persistent_buffers_set"), path)
-    for name, record in tensors.items():
+    for name, record in entries.items():
         if isinstance(transient, set) and name in transient:
-            reader.set_aside.append(((*path, prefix + name), record))
+            fields[name] = record
         elif record is not None:
             yield prefix + name, record
-
     reader.set_aside += [
         ((*path, prefix + name), record)
         for name, record in fields.items()
-        if name not in _REGISTRIES and isinstance(record, Call | list | tuple)
+        if not isinstance(record, str | int | float | None)
     ]
-    for name, child in fields_of(fields["_modules"]).items():
-        if is_module(child) and child is not module and child not in parents:
-            yield from _entries(reader, child, path, f"{prefix}{name}.", (*parents, module))
-        elif child is not None:
-            reader.note(
-                conversions.LEFT_OUT,
-                "left out a layer that was not saved as a module",
-                (*path, prefix + name),
+    for name, child in children.items():
+        if is_module(child):
+            if child is module or child in parents:
+                reader.note(
+                    conversions.LEFT_OUT, "left out a layer that holds itself", (*path, prefix + name)
+                )
+            else:
+                yield from _entries(reader, child, path, f"{prefix}{name}.", (*parents, module))
+        elif convolution := _quantized_convolution(child):
+            yield from ((f"{prefix}{name}.{leaf}", record) for leaf, record in convolution.items())
+        elif child is not None:  # It pickles itself in a way of its own, so all of that is kept.
+            yield prefix + name, child
+
+
+def _quantized_entries(fields: dict[str, Any]) -> dict[str, Any]:
+    """Quantized layers keep their state in plain attributes, and add it to the state dict themselves."""
+    match fields:
+        case {"scale": float(scale), "zero_point": int(zero_point)}:
+            return {"scale": _number("Float", scale), "zero_point": _number("Long", zero_point)}
+        case {"dtype": dtype, "_packed_params": Call(state=((weight, bias), _))}:
+            return {"dtype": dtype, "_packed_params": (weight, bias)}
+    return {name: fields[name] for name in ("_packed_params", "param") if name in fields}
+
+
+def _quantized_convolution(layer: Any) -> dict[str, Any]:
+    match layer:
+        case Call(state=(*_, weight, bias, float(scale), int(zero_point), bool())) if (
+            ".quantized." in layer.name
+        ):
+            return {"weight": weight, "bias": bias} | _quantized_entries(
+                {"scale": scale, "zero_point": zero_point}
             )
-            reader.set_aside.append(((*path, prefix + name), child))
+    return {}
+
+
+def _number(storage_name: str, value: float) -> Call:
+    storage = Call(Global(f"torch.{storage_name}Storage"), ([value],))
+    return Call(Global("torch._utils._rebuild_tensor_v2"), (storage, 0, (), (), False, dict_record({})))

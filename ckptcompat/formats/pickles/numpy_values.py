@@ -7,34 +7,19 @@ import struct
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from ckptcompat.dtypes import DTYPES, DType
-from ckptcompat.formats import conversions, limits
+from ckptcompat.dtypes import DTYPES, STRUCT_CODES, DType
+from ckptcompat.formats import conversions
 from ckptcompat.formats.pickles.python_values import Builder, build_object
-from ckptcompat.formats.pickles.records import Call, Global, bytes_of
-from ckptcompat.formats.pickles.storages import is_size
+from ckptcompat.formats.pickles.records import Call, Global
+from ckptcompat.formats.pickles.storages import checked_shape
 from ckptcompat.formats.source import swap_bytes
 from ckptcompat.tree import Shape, StoredTensor, TreePath, contiguous_stride
 
 if TYPE_CHECKING:
     from ckptcompat.formats.pickles.interpreter import Interpreter
 
-# NumPy's code for a type, torch's name for it, and its format in `struct`.
-_NUMBERS = {
-    "b1": ("bool", "?"),
-    "i1": ("int8", "b"),
-    "i2": ("int16", "h"),
-    "i4": ("int32", "i"),
-    "i8": ("int64", "q"),
-    "u1": ("uint8", "B"),
-    "u2": ("uint16", "H"),
-    "u4": ("uint32", "I"),
-    "u8": ("uint64", "Q"),
-    "f2": ("float16", "e"),
-    "f4": ("float32", "f"),
-    "f8": ("float64", "d"),
-    "c8": ("complex64", "ff"),
-    "c16": ("complex128", "dd"),
-}
+# By NumPy's code for a type, such as f4.
+_NUMBERS = {f"{name[0]}{DTYPES[name].itemsize}": DTYPES[name] for name in STRUCT_CODES}
 
 
 @dataclass(frozen=True)
@@ -51,7 +36,7 @@ class _Element:
 
     @property
     def dtype(self) -> DType | None:
-        return DTYPES[_NUMBERS[self.code][0]] if self.code in _NUMBERS else None
+        return _NUMBERS.get(self.code)
 
     @property
     def is_text(self) -> bool:
@@ -62,7 +47,9 @@ class _Element:
             return data.decode("utf-32-be" if self.is_big_endian else "utf-32-le").rstrip("\0")
         if self.code.startswith("S"):
             return data.rstrip(b"\0")
-        parts = struct.unpack((">" if self.is_big_endian else "<") + _NUMBERS[self.code][1], data)
+        parts = struct.unpack(
+            (">" if self.is_big_endian else "<") + STRUCT_CODES[_NUMBERS[self.code].name], data
+        )
         return complex(*parts) if len(parts) == 2 else parts[0]
 
 
@@ -73,7 +60,7 @@ def _scalar(reader: Interpreter, call: Call, path: TreePath) -> Any:
     reader.note(
         conversions.PLAIN, f"turned a NumPy scalar into a {'number' if element.dtype else 'string'}", path
     )
-    return element.decode(bytes_of(call.args[1]))
+    return element.decode(reader.bytes_of(call.args[1]))
 
 
 def _array(reader: Interpreter, call: Call, path: TreePath) -> Any:
@@ -90,15 +77,13 @@ def _array(reader: Interpreter, call: Call, path: TreePath) -> Any:
             fortran = order == "F"
         case _:
             return build_object(reader, call, path)
-    element, shape = _Element.parse(dtype), tuple(shape)
-    if len(shape) > limits.RANK or not all(map(is_size, shape)):
-        raise ValueError
+    element, shape = _Element.parse(dtype), checked_shape(shape)
     stride = contiguous_stride(shape[::-1])[::-1] if fortran else contiguous_stride(shape)
 
     if element.dtype:
         reader.note(conversions.PLAIN, "turned a NumPy array into a tensor", path)
-        data = bytes_of(data)
-        if len(data) != math.prod(shape) * element.dtype.itemsize or not all(map(is_size, stride)):
+        data = reader.bytes_of(data)
+        if len(data) != math.prod(shape) * element.dtype.itemsize:
             raise ValueError
         data = swap_bytes(data, element.dtype.word_size) if element.is_big_endian else data
         return replace(StoredTensor.from_bytes(element.dtype, shape, data), stride=stride)
@@ -106,7 +91,7 @@ def _array(reader: Interpreter, call: Call, path: TreePath) -> Any:
         # NumPy lists objects in row order, whatever the array's own order.
         values, stride = reader.convert_items(data, path), contiguous_stride(shape)
     elif element.is_text:
-        data = bytes_of(data)
+        data = reader.bytes_of(data)
         width = len(data) // max(math.prod(shape), 1) or 1
         values = [element.decode(data[start : start + width]) for start in range(0, len(data), width)]
     else:
@@ -114,6 +99,7 @@ def _array(reader: Interpreter, call: Call, path: TreePath) -> Any:
     if len(values) != math.prod(shape):
         raise ValueError
     reader.note(conversions.PLAIN, "turned a NumPy array of text or objects into a list", path)
+    reader.spend(len(values) * len(shape))
     return _nest(values, shape, stride, 0) if values else []
 
 

@@ -14,7 +14,6 @@ from typing import IO, Any
 from ckptcompat.errors import damaged, truncated
 from ckptcompat.formats import limits
 from ckptcompat.formats.pickles.records import DICT, FROZENSET, SET, Call, Global, PersistentId, Python2Text
-from ckptcompat.formats.source import reading
 
 
 @dataclass
@@ -24,19 +23,20 @@ class Pickle:
     is_python2: bool
     names: set[str]
     persistent_ids: list[PersistentId]
+    nbytes: int
 
 
 def parse(file: IO[bytes], end: int) -> Pickle:
     """Parse the pickle at the file's position, and leave the position just after it."""
     parser = _Parser(file, end)
     try:
-        with reading():
-            root = parser.run()
+        root = parser.run()
     except EOFError:
         raise truncated("it ends in the middle of its index") from None
     except (IndexError, KeyError, TypeError, ValueError) as error:
         raise damaged(f"its index makes no sense at byte {file.tell():,}") from error
-    return Pickle(root, parser.protocol, parser.is_python2, parser.names, parser.persistent_ids)
+    nbytes = file.tell() - parser.start
+    return Pickle(root, parser.protocol, parser.is_python2, parser.names, parser.persistent_ids, nbytes)
 
 
 class _Parser:
@@ -52,9 +52,12 @@ class _Parser:
 
     def run(self) -> Any:
         read = self.file.read
+        objects = 0
         for _ in range(limits.PICKLE_OPERATIONS):
             opcode = read(1)
             if make := _VALUES.get(opcode):
+                if opcode in _OBJECTS and (objects := objects + 1) > limits.PICKLE_OBJECTS:
+                    raise limits.exceeded("objects in its index", limits.PICKLE_OBJECTS)
                 value = make(self)  # May switch stacks, so it comes before the lookup of `self.stack`.
                 self.stack.append(value)
             elif opcode == pickle.STOP:
@@ -89,7 +92,7 @@ class _Parser:
         return self.counted(width).decode("utf-8", "surrogatepass")
 
     def line(self) -> bytes:
-        line = self.file.readline(limits.PICKLE_BYTES)
+        line = self.file.readline(limits.JSON_BYTES)
         if not line.endswith(b"\n"):
             raise EOFError
         return line[:-1]
@@ -121,7 +124,7 @@ class _Parser:
     def name(self, module: Any, name: Any) -> Global:
         if not (isinstance(module, str) and isinstance(name, str)):
             raise TypeError
-        named = Global.parse(module, name)
+        named = Global.parse(module[:300], name[:300])
         self.names.add(named.name)
         return named
 
@@ -143,7 +146,7 @@ class _Parser:
 
     def mark(self) -> None:
         if len(self.outer_stacks) > 100 * limits.NESTING:
-            raise limits.exceeded("levels of nesting", limits.NESTING)
+            raise limits.too_deep()
         self.outer_stacks.append(self.stack)
         self.stack = []
 
@@ -154,6 +157,8 @@ class _Parser:
             self.pop_marked()
 
     def remember(self, index: int) -> None:
+        if not 0 <= index < 1 << 32:  # Larger numbers can be chosen to share one hash.
+            raise ValueError
         self.memo[index] = self.stack[-1]
 
     def extend(self, items: list[Any]) -> None:
@@ -184,7 +189,7 @@ def _paired(entries: list[Any]) -> list[Any]:
     return entries
 
 
-def _call(callee: Any, args: Any, kwargs: Any = None, *, is_instance: bool = False) -> Call:
+def _call(callee: Any, args: Any, kwargs: Any = None, *, is_instance: bool = False) -> Call | Global:
     if not isinstance(args, tuple):
         raise TypeError
     if isinstance(callee, Global) and callee.name.startswith("copyreg."):
@@ -196,6 +201,13 @@ def _call(callee: Any, args: Any, kwargs: Any = None, *, is_instance: bool = Fal
                 return Call(cls, is_instance=True, entries=contents.entries)
             case "copyreg._reconstructor", (cls, _, contents):
                 return Call(cls, () if contents is None else (contents,), is_instance=True)
+    if isinstance(callee, Global) and callee.name.startswith("dill."):
+        # How dill spells what pickle has opcodes for.
+        match callee.name.rpartition(".")[2], args:
+            case "_load_type", (str(name),):
+                return Global(f"builtins.{name[:300].removesuffix('Type').lower()}")
+            case "_create_array", (rebuild, tuple(arguments), state, *_):
+                return Call(rebuild, arguments, state=state)
     return Call(callee, args, is_instance, kwargs)
 
 
@@ -252,6 +264,15 @@ _VALUES: dict[bytes, Callable[[_Parser], Any]] = {
     pickle.LONG_BINGET: lambda p: p.memo[p.unsigned(4)],
     pickle.DUP: lambda p: p.stack[-1],
 }
+
+# Those of them that make a container or an object. A tensor takes about nine.
+_OBJECTS = frozenset(
+    getattr(pickle, name)
+    for name in (
+        *("TUPLE", "TUPLE1", "TUPLE2", "TUPLE3", "EMPTY_LIST", "LIST", "EMPTY_DICT", "DICT", "EMPTY_SET"),
+        *("FROZENSET", "REDUCE", "NEWOBJ", "NEWOBJ_EX", "OBJ", "INST", "PERSID", "BINPERSID", "STACK_GLOBAL"),
+    )
+)
 
 _ACTIONS: dict[bytes, Callable[[_Parser], object]] = {
     pickle.PROTO: _Parser.set_protocol,

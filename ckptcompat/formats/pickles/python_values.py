@@ -8,7 +8,7 @@ from pathlib import PurePosixPath, PureWindowsPath
 from typing import TYPE_CHECKING, Any
 
 from ckptcompat.formats import conversions
-from ckptcompat.formats.pickles.records import DICT, Call, bytes_of, fields_of, pairs_of
+from ckptcompat.formats.pickles.records import DICT, Call, fields_of, name_of, pairs_of
 from ckptcompat.tree import TreePath
 
 if TYPE_CHECKING:
@@ -54,7 +54,8 @@ def _members(call: Call) -> list[Any]:
 def _set(reader: Interpreter, call: Call, path: TreePath) -> set[Any]:
     if call.name.endswith("frozenset"):
         reader.note(conversions.PLAIN, "turned a frozenset into a set", path)
-    return {reader.convert_key(member, path, index) for index, member in enumerate(_members(call))}
+    reader.spend(len(members := _members(call)))
+    return {reader.convert_key(member, path, index) for index, member in enumerate(members)}
 
 
 def _list(reader: Interpreter, call: Call, path: TreePath) -> list[Any]:
@@ -64,7 +65,7 @@ def _list(reader: Interpreter, call: Call, path: TreePath) -> list[Any]:
 
 def _range(reader: Interpreter, call: Call, path: TreePath) -> list[int]:
     numbers = range(*call.args)
-    reader.generate(len(numbers))
+    reader.spend(len(numbers))
     reader.note(conversions.PLAIN, "turned a range into a list", path)
     return reader.convert_items(numbers, path)
 
@@ -72,7 +73,8 @@ def _range(reader: Interpreter, call: Call, path: TreePath) -> list[int]:
 def _bytes(reader: Interpreter, call: Call, path: TreePath) -> bytes | bytearray:
     if call.name == "builtins.bytes":
         reader.note(conversions.CONTAINER, "spelled empty bytes as the safe loader needs them", path)
-    return bytearray(bytes_of(call)) if call.name.endswith("bytearray") else bytes_of(call)
+    data = reader.bytes_of(call)
+    return bytearray(data) if call.name.endswith("bytearray") else data
 
 
 def _complex(reader: Interpreter, call: Call, path: TreePath) -> complex:
@@ -82,7 +84,23 @@ def _complex(reader: Interpreter, call: Call, path: TreePath) -> complex:
 def _path(reader: Interpreter, call: Call, path: TreePath) -> str:
     reader.note(conversions.PLAIN, "turned a path into a string", path)
     flavour = PureWindowsPath if "Windows" in call.name else PurePosixPath
-    return str(flavour(*reader.convert_items(call.args, path)))
+    parts = reader.convert_items(call.args, path)
+    reader.spend(sum(map(len, parts)))
+    return str(flavour(*parts))
+
+
+def _code(reader: Interpreter, call: Call, path: TreePath) -> str:
+    """dill saves classes and functions whole, as bytecode."""
+    reader.note(conversions.CODE, "replaced a class or function with its name", path)
+    reader.set_aside.append((path, [call.args, call.state]))
+    match call.args:
+        case (_, _, str(name), *_) if call.name.endswith("function"):
+            return f"<dill>.{name[:300]}"
+    return name_of(call)
+
+
+def _first_argument(reader: Interpreter, call: Call, path: TreePath) -> Any:
+    return reader.convert(call.args[0], path)
 
 
 def _attributes(state: Any) -> list[tuple[Any, Any]]:
@@ -137,6 +155,16 @@ BUILDERS: dict[str, Builder] = {
     "builtins.bytearray": _bytes,
     "_codecs.encode": _bytes,
     "builtins.complex": _complex,
+    **{
+        f"dill.{module}._create_{kind}": _code
+        for module in ("dill", "_dill")
+        for kind in ("type", "function")
+    },
+    # TorchScript tags its containers with their types.
+    "torch.jit._pickle.restore_type_tag": _first_argument,
+    **{
+        f"torch.jit._pickle.build_{kind}list": _first_argument for kind in ("int", "tensor", "double", "bool")
+    },
     **{
         f"{module}.{pure}{flavour}Path": _path
         for module in ("pathlib", "pathlib._local")

@@ -47,6 +47,8 @@ class PersistentId:
     """A reference to something outside the pickle: for torch, a storage or a module's class."""
 
     value: Any
+    # The record that it stands for, where the container lists tensors apart from the pickle.
+    target: Any = None
 
 
 class Python2Text(str):
@@ -63,7 +65,11 @@ FROZENSET = Global("builtins.frozenset")
 def name_of(callee: Any) -> str:
     match callee:
         case Global(name) | PersistentId(("module", Global(name), *_)):
-            return name
+            return name[:300]
+        case Call(Global(maker), (_, str(name), *_)) if maker.startswith("dill.") and maker.endswith(
+            "._create_type"
+        ):
+            return f"<dill>.{name[:300]}"
     return "<unnamed>"
 
 
@@ -77,6 +83,10 @@ def pairs_of(mapping: Any) -> list[tuple[Any, Any]]:
             # Python 2 passes the entries to the constructor.
             return [(key, value) for key, value in listed] + pairs
     return pairs
+
+
+def dict_record(entries: dict[str, Any]) -> Call:
+    return Call(DICT, entries=[part for entry in entries.items() for part in entry])
 
 
 def fields_of(mapping: Any) -> dict[str, Any]:
@@ -94,4 +104,6 @@ def bytes_of(value: Any) -> bytes:
             return b""
         case Call(Global("builtins.bytearray"), (inner,)):
             return bytes_of(inner)
+        case Call(Global("builtins.bytes"), (list(numbers),)):
+            return bytes(numbers)
     raise ValueError("expected bytes")

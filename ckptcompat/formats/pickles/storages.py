@@ -1,10 +1,14 @@
 """The persistent ids by which a checkpoint's pickle refers to tensor data."""
 
+import math
 from dataclasses import dataclass
+from typing import Any
 
 from ckptcompat.dtypes import BY_STORAGE_NAME, DTYPES, DType
 from ckptcompat.errors import UnreadableError, damaged
-from ckptcompat.formats.pickles.records import Global, PersistentId
+from ckptcompat.formats import limits
+from ckptcompat.formats.pickles.records import Call, Global, PersistentId
+from ckptcompat.tree import Shape
 
 _UNTYPED = {"torch.storage.UntypedStorage", "torch.storage._UntypedStorage", "torch.UntypedStorage"}
 
@@ -25,6 +29,22 @@ class StorageId:
 
 def is_size(value: object) -> bool:
     return isinstance(value, int) and 0 <= value < 1 << 63
+
+
+def checked_shape(record: Any) -> Shape:
+    shape = checked_sizes(record)
+    # Even with a zero among them, torch multiplies the lengths and the size of an element in 64 bits.
+    if not is_size(16 * math.prod(length or 1 for length in shape)):
+        raise ValueError
+    return shape
+
+
+def checked_sizes(record: Any) -> Shape:
+    if isinstance(record, Call) and record.name == "torch.Size":
+        (record,) = record.args
+    if not isinstance(record, tuple | list) or len(record) > limits.RANK or not all(map(is_size, record)):
+        raise ValueError
+    return tuple(map(int, record))
 
 
 def parse_storage_id(record: PersistentId) -> StorageId:

@@ -2,20 +2,37 @@
 
 from __future__ import annotations
 
+import struct
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ckptcompat.dtypes import BY_STORAGE_NAME, DTYPES, DType
-from ckptcompat.errors import UnreadableError, damaged
-from ckptcompat.formats import conversions, fingerprints, limits
-from ckptcompat.formats.pickles.records import Call, PersistentId, fields_of, name_of, pairs_of
-from ckptcompat.formats.pickles.storages import is_size, parse_storage_id
+from ckptcompat.dtypes import BY_STORAGE_NAME, DTYPES, STRUCT_CODES, DType
+from ckptcompat.errors import damaged
+from ckptcompat.formats import conversions, fingerprints, flat_shards, legacy_layout
+from ckptcompat.formats.pickles.python_values import Builder, build_object
+from ckptcompat.formats.pickles.records import Call, Global, PersistentId, fields_of, name_of, pairs_of
+from ckptcompat.formats.pickles.storages import (
+    StorageId,
+    checked_shape,
+    checked_sizes,
+    is_size,
+    parse_storage_id,
+    storage_dtype,
+)
+from ckptcompat.formats.source import ByteSource, SwappedStorage
 from ckptcompat.text import dotted
-from ckptcompat.tree import Shape, StoredTensor, Tensor, TorchValue, TreePath
+from ckptcompat.tree import (
+    MemoryStorage,
+    Storage,
+    StoredTensor,
+    Tensor,
+    TorchValue,
+    TreePath,
+    contiguous_stride,
+)
 
 if TYPE_CHECKING:
     from ckptcompat.formats.pickles.interpreter import Interpreter
-    from ckptcompat.formats.pickles.python_values import Builder
 
 _SCHEMES = (
     "per_tensor_affine",
@@ -27,26 +44,49 @@ _SCHEMES = (
 CONSTANTS = frozenset(f"torch.{name}" for name in (*DTYPES, *_SCHEMES))
 
 
-def _sizes(record: Any) -> Shape:
-    if isinstance(record, Call) and record.name == "torch.Size":
-        (record,) = record.args
-    if not isinstance(record, tuple | list) or len(record) > limits.RANK or not all(map(is_size, record)):
+def storage_of(reader: Interpreter, record: Any) -> tuple[StorageId, Storage]:
+    if isinstance(record, PersistentId):
+        stored = parse_storage_id(record.target or record)
+        return stored, reader.storage_for(stored)
+    if not isinstance(record, Call):
         raise ValueError
-    return tuple(map(int, record))
+    if record not in reader.embedded:
+        reader.embedded[record] = _embedded_storage(reader, record)
+    return reader.embedded[record]
 
 
-def _view(reader: Interpreter, layout: Any, path: TreePath, dtype: DType | None = None) -> StoredTensor:
+def _embedded_storage(reader: Interpreter, record: Any) -> tuple[StorageId, Storage]:
+    """Outside `torch.save`, a storage pickles its own data."""
+    match record:
+        case Call(Global("torch.storage._load_from_bytes"), (data,)):
+            # The real function is an unrestricted `torch.load` of these bytes.
+            layout = legacy_layout.locate(ByteSource.of_bytes(reader.bytes_of(data)))
+            if isinstance(layout.saved.root, PersistentId):
+                stored = parse_storage_id(layout.saved.root)
+                return stored, layout.storages[stored.key]
+        case Call(Global(cls), (list(values),)) if cls in _STORAGE_CLASSES:
+            dtype = storage_dtype(cls)
+            reader.spend(len(values))
+            data = struct.pack(f"<{len(values)}{STRUCT_CODES[dtype.name]}", *values)
+            return StorageId("", dtype, len(values), "cpu"), MemoryStorage(data)
+    raise ValueError
+
+
+def view(reader: Interpreter, layout: Any, path: TreePath, dtype: DType | None = None) -> StoredTensor:
     """The tensor that (storage, offset, shape, stride) describes, checked against its storage."""
     record, offset, shape, stride = layout
-    shape, stride = _sizes(shape), _sizes(stride)
-    if not (isinstance(record, PersistentId) and is_size(offset) and len(shape) == len(stride)):
+    shape, stride = checked_shape(shape), checked_sizes(stride)
+    if not (is_size(offset) and len(shape) == len(stride)):
         raise ValueError
-    stored = parse_storage_id(record)
-    storage = reader.storage_for(stored)
+    stored, storage = storage_of(reader, record)
+    if dtype and isinstance(storage, SwappedStorage):
+        storage.word_size = dtype.word_size  # An untyped storage does not know it.
     dtype = dtype or stored.dtype
-    start, available = stored.view or (0, stored.nbytes // dtype.itemsize)
+    start, available = stored.view or (0, stored.length)
+    if stored.nbytes % dtype.itemsize or (stored.view and dtype != stored.dtype):
+        raise ValueError
     last = offset + sum((length - 1) * step for length, step in zip(shape, stride, strict=True))
-    if all(shape) and last >= available:
+    if all(shape) and last >= available * stored.dtype.itemsize // dtype.itemsize:
         raise damaged(f"the tensor {dotted(path)} reaches outside its storage")
 
     storage.owner = storage.owner or dotted(path)
@@ -54,24 +94,31 @@ def _view(reader: Interpreter, layout: Any, path: TreePath, dtype: DType | None 
         reader.note(conversions.DEVICE, f"moved from {stored.location[:40]} to the CPU", path)
     if stored.view:
         reader.evidence[fingerprints.STORAGE_SLICE] = None
-    tensor = StoredTensor(dtype, shape, storage, start + offset if all(shape) else 0, stride)
-    if not is_size(tensor.numel * dtype.itemsize):
+    if not all(shape):
+        return StoredTensor(dtype, shape, storage, 0, contiguous_stride(shape))
+    return StoredTensor(dtype, shape, storage, start + offset, stride)
+
+
+def _plain_view(reader: Interpreter, layout: Any, path: TreePath, dtype: DType | None = None) -> StoredTensor:
+    tensor = view(reader, layout, path, dtype)
+    if tensor.dtype.is_quantized:  # Without its scale it means nothing.
         raise ValueError
     return tensor
 
 
 def _view_before_scalars(reader: Interpreter, layout: Any, path: TreePath, dtype: DType | None) -> Tensor:
     record, offset, shape, _ = layout
-    if _sizes(shape):
-        return _view(reader, layout, path)
+    if checked_sizes(shape):
+        return _plain_view(reader, layout, path)
     # Before 0.4, rank 0 meant empty.
     reader.note(conversions.TENSOR, "gave an empty tensor the shape [0]", path)
     if record is None:
         return StoredTensor.from_bytes(dtype or DTYPES["float32"], (0,), b"")
-    return _view(reader, (record, offset, (0,), (1,)), path)
+    return _plain_view(reader, (record, offset, (0,), (1,)), path)
 
 
 def _tensor_by_class(reader: Interpreter, call: Call, path: TreePath) -> Tensor:
+    reader.evidence[fingerprints.BY_CLASS] = None
     return _view_before_scalars(reader, call.state, path, _TENSOR_CLASSES[call.name])
 
 
@@ -82,12 +129,14 @@ def _tensor_v1(reader: Interpreter, call: Call, path: TreePath) -> Tensor:
 def _tensor_v2(reader: Interpreter, call: Call, path: TreePath) -> Tensor:
     requires_grad, hooks, *rest = call.args[4:]
     dtype = DTYPES[name_of(rest.pop(0)).removeprefix("torch.")] if call.name.endswith("v3") else None
-    tensor = _view(reader, call.args[:4], path, dtype)
+    tensor = _plain_view(reader, call.args[:4], path, dtype)
     reader.evidence[fingerprints.NO_HOOKS if hooks is None else fingerprints.HOOKS] = None
     if pairs_of(hooks):
         reader.note(conversions.LEFT_OUT, "left out the backward hooks of a tensor", path)
     pending = tuple(sorted(flag for flag, is_set in fields_of(rest[0]).items() if is_set)) if rest else ()
-    if not set(pending) <= ({"conj", "neg"} if tensor.dtype.is_complex else {"neg"}):
+    if not set(pending) <= (
+        {"conj", "neg"} if tensor.dtype.is_complex else {"neg"} if tensor.dtype.is_floating else set()
+    ):
         raise ValueError
     if pending or requires_grad:
         return replace(tensor, requires_grad=_can_require_grad(tensor, requires_grad), pending=pending)
@@ -99,18 +148,16 @@ def _can_require_grad(tensor: Tensor, wanted: Any) -> bool:
     return bool(wanted) and (tensor.dtype.is_floating or tensor.dtype.is_complex)
 
 
-def _wrapped(
-    reader: Interpreter, record: Any, requires_grad: Any, path: TreePath, is_parameter: bool
-) -> Tensor:
+def _wrapped(reader: Interpreter, record: Any, requires_grad: Any, path: TreePath, is_parameter: bool) -> Any:
     tensor = reader.convert(record, path)
+    if isinstance(tensor, dict):  # A wrapper subclass.
+        return tensor
     if not isinstance(tensor, Tensor):
         raise ValueError
-    if not isinstance(tensor, StoredTensor):
-        return tensor
     return replace(tensor, requires_grad=_can_require_grad(tensor, requires_grad), is_parameter=is_parameter)
 
 
-def _variable(reader: Interpreter, call: Call, path: TreePath) -> Tensor:
+def _variable(reader: Interpreter, call: Call, path: TreePath) -> Any:
     is_parameter = call.name.endswith(".Parameter")
     match call.args, call.state:
         case (), (data, gradient, _, requires_grad, _):  # 0.1.5 to 0.1.8
@@ -128,7 +175,7 @@ def _variable(reader: Interpreter, call: Call, path: TreePath) -> Tensor:
     return _wrapped(reader, data, requires_grad, path, is_parameter)
 
 
-def _parameter(reader: Interpreter, call: Call, path: TreePath) -> Tensor:
+def _parameter(reader: Interpreter, call: Call, path: TreePath) -> Any:
     data, requires_grad, _, *state = call.args
     _set_aside_attributes(reader, state[0] if state else None, path)
     return _wrapped(reader, data, requires_grad, path, is_parameter=True)
@@ -136,6 +183,10 @@ def _parameter(reader: Interpreter, call: Call, path: TreePath) -> Tensor:
 
 def _subclass(reader: Interpreter, call: Call, path: TreePath) -> Any:
     rebuild, cls, args, state = call.args
+    if name_of(cls).endswith(".DTensor"):
+        raise flat_shards.fsdp_refusal()
+    if name_of(rebuild).endswith("_rebuild_wrapper_subclass"):  # Its data is all in its attributes.
+        return build_object(reader, Call(cls, is_instance=True, state=state), path)
     if name_of(cls) != "torch.Tensor":
         reader.note(conversions.OBJECT, f"turned {name_of(cls)} into a plain tensor", path)
     _set_aside_attributes(reader, state, path)
@@ -151,20 +202,36 @@ def _set_aside_attributes(reader: Interpreter, state: Any, path: TreePath) -> No
         reader.set_aside.append((path, state))
 
 
-def build_bare_storage(reader: Interpreter, record: PersistentId, path: TreePath) -> Tensor:
-    stored = parse_storage_id(record)
+def _from_another_device(reader: Interpreter, call: Call, path: TreePath) -> Any:
+    data, dtype, device, requires_grad = call.args
+    tensor = _wrapped(reader, data, requires_grad, path, is_parameter=False)
+    if not isinstance(tensor, Tensor):
+        raise ValueError
+    is_widened = name_of(dtype) != f"torch.{tensor.dtype.name}"  # NumPy has no bfloat16.
+    source = device[:40] if isinstance(device, str) else "its device"
+    reader.note(
+        conversions.DEVICE, f"moved from {source} to the CPU{f' as {tensor.dtype.name}' * is_widened}", path
+    )
+    return tensor
+
+
+def build_bare_storage(reader: Interpreter, record: PersistentId | Call, path: TreePath) -> Tensor:
+    stored, _ = storage_of(reader, record)
     reader.note(conversions.TENSOR, "turned a bare storage into a tensor", path)
-    return _view(reader, (record, 0, (stored.view[1] if stored.view else stored.length,), (1,)), path)
+    return _plain_view(reader, (record, 0, (stored.view[1] if stored.view else stored.length,), (1,)), path)
 
 
-def refuse_unknown_tensor(call: Call, path: TreePath) -> None:
-    """A tensor must never pass for an ordinary object, whose fields would be kept but not its meaning."""
-    name = call.name
-    if name.startswith("torch.") and ("._rebuild_" in name or name.endswith(("Storage", "_load_from_bytes"))):
-        raise UnreadableError(
-            f"{dotted(path) or 'its root'} is a kind of tensor that ckptcompat cannot read ({name})",
-            "Save it again as an ordinary dense tensor, with the PyTorch that wrote it.",
-        )
+def is_tensor(record: Any) -> bool:
+    if isinstance(record, PersistentId):
+        record = record.target
+    return isinstance(record, Call) and (
+        record.name in _TENSOR_BUILDERS or record.name.startswith("torch._utils._rebuild_")
+    )
+
+
+def refuse_partial_tensor(call: Call) -> None:
+    if call.name.startswith("torch.distributed.") and call.name.endswith((".ShardedTensor", ".DTensor")):
+        raise flat_shards.fsdp_refusal()
 
 
 def _size(reader: Interpreter, call: Call, path: TreePath) -> TorchValue:
@@ -201,15 +268,19 @@ _TENSOR_BUILDERS: dict[str, Builder] = {
     "torch.nn.parameter.Parameter": _variable,
     "torch._utils._rebuild_parameter": _parameter,
     "torch._utils._rebuild_parameter_with_state": _parameter,
+    "torch._utils._rebuild_device_tensor_from_numpy": _from_another_device,
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor": _from_another_device,
+    "torch._utils._rebuild_xla_tensor": _from_another_device,
     "torch._tensor._rebuild_from_type": _subclass,
     "torch._tensor._rebuild_from_type_v2": _subclass,
     "torch.tensor._rebuild_from_type": _subclass,
     "fastai.torch_core._rebuild_from_type": _subclass,
 }
-TENSOR_NAMES = frozenset(_TENSOR_BUILDERS)
+_STORAGE_CLASSES = {name.replace("Tensor", "Storage") for name in _TENSOR_CLASSES}
 
 BUILDERS: dict[str, Builder] = {
     **_TENSOR_BUILDERS,
+    **dict.fromkeys((*_STORAGE_CLASSES, "torch.storage._load_from_bytes"), build_bare_storage),
     "torch.Size": _size,
     "torch.device": _device_or_layout,
     "torch.serialization._get_layout": _device_or_layout,

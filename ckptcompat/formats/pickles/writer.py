@@ -8,11 +8,36 @@ import pickle
 import struct
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
+from packaging.version import Version
+
 from ckptcompat.dtypes import DType
-from ckptcompat.tree import Storage, StoredTensor, TorchValue
+from ckptcompat.tree import (
+    QuantizedTensor,
+    SparseTensor,
+    Storage,
+    StoredTensor,
+    Tensor,
+    TorchValue,
+    contiguous_stride,
+)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What the release that will read a pickle understands. None is today's."""
+
+    release: Version | None = None
+
+    def has(self, release: str) -> bool:
+        return self.release is None or self.release >= _version(release)
+
+    @property
+    def is_legacy(self) -> bool:
+        return not self.has("1.6")
 
 
 @dataclass(frozen=True)
@@ -20,17 +45,30 @@ class Pickled:
     data: bytes
     # The storage with the key "0" comes first.
     storages: list[Storage]
+    # Their lengths in elements.
+    lengths: list[int]
 
 
-def dump(root: Any) -> Pickled:
-    writer = _Writer()
+_TODAY = Dialect()
+_version = cache(Version)
+
+
+def dump(root: Any, dialect: Dialect = _TODAY) -> Pickled:
+    writer = _Writer(dialect)
     writer.write(root)
     data = pickle.PROTO + b"\x02" + bytes(writer.out) + pickle.STOP
-    return Pickled(data, [storage for storage, _ in writer.storage_keys])
+    return Pickled(
+        data, [storage for storage, _ in writer.storage_keys], [_length(*key) for key in writer.storage_keys]
+    )
+
+
+def _length(storage: Storage, dtype: DType) -> int:
+    return storage.nbytes // dtype.itemsize if dtype.storage_name else storage.nbytes
 
 
 class _Writer:
-    def __init__(self) -> None:
+    def __init__(self, dialect: Dialect) -> None:
+        self.dialect = dialect
         self.out = bytearray()
         self.storage_keys: dict[tuple[Storage, DType], str] = {}
         # Strings and names are remembered by value, and everything else by identity.
@@ -66,7 +104,7 @@ class _Writer:
 
     def _shareable(self, value: Any) -> None:
         match value:
-            case StoredTensor():
+            case Tensor():
                 self._tensor(value)
             case tuple():
                 self._tuple(value)
@@ -91,39 +129,77 @@ class _Writer:
             case _:
                 raise TypeError(f"{type(value).__name__} does not belong in a lazy tree")
 
-    def _tensor(self, tensor: StoredTensor) -> None:
+    def _tensor(self, tensor: Tensor) -> None:
         if tensor.is_parameter:
-            self._name("torch._utils._rebuild_parameter")
-            self.out += pickle.MARK
-        is_typed = tensor.dtype.storage_name is not None
-        self._name(f"torch._utils._rebuild_tensor_v{2 if is_typed else 3}")
+            self._parameter(tensor)
+        elif isinstance(tensor, SparseTensor):
+            layout = TorchValue("torch.serialization._get_layout", (f"torch.{tensor.form}",))
+            data = *tensor.parts, TorchValue("torch.Size", (tensor.shape,))
+            flags = (
+                (tensor.is_coalesced,) if tensor.is_coalesced is not None and self.dialect.has("2.1") else ()
+            )
+            is_old_csr = tensor.form == "sparse_csr" and not self.dialect.has("2.0")
+            self._call(f"torch._utils._rebuild_sparse{'_csr' * is_old_csr}_tensor", layout, (*data, *flags))
+        elif isinstance(tensor, QuantizedTensor):
+            self._name("torch._utils._rebuild_qtensor")
+            self._layout(replace(tensor.integers, shape=tensor.shape, stride=tensor.stride))
+            axis = () if tensor.axis is None else (tensor.axis,)
+            self._tuple((TorchValue(f"torch.{tensor.scheme}"), tensor.scale, tensor.zero_point, *axis))
+            self._gradient_arguments(False)
+            self.out += pickle.TUPLE + pickle.REDUCE
+        elif isinstance(tensor, StoredTensor):
+            self._dense(tensor)
+        else:
+            dtype, stride = TorchValue(f"torch.{tensor.dtype.name}"), contiguous_stride(tensor.shape)
+            self._call("torch._utils._rebuild_meta_tensor_no_storage", dtype, tensor.shape, stride, False)
+
+    def _parameter(self, tensor: Tensor) -> None:
+        is_modern = self.dialect.has("1.0")
+        self._name("torch._utils._rebuild_parameter" if is_modern else "torch.nn.parameter.Parameter")
         self.out += pickle.MARK
-        self._storage(tensor.storage, tensor.dtype)
+        self._tensor(replace(tensor, is_parameter=False, requires_grad=False))
+        if is_modern:
+            self._gradient_arguments(tensor.requires_grad)
+        else:
+            self.write(tensor.requires_grad)
+        self.out += pickle.TUPLE + pickle.REDUCE
+
+    def _dense(self, tensor: StoredTensor) -> None:
+        if not self.dialect.has("0.4"):
+            self._name("torch._utils._rebuild_tensor")
+            # There were no 0-dim tensors, and rank 0 meant empty.
+            shape, stride = (tensor.shape or (1,), tensor.stride or (1,)) if tensor.numel else ((), ())
+            self._layout(replace(tensor, shape=shape, stride=stride))
+        else:
+            is_typed = tensor.dtype.storage_name is not None
+            self._name(f"torch._utils._rebuild_tensor_v{2 if is_typed else 3}")
+            self._layout(tensor)
+            self._gradient_arguments(tensor.requires_grad)
+            if not is_typed:
+                self._name(f"torch.{tensor.dtype.name}")
+            if tensor.pending:
+                self.write(dict.fromkeys(tensor.pending, True))
+        self.out += pickle.TUPLE + pickle.REDUCE
+
+    def _layout(self, tensor: StoredTensor) -> None:
+        """Open the tuple of arguments with those that every kind of tensor starts with."""
+        storage, dtype = tensor.storage, tensor.dtype
+        key = self.storage_keys.setdefault((storage, dtype), str(len(self.storage_keys)))
+        cls = f"torch.{dtype.storage_name}Storage" if dtype.storage_name else "torch.storage.UntypedStorage"
+        no_view = (None,) if self.dialect.is_legacy else ()
+        self.out += pickle.MARK
+        self._tuple(("storage", TorchValue(cls), key, "cpu", _length(storage, dtype), *no_view))
+        self.out += pickle.BINPERSID
         self._integer(tensor.offset)
         self._tuple(tensor.shape)
         self._tuple(tensor.stride)
-        self._gradient_arguments(tensor.requires_grad and not tensor.is_parameter)
-        if not is_typed:
-            self._name(f"torch.{tensor.dtype.name}")
-        if tensor.pending:
-            self.write(dict.fromkeys(tensor.pending, True))
-        self.out += pickle.TUPLE + pickle.REDUCE
-        if tensor.is_parameter:
-            self._gradient_arguments(tensor.requires_grad)
-            self.out += pickle.TUPLE + pickle.REDUCE
 
     def _gradient_arguments(self, requires_grad: bool) -> None:
         self.write(requires_grad)
-        self._call("collections.OrderedDict")  # No backward hooks.
-
-    def _storage(self, storage: Storage, dtype: DType) -> None:
-        key = self.storage_keys.setdefault((storage, dtype), str(len(self.storage_keys)))
-        if dtype.storage_name:
-            cls, length = f"torch.{dtype.storage_name}Storage", storage.nbytes // dtype.itemsize
+        if self.dialect.has("1.0"):  # No backward hooks, as each release spells that.
+            self._call("collections.OrderedDict")
         else:
-            cls, length = "torch.storage.UntypedStorage", storage.nbytes
-        self._tuple(("storage", TorchValue(cls), key, "cpu", length))
-        self.out += pickle.BINPERSID
+            self.write(None)
 
     def _integer(self, value: int) -> None:
         if 0 <= value < 1 << 8:
@@ -143,6 +219,7 @@ class _Writer:
     def _name(self, dotted: str) -> None:
         if not self._recall((dotted,)):
             module, _, name = dotted.rpartition(".")
+            module = "__builtin__" if module == "builtins" else module  # Both Pythons know this spelling.
             self.out += pickle.GLOBAL + f"{module}\n{name}\n".encode()
             self._remember((dotted,))
 

@@ -1,0 +1,41 @@
+"""gzip, bz2 and xz around a checkpoint."""
+
+import re
+import zlib
+from collections.abc import Iterator
+
+from ckptcompat.errors import damaged, truncated
+from ckptcompat.formats import limits
+from ckptcompat.formats.source import CHUNK_BYTES, ByteSource
+
+_SIGNATURES = {"gzip": rb"\x1f\x8b", "bz2": rb"BZh[1-9]", "xz": rb"\xfd7zXZ\0"}
+
+
+def kind_of(head: bytes) -> str | None:
+    return next((kind for kind, signature in _SIGNATURES.items() if re.match(signature, head)), None)
+
+
+def decompress(source: ByteSource, kind: str, outer_size: int) -> Iterator[bytes]:
+    """`outer_size` is that of the file on disk, so that layers of compression do not multiply the limit."""
+    import bz2
+    import gzip
+    import lzma
+
+    stream = source.stream()
+    total = 0
+    try:
+        with (
+            gzip.open(stream)
+            if kind == "gzip"
+            else bz2.open(stream)
+            if kind == "bz2"
+            else lzma.open(stream) as file
+        ):
+            while chunk := file.read(CHUNK_BYTES):
+                total += len(chunk)
+                limits.check_expansion(outer_size, total)
+                yield chunk
+    except EOFError:
+        raise truncated(f"its {kind} stream stops after {total:,} or more bytes") from None
+    except (MemoryError, OSError, lzma.LZMAError, zlib.error) as error:
+        raise damaged(f"its {kind} stream cannot be decompressed") from error

@@ -1,0 +1,32 @@
+"""Strict reading of the indexes that some containers have."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ckptcompat.errors import CheckpointError, damaged
+from ckptcompat.formats import limits
+
+
+def parse_json(data: bytes) -> Any:
+    if data.count(b"[") + data.count(b"{") > limits.PICKLE_OBJECTS:
+        raise limits.exceeded("objects in its index", limits.PICKLE_OBJECTS)
+    return json.loads(data, object_pairs_hook=_without_duplicates)
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(entries := dict(pairs)) != len(pairs):
+        raise ValueError("a key appears twice")
+    return entries
+
+
+@contextmanager
+def expecting_sound(what: str) -> Iterator[None]:
+    """Turn the errors of picking a parsed structure apart into a refusal."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError) as error:
+        raise damaged(f"{what} is malformed") from error

@@ -1,0 +1,27 @@
+"""Reads what `pickle.dump` or dill wrote. Each storage is embedded in the pickle itself."""
+
+import re
+
+from ckptcompat.formats import conversions
+from ckptcompat.formats.checkpoint import Checkpoint
+from ckptcompat.formats.pickles.interpreter import Interpreter, no_storages
+from ckptcompat.formats.pickles.parser import parse
+from ckptcompat.formats.source import ByteSource
+
+# Protocols 0 and 1 have no header, so these are the ways in which they start a container or an object.
+_START = re.compile(rb"\x80[\x02-\x05]|[}\]]q[\0\1]|\([dl]p[01]\n|\(*c[\w.]+\n[\w.]+\n[pq]")
+
+
+def recognises(head: bytes) -> bool:
+    return _START.match(head) is not None
+
+
+def read(source: ByteSource) -> Checkpoint:
+    stream = source.stream()
+    saved = parse(stream, source.size)
+    log = conversions.ConversionLog()
+    log.note_trailing(source.size - stream.tell())
+    reader = Interpreter(saved, no_storages, log)
+    checkpoint = reader.checkpoint("pickle")
+    checkpoint.evidence += reader.evidence
+    return checkpoint

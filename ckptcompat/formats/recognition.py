@@ -1,0 +1,125 @@
+"""Tells a file's format from its content, and takes off the layers that it is packed in."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+
+from ckptcompat.errors import UnreadableError
+from ckptcompat.formats import (
+    compression,
+    conversions,
+    foreign,
+    legacy,
+    limits,
+    plain_pickle,
+    safetensors_file,
+    tar_archive,
+    torch_tar,
+    torch_zip,
+    torchscript,
+    zip_archive,
+)
+from ckptcompat.formats.checkpoint import Checkpoint
+from ckptcompat.formats.files import Files
+from ckptcompat.formats.source import ByteSource
+from ckptcompat.formats.zip_archive import ZipArchive
+from ckptcompat.text import summarize_keys
+
+
+def read_file(source: ByteSource, files: Files) -> Checkpoint:
+    return _Unpacker(files, source.size).read(source)
+
+
+def promise_of(head: bytes) -> int:
+    """How likely a file is to be the checkpoint among others. Zero if it cannot be."""
+    if legacy.recognises(head) or safetensors_file.recognises(head) or b"sys_info" in head[:1200]:
+        return 2
+    if zip_archive.recognises(head):
+        return 2 if any(record in head[:300] for record in (b"/data.pkl", b"/version", b"/data/")) else 1
+    return int(
+        bool(plain_pickle.recognises(head) or tar_archive.recognises(head) or compression.kind_of(head))
+    )
+
+
+def only_checkpoint(heads: Mapping[str, bytes], place: str, next_step: str) -> str:
+    promises = {name: promise_of(head) for name, head in heads.items()}
+    best = max(promises.values(), default=0)
+    match [name for name, promise in promises.items() if promise == best > 0]:
+        case [name]:
+            return name
+        case []:
+            is_tensorflow = any(name.endswith(("saved_model.pb", ".weights.h5")) for name in heads)
+            found = "a TensorFlow or Keras model" if is_tensorflow else summarize_keys(heads) or "nothing"
+            raise UnreadableError(
+                f"this {place} is not a PyTorch checkpoint: it holds {found}", foreign.NOT_PYTORCH
+            )
+        case names:
+            raise UnreadableError(
+                f"this {place} holds several checkpoints: {', '.join(names[:8])}", next_step
+            )
+
+
+@dataclass(frozen=True)
+class _Unpacker:
+    files: Files
+    outer_size: int
+    layers: int = 0
+
+    def read(self, source: ByteSource) -> Checkpoint:
+        head = source.head()
+        if legacy.recognises(head):
+            return legacy.read(source)
+        if safetensors_file.recognises(head):  # Before the others: its length can spell their signatures.
+            return safetensors_file.read(source)
+        if zip_archive.recognises(head):
+            return self._read_zip(ZipArchive(source, self.outer_size))
+        if tar_archive.recognises(head):
+            members = tar_archive.members(source)
+            if torch_tar.recognises(members):
+                return torch_tar.read(members)
+            return self._read_member(
+                "tar", {name: m.head() for name, m in members.items()}, members.__getitem__
+            )
+        if kind := compression.kind_of(head):
+            return self._unpack(
+                kind, partial(self._spool, compression.decompress(source, kind, self.outer_size))
+            )
+        if plain_pickle.recognises(head):
+            return plain_pickle.read(source)
+        raise foreign.refusal(source)
+
+    def _read_zip(self, archive: ZipArchive) -> Checkpoint:
+        if folder := torchscript.folder_in(archive):
+            return torchscript.read(archive, folder)
+        if folder := torch_zip.folder_in(archive):
+            return torch_zip.read(archive, folder)
+        if len(archive.members) > limits.ARCHIVE_MEMBERS:
+            raise limits.exceeded("members in an archive", limits.ARCHIVE_MEMBERS)
+        heads = {name: archive.storage(name).head() for name in archive.members}
+        return self._read_member("zip", heads, lambda name: self._spool(archive.storage(name).chunks()))
+
+    def _read_member(
+        self, kind: str, heads: dict[str, bytes], open_member: Callable[[str], ByteSource]
+    ) -> Checkpoint:
+        name = only_checkpoint(heads, kind, "Unpack it, and name the file or folder that you want.")
+        checkpoint = self._unpack(f"{kind} (member {name})", partial(open_member, name))
+        log = conversions.ConversionLog()
+        for other in heads:
+            if other != name:
+                log.note(conversions.LEFT_OUT, "left out another file of the archive", (other,))
+        checkpoint.conversions += log.changes()
+        return checkpoint
+
+    def _unpack(self, layer: str, open_inner: Callable[[], ByteSource]) -> Checkpoint:
+        if self.layers == limits.ARCHIVE_LAYERS:
+            raise limits.exceeded("layers of packing", limits.ARCHIVE_LAYERS)
+        checkpoint = replace(self, layers=self.layers + 1).read(open_inner())
+        checkpoint.conversions.insert(0, conversions.CONTAINER.change(f"unpacked it from {layer}"))
+        return checkpoint
+
+    def _spool(self, chunks: Iterator[bytes]) -> ByteSource:
+        first = next(chunks, b"")
+        if not promise_of(first[:2048]):  # No need to unpack the rest.
+            raise foreign.refusal(ByteSource.of_bytes(first))
+        return self.files.spool(chain([first], chunks))

@@ -1,0 +1,123 @@
+"""Reads the tensors of a TorchScript archive. Its code is only searched as text, never compiled."""
+
+import re
+
+from ckptcompat.formats import conversions, limits, torch_zip, torchscript_json
+from ckptcompat.formats.checkpoint import Checkpoint
+from ckptcompat.formats.indexes import expecting_sound
+from ckptcompat.formats.pickles.interpreter import Interpreter
+from ckptcompat.formats.pickles.modules import as_module
+from ckptcompat.formats.pickles.records import Call, fields_of
+from ckptcompat.formats.pickles.storages import StorageId
+from ckptcompat.formats.pickles.torch_values import is_tensor
+from ckptcompat.formats.zip_archive import ZipArchive
+from ckptcompat.reports import EmbeddedSource
+from ckptcompat.tree import Storage
+
+_CLASS = re.compile(
+    r"^class (\w+)\(Module\):\n(?:  __parameters__ = \[(.*)\]\n)?(?:  __buffers__ = \[(.*)\]\n)?", re.M
+)
+
+
+def folder_in(archive: ZipArchive) -> str | None:
+    folders = (
+        name.partition("/")[0] + "/"
+        for name in archive.members
+        if name.endswith(("/constants.pkl", "/model.json"))
+    )
+    layouts = ("constants.pkl", "data.pkl"), ("model.json", "version")
+    return next(
+        (f for f in folders if any(all(f + name in archive.members for name in names) for names in layouts)),
+        None,
+    )
+
+
+def read(archive: ZipArchive, folder: str) -> Checkpoint:
+    code = {
+        name.removeprefix(f"{folder}code/"): archive.read(name, limits.JSON_BYTES).decode(errors="replace")
+        for name in archive.members
+        if name.startswith(f"{folder}code/") and name.endswith(".py")
+    }
+    log = conversions.ConversionLog()
+    records = torch_zip.Records(archive, folder, log)
+    if "model.json" in records.names:
+        checkpoint = torchscript_json.read(records, log)
+    else:
+        checkpoint = _read_pickled(records, code, log)
+    for name in sorted(records.names):
+        if name.startswith("extra/"):
+            checkpoint.conversions.append(conversions.LEFT_OUT.change("left out an extra file", name))
+    checkpoint.sources = [EmbeddedSource(name, text) for name, text in code.items()]
+    return checkpoint
+
+
+def _read_pickled(
+    records: torch_zip.Records, code: dict[str, str], log: conversions.ConversionLog
+) -> Checkpoint:
+    saved, constants = records.parse("data.pkl"), records.parse("constants.pkl")
+    for reference in constants.persistent_ids:
+        match reference.value:
+            case ("storage", cls, str(key), *rest):  # Both pickles number their storages from 0.
+                reference.value = ("storage", cls, f"constants/{key}", *rest)
+
+    def storage_for(stored: StorageId) -> Storage:
+        return records.storage(
+            stored.key if stored.key.startswith("constants/") else f"data/{stored.key}", stored
+        )
+
+    reader = Interpreter(saved, storage_for, log)
+    modules = _Modules(_registered_names(code), reader)
+    listed = constants.root if isinstance(constants.root, tuple) else ()
+    named_constants = {f"CONSTANTS.c{index}": record for index, record in enumerate(listed)}
+    with expecting_sound("its module"):
+        root = modules.convert(saved.root, 0)
+        if modules.has_weights:
+            reader.set_aside += [((name,), record) for name, record in named_constants.items()]
+        else:  # Freezing turns every weight into a constant.
+            root = as_module(
+                saved.root.callee, {k: v for k, v in named_constants.items() if is_tensor(v)}, {}
+            )
+    saved.root = root
+    return reader.checkpoint("torchscript", records.evidence())
+
+
+def _registered_names(code: dict[str, str]) -> dict[str, list[str] | None]:
+    """Each module class's parameters and buffers. Before 1.6 buffers are not marked, which gives None."""
+    return {
+        f"{file.removesuffix('.py').replace('/', '.')}.{found[1]}": (
+            None if found[3] is None else re.findall(r'"([^"]*)"', f"{found[2]}{found[3]}")
+        )
+        for file, text in code.items()
+        for found in _CLASS.finditer(text)
+    }
+
+
+class _Modules:
+    """Gives scripted modules the form of pickled ones."""
+
+    def __init__(self, registered: dict[str, list[str] | None], reader: Interpreter) -> None:
+        self.registered, self.reader = registered, reader
+        self.has_weights = False
+
+    def convert(self, module: Call, depth: int) -> Call:
+        if depth > limits.NESTING:
+            raise limits.too_deep()
+        fields = fields_of(module.state)
+        self.reader.spend(1 + len(fields))
+        names = self.registered.get(module.name)
+        entries = {name: fields.pop(name, None) for name in names or ()}
+        children = {}
+        for name, record in fields.items():
+            if names is None and is_tensor(record):
+                entries[name] = record
+            elif not (isinstance(record, Call) and record.name.startswith("__torch__.")):
+                continue
+            elif isinstance(record.state, tuple):  # Packed weights, which the class saved in its own way.
+                entries[name] = record.state
+            elif record.name in self.registered:
+                children[name] = self.convert(record, depth + 1)
+        self.has_weights |= any(record is not None for record in entries.values())
+        others = {
+            name: record for name, record in fields.items() if name not in entries and name not in children
+        }
+        return as_module(module.callee, entries, children, others)

@@ -1,0 +1,174 @@
+"""Streams a tree into new files, syncs them, and reads them back."""
+
+import io
+import json
+import os
+import re
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+from ckptcompat.errors import UnreadableError, WriteError
+from ckptcompat.formats import legacy, read_checkpoint, safetensors_file, sharded, torch_zip
+from ckptcompat.formats.files import Files
+from ckptcompat.formats.pickles.writer import Dialect, dump
+from ckptcompat.formats.source import CHUNK_BYTES
+from ckptcompat.tree import StoredTensor
+
+# Called with the bytes done so far and the bytes in all.
+Progress = Callable[[int, int], None]
+
+
+@dataclass
+class _Meter:
+    """Every byte counts twice: once written, and once read back."""
+
+    nbytes: int
+    progress: Progress | None
+    done: int = 0
+
+    def advance(self, nbytes: int) -> None:
+        self.done = min(self.done + nbytes, 2 * self.nbytes)
+        if self.progress:
+            self.progress(self.done, 2 * self.nbytes)
+
+
+def write_pickled(
+    path: Path, root: Any, dialect: Dialect, origin_record: bytes, progress: Progress | None
+) -> None:
+    pickled = dump(root, dialect)
+    meter = _Meter(sum(storage.nbytes for storage in pickled.storages), progress)
+    if dialect.is_legacy:
+        with _checksummed(path, meter) as file:
+            legacy.write(file, pickled, origin_record, meter.advance)
+    else:
+        with _synced(path) as file:
+            torch_zip.write(file, pickled, origin_record, meter.advance)
+    try:
+        with Files() as files:
+            again = dump(read_checkpoint(path, files).root, dialect)
+            for storage in () if dialect.is_legacy else again.storages:  # Reading checks the zip's CRCs.
+                for chunk in storage.chunks():
+                    meter.advance(len(chunk))
+    except UnreadableError as error:
+        raise _unsound(error.cause) from error
+    if again.data != pickled.data:
+        raise _unsound("its index differs")
+
+
+def write_safetensors(
+    path: Path,
+    weights: Mapping[str, StoredTensor],
+    annotations: dict[str, str],
+    origin_record: bytes,
+    max_shard_bytes: int | None,
+    progress: Progress | None,
+) -> list[Path]:
+    """Returns the files written. The last is the one to open: `path` itself, or the index of its shards."""
+    stored, ties = safetensors_file.without_ties(weights)
+    own = safetensors_file.own_annotation(
+        list(weights), ties, getattr(weights, "_metadata", None), origin_record
+    )
+    shared = annotations | {"format": "pt"}
+    shards = shards_of(weights, max_shard_bytes)
+    names = [
+        f"{path.stem}-{number:05}-of-{len(shards):05}{path.suffix}" for number in range(1, len(shards) + 1)
+    ]
+    paths = [path] if len(shards) == 1 else [path.with_name(name) for name in names]
+    meter = _Meter(sum(tensor.nbytes for tensor in stored.values()), progress)
+    for shard_path, shard in zip(paths, shards, strict=True):
+        first_only = ties | {safetensors_file.OWN_KEY: own} if shard is shards[0] else {}
+        with _checksummed(shard_path, meter) as file:
+            safetensors_file.write(file, shard, first_only | shared, meter.advance)
+        _check_with_library(shard_path, shard)
+    if len(shards) == 1:
+        return paths
+    weight_map = {key: name for name, shard in zip(names, shards, strict=True) for key in shard}
+    index = {"metadata": {"total_size": meter.nbytes}, "weight_map": weight_map}
+    with _checksummed(index_of(path), meter) as file:
+        file.write(json.dumps(index, indent=2).encode() + b"\n")
+    return [*paths, index_of(path)]
+
+
+def index_of(path: Path) -> Path:
+    return path.with_name(path.name + sharded.INDEX_SUFFIX)
+
+
+def earlier_safetensors(path: Path) -> list[Path]:
+    """The files that an earlier run wrote under this name. Left in place, they could be loaded instead."""
+    names: set[str] = set()
+    with suppress(UnreadableError), Files() as files:
+        names = set(sharded.read_weight_map(files.open(index_of(path))).values())
+    own = re.compile(rf"{re.escape(path.stem)}-\d+-of-\d+{re.escape(path.suffix)}")
+    candidates = (
+        index_of(path),
+        path,
+        *(path.with_name(name) for name in sorted(names) if own.fullmatch(name)),
+    )
+    return [candidate for candidate in candidates if os.path.lexists(candidate)]
+
+
+def shards_of(weights: Mapping[str, StoredTensor], limit: int | None) -> list[dict[str, StoredTensor]]:
+    """A tensor larger than the limit gets a shard of its own."""
+    shards: list[dict[str, StoredTensor]] = [{}]
+    filled = 0
+    for key, tensor in safetensors_file.without_ties(weights)[0].items():
+        if limit is not None and shards[-1] and filled + tensor.nbytes > limit:
+            shards.append({})
+            filled = 0
+        shards[-1][key] = tensor
+        filled += tensor.nbytes
+    return shards
+
+
+def _check_with_library(path: Path, tensors: Mapping[str, StoredTensor]) -> None:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "numpy") as opened:
+            keys = set(opened.keys())
+    except SafetensorError as error:
+        raise _unsound(f"the safetensors library says: {error}") from error
+    if keys != tensors.keys():
+        raise _unsound("its keys differ")
+
+
+@contextmanager
+def _synced(path: Path, wrap: Callable[[io.FileIO], IO[bytes]] = io.BufferedWriter) -> Iterator[IO[bytes]]:
+    with wrap(io.FileIO(path, "x")) as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+
+
+class _Checksumming(io.BufferedWriter):
+    crc = 0
+
+    def write(self, data: Any) -> int:
+        self.crc = zlib.crc32(data, self.crc)
+        return super().write(data)
+
+
+@contextmanager
+def _checksummed(path: Path, meter: _Meter) -> Iterator[IO[bytes]]:
+    """For the formats that have no checksums of their own."""
+    with _synced(path, _Checksumming) as file:
+        yield file
+    assert isinstance(file, _Checksumming)
+    crc = 0
+    with path.open("rb") as written:
+        for chunk in iter(partial(written.read, CHUNK_BYTES), b""):
+            crc = zlib.crc32(chunk, crc)
+            meter.advance(len(chunk))
+    if crc != file.crc:
+        raise _unsound("its bytes differ")
+
+
+def _unsound(detail: str) -> WriteError:
+    return WriteError(
+        f"the output does not read back: {detail}", "Nothing was kept. Check the disk and try again."
+    )

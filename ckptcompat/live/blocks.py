@@ -1,0 +1,55 @@
+"""A tensor's values a block at a time, so that arithmetic on a large file needs little memory."""
+
+import ctypes
+from collections.abc import Iterator
+
+import torch
+
+from ckptcompat.formats import limits
+from ckptcompat.formats.dense import dense_chunks
+from ckptcompat.formats.source import rechunk
+from ckptcompat.live.tensors import Materializer, torch_dtype
+from ckptcompat.tree import MetaTensor, StoredTensor, Tensor
+
+BLOCK_ELEMENTS = 1 << 18
+
+
+def blocks(tensor: Tensor) -> Iterator[torch.Tensor]:
+    """Flat blocks in row order. Sparse and quantized tensors give the numbers that they stand for."""
+    if isinstance(tensor, StoredTensor):
+        # Packed and raw-bit types have no arithmetic.
+        is_numeric = not tensor.dtype.name.startswith(("bits", "float4"))
+        dtype = torch_dtype(tensor.dtype) if is_numeric else getattr(torch, f"int{8 * tensor.dtype.itemsize}")
+        for chunk in rechunk(dense_chunks(tensor), BLOCK_ELEMENTS * tensor.dtype.itemsize):
+            yield torch.frombuffer(bytearray(chunk), dtype=dtype)
+    elif tensor.numel and not isinstance(tensor, MetaTensor):
+        if tensor.parts:
+            limits.check_expansion(
+                sum(part.nbytes for part in tensor.parts), tensor.nbytes, "a sparse tensor"
+            )
+        value = Materializer().tensor(tensor).detach().cpu()
+        dense = value.dequantize() if value.is_quantized else value.to_dense()
+        yield from torch.split(dense.reshape(-1), BLOCK_ELEMENTS)
+
+
+def widened(block: torch.Tensor) -> torch.Tensor:
+    """In a dtype for which torch has every operation."""
+    return block.to(torch.complex128 if block.is_complex() else torch.float64)
+
+
+def bytes_of(tensor: torch.Tensor) -> bytes:
+    dense = tensor.resolve_conj().resolve_neg().contiguous()
+    return ctypes.string_at(dense.data_ptr(), dense.numel() * dense.element_size())
+
+
+def largest_difference(one: torch.Tensor, other: torch.Tensor) -> float:
+    """NaN equals NaN, and is infinitely far from anything else."""
+    wide, other_wide = widened(one), widened(other)
+    is_same = (wide == other_wide) | (wide.isnan() & other_wide.isnan())
+    largest = float(
+        torch.where(is_same, 0.0, (wide - other_wide).abs()).nan_to_num(torch.inf, torch.inf).max()
+    )
+    if not largest and one.dtype == other.dtype and one.dtype in (torch.int64, torch.uint64):
+        # float64 merges neighbours above 2**53.
+        return float((one.view(torch.int64) - other.view(torch.int64)).abs().max())
+    return largest

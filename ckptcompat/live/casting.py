@@ -1,0 +1,93 @@
+"""`--dtype`: floating-point tensors are cast as they are written."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from ckptcompat.dtypes import DTYPES, DType
+from ckptcompat.engine.contents import survey
+from ckptcompat.errors import IncompatibleError, UsageError
+from ckptcompat.formats import conversions
+from ckptcompat.formats.dense import ComputedStorage
+from ckptcompat.live.blocks import blocks, bytes_of, widened
+from ckptcompat.live.tensors import torch_dtype
+from ckptcompat.reports import Change, Finding, Grade
+from ckptcompat.text import dotted
+from ckptcompat.tree import SparseTensor, StoredTensor, Tensor, TreeCopier, TreePath, contiguous_stride
+
+_CHOICES = "float16", "bfloat16", "float32", "float64"
+_ALIASES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
+
+
+def parse_dtype(dtype: object) -> DType:
+    name = str(dtype).lower().removeprefix("torch.")
+    name = (_ALIASES | {"double": "float64", "fp64": "float64"}).get(name, name)
+    if name not in _CHOICES:
+        raise UsageError(
+            f"--dtype {dtype} is not a type to cast weights to", f"Give one of {', '.join(_CHOICES)}."
+        )
+    return DTYPES[name]
+
+
+def cast_weights(root: Any, dtype: DType, within: TreePath) -> tuple[Any, list[Change]]:
+    """Training state keeps its precision, and 8-bit and quantized tensors their meaning."""
+    contents = survey(root)
+    spared = {path for path, _ in (*contents.optimizers, *contents.schedulers)}
+    for path, node in contents.state_dicts:
+        scales = (
+            key for key in node if key.endswith("scale") and f"{key.removesuffix('scale')}zero_point" in node
+        )
+        spared.update((*path, key) for key in scales)
+    done: dict[Hashable, Tensor] = {}
+    names: dict[DType, list[str]] = {}
+
+    def convert(value: Any, path: TreePath) -> Any:
+        is_weight = (
+            isinstance(value, StoredTensor | SparseTensor)
+            and path[: len(within)] == within
+            and path not in spared
+        )
+        if not is_weight or value.dtype.name not in _CHOICES or value.dtype == dtype:
+            return value
+        names.setdefault(value.dtype, []).append(dotted(path))
+        if value.identity not in done:  # Tied tensors stay tied.
+            done[value.identity] = _cast(value, dtype, dotted(path))
+        return done[value.identity]
+
+    root = TreeCopier(convert, is_leaf=spared.__contains__).copy(root)
+    changes = [
+        conversions.DTYPE.change(f"cast {old.name} to {dtype.name}", *keys) for old, keys in names.items()
+    ]
+    is_wider = [old.itemsize < dtype.itemsize for old in names]
+    return root, [
+        replace(c, grade=Grade.EXACT) if wider else c for c, wider in zip(changes, is_wider, strict=True)
+    ]
+
+
+def _cast(tensor: StoredTensor | SparseTensor, dtype: DType, name: str) -> Tensor:
+    if isinstance(tensor, SparseTensor):
+        return replace(tensor, dtype=dtype, values=_cast_dense(tensor.values, dtype, name))
+    return _cast_dense(tensor, dtype, name)
+
+
+def _cast_dense(tensor: StoredTensor, dtype: DType, name: str) -> StoredTensor:
+    storage = ComputedStorage(tensor.numel * dtype.itemsize, partial(_cast_chunks, tensor, dtype, name), name)
+    return replace(
+        tensor, dtype=dtype, storage=storage, offset=0, stride=contiguous_stride(tensor.shape), pending=()
+    )
+
+
+def _cast_chunks(tensor: StoredTensor, dtype: DType, name: str) -> Iterator[bytes]:
+    for block in blocks(tensor):
+        cast = block.to(torch_dtype(dtype))
+        if (overflows := cast.isinf() & block.isfinite()).any():
+            largest, limit = float(widened(block[overflows]).abs().max()), torch.finfo(cast.dtype).max
+            cause = f"{name} holds a value of magnitude {largest:g}, but {dtype.name} ends at {limit:g}"
+            next_step = (
+                "Nothing was written. Choose a wider --dtype; bfloat16 has nearly the range of float32."
+            )
+            raise IncompatibleError(cause, next_step, [Finding("dtype-overflow", (name,), cause)])
+        yield bytes_of(cast)

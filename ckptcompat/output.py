@@ -1,0 +1,130 @@
+"""Where `migrate` writes, and in which format."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from packaging.version import Version
+
+from ckptcompat.errors import UsageError
+from ckptcompat.formats import atomic, capacity, conversions, writing
+from ckptcompat.formats.pickles.writer import Dialect
+from ckptcompat.pipeline import Opened, Source
+from ckptcompat.reports import Change
+
+_OLDEST = Version("0.3.0")
+_PACKING = re.compile(
+    r"(\.(tar|zip))?(\.(gz|bz2|xz))$|\.(tgz|zip)$|\.(safetensors|bin)\.index\.json$|\.safetensors$"
+)
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Output:
+    # None for a stream or mapping without a destination, which only a dry run allows.
+    path: Path | None
+    container: str
+    dialect: Dialect
+    max_shard_bytes: int | None
+    opened: Opened
+
+    @classmethod
+    def choose(
+        cls, source: Source, opened: Opened, destination: Any, to: Version, max_shard_size: int | str | None
+    ) -> Output:
+        if to < _OLDEST:
+            raise UsageError(
+                f"--to {to}: the oldest release that files are written for is 0.3", "Raise --to."
+            )
+        if not isinstance(destination, str | os.PathLike | None):
+            raise UsageError(f"the destination is a {type(destination).__name__}", "Give a path.")
+        dialect = Dialect(to)
+        stays_safetensors = opened.checkpoint.container.endswith("safetensors") and not dialect.is_legacy
+        path = Path(destination) if destination is not None else _default_path(source, stays_safetensors)
+        if path.suffix.lower() == ".safetensors" if path else stays_safetensors:
+            return cls(path, "safetensors", dialect, _parse_size(max_shard_size), opened)
+        if max_shard_size is not None:
+            raise UsageError(
+                "--max-shard-size is for safetensors", "Name such an output: -o model.safetensors."
+            )
+        return cls(path, "legacy" if dialect.is_legacy else "zip", dialect, None, opened)
+
+    def adapt(self, root: Any) -> tuple[Any, list[Change]]:
+        """The tree as this format can hold it, and what that costs."""
+        if self.container == "safetensors":
+            return capacity.for_safetensors(root)
+        capacity.check_release(root, self.dialect)
+        lost = [key for key in self.opened.checkpoint.annotations if key != "format"]
+        return root, [conversions.FORMAT.change("left out the safetensors metadata", *lost)] if lost else []
+
+    def new_container(self, root: Any) -> str:
+        is_sharded = (
+            self.container == "safetensors" and len(writing.shards_of(root, self.max_shard_bytes)) > 1
+        )
+        return "sharded-safetensors" if is_sharded else self.container
+
+    def check(self, overwrite: bool) -> None:
+        """Refuse before the work what would be refused after it."""
+        if self.path is None:
+            raise UsageError("there is no path to name the output after", "Give a destination.")
+        self._check_paths([self.path, *self._superseded()], overwrite)
+
+    @contextmanager
+    def written(
+        self, root: Any, origin_record: bytes, overwrite: bool, progress: writing.Progress | None
+    ) -> Iterator[Path]:
+        """Yield the finished output under a temporary folder. It takes its place if the block succeeds."""
+        assert self.path is not None
+        with atomic.staging(self.path) as folder:
+            staged = [folder / self.path.name]
+            if self.container == "safetensors":
+                annotations = self.opened.checkpoint.annotations
+                staged = writing.write_safetensors(
+                    staged[0], root, annotations, origin_record, self.max_shard_bytes, progress
+                )
+            else:
+                writing.write_pickled(staged[0], root, self.dialect, origin_record, progress)
+            yield staged[-1]
+            superseded = self._superseded()
+            self._check_paths([*(self.path.with_name(file.name) for file in staged), *superseded], overwrite)
+            atomic.publish(staged, self.path.parent, overwrite, superseded)
+
+    def _superseded(self) -> list[Path]:
+        return writing.earlier_safetensors(self.path) if self.path and self.container == "safetensors" else []
+
+    def _check_paths(self, paths: list[Path], overwrite: bool) -> None:
+        for path in paths:
+            if self.opened.files.includes(path):
+                raise UsageError("the output would replace the input", "Name another output with -o.")
+        for path in paths:
+            atomic.check_destination(path, overwrite)
+
+
+def _default_path(source: Source, is_safetensors: bool) -> Path | None:
+    if not isinstance(source, str | os.PathLike):
+        return None
+    given = Path(source)
+    suffix = ".safetensors" if is_safetensors else ".pth"
+    if given.is_dir():
+        given = given if given.name not in ("", "..") else given.resolve()
+        return given.parent / f"{given.name}.migrated{suffix}"
+    bare = Path(_PACKING.sub("", given.name) or "checkpoint")
+    if bare.name != given.name and bare.suffix not in (".pt", ".pth", ".ckpt", ".bin"):
+        return given.with_name(f"{bare.name}.migrated{suffix}")
+    return given.with_name(f"{bare.stem}.migrated{suffix if is_safetensors else bare.suffix}")
+
+
+def _parse_size(size: int | str | None) -> int | None:
+    if size is None:
+        return None
+    if found := _SIZE.fullmatch(str(size).strip()):
+        power = " kmgt".index((found[2] or " ").lower())
+        if nbytes := int(float(found[1]) * (1024 if found[3] else 1000) ** power):
+            return nbytes
+    raise UsageError(f"--max-shard-size {size!r} is not a size", "Write it as 500MB, 5GB or 2GiB.")
