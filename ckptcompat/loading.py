@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ckptcompat.engine import releases
-from ckptcompat.engine.options import Options
+from ckptcompat.engine.options import Choices, Names, Options, Renames, RuleFiles
 from ckptcompat.engine.selection import Select
 from ckptcompat.errors import MigrationWarning, UsageError
 from ckptcompat.pipeline import Source, open_source
@@ -28,8 +28,12 @@ def load(
     model: nn.Module | None = None,
     select: Select | None = None,
     strict: bool = True,
-    apply: Iterable[str] = (),
-    skip_rules: Iterable[str] = (),
+    apply: Names = (),
+    skip_rules: Names = (),
+    rules: RuleFiles = (),
+    rename: Renames = (),
+    drop: Names = (),
+    allow_missing: Names = (),
     on_report: OnReport | None = None,
 ) -> Any:
     """A `torch.load` that runs no code, reads to the CPU, and migrates to `to` (the installed torch).
@@ -37,7 +41,8 @@ def load(
     It returns the whole checkpoint. With `model`, one state dict in it is made to fit that model, which
     is only looked at. Any change that is not exact raises a `MigrationWarning`.
     """
-    data, report = _migrated(source, options_for(to, apply, skip_rules), model, select, strict)
+    choices = Choices.of(apply, skip_rules, rules, rename, drop, allow_missing)
+    data, report = _migrated(source, options_for(to, choices), model, select, strict)
     _announce(report, on_report)
     return data
 
@@ -48,8 +53,12 @@ def migrate_state_dict(
     to: str | None = None,
     model: nn.Module | None = None,
     strict: bool = True,
-    apply: Iterable[str] = (),
-    skip_rules: Iterable[str] = (),
+    apply: Names = (),
+    skip_rules: Names = (),
+    rules: RuleFiles = (),
+    rename: Renames = (),
+    drop: Names = (),
+    allow_missing: Names = (),
     on_report: OnReport | None = None,
 ) -> dict[str, Any]:
     """A migrated copy of `state_dict`, for use inside a `load_state_dict` wrapper. Tensors are not copied.
@@ -67,7 +76,8 @@ def migrate_state_dict(
             "this mapping holds other mappings, so it is no state dict", "Pass the one with the weights."
         )
     select = None if model is None else ()
-    data, report = _migrated(state_dict, options_for(to, apply, skip_rules), model, select, strict)
+    choices = Choices.of(apply, skip_rules, rules, rename, drop, allow_missing)
+    data, report = _migrated(state_dict, options_for(to, choices), model, select, strict)
     _announce(report, on_report)
     assert isinstance(data, dict)
     return data
@@ -83,8 +93,12 @@ def load_state_dict(
     scheduler: LRScheduler | None = None,
     select_optimizer: Select | None = None,
     select_scheduler: Select | None = None,
-    apply: Iterable[str] = (),
-    skip_rules: Iterable[str] = (),
+    apply: Names = (),
+    skip_rules: Names = (),
+    rules: RuleFiles = (),
+    rename: Renames = (),
+    drop: Names = (),
+    allow_missing: Names = (),
 ) -> LoadReport:
     """Migrate `source` and load it into `model`, and into `optimizer` and `scheduler` if given.
 
@@ -94,17 +108,18 @@ def load_state_dict(
     from ckptcompat.live.install import Training, prepare_load
 
     training = Training(optimizer, scheduler, select_optimizer, select_scheduler)
-    prepared = prepare_load(model, source, select, strict, options_for(None, apply, skip_rules), training)
+    choices = Choices.of(apply, skip_rules, rules, rename, drop, allow_missing)
+    prepared = prepare_load(model, source, select, strict, options_for(None, choices), training)
     _announce(prepared.report.migration, None)  # First, in case warnings are errors.
     prepared.install()
     return prepared.report
 
 
-def options_for(to: str | None, apply: Iterable[str], skip_rules: Iterable[str]) -> Options:
+def options_for(to: str | None, choices: Choices) -> Options:
     import torch
 
     release = releases.of_version(torch.__version__) if to is None else releases.resolve(to)
-    return Options.parse(release, apply, skip_rules)
+    return Options.parse(release, choices)
 
 
 def _migrated(

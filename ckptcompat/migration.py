@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ckptcompat import extraction, verification
 from ckptcompat.engine import releases
-from ckptcompat.engine.options import Options
+from ckptcompat.engine.options import Choices, Names, Options, Renames, RuleFiles
 from ckptcompat.engine.plan import Plan
 from ckptcompat.engine.selection import Select
 from ckptcompat.errors import UsageError, VerificationError
@@ -35,8 +35,12 @@ def migrate(
     extract: bool = False,
     dtype: str | torch.dtype | None = None,
     max_shard_size: int | str | None = None,
-    apply: Iterable[str] = (),
-    skip_rules: Iterable[str] = (),
+    apply: Names = (),
+    skip_rules: Names = (),
+    rules: RuleFiles = (),
+    rename: Renames = (),
+    drop: Names = (),
+    allow_missing: Names = (),
     verify: bool = False,
     inputs: Any = None,
     reference: str | os.PathLike[str] | None = None,
@@ -51,7 +55,8 @@ def migrate(
     `dtype` casts the weights. With `verify`, `model` must be a factory, and the written file has to pass
     `ckptcompat.verify` before it takes its name. `progress` gets the bytes done and in all.
     """
-    options = Options.parse(releases.resolve(to), apply, skip_rules)
+    choices = Choices.of(apply, skip_rules, rules, rename, drop, allow_missing)
+    options = Options.parse(releases.resolve(to), choices)
     checks = {"inputs": inputs, "reference": reference, "rtol": rtol, "atol": atol}
     _check_verify_arguments(verify, dry_run, model, checks)
     with open_source(source, as_file=True) as opened:
@@ -83,7 +88,7 @@ def _plan(opened: Opened, options: Options, model: Any, select: Select | None, w
         return opened.plan(options, None, select, weights_only=weights_only)
     from torch import nn
 
-    from ckptcompat.live.models import build
+    from ckptcompat.live.factories import build
     from ckptcompat.live.tensors import Materializer
     from ckptcompat.live.values import check_values
 

@@ -8,10 +8,10 @@ from ckptcompat.cli.lines import Line
 from ckptcompat.engine.releases import describe_range
 from ckptcompat.errors import CheckpointError
 from ckptcompat.formats.checkpoint import CONTAINERS
-from ckptcompat.reports import Change, Grade, MigrationReport, Origin, VerificationReport
+from ckptcompat.reports import Change, Grade, MigrationReport, Origin
 from ckptcompat.text import count, size, summarize_keys
 
-_COLOURS = {
+COLOURS = {
     **dict.fromkeys(("exact", "passed", "pass"), "green"),
     **dict.fromkeys(("assumed", "warn", "not run"), "yellow"),
     **dict.fromkeys(("lossy", "failed", "fail"), "red"),
@@ -22,13 +22,12 @@ _INDENT = " " * _LABEL_WIDTH
 _CHANGES_PER_RULE = 6
 
 
-def migration(report: MigrationReport) -> Iterator[Line]:
-    yield from _file(report)
+def migration(report: MigrationReport, checks: Sequence[Line]) -> Iterator[Line]:
+    yield from file_summary(report)
     yield Line()
     yield from change_list(f"Changes for PyTorch {report.to}", report.changes)
-    if report.verification:
-        yield Line()
-        yield from _checks(report.verification)
+    if checks:
+        yield from (Line(), *checks)
     yield Line()
     grades = Counter(change.grade for change in report.changes)
     tally = ", ".join(f"{grades[grade]} {grade}" for grade in Grade if grades[grade]) or "no changes"
@@ -37,18 +36,6 @@ def migration(report: MigrationReport) -> Iterator[Line]:
     else:
         state = "The file needs migrating" if report.needs_migration else "Migrating would change nothing"
         yield Line(f"{state} ({tally}). Nothing was written.", "bold")
-
-
-def verification(report: VerificationReport) -> Iterator[Line]:
-    if migrated := report.migration:
-        yield from _file(migrated)
-        yield Line()
-        if migrated.changes:
-            yield from change_list("Migrated in memory; the file is unchanged", migrated.changes)
-        else:
-            yield Line("The weights load without migration.")
-        yield Line()
-    yield from _checks(report)
 
 
 def rule_list(rules: Sequence[RuleInfo]) -> Iterator[Line]:
@@ -94,10 +81,10 @@ def error(failure: CheckpointError) -> Iterator[Line]:
 
 
 def graded(word: str, text: str) -> Line:
-    return Line(text, label=f"  {word}".ljust(_LABEL_WIDTH - 1) + " ", label_style=_COLOURS[word])
+    return Line(text, label=f"  {word}".ljust(_LABEL_WIDTH - 1) + " ", label_style=COLOURS[word])
 
 
-def _file(report: MigrationReport) -> Iterator[Line]:
+def file_summary(report: MigrationReport) -> Iterator[Line]:
     container = CONTAINERS[report.container]
     yield Line(report.source, "bold")
     yield Line(f"{container}, {count(report.tensors, 'tensor')}, {size(report.tensor_bytes)}", label="  ")
@@ -134,16 +121,3 @@ def change_list(heading: str, changes: Sequence[Change]) -> Iterator[Line]:
             yield graded(
                 change.grade, f"{change.rule}: {totals[kind] - _CHANGES_PER_RULE} more, which --json lists"
             )
-
-
-def _checks(report: VerificationReport) -> Iterator[Line]:
-    yield Line(f"Checks with {report.model}", "bold")
-    for check in report.checks:
-        yield graded(check.status, f"{check.name}: {check.detail}")
-    if report.findings:
-        yield Line()
-        yield Line("Findings", "bold")
-    for finding in report.findings:
-        yield graded(finding.severity, f"{finding.kind}: {finding.message}")
-    yield Line()
-    yield Line(f"Verdict: {report.verdict}", f"bold {_COLOURS[report.verdict]}")

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
 
 from packaging.version import Version
 
@@ -12,6 +14,44 @@ from ckptcompat.engine.rules import Rule
 from ckptcompat.engine.tables import suggest
 from ckptcompat.errors import UsageError
 from ckptcompat.transforms.patterns import Pattern
+
+Names = str | Iterable[str]
+RuleFiles = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+Renames = Names | Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Choices:
+    """The arguments that every entry point takes, as plain text that another process can be given."""
+
+    apply: tuple[str, ...] = ()
+    skip_rules: tuple[str, ...] = ()
+    rules: tuple[str, ...] = ()
+    rename: tuple[str, ...] = ()
+    drop: tuple[str, ...] = ()
+    allow_missing: tuple[str, ...] = ()
+
+    @classmethod
+    def of(
+        cls,
+        apply: Names,
+        skip_rules: Names,
+        rules: RuleFiles,
+        rename: Renames,
+        drop: Names,
+        allow_missing: Names,
+    ) -> Choices:
+        if isinstance(rename, Mapping):
+            rename = [f"{old}={new}" for old, new in rename.items()]
+        given = apply, skip_rules, rules, rename, drop, allow_missing
+        return cls(*(_texts(field.name, value) for field, value in zip(fields(cls), given, strict=True)))
+
+
+def _texts(argument: str, value: object) -> tuple[str, ...]:
+    items: list[Any] = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if value is not None and not all(isinstance(item, str | os.PathLike) for item in items):
+        raise UsageError(f"{argument}= cannot take {value!r}", "Give a string, or a list of strings.")
+    return () if value is None else tuple(map(os.fspath, items))
 
 
 @dataclass
@@ -30,9 +70,9 @@ class Options:
     decisions: list[Decision] = field(default_factory=list)
 
     @classmethod
-    def parse(cls, to: Version, apply: Iterable[str] = (), skip_rules: Iterable[str] = ()) -> Options:
-        skipped = [find_rule(name) for name in _listed(skip_rules)]
-        decisions = [_decision(text) for text in _listed(apply)]
+    def parse(cls, to: Version, choices: Choices = Choices()) -> Options:
+        skipped = [find_rule(name) for name in choices.skip_rules]
+        decisions = [_decision(text) for text in choices.apply]
         for rule in (decision.rule for decision in decisions):
             if rule in skipped:
                 raise UsageError(f"{rule.id} is both applied and skipped", "Leave one of the two out.")
@@ -59,10 +99,6 @@ def find_rule(name: str) -> Rule:
     if name not in by_id:
         raise UsageError(f"there is no rule {name!r}", suggest(name, by_id))
     return by_id[name]
-
-
-def _listed(names: Iterable[str]) -> Iterable[str]:
-    return [names] if isinstance(names, str) else names
 
 
 def _decision(text: str) -> Decision:

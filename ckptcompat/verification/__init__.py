@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from ckptcompat.engine.options import Choices, Names, Renames, RuleFiles
 from ckptcompat.engine.selection import Select
 from ckptcompat.errors import UsageError
 from ckptcompat.loading import options_for
@@ -29,8 +30,12 @@ def verify(
     devices: str = "auto",
     rtol: float | None = None,
     atol: float | None = None,
-    apply: Iterable[str] = (),
-    skip_rules: Iterable[str] = (),
+    apply: Names = (),
+    skip_rules: Names = (),
+    rules: RuleFiles = (),
+    rename: Renames = (),
+    drop: Names = (),
+    allow_missing: Names = (),
 ) -> VerificationReport:
     """Build a model, load `source` into it after migrating in memory, and run it forward and backward.
 
@@ -52,5 +57,6 @@ def verify(
 
     from ckptcompat.verification.run import Request, run
 
-    options = options_for(None, apply, skip_rules)
+    choices = Choices.of(apply, skip_rules, rules, rename, drop, allow_missing)
+    options = options_for(None, choices)
     return run(Request(factory, source, select, options, inputs, reference, devices, rtol, atol))

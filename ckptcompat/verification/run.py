@@ -14,8 +14,8 @@ from torch import nn
 from ckptcompat.engine.options import Options
 from ckptcompat.engine.selection import Select
 from ckptcompat.errors import IncompatibleError, PartialLoadError
+from ckptcompat.live.factories import Factory, build, name_of
 from ckptcompat.live.install import Training, prepare_load
-from ckptcompat.live.models import Factory, build, name_of
 from ckptcompat.pipeline import Source
 from ckptcompat.reports import MigrationReport, VerificationReport
 from ckptcompat.verification import behaviour, weights

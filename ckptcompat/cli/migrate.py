@@ -1,0 +1,94 @@
+"""The command `migrate`."""
+
+from typing import Annotated
+
+import typer
+
+import ckptcompat
+from ckptcompat.cli import verify_views, views
+from ckptcompat.cli.options import (
+    MODEL_HELP,
+    AllowMissing,
+    Apply,
+    Drop,
+    Json,
+    Renames,
+    Rules,
+    Select,
+    SkipRule,
+)
+from ckptcompat.cli.output import Output
+from ckptcompat.cli.verify import Atol, Inputs, Reference, Rtol
+
+
+def migrate(
+    source: Annotated[str, typer.Argument(metavar="SRC", help="The checkpoint. It is never changed.")],
+    to: Annotated[
+        str, typer.Option(metavar="RELEASE", help="A release (1.13, 2.0.1) or a series (2.x).")
+    ] = "2.x",
+    destination: Annotated[
+        str | None,
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="OUT",
+            help="By default old.migrated.pth; x.safetensors picks that format.",
+        ),
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace the output if it exists.")] = False,
+    model: Annotated[str | None, typer.Option(metavar="SPEC", help=MODEL_HELP)] = None,
+    select: Select = None,
+    apply: Apply = None,
+    skip_rules: SkipRule = None,
+    rules: Rules = None,
+    rename: Renames = None,
+    drop: Drop = None,
+    allow_missing: AllowMissing = None,
+    extract: Annotated[bool, typer.Option("--extract", help="Write only the selected weights.")] = False,
+    dtype: Annotated[
+        str | None,
+        typer.Option(metavar="TYPE", help="Cast the weights: float16, bfloat16, float32 or float64."),
+    ] = None,
+    max_shard_size: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Split a .safetensors output into shards, such as 5GB.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the changes and write nothing.")] = False,
+    check: Annotated[
+        bool, typer.Option("--check", help="Write nothing; exit 1 if it needs migrating.")
+    ] = False,
+    verify: Annotated[bool, typer.Option("--verify", help="Keep the output only if it verifies.")] = False,
+    inputs: Inputs = None,
+    reference: Reference = None,
+    rtol: Rtol = None,
+    atol: Atol = None,
+    as_json: Json = False,
+) -> None:
+    """Rewrite a checkpoint for a PyTorch release and, if given, a model."""
+    output = Output("migrate", as_json)
+    with output.working("Migrating") as progress:
+        report = ckptcompat.migrate(
+            source,
+            destination,
+            to=to,
+            model=model,
+            select=select,
+            overwrite=force,
+            dry_run=dry_run or check,
+            extract=extract,
+            dtype=dtype,
+            max_shard_size=max_shard_size,
+            apply=apply or (),
+            skip_rules=skip_rules or (),
+            rules=rules or (),
+            rename=rename or (),
+            drop=drop or (),
+            allow_missing=allow_missing or (),
+            verify=verify,
+            inputs=inputs or None,
+            reference=reference,
+            rtol=rtol,
+            atol=atol,
+            progress=progress,
+        )
+    checks = list(verify_views.checks(report.verification)) if report.verification else []
+    output.finish(report.to_dict(), views.migration(report, checks), int(check and report.needs_migration))
