@@ -52,9 +52,13 @@ class IncompatibleError(CheckpointError, RuntimeError):
     Also a RuntimeError, which is what code written around torch's `load_state_dict` catches.
     """
 
-    def __init__(self, cause: str, next_step: str = "", findings: Sequence[Finding] = ()) -> None:
+    def __init__(
+        self, cause: str, next_step: str = "", findings: Sequence[Finding] = (), proposal: str | None = None
+    ) -> None:
         super().__init__(cause, next_step)
         self.findings = tuple(findings)
+        # The text of a rule file that would pair up the keys left over.
+        self.proposal = proposal
 
 
 class PartialLoadError(CheckpointError, RuntimeError):

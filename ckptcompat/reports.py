@@ -118,6 +118,8 @@ class MigrationReport(Record):
     changes: tuple[Change, ...]
     # The path of the state dict that was fitted to the model, if there was a model.
     selected: str | None = None
+    # The model's keys that the file does not fill, where that was allowed.
+    missing_keys: tuple[str, ...] = ()
     # None unless a file was written.
     destination: str | None = None
     verification: VerificationReport | None = None
