@@ -204,9 +204,13 @@ def _compare(old: _Side, before: Any, new: _Side, name: str) -> Difference | Non
 
 
 def _largest_difference(old: _Side, before: Tensor, new: _Side, after: Tensor) -> float:
-    from ckptcompat.live.blocks import blocks, largest_difference
+    from ckptcompat.live.blocks import blocks, largest_difference, paired_blocks
 
-    pairs = zip_longest(old.read(lambda: blocks(before)), new.read(lambda: blocks(after)))
+    pairs: Iterator[tuple[Any, Any]]
+    if isinstance(before, SparseTensor) and isinstance(after, SparseTensor) and _are_alike(before, after):
+        pairs = paired_blocks(before, after)
+    else:
+        pairs = zip_longest(old.read(lambda: blocks(before)), new.read(lambda: blocks(after)))
     return max(
         (
             math.inf if one is None or other is None else largest_difference(one, other)
@@ -214,6 +218,10 @@ def _largest_difference(old: _Side, before: Tensor, new: _Side, after: Tensor) -
         ),
         default=0.0,
     )
+
+
+def _are_alike(one: SparseTensor, other: SparseTensor) -> bool:
+    return (one.shape, one.form, one.values.shape[1:]) == (other.shape, other.form, other.values.shape[1:])
 
 
 def _form(tensor: Tensor) -> str:

@@ -12,8 +12,9 @@ from ckptcompat.engine import releases
 from ckptcompat.engine.contents import survey
 from ckptcompat.engine.options import Options
 from ckptcompat.errors import IncompatibleError
+from ckptcompat.formats import sparse
 from ckptcompat.formats.checkpoint import Checkpoint
-from ckptcompat.formats.pickles.torch_values import CONSTANTS
+from ckptcompat.formats.pickles.torch_objects import CONSTANTS
 from ckptcompat.formats.writing import Progress
 from ckptcompat.pipeline import Source, open_source
 from ckptcompat.reports import Change, EmbeddedSource, Finding, Grade, Layer, Origin, Record, Verdict
@@ -171,7 +172,10 @@ def _check_data(named: dict[str, Tensor], progress: Progress | None) -> Iterator
     with_nan: dict[str, None] = {}
     with_infinity: dict[str, None] = {}
     for name, tensor in reversed(distinct.values()):
-        values = tensor.values if isinstance(tensor, SparseTensor) else tensor
+        values = tensor
+        if isinstance(tensor, SparseTensor):
+            sparse.check_indices(tensor)
+            values = tensor.values
         for block in (
             map(widened, blocks(values)) if values.dtype.is_floating or values.dtype.is_complex else ()
         ):

@@ -100,7 +100,7 @@ class StoredTensor(Tensor):
 
     @property
     def identity(self) -> Hashable:
-        return id(self.storage), self.offset, self.shape, self.stride, self.pending
+        return id(self.storage), self.dtype, self.offset, self.shape, self.stride, self.pending
 
     @property
     def parts(self) -> tuple[StoredTensor, ...]:

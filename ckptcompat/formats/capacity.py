@@ -1,15 +1,26 @@
 """What each output format cannot hold. A tensor is refused, and anything else is left out by name."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
+from ckptcompat.dtypes import DTYPES
 from ckptcompat.errors import IncompatibleError
 from ckptcompat.formats import conversions, safetensors_file
 from ckptcompat.formats.pickles.writer import Dialect
-from ckptcompat.reports import Change, Finding
+from ckptcompat.reports import Change, Finding, Grade
 from ckptcompat.text import dotted, summarize_keys
-from ckptcompat.tree import QuantizedTensor, SparseTensor, StoredTensor, Tensor, TorchValue, tensors_in, walk
+from ckptcompat.tree import (
+    QuantizedTensor,
+    SparseTensor,
+    StoredTensor,
+    Tensor,
+    TorchValue,
+    TreePath,
+    tensors_in,
+    walk,
+)
 
 # The first release that loads each kind of tensor as it is written here.
 _FIRST_RELEASE = {
@@ -42,30 +53,37 @@ _FIRST_RELEASE = {
 def check_release(root: Any, dialect: Dialect) -> None:
     lacking = {kind for kind, release in _FIRST_RELEASE.items() if not dialect.has(release)}
     problems: dict[str, list[str]] = {}
-    for path, node in walk(root) if lacking else ():
-        values = [node] if isinstance(node, Tensor) else node.values() if isinstance(node, dict) else node
-        for value in values:
-            if value is node or isinstance(value, TorchValue):
-                for kind in lacking.intersection(_kinds(value)):
-                    name = value.dtype.name if isinstance(value, Tensor) and kind == "untyped" else kind
-                    label = f"{name} needs {_FIRST_RELEASE[kind]}"
-                    problems.setdefault(label, []).append(dotted(path))
+    for path, value in _torch_things(root) if lacking else ():
+        for kind, name in _kinds(value):
+            if kind in lacking:
+                problems.setdefault(f"{name} needs {_FIRST_RELEASE[kind]}", []).append(dotted(path))
     _refuse(
         f"PyTorch {dialect.release}", problems, "Raise --to, or leave those out with --extract or --dtype."
     )
 
 
-def _kinds(value: Tensor | TorchValue) -> Iterator[str]:
+def _torch_things(root: Any) -> Iterator[tuple[TreePath, Tensor | TorchValue]]:
+    for path, node in walk([root]):
+        if isinstance(node, Tensor):
+            yield path[1:], node
+        else:
+            items = node.items() if isinstance(node, dict) else enumerate(node)
+            yield from (((*path, key)[1:], item) for key, item in items if isinstance(item, TorchValue))
+
+
+def _kinds(value: Tensor | TorchValue) -> Iterator[tuple[str, str]]:
+    """Its keys in the table above, each with the name that a message gives it."""
     if isinstance(value, TorchValue):
-        yield "torch dtype" if value.args is None else value.name
-        return
-    yield from (value.dtype.name, value.layout)
-    if value.dtype.storage_name is None:
-        yield "untyped"
-    if isinstance(value, SparseTensor | QuantizedTensor):
-        yield value.form if isinstance(value, SparseTensor) else value.scheme
-    if isinstance(value, StoredTensor):
-        yield from value.pending
+        kinds = [value.name.removeprefix("torch.") if value.args is None else value.name]
+        kinds += ["torch dtype"] * (value.args is None)
+    else:
+        kinds = [value.dtype.name, value.layout]
+        if isinstance(value, SparseTensor | QuantizedTensor):
+            kinds.append(value.form if isinstance(value, SparseTensor) else value.scheme)
+        kinds += value.pending if isinstance(value, StoredTensor) else ()
+    yield from ((kind, kind) for kind in kinds)
+    if kinds[0] in DTYPES and DTYPES[kinds[0]].storage_name is None and kinds[0] not in _FIRST_RELEASE:
+        yield "untyped", kinds[0]
 
 
 def for_safetensors(weights: dict[str, Any]) -> tuple[OrderedDict[str, StoredTensor], list[Change]]:
@@ -86,8 +104,25 @@ def for_safetensors(weights: dict[str, Any]) -> tuple[OrderedDict[str, StoredTen
         vars(kept)["_metadata"] = metadata
     elif metadata is not None:
         others.append("_metadata")
-    lost = conversions.FORMAT.change("left out what safetensors cannot hold", *others)
-    return kept, [lost] if others else []
+    return kept, [*_lost_in_safetensors(kept, others)]
+
+
+def _lost_in_safetensors(kept: dict[str, StoredTensor], others: list[str]) -> Iterator[Change]:
+    if others:
+        yield conversions.FORMAT.change("left out what safetensors cannot hold", *others)
+    stored = safetensors_file.without_ties(kept)[0]
+    users = Counter(tensor.storage for tensor in stored.values() if tensor.numel)
+    traits = {
+        "gave each view of a shared storage its own copy": [
+            k for k, t in stored.items() if users[t.storage] > 1
+        ],
+        "stored Parameters as plain tensors": [
+            k for k, t in kept.items() if t.is_parameter or t.requires_grad
+        ],
+    }
+    for message, keys in traits.items():
+        if keys:  # No value changes.
+            yield replace(conversions.FORMAT.change(message, *keys), grade=Grade.EXACT)
 
 
 def _safetensors_problem(key: str, value: Any) -> str:

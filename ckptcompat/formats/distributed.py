@@ -6,7 +6,8 @@ Each chunk, and each other value, is a small file of `torch.save` at some offset
 
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import combinations, pairwise
@@ -15,7 +16,7 @@ from typing import Any
 
 from ckptcompat.dtypes import DTYPES, DType
 from ckptcompat.errors import UnreadableError, concerning, damaged
-from ckptcompat.formats import limits
+from ckptcompat.formats import conversions, limits
 from ckptcompat.formats.checkpoint import Checkpoint
 from ckptcompat.formats.dense import ComputedStorage, array_chunks, as_array, dense_chunks
 from ckptcompat.formats.files import Files
@@ -28,6 +29,7 @@ from ckptcompat.reports import Change, Evidence
 from ckptcompat.tree import Shape, StoredTensor, contiguous_stride, walk
 
 METADATA = ".metadata"
+_NUMBER = re.compile(r"0|[1-9][0-9]{0,18}")
 
 ReadFile = Callable[[ByteSource], Checkpoint]
 
@@ -77,7 +79,7 @@ def read(folder: Path, files: Files, read_file: ReadFile) -> Checkpoint:
             else:
                 value = _tensor(key, fields_of(entry.state), places, read_file)
             budget -= _place(whole.root, paths.get(key, (key,)), value, budget)
-    _restore_optimizer_ids(whole.root)
+    whole.conversions += _restore_training_state(whole.root)
     return whole
 
 
@@ -121,15 +123,22 @@ def _check_coverage(key: str, shape: Shape, chunks: list[_Chunk]) -> None:
         [range(start, start + size) for start, size in zip(c.offsets, c.sizes, strict=True)] for c in chunks
     ]
     is_inside = all(span.stop <= length for axes in spans for span, length in zip(axes, shape, strict=True))
-    if _is_split_by_rows(shape, chunks):
-        pairs: Iterable[tuple[list[range], list[range]]] = pairwise(spans)
-    else:
-        pairs = combinations(spans, 2)
-    overlap = any(
-        all(a.start < b.stop and b.start < a.stop for a, b in zip(*pair, strict=True)) for pair in pairs
-    )
-    if overlap or not is_inside or sum(math.prod(chunk.sizes) for chunk in chunks) != math.prod(shape):
+    is_whole = sum(math.prod(chunk.sizes) for chunk in chunks) == math.prod(shape)
+    if not (is_inside and is_whole) or _overlap(spans):
         raise damaged(f"the chunks of {key} do not cover it exactly once")
+
+
+def _overlap(spans: list[list[range]]) -> bool:
+    """No two chunks start at one place, so those of a grid cannot overlap."""
+    cuts = (sorted({(span.start, span.stop) for span in axis}) for axis in zip(*spans, strict=True))
+    if all(one[1] <= other[0] for axis in cuts for one, other in pairwise(axis)):
+        return False
+    if len(spans) > limits.IRREGULAR_CHUNKS:
+        raise limits.exceeded("irregular chunks in one tensor", limits.IRREGULAR_CHUNKS)
+    return any(
+        all(a.start < b.stop and b.start < a.stop for a, b in zip(*pair, strict=True))
+        for pair in combinations(spans, 2)
+    )
 
 
 def _is_split_by_rows(shape: Shape, chunks: list[_Chunk]) -> bool:
@@ -188,10 +197,25 @@ def _place(root: dict[Any, Any], path: tuple[Any, ...], value: Any, budget: int)
     return made
 
 
-def _restore_optimizer_ids(root: Any) -> None:
-    """Flattening turns the ids in `state` into text, and an optimizer would then silently ignore them."""
-    for _, node in walk(root):
+def _restore_training_state(root: Any) -> list[Change]:
+    """Flattening drops empty dicts, and turns keys into text, which torch would then silently ignore."""
+    log = conversions.ConversionLog()
+    for path, node in walk(root):
         match node:
-            case {"state": dict(state), "param_groups": [{"params": [int(), *_]}, *_]}:
-                if all(isinstance(key, str) and re.fullmatch(r"0|[1-9][0-9]{0,18}", key) for key in state):
-                    node["state"] = {int(key): value for key, value in state.items()}
+            case {"param_groups": [{"params": [first, *_]}, *_]}:
+                if "state" not in node:
+                    node["state"] = {}
+                    log.note(conversions.CONTAINER, "restored an optimizer's empty state", (*path, "state"))
+                if not isinstance(first, int):  # Parameters are named, and a name may be a number.
+                    continue
+                name = "state"
+            case {"milestones": _, "last_epoch": _}:
+                name = "milestones"
+            case _:
+                continue
+        entries = node[name]
+        if isinstance(entries, dict) and entries and all(map(_NUMBER.fullmatch, map(str, entries))):
+            numbered = {int(key): value for key, value in entries.items()}
+            node[name] = Counter(numbered) if name == "milestones" else numbered
+            log.note(conversions.CONTAINER, "turned keys back into numbers", (*path, name))
+    return log.changes()

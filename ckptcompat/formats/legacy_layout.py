@@ -32,6 +32,8 @@ def locate(source: ByteSource) -> Layout:
     if (magic.root, version.root) != (MAGIC, VERSION):
         raise damaged("its header is not that of a PyTorch checkpoint")
 
+    for other in (magic, version, system, keys):  # torch.load runs these too.
+        saved.names |= other.names
     storages = {}
     position = stream.tell()
     listed = _storage_ids(saved, keys)

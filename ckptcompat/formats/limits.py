@@ -9,11 +9,14 @@ NESTING = 100
 RANK = 64
 # A dict key is hashed whole, so shared tuples inside it would cost exponential time.
 KEY_PARTS = 1_000
+COLLIDING_KEYS = 1_000
 # Values beyond one for each byte of the pickle: the items of ranges, copies of shared references.
 GENERATED_VALUES = 1_000_000
 JSON_BYTES = 100_000_000
 ARCHIVE_MEMBERS = 100_000
 ARCHIVE_LAYERS = 3
+# Of one distributed tensor, unless they form a grid. Each is compared with every other.
+IRREGULAR_CHUNKS = 2_000
 EXPANSION_RATIO = 100
 EXPANSION_FLOOR = 256 << 20
 

@@ -9,7 +9,10 @@ from ckptcompat.formats.pickles.parser import parse
 from ckptcompat.formats.source import ByteSource
 
 # Protocols 0 and 1 have no header, so these are the ways in which they start a container or an object.
-_START = re.compile(rb"\x80[\x02-\x05]|[}\]]q[\0\1]|\([dl]p[01]\n|\(*c[\w.]+\n[\w.]+\n[pq]")
+_START = re.compile(
+    rb"\x80[\x02-\x05]|[}\]]q[\0\1]|c[\w.]+\n[\w.]+\n[pq]|\([()\]}cdlF-NS-VX].{0,300}?(q[\0\1]|p[01]\n)",
+    re.DOTALL,
+)
 
 
 def recognises(head: bytes) -> bool:

@@ -1,5 +1,6 @@
 """Tells a file's format from its content, and takes off the layers that it is packed in."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -26,6 +27,14 @@ from ckptcompat.formats.source import ByteSource
 from ckptcompat.formats.zip_archive import ZipArchive
 from ckptcompat.text import summarize_keys
 
+_SHARD = re.compile(r"-\d+-of-(?!0*1\.)\d+\.(safetensors|bin)$")
+# Zips of torch's that are no checkpoints, by a record. They hold sample inputs, which would pass for one.
+_PROGRAMS = {
+    "archive_format": "a torch.export or AOTInductor archive",
+    "serialized_exported_program.json": "a torch.export archive",
+    ".data/extern_modules": "a torch.package archive",
+}
+
 
 def read_file(source: ByteSource, files: Files) -> Checkpoint:
     return _Unpacker(files, source.size).read(source)
@@ -43,6 +52,11 @@ def promise_of(head: bytes) -> int:
 
 
 def only_checkpoint(heads: Mapping[str, bytes], place: str, next_step: str) -> str:
+    if any(name.endswith(".distcp") or _SHARD.search(name) for name in heads):
+        raise UnreadableError(
+            f"this {place} holds the shards of a checkpoint{' without their index' * (place == 'folder')}",
+            "Copy or download the whole folder again." if place == "folder" else next_step,
+        )
     promises = {name: promise_of(head) for name, head in heads.items()}
     best = max(promises.values(), default=0)
     match [name for name, promise in promises.items() if promise == best > 0]:
@@ -90,6 +104,12 @@ class _Unpacker:
         raise foreign.refusal(source)
 
     def _read_zip(self, archive: ZipArchive) -> Checkpoint:
+        for name in archive.members:
+            if kind := _PROGRAMS.get(name.partition("/")[2] or name):
+                raise UnreadableError(
+                    f"this is {kind}, which holds a program",
+                    "Use the checkpoint that it was made from, or have its author save the state dict.",
+                )
         if folder := torchscript.folder_in(archive):
             return torchscript.read(archive, folder)
         if folder := torch_zip.folder_in(archive):

@@ -65,8 +65,7 @@ def read_stored(source: ByteSource) -> Checkpoint:
     with expecting_sound("its header"):
         header = parse_json(text)
         annotations = header.pop(ANNOTATIONS_KEY, None) or {}
-        if not all(isinstance(value, str) for value in annotations.values()):
-            raise ValueError
+        "".join([*header, *annotations, *annotations.values()]).encode()  # All must be valid text.
         end = 0
         for start, stop in sorted(tuple(entry["data_offsets"]) for entry in header.values()):
             if start != end or not (is_size(start) and is_size(stop - start)):
@@ -143,9 +142,7 @@ def is_json_metadata(value: Any, depth: int = 0) -> bool:
 def without_ties(tensors: Mapping[str, StoredTensor]) -> tuple[dict[str, StoredTensor], dict[str, str]]:
     """The tensors to store, and for each other key the one that it is tied to."""
     first: dict[Hashable, str] = {}
-    kept = {
-        key: first.setdefault((t.dtype, t.identity) if t.numel else key, key) for key, t in tensors.items()
-    }
+    kept = {key: first.setdefault(t.identity if t.numel else key, key) for key, t in tensors.items()}
     ties = {key: stored for key, stored in kept.items() if key != stored}
     return {key: tensor for key, tensor in tensors.items() if key not in ties}, ties
 

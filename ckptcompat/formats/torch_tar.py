@@ -31,8 +31,8 @@ def read(members: Mapping[str, ByteSource]) -> Checkpoint:
         raise truncated(f"its tar lacks the member {lacking[0]}")
     saved = parse(members["pickle"].stream(), members["pickle"].size)
     with expecting_sound("its list of tensors"):
-        data, records = _storages(members["storages"])
-        records |= dict(_tensors(members["tensors"], records))
+        data, records = _storages(members["storages"], saved.names)
+        records |= dict(_tensors(members["tensors"], records, saved.names))
         for reference in saved.persistent_ids:
             if isinstance(reference.value, tuple):  # A module's class, with its source.
                 reference.value = ("module", *reference.value)
@@ -42,25 +42,25 @@ def read(members: Mapping[str, ByteSource]) -> Checkpoint:
     return reader.checkpoint("tar", [fingerprints.TAR])
 
 
-def _storages(source: ByteSource) -> tuple[dict[str, FileStorage], dict[int, Any]]:
+def _storages(source: ByteSource, names: set[str]) -> tuple[dict[str, FileStorage], dict[int, Any]]:
     stream = source.stream()
     data, records = {}, {}
-    for _ in range(parse(stream, source.size).root):
-        key, *location, cls = parse(stream, source.size).root  # No location up to 0.1.4.
+    for _ in range(_next(stream, source, names)):
+        key, *location, cls = _next(stream, source, names)  # No location up to 0.1.4.
         (length,) = _integers(stream, "<q")
         window = source.window(stream.tell(), length * storage_dtype(cls.name).itemsize)
         stream.seek(stream.tell() + window.size)
         data[str(int(key))] = FileStorage(window)
         records[int(key)] = PersistentId(("storage", cls, str(int(key)), (*location, "cpu")[0], length, None))
-    for key, root, offset, length in parse(stream, source.size).root if stream.tell() < source.size else ():
+    for key, root, offset, length in _next(stream, source, names) if stream.tell() < source.size else ():
         records[int(key)] = PersistentId((*records[int(root)].value[:-1], (key, offset, length)))
     return data, records
 
 
-def _tensors(source: ByteSource, storages: dict[int, Any]) -> Iterator[tuple[int, Call]]:
+def _tensors(source: ByteSource, storages: dict[int, Any], names: set[str]) -> Iterator[tuple[int, Call]]:
     stream = source.stream()
-    for _ in range(parse(stream, source.size).root):
-        key, storage, cls = parse(stream, source.size).root
+    for _ in range(_next(stream, source, names)):
+        key, storage, cls = _next(stream, source, names)
         if isinstance(storage, Global):  # The two changed places after 0.1.4.
             storage, cls = cls, storage
         (rank,) = _integers(stream, "<I4x")  # The padding is garbage.
@@ -69,6 +69,12 @@ def _tensors(source: ByteSource, storages: dict[int, Any]) -> Iterator[tuple[int
         *layout, offset = _integers(stream, f"<{2 * rank + 1}q")
         record = None if storage is None else storages[int(storage)]
         yield int(key), Call(cls, state=(record, offset, layout[:rank], layout[rank:]))
+
+
+def _next(stream: IO[bytes], source: ByteSource, names: set[str]) -> Any:
+    parsed = parse(stream, source.size)
+    names |= parsed.names
+    return parsed.root
 
 
 def _integers(stream: IO[bytes], layout: str) -> tuple[int, ...]:

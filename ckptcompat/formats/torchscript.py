@@ -1,13 +1,14 @@
 """Reads the tensors of a TorchScript archive. Its code is only searched as text, never compiled."""
 
 import re
+from typing import Any
 
 from ckptcompat.formats import conversions, limits, torch_zip, torchscript_json
 from ckptcompat.formats.checkpoint import Checkpoint
 from ckptcompat.formats.indexes import expecting_sound
 from ckptcompat.formats.pickles.interpreter import Interpreter
 from ckptcompat.formats.pickles.modules import as_module
-from ckptcompat.formats.pickles.records import Call, fields_of
+from ckptcompat.formats.pickles.records import DICT, Call, fields_of
 from ckptcompat.formats.pickles.storages import StorageId
 from ckptcompat.formats.pickles.torch_values import is_tensor
 from ckptcompat.formats.zip_archive import ZipArchive
@@ -55,6 +56,7 @@ def _read_pickled(
     records: torch_zip.Records, code: dict[str, str], log: conversions.ConversionLog
 ) -> Checkpoint:
     saved, constants = records.parse("data.pkl"), records.parse("constants.pkl")
+    saved.names |= constants.names
     for reference in constants.persistent_ids:
         match reference.value:
             case ("storage", cls, str(key), *rest):  # Both pickles number their storages from 0.
@@ -71,12 +73,9 @@ def _read_pickled(
     named_constants = {f"CONSTANTS.c{index}": record for index, record in enumerate(listed)}
     with expecting_sound("its module"):
         root = modules.convert(saved.root, 0)
-        if modules.has_weights:
-            reader.set_aside += [((name,), record) for name, record in named_constants.items()]
-        else:  # Freezing turns every weight into a constant.
-            root = as_module(
-                saved.root.callee, {k: v for k, v in named_constants.items() if is_tensor(v)}, {}
-            )
+        if not modules.has_weights:  # Freezing turns every weight into a constant.
+            root = modules.convert(saved.root, 0, {k: v for k, v in named_constants.items() if is_tensor(v)})
+    reader.set_aside += [((name,), record) for name, record in named_constants.items()]
     saved.root = root
     return reader.checkpoint("torchscript", records.evidence())
 
@@ -92,6 +91,11 @@ def _registered_names(code: dict[str, str]) -> dict[str, list[str] | None]:
     }
 
 
+def _saves_itself(record: Call) -> bool:
+    """With a `__getstate__`, as packed weights do."""
+    return not (record.state is None or (isinstance(record.state, Call) and record.state.callee == DICT))
+
+
 class _Modules:
     """Gives scripted modules the form of pickled ones."""
 
@@ -99,20 +103,23 @@ class _Modules:
         self.registered, self.reader = registered, reader
         self.has_weights = False
 
-    def convert(self, module: Call, depth: int) -> Call:
+    def convert(self, module: Call, depth: int, constants: dict[str, Any] | None = None) -> Call:
         if depth > limits.NESTING:
             raise limits.too_deep()
         fields = fields_of(module.state)
         self.reader.spend(1 + len(fields))
         names = self.registered.get(module.name)
         entries = {name: fields.pop(name, None) for name in names or ()}
+        entries |= constants or {}
+        if _saves_itself(module):
+            entries["__state__"] = module.state
         children = {}
         for name, record in fields.items():
             if names is None and is_tensor(record):
                 entries[name] = record
             elif not (isinstance(record, Call) and record.name.startswith("__torch__.")):
                 continue
-            elif isinstance(record.state, tuple):  # Packed weights, which the class saved in its own way.
+            elif _saves_itself(record):
                 entries[name] = record.state
             elif record.name in self.registered:
                 children[name] = self.convert(record, depth + 1)

@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import IO, Any
 
 from ckptcompat.errors import UnreadableError, WriteError
-from ckptcompat.formats import legacy, read_checkpoint, safetensors_file, sharded, torch_zip
+from ckptcompat.formats import legacy, read_checkpoint, safetensors_file, sharded, sparse, torch_zip
 from ckptcompat.formats.files import Files
 from ckptcompat.formats.pickles.writer import Dialect, dump
 from ckptcompat.formats.source import CHUNK_BYTES
-from ckptcompat.tree import StoredTensor
+from ckptcompat.tree import SparseTensor, StoredTensor, tensors_in
 
 # Called with the bytes done so far and the bytes in all.
 Progress = Callable[[int, int], None]
@@ -40,6 +40,9 @@ class _Meter:
 def write_pickled(
     path: Path, root: Any, dialect: Dialect, origin_record: bytes, progress: Progress | None
 ) -> None:
+    for tensor in tensors_in(root):
+        if isinstance(tensor, SparseTensor):
+            sparse.check_indices(tensor)
     pickled = dump(root, dialect)
     meter = _Meter(sum(storage.nbytes for storage in pickled.storages), progress)
     if dialect.is_legacy:

@@ -108,7 +108,11 @@ class ZipRecord(Storage):
         if not 0 <= offset <= source.size - LOCAL_HEADER.size:
             raise damaged(f"{self._name} lies outside the file")
         signature, name_length, extra_length = LOCAL_HEADER.unpack(source.read_at(offset, LOCAL_HEADER.size))
-        if signature != SIGNATURE or not (self.is_compressed or self.info.compress_size == self.nbytes):
+        # No CRC covers the directory, so a damaged name shows only against its second copy.
+        name = source.read_at(offset + LOCAL_HEADER.size, name_length)
+        is_named = self.info.orig_filename in (name.decode(errors="replace"), name.decode("cp437"))
+        is_sized = self.is_compressed or self.info.compress_size == self.nbytes
+        if not (signature == SIGNATURE and is_named and is_sized):
             raise damaged(f"{self._name} has no valid header")
         return source.window(offset + LOCAL_HEADER.size + name_length + extra_length, self.info.compress_size)
 

@@ -9,7 +9,7 @@ from ckptcompat.formats import limits
 from ckptcompat.formats.dense import dense_chunks
 from ckptcompat.formats.source import rechunk
 from ckptcompat.live.tensors import Materializer, torch_dtype
-from ckptcompat.tree import MetaTensor, StoredTensor, Tensor
+from ckptcompat.tree import MetaTensor, SparseTensor, StoredTensor, Tensor
 
 BLOCK_ELEMENTS = 1 << 18
 
@@ -30,6 +30,21 @@ def blocks(tensor: Tensor) -> Iterator[torch.Tensor]:
         value = Materializer().tensor(tensor).detach().cpu()
         dense = value.dequantize() if value.is_quantized else value.to_dense()
         yield from torch.split(dense.reshape(-1), BLOCK_ELEMENTS)
+
+
+def paired_blocks(one: SparseTensor, other: SparseTensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """The values of both at every place where either has one, since the dense form may fit no memory."""
+    sides = [Materializer().tensor(tensor).detach().to_sparse() for tensor in (one, other)]
+    indices = torch.cat([side._indices() for side in sides], dim=1)
+    mine, theirs = (widened(side._values()) for side in sides)
+
+    def summed(*values: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        union = torch.sparse_coo_tensor(
+            indices, torch.cat(values), one.shape, check_invariants=True
+        ).coalesce()
+        return torch.split(union.values().flatten(), BLOCK_ELEMENTS) if union.values().numel() else ()
+
+    return zip(summed(mine, torch.zeros_like(theirs)), summed(torch.zeros_like(mine), theirs), strict=True)
 
 
 def widened(block: torch.Tensor) -> torch.Tensor:

@@ -33,14 +33,10 @@ def parse_dtype(dtype: object) -> DType:
 
 
 def cast_weights(root: Any, dtype: DType, within: TreePath) -> tuple[Any, list[Change]]:
-    """Training state keeps its precision, and 8-bit and quantized tensors their meaning."""
+    """Training state keeps its precision, and 8-bit and quantized layers their meaning."""
     contents = survey(root)
     spared = {path for path, _ in (*contents.optimizers, *contents.schedulers)}
-    for path, node in contents.state_dicts:
-        scales = (
-            key for key in node if key.endswith("scale") and f"{key.removesuffix('scale')}zero_point" in node
-        )
-        spared.update((*path, key) for key in scales)
+    spared.update((*path, key) for path, node in contents.state_dicts for key in _of_quantized_layers(node))
     done: dict[Hashable, Tensor] = {}
     names: dict[DType, list[str]] = {}
 
@@ -65,6 +61,18 @@ def cast_weights(root: Any, dtype: DType, within: TreePath) -> tuple[Any, list[C
     return root, [
         replace(c, grade=Grade.EXACT) if wider else c for c, wider in zip(changes, is_wider, strict=True)
     ]
+
+
+def _of_quantized_layers(weights: dict[str, Any]) -> Iterator[str]:
+    """Their scales and biases, which kernels take only as they are."""
+    dtypes = {key: value.dtype.name for key, value in weights.items() if isinstance(value, Tensor)}
+    quantized = {key.rpartition(".")[0] for key in weights if key.endswith("zero_point")}
+    scaled = {key.rpartition(".")[0] for key, name in dtypes.items() if name.startswith(("float8", "float4"))}
+    for key in weights:
+        layer, _, leaf = key.rpartition(".")
+        is_packed = leaf in ("_packed_params", "param") and key not in dtypes
+        if is_packed or layer in quantized or (layer in scaled and "scale" in leaf):
+            yield key
 
 
 def _cast(tensor: StoredTensor | SparseTensor, dtype: DType, name: str) -> Tensor:

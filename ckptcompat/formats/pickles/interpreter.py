@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ckptcompat.errors import UnreadableError, damaged
@@ -11,24 +11,37 @@ from ckptcompat.formats import conversions, fingerprints, limits
 from ckptcompat.formats.checkpoint import Checkpoint
 from ckptcompat.formats.conversions import Conversion, ConversionLog
 from ckptcompat.formats.pickles import (
+    leftovers,
     modules,
     numpy_values,
     python_values,
     special_tensors,
+    torch_objects,
     torch_values,
     training,
 )
 from ckptcompat.formats.pickles.parser import Pickle
-from ckptcompat.formats.pickles.records import Call, Global, PersistentId, Python2Text, bytes_of, name_of
+from ckptcompat.formats.pickles.records import (
+    INTEGER_BITS,
+    Call,
+    Global,
+    PersistentId,
+    Python2Text,
+    bytes_of,
+    label,
+    name_of,
+)
 from ckptcompat.formats.pickles.storages import StorageId
 from ckptcompat.reports import EmbeddedSource, Evidence, Layer
 from ckptcompat.text import dotted
-from ckptcompat.tree import Storage, Tensor, TorchValue, TreePath, tensors_in
+from ckptcompat.tree import Storage, Tensor, TorchValue, TreePath
 
-_BUILDERS = python_values.BUILDERS | numpy_values.BUILDERS | torch_values.BUILDERS | special_tensors.BUILDERS
+_BUILDERS = {
+    name: build
+    for kind in (python_values, numpy_values, torch_values, torch_objects, special_tensors)
+    for name, build in kind.BUILDERS.items()
+}
 _ATOMS = frozenset({type(None), bool, float, str, bytes})
-# The longest integer that torch's safe loader reads.
-_INTEGER_BITS = 2039
 _IN_PROGRESS = object()
 
 
@@ -58,7 +71,7 @@ class Interpreter:
 
     def checkpoint(self, container: str, evidence: Iterable[Evidence] = ()) -> Checkpoint:
         root = self.convert(self.saved.root, ())
-        self._account_for_tensors(root)
+        leftovers.account_for(self, root, set(self._done))
         sources = [
             EmbeddedSource(name_of(reference), reference.value[3])
             for reference in self.saved.persistent_ids
@@ -85,7 +98,7 @@ class Interpreter:
 
     def convert(self, record: Any, path: TreePath) -> Any:
         kind = type(record)
-        if kind in _ATOMS or (kind is int and record.bit_length() < _INTEGER_BITS):
+        if kind in _ATOMS or (kind is int and record.bit_length() < INTEGER_BITS):
             return record
         if done := self._done.get(id(record)):
             if done[1] is _IN_PROGRESS:
@@ -120,8 +133,9 @@ class Interpreter:
 
     def convert_pairs(self, pairs: Iterable[tuple[Any, Any]], path: TreePath) -> dict[Any, Any]:
         converted: dict[Any, Any] = {}
+        hashes: set[int] = set()
         for index, (record, value) in enumerate(pairs):
-            key = self.convert_key(record, path, index)
+            key = self.convert_key(record, path, index, hashes)
             if key in converted:
                 raise UnreadableError(
                     f"two entries of {dotted(path) or 'its root'} would share the key {label(key)!r}",
@@ -131,15 +145,16 @@ class Interpreter:
         self.spend(len(converted))
         return converted
 
-    def convert_key(self, record: Any, path: TreePath, index: int) -> Any:
-        if type(record) is str:
-            return record
-        key = self.convert(record, (*path, f"<key {index}>"))
-        if _is_hashable(key):
-            return key
-        name = f"<{record.name if isinstance(record, Call) else 'key'} {index}>"
-        self.note(conversions.LEFT_OUT, "replaced an object used as a key with a name", (*path, name))
-        return name
+    def convert_key(self, record: Any, path: TreePath, index: int, hashes: set[int]) -> Any:
+        """`hashes` gathers those of one dict or set, which keys chosen to collide would make quadratic."""
+        key = record if type(record) is str else self.convert(record, (*path, f"<key {index}>"))
+        if not (type(key) is str or _is_hashable(key)):
+            key = f"<{record.name if isinstance(record, Call) else 'key'} {index}>"
+            self.note(conversions.LEFT_OUT, "replaced an object used as a key with a name", (*path, key))
+        hashes.add(hash(key))
+        if index - len(hashes) > limits.COLLIDING_KEYS:
+            raise limits.exceeded("keys with one hash", limits.COLLIDING_KEYS)
+        return key
 
     def spend(self, values: int) -> None:
         """Account for values made, since shared references can call for far more than the file holds."""
@@ -152,18 +167,17 @@ class Interpreter:
             case Call():
                 if build := _BUILDERS.get(record.name):
                     return build(self, record, path)
-                torch_values.refuse_partial_tensor(record)
-                build = (
-                    modules.build_state_dict if modules.is_module(record) else training.builder_for(record)
-                )
-                return (build or python_values.build_object)(self, record, path)
+                torch_values.refuse_partial_tensor(record.name)
+                if modules.is_module(self, record):
+                    return modules.build_state_dict(self, record, path)
+                return (training.builder_for(record) or python_values.build_object)(self, record, path)
             case list():
                 return self.convert_items(record, path)
             case tuple():
                 return tuple(self.convert_items(record, path))
             case Python2Text():
                 return self._decode(record, path)
-            case Global(name) if name in torch_values.CONSTANTS:
+            case Global(name) if name in torch_objects.CONSTANTS:
                 return TorchValue(name)
             case Global() | PersistentId(("module", *_)):
                 self.note(conversions.CODE, "replaced a class or function with its name", path)
@@ -184,60 +198,6 @@ class Interpreter:
         except UnicodeDecodeError:
             self.note(conversions.TEXT, "read a Python 2 string as Latin-1, since it is not UTF-8", path)
             return data.decode("latin-1")
-
-    def _account_for_tensors(self, root: Any) -> None:
-        if not (self.spares or self.set_aside):
-            return
-        kept = {part.identity for tensor in tensors_in(root) for part in tensor.parts}
-        seen = set(self._done)
-        for path, holder, record in self.spares:
-            if any(
-                self._is_lost(tensor, kept) for _, tensor in self._tensor_records([(path, record)], set(seen))
-            ):
-                holder[path[-1]] = self.convert(record, path)
-                kept |= {part.identity for tensor in tensors_in(holder[path[-1]]) for part in tensor.parts}
-        for path, tensor in self._tensor_records(self.set_aside, seen):
-            if self._is_lost(tensor, kept):
-                self.note(conversions.LEFT_OUT, "left out a tensor that is in no state dict", path)
-
-    def _is_lost(self, record: Any, kept: set[Hashable]) -> bool:
-        log, self.log = self.log, ConversionLog()  # What becomes of it is no change to the result.
-        tensors = list(tensors_in(self.convert(record, ())))
-        self.log = log
-        return not tensors or any(part.identity not in kept for tensor in tensors for part in tensor.parts)
-
-    def _tensor_records(
-        self, pending: list[tuple[TreePath, Any]], seen: set[int]
-    ) -> Iterator[tuple[TreePath, Any]]:
-        """The list may grow meanwhile, since a tensor's own attributes can hold tensors."""
-        for path, record in pending:
-            if not isinstance(record, Call | PersistentId | list | tuple) or id(record) in seen:
-                continue
-            seen.add(id(record))
-            children: list[tuple[Any, Any]] = []
-            if torch_values.is_tensor(record) or getattr(record, "name", "") in numpy_values.ARRAY_NAMES:
-                yield path, record
-            elif isinstance(record, Call):
-                children += zip(record.entries[::2], record.entries[1::2], strict=True)
-                children += enumerate([*record.items, *record.args])
-                pending.append((path, record.state))
-            elif not isinstance(record, PersistentId):
-                children += enumerate(record)
-            self.spend(len(children) // 2)
-            pending += [
-                ((*path[: limits.NESTING], label(key)), child)
-                for key, child in children
-                if type(child) not in _ATOMS
-            ]
-
-
-def label(key: Any, index: int = 0) -> Any:
-    """How a key appears in a path."""
-    if isinstance(key, str):
-        return key[:300]
-    if isinstance(key, int) and key.bit_length() < _INTEGER_BITS:
-        return key
-    return f"<key {index}>"
 
 
 def _is_hashable(key: Any) -> bool:

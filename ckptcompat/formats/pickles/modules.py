@@ -16,10 +16,24 @@ if TYPE_CHECKING:
     from ckptcompat.formats.pickles.interpreter import Interpreter
 
 _REGISTRIES = frozenset({"_parameters", "_buffers", "_modules"})
+_PACKED_LINEAR = "_packed_params._packed_params"
 
 
-def is_module(record: Any) -> bool:
-    return isinstance(record, Call) and fields_of(record.state).keys() >= _REGISTRIES
+def is_module(reader: Interpreter, record: Any) -> bool:
+    fields = _fields(record)
+    reader.spend(len(fields) // 2)
+    return fields.keys() >= _REGISTRIES
+
+
+def _fields(record: Any) -> dict[str, Any]:
+    match record:
+        case Call(Global("torch._dynamo.eval_frame.OptimizedModule"), (compiled, *_)):
+            return fields_of(as_module(record.callee, {}, {"_orig_mod": compiled}).state)
+        case Call(Global("torch.fx.graph_module.reduce_graph_module"), (attributes, *_)):
+            return fields_of(attributes)
+        case Call(state=(Call() as attributes, Call() as slots)):
+            return fields_of(attributes) | fields_of(slots)
+    return fields_of(record.state) if isinstance(record, Call) else {}
 
 
 def as_module(
@@ -33,7 +47,13 @@ def as_module(
 
 def build_state_dict(reader: Interpreter, call: Call, path: TreePath) -> OrderedDict[str, Any]:
     reader.note(conversions.MODULE, f"kept only the state dict of {call.name}", path)
-    return OrderedDict(reader.convert_pairs(_entries(reader, call, path, "", ()), path))
+    state = OrderedDict(reader.convert_pairs(_entries(reader, call, path, "", ()), path))
+    # Versions belong to the classes, and so are unknown. Only quantized Linear cannot load without one.
+    packed = [key.removesuffix("._packed_params") for key in state if key.endswith(_PACKED_LINEAR)]
+    if packed:
+        layers = (layer for inner in packed for layer in (inner.rpartition(".")[0], inner))
+        vars(state)["_metadata"] = OrderedDict((layer, {"version": 3}) for layer in layers)
+    return state
 
 
 def _entries(
@@ -41,7 +61,9 @@ def _entries(
 ) -> Iterator[tuple[str, Any]]:
     if len(parents) > limits.NESTING:
         raise limits.too_deep()
-    fields = fields_of(module.state)
+    fields = _fields(module)
+    if module.entries or module.items:  # It is a dict or a list too.
+        fields["__items__"] = module.entries + module.items
     entries = fields_of(fields.pop("_parameters")) | fields_of(fields.pop("_buffers"))
     children = fields_of(fields.pop("_modules"))
     if ".quantized." in module.name:
@@ -61,7 +83,7 @@ def _entries(
         if not isinstance(record, str | int | float | None)
     ]
     for name, child in children.items():
-        if is_module(child):
+        if is_module(reader, child):
             if child is module or child in parents:
                 reader.note(
                     conversions.LEFT_OUT, "left out a layer that holds itself", (*path, prefix + name)
@@ -81,7 +103,9 @@ def _quantized_entries(fields: dict[str, Any]) -> dict[str, Any]:
             return {"scale": _number("Float", scale), "zero_point": _number("Long", zero_point)}
         case {"dtype": dtype, "_packed_params": Call(state=((weight, bias), _))}:
             return {"dtype": dtype, "_packed_params": (weight, bias)}
-    return {name: fields[name] for name in ("_packed_params", "param") if name in fields}
+        case {"dtype": dtype, "_packed_weight": Call(state=((_, [weight], *_), _))}:
+            return {"dtype": dtype, "_packed_weight": weight}
+    return {name: fields[name] for name in ("_packed_params", "_packed_weight", "param") if name in fields}
 
 
 def _quantized_convolution(layer: Any) -> dict[str, Any]:

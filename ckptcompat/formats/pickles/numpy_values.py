@@ -64,6 +64,7 @@ def _scalar(reader: Interpreter, call: Call, path: TreePath) -> Any:
 
 
 def _array(reader: Interpreter, call: Call, path: TreePath) -> Any:
+    axes: Any = None
     match call.args, call.state:
         case (Global("numpy.ndarray" | "numpy.matrix" | "numpy.memmap"), *_), (
             *_,
@@ -73,12 +74,18 @@ def _array(reader: Interpreter, call: Call, path: TreePath) -> Any:
             data,
         ):
             pass
-        case (data, dtype, shape, "C" | "F" as order), None:
+        case (data, dtype, shape, "C" | "F" as order, *_), None:
             fortran = order == "F"
+        case (data, dtype, shape, "K", axes), None:  # From NumPy 2.3, for transposed arrays.
+            fortran = False
         case _:
             return build_object(reader, call, path)
     element, shape = _Element.parse(dtype), checked_shape(shape)
     stride = contiguous_stride(shape[::-1])[::-1] if fortran else contiguous_stride(shape)
+    if axes is not None:
+        if sorted(axes) != list(range(len(shape))):
+            raise ValueError
+        shape, stride = (tuple(sizes[axis] for axis in axes) for sizes in (shape, stride))
 
     if element.dtype:
         reader.note(conversions.PLAIN, "turned a NumPy array into a tensor", path)

@@ -41,6 +41,7 @@ def _counter(reader: Interpreter, call: Call, path: TreePath) -> Counter[Any]:
 
 def _default_dict(reader: Interpreter, call: Call, path: TreePath) -> dict[Any, Any]:
     reader.note(conversions.PLAIN, "turned a defaultdict into a dict", path)
+    reader.set_aside.append(((*path, "default_factory"), call.args))
     return _dict(reader, call, path)
 
 
@@ -55,7 +56,8 @@ def _set(reader: Interpreter, call: Call, path: TreePath) -> set[Any]:
     if call.name.endswith("frozenset"):
         reader.note(conversions.PLAIN, "turned a frozenset into a set", path)
     reader.spend(len(members := _members(call)))
-    return {reader.convert_key(member, path, index) for index, member in enumerate(members)}
+    hashes: set[int] = set()
+    return {reader.convert_key(member, path, index, hashes) for index, member in enumerate(members)}
 
 
 def _list(reader: Interpreter, call: Call, path: TreePath) -> list[Any]:
@@ -119,6 +121,8 @@ def build_object(reader: Interpreter, call: Call, path: TreePath) -> Any:
     attributes, entries = _attributes(call.state), pairs_of(call)
     has_arguments = bool(call.args or call.kwargs)
     is_call = not (call.is_instance or attributes or entries or call.items)
+    if isinstance(call.callee, Call):  # A bound method or a partial can hold tensors.
+        reader.set_aside.append((path, call.callee))
     if call.name in _NAMESPACES:
         reader.note(conversions.PLAIN, f"turned {call.name} into a dict", path)
     elif is_call:

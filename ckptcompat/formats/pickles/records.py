@@ -60,6 +60,17 @@ class Python2Text(str):
 DICT = Global("builtins.dict")
 SET = Global("builtins.set")
 FROZENSET = Global("builtins.frozenset")
+# The longest integer that torch's safe loader reads.
+INTEGER_BITS = 2039
+
+
+def label(key: Any, index: int = 0) -> Any:
+    """How a key appears in a path."""
+    if isinstance(key, str):
+        return key[:300]
+    if isinstance(key, int) and key.bit_length() < INTEGER_BITS:
+        return key
+    return f"<key {index}>"
 
 
 def name_of(callee: Any) -> str:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 import struct
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ckptcompat.dtypes import DTYPES, STRUCT_CODES
-from ckptcompat.formats import conversions
+from ckptcompat.formats import conversions, sparse
 from ckptcompat.formats.pickles.python_values import Builder
 from ckptcompat.formats.pickles.records import Call, name_of
 from ckptcompat.formats.pickles.storages import checked_shape, is_size
-from ckptcompat.formats.pickles.torch_values import storage_of, view
+from ckptcompat.formats.pickles.torch_values import can_require_grad, storage_of, view
 from ckptcompat.tree import (
     MetaTensor,
     QuantizedTensor,
@@ -48,16 +49,11 @@ def _sparse(reader: Interpreter, call: Call, path: TreePath) -> Tensor:
     if call.name.endswith("csr_tensor"):
         reader.note(conversions.TENSOR, "spelled a sparse tensor as today's torch does", path)
     indices, values = tuple(_dense(reader, part, path) for part in indices), _dense(reader, values, path)
-    shape = checked_shape(shape)
-    if not all(part.dtype.name in ("int32", "int64") for part in indices):
+    is_coalesced = None if is_coalesced is None else bool(is_coalesced)
+    tensor = SparseTensor(values.dtype, checked_shape(shape), form, indices, values, is_coalesced)
+    if not sparse.has_sound_shapes(tensor):
         raise ValueError
-    if form == "sparse_coo":
-        sparse_axes, entries = indices[0].shape
-        if values.shape != (entries, *shape[sparse_axes:]) or sparse_axes > len(shape):
-            raise ValueError
-    return SparseTensor(
-        values.dtype, shape, form, indices, values, None if is_coalesced is None else bool(is_coalesced)
-    )
+    return tensor
 
 
 def _quantized(reader: Interpreter, call: Call, path: TreePath) -> Tensor:
@@ -93,8 +89,11 @@ def _per_channel(reader: Interpreter, record: Any, dtype: str, path: TreePath) -
 
 
 def _meta(reader: Interpreter, call: Call, path: TreePath) -> Tensor:
-    dtype, shape, *_ = call.args
-    return MetaTensor(DTYPES[name_of(dtype).removeprefix("torch.")], checked_shape(shape))
+    dtype, shape, _, requires_grad = call.args
+    tensor = MetaTensor(DTYPES[name_of(dtype).removeprefix("torch.")], checked_shape(shape))
+    if tensor.dtype.is_quantized:
+        raise ValueError
+    return replace(tensor, requires_grad=can_require_grad(tensor, requires_grad))
 
 
 BUILDERS: dict[str, Builder] = {

@@ -1,4 +1,4 @@
-"""Every way in which torch has pickled a tensor, and its small value types."""
+"""Every way in which torch has pickled a dense tensor."""
 
 from __future__ import annotations
 
@@ -26,22 +26,12 @@ from ckptcompat.tree import (
     Storage,
     StoredTensor,
     Tensor,
-    TorchValue,
     TreePath,
     contiguous_stride,
 )
 
 if TYPE_CHECKING:
     from ckptcompat.formats.pickles.interpreter import Interpreter
-
-_SCHEMES = (
-    "per_tensor_affine",
-    "per_tensor_symmetric",
-    "per_channel_affine",
-    "per_channel_symmetric",
-    "per_channel_affine_float_qparams",
-)
-CONSTANTS = frozenset(f"torch.{name}" for name in (*DTYPES, *_SCHEMES))
 
 
 def storage_of(reader: Interpreter, record: Any) -> tuple[StorageId, Storage]:
@@ -61,6 +51,7 @@ def _embedded_storage(reader: Interpreter, record: Any) -> tuple[StorageId, Stor
         case Call(Global("torch.storage._load_from_bytes"), (data,)):
             # The real function is an unrestricted `torch.load` of these bytes.
             layout = legacy_layout.locate(ByteSource.of_bytes(reader.bytes_of(data)))
+            reader.saved.names |= layout.saved.names
             if isinstance(layout.saved.root, PersistentId):
                 stored = parse_storage_id(layout.saved.root)
                 return stored, layout.storages[stored.key]
@@ -139,11 +130,11 @@ def _tensor_v2(reader: Interpreter, call: Call, path: TreePath) -> Tensor:
     ):
         raise ValueError
     if pending or requires_grad:
-        return replace(tensor, requires_grad=_can_require_grad(tensor, requires_grad), pending=pending)
+        return replace(tensor, requires_grad=can_require_grad(tensor, requires_grad), pending=pending)
     return tensor
 
 
-def _can_require_grad(tensor: Tensor, wanted: Any) -> bool:
+def can_require_grad(tensor: Tensor, wanted: Any) -> bool:
     # Before 0.4 an integer Variable could ask for gradients; today that fails to load.
     return bool(wanted) and (tensor.dtype.is_floating or tensor.dtype.is_complex)
 
@@ -154,7 +145,7 @@ def _wrapped(reader: Interpreter, record: Any, requires_grad: Any, path: TreePat
         return tensor
     if not isinstance(tensor, Tensor):
         raise ValueError
-    return replace(tensor, requires_grad=_can_require_grad(tensor, requires_grad), is_parameter=is_parameter)
+    return replace(tensor, requires_grad=can_require_grad(tensor, requires_grad), is_parameter=is_parameter)
 
 
 def _variable(reader: Interpreter, call: Call, path: TreePath) -> Any:
@@ -183,8 +174,7 @@ def _parameter(reader: Interpreter, call: Call, path: TreePath) -> Any:
 
 def _subclass(reader: Interpreter, call: Call, path: TreePath) -> Any:
     rebuild, cls, args, state = call.args
-    if name_of(cls).endswith(".DTensor"):
-        raise flat_shards.fsdp_refusal()
+    refuse_partial_tensor(name_of(cls))
     if name_of(rebuild).endswith("_rebuild_wrapper_subclass"):  # Its data is all in its attributes.
         return build_object(reader, Call(cls, is_instance=True, state=state), path)
     if name_of(cls) != "torch.Tensor":
@@ -221,6 +211,13 @@ def build_bare_storage(reader: Interpreter, record: PersistentId | Call, path: T
     return _plain_view(reader, (record, 0, (stored.view[1] if stored.view else stored.length,), (1,)), path)
 
 
+def is_storage(record: Any) -> bool:
+    match record:
+        case PersistentId(("storage", *_)) | Call(Global("torch.storage._load_from_bytes")):
+            return True
+    return False
+
+
 def is_tensor(record: Any) -> bool:
     if isinstance(record, PersistentId):
         record = record.target
@@ -229,28 +226,9 @@ def is_tensor(record: Any) -> bool:
     )
 
 
-def refuse_partial_tensor(call: Call) -> None:
-    if call.name.startswith("torch.distributed.") and call.name.endswith((".ShardedTensor", ".DTensor")):
+def refuse_partial_tensor(cls: str) -> None:
+    if cls.startswith("torch.distributed.") and cls.endswith((".ShardedTensor", ".DTensor")):
         raise flat_shards.fsdp_refusal()
-
-
-def _size(reader: Interpreter, call: Call, path: TreePath) -> TorchValue:
-    (lengths,) = call.args
-    if not isinstance(lengths, tuple | list) or not all(is_size(abs(length)) for length in lengths):
-        raise ValueError
-    return TorchValue(call.name, (tuple(lengths),))
-
-
-def _device_or_layout(reader: Interpreter, call: Call, path: TreePath) -> TorchValue:
-    match call.args:
-        case (str(name), *index) if len(index) < 2 and all(map(is_size, index)):
-            return TorchValue(call.name, (str(name), *index))
-    raise ValueError
-
-
-def _version(reader: Interpreter, call: Call, path: TreePath) -> Any:
-    reader.note(conversions.PLAIN, "turned a torch version into a string", path)
-    return reader.convert(call.args[0], path)
 
 
 _TENSOR_CLASSES = {
@@ -281,8 +259,4 @@ _STORAGE_CLASSES = {name.replace("Tensor", "Storage") for name in _TENSOR_CLASSE
 BUILDERS: dict[str, Builder] = {
     **_TENSOR_BUILDERS,
     **dict.fromkeys((*_STORAGE_CLASSES, "torch.storage._load_from_bytes"), build_bare_storage),
-    "torch.Size": _size,
-    "torch.device": _device_or_layout,
-    "torch.serialization._get_layout": _device_or_layout,
-    "torch.torch_version.TorchVersion": _version,
 }

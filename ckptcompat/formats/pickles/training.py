@@ -13,6 +13,8 @@ from ckptcompat.tree import TreePath
 if TYPE_CHECKING:
     from ckptcompat.formats.pickles.interpreter import Interpreter
 
+_FUNCTIONS = "lr_lambdas", "_scale_fn_custom", "_scale_fn_ref", "scale_fn", "anneal_func"
+
 
 def builder_for(call: Call) -> Builder | None:
     match fields_of(call.state):
@@ -39,17 +41,14 @@ def _optimizer(reader: Interpreter, call: Call, path: TreePath) -> dict[str, Any
     parameters = [parameter for group in groups for parameter in group["params"]]
     reader.spend(len(parameters))
     numbers = {_identity(parameter): number for number, parameter in enumerate(parameters)}
+    for group in groups:
+        group["params"] = [numbers[_identity(parameter)] for parameter in group.pop("params")]
     # Up to 0.1.6 the state is keyed by memory address, and stays so.
     state = [(numbers.get(_identity(key), key), value) for key, value in pairs_of(fields.pop("state"))]
     result = {
         "state": reader.convert_pairs(state, (*path, "state")),
         "param_groups": [
-            reader.convert_pairs(
-                (
-                    group | {"params": [numbers[_identity(parameter)] for parameter in group["params"]]}
-                ).items(),
-                (*path, "param_groups", index),
-            )
+            reader.convert_pairs(group.items(), (*path, "param_groups", index))
             for index, group in enumerate(groups)
         ],
     }
@@ -59,10 +58,28 @@ def _optimizer(reader: Interpreter, call: Call, path: TreePath) -> dict[str, Any
     return result
 
 
+def _attributes_of(function: Any) -> Any:
+    """`state_dict()` keeps the attributes of a callable object, and None for a plain function."""
+    is_object = isinstance(function, Call) and function.is_instance and pairs_of(function.state)
+    return function.state if is_object else None
+
+
 def _scheduler(reader: Interpreter, call: Call, path: TreePath) -> dict[str, Any]:
     reader.note(conversions.OPTIMIZER, f"turned a pickled {call.name} into its state dict", path)
     fields = fields_of(call.state)
     optimizer = fields.pop("optimizer")
+    for name in _FUNCTIONS:
+        if (functions := fields.get(name)) is None:
+            continue
+        reader.note(conversions.CODE, "left out the functions of a scheduler", (*path, name))
+        reader.set_aside.append(((*path, name), functions))
+        if name == "lr_lambdas":
+            reader.spend(len(functions))
+            fields[name] = [_attributes_of(function) for function in functions]
+        elif name == "_scale_fn_custom":
+            fields[name] = _attributes_of(functions)
+        else:  # `load_state_dict` would put its name in the place of the new scheduler's own function.
+            del fields[name]
     result = reader.convert_pairs(fields.items(), path)
     reader.spares.append(((*path, "__optimizer__"), result, optimizer))
     return result

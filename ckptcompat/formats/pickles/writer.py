@@ -151,7 +151,8 @@ class _Writer:
             self._dense(tensor)
         else:
             dtype, stride = TorchValue(f"torch.{tensor.dtype.name}"), contiguous_stride(tensor.shape)
-            self._call("torch._utils._rebuild_meta_tensor_no_storage", dtype, tensor.shape, stride, False)
+            arguments = dtype, tensor.shape, stride, tensor.requires_grad
+            self._call("torch._utils._rebuild_meta_tensor_no_storage", *arguments)
 
     def _parameter(self, tensor: Tensor) -> None:
         is_modern = self.dialect.has("1.0")

@@ -1,0 +1,68 @@
+"""torch's small value types."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING, Any
+
+from ckptcompat.dtypes import DTYPES
+from ckptcompat.formats import conversions
+from ckptcompat.formats.pickles.python_values import Builder
+from ckptcompat.formats.pickles.records import Call
+from ckptcompat.formats.pickles.storages import is_size
+from ckptcompat.tree import TorchValue, TreePath
+
+if TYPE_CHECKING:
+    from ckptcompat.formats.pickles.interpreter import Interpreter
+
+SCHEMES = (
+    "per_tensor_affine",
+    "per_tensor_symmetric",
+    "per_channel_affine",
+    "per_channel_symmetric",
+    "per_channel_affine_float_qparams",
+)
+CONSTANTS = frozenset(f"torch.{name}" for name in (*DTYPES, *SCHEMES))
+
+_LAYOUT = re.compile(r"torch\.(strided|jagged|_mkldnn|sparse_(coo|[cb]s[rc]))")
+_DEVICE = re.compile(r"(cpu|cuda|meta|mps|xla|xpu|hpu|ipu|hip|mtia|lazy|vulkan)(:[1-9]?[0-9])?")
+
+
+def _size(reader: Interpreter, call: Call, path: TreePath) -> TorchValue:
+    (lengths,) = call.args
+    if not isinstance(lengths, tuple | list) or not all(is_size(abs(length)) for length in lengths):
+        raise ValueError
+    reader.spend(len(lengths))
+    return TorchValue(call.name, (tuple(map(int, lengths)),))
+
+
+def _device(reader: Interpreter, call: Call, path: TreePath) -> TorchValue | str:
+    name, *index = call.args
+    if not (isinstance(name, str) and len(index) < 2 and all(map(is_size, index))):
+        raise ValueError
+    spelled = ":".join(map(str, (name[:100], *index)))
+    if _DEVICE.fullmatch(spelled):
+        return TorchValue(call.name, (str(name), *index))
+    # A vendor's plug-in, such as npu, without which torch.load would fail.
+    reader.note(conversions.PLAIN, "turned a device that stock torch may lack into its name", path)
+    return spelled
+
+
+def _layout(reader: Interpreter, call: Call, path: TreePath) -> TorchValue:
+    (name,) = call.args
+    if not _LAYOUT.fullmatch(name):
+        raise ValueError
+    return TorchValue(call.name, (name,))
+
+
+def _version(reader: Interpreter, call: Call, path: TreePath) -> Any:
+    reader.note(conversions.PLAIN, "turned a torch version into a string", path)
+    return reader.convert(call.args[0], path)
+
+
+BUILDERS: dict[str, Builder] = {
+    "torch.Size": _size,
+    "torch.device": _device,
+    "torch.serialization._get_layout": _layout,
+    "torch.torch_version.TorchVersion": _version,
+}
