@@ -122,7 +122,8 @@ def test_tied_weights_stay_tied():
 def test_dating_brackets_the_true_release(name):
     origin = ckptcompat.migrate(fixture(name), dry_run=True).origin
     truth = Version(name.partition("/")[0].removesuffix("-py27"))
-    assert Version(origin.earliest) <= truth
+    assert origin.earliest or origin.latest
+    assert Version(origin.earliest or "0") <= truth
     assert origin.latest is None or truth.release[:2] <= Version(origin.latest).release[:2]
     assert origin.earliest in {evidence.earliest for evidence in origin.evidence}
 

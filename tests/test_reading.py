@@ -13,6 +13,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from strategies import trees
 from torch import nn
 
 import ckptcompat
@@ -20,36 +21,7 @@ import ckptcompat
 import models
 from helpers import assert_same, grades, migrated, quietly, rezipped, saved, zipped
 
-DTYPES = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
-DTYPES += [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128]
 BOTH = pytest.mark.parametrize("legacy", [False, True], ids=["zip", "legacy"])
-
-
-@st.composite
-def tensors(draw):
-    shape = draw(st.lists(st.integers(0, 4), max_size=3))
-    tensor = (torch.randn(shape) * 50).to(draw(st.sampled_from(DTYPES)))
-    if shape and draw(st.booleans()):
-        tensor = tensor.transpose(0, -1)[draw(st.integers(0, 1)) :: draw(st.integers(1, 2))]
-    if tensor.is_floating_point() and draw(st.booleans()):
-        return nn.Parameter(tensor, requires_grad=draw(st.booleans()))
-    return tensor
-
-
-keys = st.text("abc é", max_size=4) | st.integers() | st.tuples(st.integers(), st.text(max_size=2))
-atoms = (
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary() | st.sets(st.integers())
-)
-trees = st.recursive(
-    atoms | tensors(),
-    lambda inner: (
-        st.lists(inner, max_size=4)
-        | st.lists(inner, max_size=4).map(tuple)
-        | st.dictionaries(keys, inner, max_size=4)
-        | st.dictionaries(keys, inner, max_size=4).map(collections.OrderedDict)
-    ),
-    max_leaves=12,
-)
 
 
 @given(tree=trees, legacy=st.booleans(), protocol=st.integers(1, 5))

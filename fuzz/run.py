@@ -1,0 +1,68 @@
+"""Fuzzes one group of parsers: `python fuzz/run.py TARGET FOLDER [libFuzzer options]`.
+
+FOLDER keeps the corpus, and under `findings/` the first input that shows each kind of fault.
+"""
+
+import sys
+import traceback
+import warnings
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import atheris
+import torch
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
+
+with atheris.instrument_imports(include=["ckptcompat"]):
+    import ckptcompat.comparison
+    import ckptcompat.inspection
+    import ckptcompat.migration
+    from ckptcompat.cli import content_views
+
+
+def exercise(source, folder):
+    """Only a refusal or a valid result will do. Failing to read one's own output is neither."""
+    with suppress(ckptcompat.UnreadableError, ckptcompat.IncompatibleError, ckptcompat.UsageError):
+        list(content_views.inspection(ckptcompat.inspect(source, check_data=True), False, True))
+        ckptcompat.migrate(source, folder / "new.pth")
+        torch.load(folder / "new.pth", weights_only=True)
+        list(content_views.difference(ckptcompat.diff(source, folder / "new.pth"), False))
+        ckptcompat.migrate(source, folder / "new.safetensors")
+
+
+def attempt(target, findings, data):
+    with TemporaryDirectory() as inputs, TemporaryDirectory() as outputs:
+        source = target.place(data, Path(inputs))
+        try:
+            exercise(source, Path(outputs))
+        except Exception as error:
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            finding = findings / f"{type(error).__name__}-{Path(frame.filename).stem}-{frame.lineno}"
+            if not finding.exists():
+                finding.write_bytes(data)
+                finding.with_suffix(".txt").write_text(traceback.format_exc(), errors="replace")
+
+
+def main(name, folder, *options):
+    from targets import TARGETS
+
+    warnings.simplefilter("ignore")
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    corpus, findings = Path(folder, "corpus"), Path(folder, "findings")
+    for made in (corpus, findings):
+        made.mkdir(parents=True, exist_ok=True)
+    for number, seed in enumerate(TARGETS[name].seeds()):
+        (corpus / f"seed-{number}").write_bytes(seed)
+    limits = ["-max_total_time=600", "-timeout=30", "-rss_limit_mb=2048", "-print_final_stats=1"]
+    arguments = [sys.argv[0], str(corpus), f"-artifact_prefix={findings}/", *limits, *options]
+    atheris.Setup(arguments, partial(attempt, TARGETS[name], findings))
+    atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

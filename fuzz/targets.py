@@ -1,0 +1,163 @@
+"""Each target turns a fuzzer's bytes into a checkpoint in an empty folder, and has its own first inputs."""
+
+import bz2
+import gzip
+import io
+import lzma
+import pickle
+import re
+import tarfile
+import zipfile
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import dill
+import samples
+import torch
+from safetensors.torch import save as as_safetensors
+from torch.distributed import checkpoint as dcp
+
+import ckptcompat
+
+from helpers import FIXTURES, saved
+
+# Offsets and checksums stop most mutations of an archive, so an input may list the members instead.
+SEPARATOR = b"\n--member--\n"
+
+
+def listed(members):
+    return b"".join(SEPARATOR + name.encode() + b"\n" + data for name, data in members.items())
+
+
+def members_of(data):
+    pairs = (part.partition(b"\n") for part in data.split(SEPARATOR)[1:])
+    return {name[:90].decode("latin-1"): content for name, _, content in pairs}
+
+
+def as_file(data, folder):
+    (folder / "input").write_bytes(data)
+    return folder / "input"
+
+
+def fixtures(signature):
+    contents = (path.read_bytes() for path in sorted(FIXTURES.glob("*/*.pth")))
+    return [data for data in contents if re.match(signature, data, re.DOTALL)]
+
+
+def files_in(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def write_files(files, folder):
+    for name, data in files.items():
+        (folder / name).write_bytes(data)
+    return folder
+
+
+class Pickles:
+    place = staticmethod(as_file)
+
+    def seeds(self):
+        for value in samples.values():
+            yield from (pickle.dumps(value, protocol) for protocol in (0, 2, 5))
+        yield dill.dumps({"f": lambda x: x, "cls": type("Local", (), {})(), "array": samples.np.ones(2)})
+
+
+class Streams:
+    """The legacy stream, the tar container, other tars and compression."""
+
+    def place(self, data, folder):
+        return as_file(samples.tarred(members_of(data)) if data.startswith(SEPARATOR) else data, folder)
+
+    def seeds(self):
+        yield from (saved(value, legacy=True) for value in samples.values())
+        yield from fixtures(rb"\x80")
+        small = saved({"w": torch.ones(2)}, legacy=True, pickle_protocol=1)
+        yield from (module.compress(small) for module in (gzip, bz2, lzma))
+        yield samples.tarred({"a/weights": small, "long" * 30: b"text"}).rstrip(b"\0") + bytes(1024)
+        for data in fixtures(rb".{257}ustar"):
+            with tarfile.open(fileobj=io.BytesIO(data)) as archive:
+                yield from (data, listed({info.name: archive.extractfile(info).read() for info in archive}))
+
+
+class Zips:
+    """The zip container, both TorchScript layouts, and other zips."""
+
+    def place(self, data, folder):
+        if data.startswith(SEPARATOR):
+            members = {name.replace("\0", "0"): content for name, content in members_of(data).items()}
+            return as_file(samples.archived(members), folder)
+        return as_file(re.sub(rb"(?s)(PK\x01\x02.{12}).{4}", rb"\1\0\0\0\0", data), folder)  # No CRCs.
+
+    def seeds(self):
+        model = samples.network().eval()
+        scripts = samples.scripted(model), samples.scripted(torch.jit.freeze(torch.jit.script(model)))
+        with TemporaryDirectory() as folder:
+            ckptcompat.migrate({"module.w": torch.ones(1)}, Path(folder, "w.pth"))
+            own = Path(folder, "w.pth").read_bytes()
+        for data in (*map(saved, samples.values()), *scripts, own):
+            with zipfile.ZipFile(io.BytesIO(data)) as archive:
+                yield listed({name: archive.read(name) for name in archive.namelist() if "debug" not in name})
+        yield from (own, listed(samples.early_torchscript()))
+        yield samples.archived(samples.early_torchscript(), zipfile.ZIP_DEFLATED)
+        yield samples.archived({"a/model.pth": saved(torch.ones(1)), "notes": b"text"}, zipfile.ZIP_DEFLATED)
+
+
+class Safetensors:
+    """A file, a header whose length is filled in, or the index of some sound shards."""
+
+    def place(self, data, folder):
+        if data.startswith(b"{"):
+            return write_files(self.written(20) | {"model.safetensors.index.json": data}, folder)
+        if data.startswith(SEPARATOR):
+            header, _, rest = data.removeprefix(SEPARATOR).partition(SEPARATOR)
+            data = len(header).to_bytes(8, "little") + header + rest
+        return as_file(data, folder)
+
+    @staticmethod
+    @cache
+    def written(max_shard_size):
+        weights = samples.network().state_dict()
+        weights["tied.weight"] = weights["0.weight"]
+        with TemporaryDirectory() as folder:
+            ckptcompat.migrate(weights, Path(folder, "model.safetensors"), max_shard_size=max_shard_size)
+            return files_in(folder)
+
+    def seeds(self):
+        yield self.written(20)["model.safetensors.index.json"]
+        dtypes = torch.bool, torch.bfloat16, torch.float8_e5m2, torch.complex64, torch.uint64
+        small = [as_safetensors({"a.w": torch.ones(1, 2).to(dtype)}, {"b.w": "a.w"}) for dtype in dtypes]
+        for data in (*small, self.written(None)["model.safetensors"]):
+            end = 8 + int.from_bytes(data[:8], "little")
+            yield from (data, SEPARATOR + data[8:end] + SEPARATOR + data[end:])
+
+
+class Distributed:
+    """The `.metadata` of a folder with sound data."""
+
+    def place(self, data, folder):
+        return write_files(self.written() | {".metadata": data}, folder)
+
+    @staticmethod
+    @cache
+    def written():
+        halves = {"left": torch.ones(2, 1), "right": torch.zeros(2, 1)}
+        optimizer = {"state": {0: {"step": torch.tensor(1.0)}}, "param_groups": [{"params": [0], "lr": 1}]}
+        with TemporaryDirectory() as folder:
+            dcp.save(halves | {"optimizer": optimizer}, checkpoint_id=folder, no_dist=True)
+            return files_in(folder)
+
+    def seeds(self):
+        metadata = pickle.loads(self.written()[".metadata"])
+        yield from (pickle.dumps(metadata, protocol) for protocol in (0, 2, 4))
+        # The two halves as chunks of one tensor.
+        left, right = metadata.state_dict_metadata["left"], metadata.state_dict_metadata.pop("right")
+        left.size, right.chunks[0].offsets = torch.Size([2, 2]), torch.Size([0, 1])
+        left.chunks += right.chunks
+        index = dcp.metadata.MetadataIndex
+        metadata.storage_data[index("left", [0, 1])] = metadata.storage_data.pop(index("right", [0, 0]))
+        yield from (pickle.dumps(metadata, protocol) for protocol in (0, 2, 4))
+
+
+TARGETS = {cls.__name__.lower(): cls() for cls in (Pickles, Streams, Zips, Safetensors, Distributed)}
