@@ -132,6 +132,19 @@ def test_an_optimizer_without_state_still_loads():
     assert_same(unordered(migrated("folder")[0]["optimizer"]), unordered(optimizer.state_dict()))
 
 
+def test_chunks_in_the_safetensors_format():
+    from torch.distributed.checkpoint import filesystem, save
+
+    if not hasattr(filesystem, "SerializationFormat"):
+        pytest.skip("needs torch 2.8")
+    state = {"a": torch.randn(3, 2), "b": torch.randn(3, 2), "count": torch.tensor(2), "epoch": 5}
+    writer = filesystem.FileSystemWriter(
+        "folder", serialization_format=filesystem.SerializationFormat.SAFETENSORS
+    )
+    save(state, storage_writer=writer, no_dist=True)
+    assert_same(unordered(migrated("folder")[0]), state)
+
+
 @pytest.mark.parametrize("name", ["dtensor-0.pth", "sharded-tensor-1.pth"])
 def test_one_ranks_share_of_a_tensor_is_refused(ranks, name):
     with pytest.raises(UnreadableError, match="one rank's shard from FSDP"):

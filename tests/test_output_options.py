@@ -52,6 +52,8 @@ def test_the_legacy_stream_carries_the_origin_and_suits_python2():
         (torch.ones(1, dtype=torch.uint16), "1.13", "uint16 needs"),
         (samples.special_tensors()["csc"], "1.13", "sparse_csc needs"),
         (samples.special_tensors()["per_tensor"], "1.1", "per_tensor_affine needs"),
+        (samples.special_tensors()["coo"], "1.5", "sparse_coo needs"),
+        (torch.device("mps"), "1.4", "beyond cpu and cuda needs"),
         (torch.bfloat16, "1.0", "bfloat16 needs"),
         (torch.float8_e5m2, "1.13", "float8_e5m2 needs"),
     ],

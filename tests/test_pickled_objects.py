@@ -88,10 +88,9 @@ def test_a_dynamically_quantized_model_loads_into_its_own_kind():
         }
         return tools.quantize_dynamic(model, kinds)
 
-    model, ours, torchs = build(), build(), build()
-    ours.load_state_dict(migrated(saved(model))[0])
-    torchs.load_state_dict(model.state_dict())  # Packing the embedding again rounds its offsets.
-    assert_same(ours(torch.arange(4)), torchs(torch.arange(4)))
+    model, fresh = build(), build()
+    fresh.load_state_dict(migrated(saved(model))[0])
+    assert_same(fresh(torch.arange(4)), model(torch.arange(4)))
 
 
 @pytest.mark.parametrize("optimizer_class", [torch.optim.Adam, torch.optim.SGD, torch.optim.RMSprop])

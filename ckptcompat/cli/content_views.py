@@ -14,6 +14,7 @@ from ckptcompat.text import count, pattern_of, shortened, size, summarize_keys
 T = TypeVar("T")
 
 _MOST_LINES = 40
+_FEW_LINES = 8
 
 
 def inspection(report: InspectionReport, show_all: bool, show_source: bool) -> Iterator[Line]:
@@ -23,7 +24,8 @@ def inspection(report: InspectionReport, show_all: bool, show_source: bool) -> I
     yield Line(f"{CONTAINERS[report.container]}, {count(len(distinct), 'tensor')}, {total}", label="  ")
 
     origin = report.origin
-    written_by = describe_range(origin.earliest, origin.latest) if origin.evidence else "unknown"
+    is_dated = origin.earliest or origin.latest
+    written_by = describe_range(origin.earliest, origin.latest) if is_dated else "cannot be told"
     evidence = [Line(e.seen, label=f"  {describe_range(e.earliest, e.latest):<20}") for e in origin.evidence]
     if origin.rules:
         evidence.append(Line(f"migrated before, by {', '.join(origin.rules)}", label="  "))
@@ -36,7 +38,7 @@ def inspection(report: InspectionReport, show_all: bool, show_source: bool) -> I
     yield from _section(
         "Metadata", [Line(f"{k}: {shortened(v)}", label="  ") for k, v in report.metadata.items()], show_all
     )
-    yield from _section("Tensors", list(_tensor_tree(report.tensors, show_all)), show_all)
+    yield from _section("Tensors", list(_tensor_tree(report.tensors, show_all)), show_all, 2 * _MOST_LINES)
     groups = _grouped(report.layers, lambda layer: (pattern_of(layer.path), layer.type), show_all)
     layers = [
         Line(f"{_label([x.path for x in group]) or '(root)'}  {group[0].type}", label="  ")
@@ -89,13 +91,18 @@ def difference(report: DiffReport, show_all: bool) -> Iterator[Line]:
         yield Line(f"{', '.join(parts)}; {report.equal:,} with equal contents.", "bold")
 
 
-def _section(heading: str, lines: Sequence[Line], show_all: bool) -> Iterator[Line]:
+def _section(heading: str, lines: Sequence[Line], show_all: bool, most: int = _MOST_LINES) -> Iterator[Line]:
     if lines:
-        yield Line()
-        yield Line(heading, "bold")
-        yield from lines if show_all else lines[:_MOST_LINES]
-    if not show_all and len(lines) > _MOST_LINES:
-        yield Line(f"and {count(len(lines) - _MOST_LINES, 'more line')}, which --all shows", "dim", "  ")
+        yield from (Line(), Line(heading, "bold"), *_first(lines, show_all, most))
+
+
+def _first(lines: Sequence[Line], show_all: bool, most: int) -> Iterator[Line]:
+    if show_all or len(lines) <= most + 1:
+        yield from lines
+    else:
+        indent = "    " if lines[0].label.startswith("    ") else "  "
+        yield from lines[:most]
+        yield Line(f"and {len(lines) - most:,} more lines, which --all shows", "dim", indent)
 
 
 def _grouped(items: Iterable[T], likeness: Callable[[T], Hashable], show_all: bool) -> list[list[T]]:
@@ -117,23 +124,27 @@ def _label(names: Sequence[str]) -> str:
 
 def _tensor_tree(tensors: Sequence[TensorInfo], show_all: bool) -> Iterator[Line]:
     """Two levels: each first segment with its size, and below it the rest of the names."""
-    for branch in _grouped(tensors, lambda tensor: tensor.name.partition(".")[0], show_all=False):
+    branches = _grouped(tensors, lambda tensor: tensor.name.partition(".")[0], show_all=False)
+    # A long branch must not push the others out of sight.
+    share = max(_MOST_LINES // (sum(len(branch) > _FEW_LINES for branch in branches) or 1), _FEW_LINES)
+    for branch in branches:
         top = f"{branch[0].name.partition('.')[0]}." if len(branch) > 1 else ""
         if top:
             total = size(sum(tensor.nbytes for tensor in branch if tensor.tied_to is None))
             yield Line(f"{top}  {count(len(branch), 'tensor')}, {total}", "cyan", "  ")
-        groups = _grouped(branch, lambda t: (pattern_of(t.name), t.dtype, t.shape, t.tied_to), show_all)
-        labels = [
-            _label([tensor.name.removeprefix(top) for tensor in group]) or "(the file itself)"
-            for group in groups
-        ]
-        width = min(max(map(len, labels)), 56)
-        for label, (first, *others) in zip(labels, groups, strict=True):
-            kind = first.dtype if first.layout == "dense" else f"{first.layout} {first.dtype}"
-            note = f"tied to {first.tied_to}" if first.tied_to else size(first.nbytes * (1 + len(others)))
-            if first.shares_storage_with and not first.tied_to:
-                note += f", in the storage of {first.shares_storage_with}"
-            yield Line(f"{label:<{width}}  {kind} {list(first.shape)}  {note}", label="    " if top else "  ")
+        yield from _first(list(_branch(branch, top, show_all)), show_all, share)
+
+
+def _branch(tensors: Sequence[TensorInfo], top: str, show_all: bool) -> Iterator[Line]:
+    groups = _grouped(tensors, lambda t: (pattern_of(t.name), t.dtype, t.shape, t.tied_to), show_all)
+    labels = [_label([t.name.removeprefix(top) for t in group]) or "(the file itself)" for group in groups]
+    width = min(max(map(len, labels)), 56)
+    for label, (first, *others) in zip(labels, groups, strict=True):
+        kind = first.dtype if first.layout == "dense" else f"{first.layout} {first.dtype}"
+        note = f"tied to {first.tied_to}" if first.tied_to else size(first.nbytes * (1 + len(others)))
+        if first.shares_storage_with and not first.tied_to:
+            note += f", in the storage of {first.shares_storage_with}"
+        yield Line(f"{label:<{width}}  {kind} {list(first.shape)}  {note}", label="    " if top else "  ")
 
 
 def _code(report: InspectionReport, show_all: bool) -> Iterator[Line]:
@@ -153,7 +164,7 @@ def _sources(report: InspectionReport, show_all: bool, show_source: bool) -> Ite
         names = [
             Line(f"{s.name} ({count(len(s.text.splitlines()), 'line')})", label="  ") for s in report.sources
         ]
-        yield from _section("Embedded source, which --source prints", names, show_all)
+        yield from _section("Embedded source, which --source prints", names, show_all, _FEW_LINES)
         return
     for source in report.sources:
         text = [Line(row.expandtabs(), label="  | ") for row in source.text.splitlines()]

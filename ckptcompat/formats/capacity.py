@@ -22,10 +22,13 @@ from ckptcompat.tree import (
     walk,
 )
 
-# The first release that loads each kind of tensor as it is written here.
+# The first release that is known to load each kind of value as it is written here.
 _FIRST_RELEASE = {
-    "bool": "1.2",
-    "bfloat16": "1.3",
+    "bool": "1.1",
+    "bfloat16": "1.2",
+    "qint8": "1.2",
+    "quint8": "1.2",
+    "qint32": "1.2",
     "complex64": "1.7",
     "complex128": "1.7",
     "quint4x2": "1.8",
@@ -36,7 +39,8 @@ _FIRST_RELEASE = {
     "per_tensor_affine": "1.3",
     "per_channel_affine": "1.6",
     "per_channel_affine_float_qparams": "1.7",
-    "sparse_coo": "1.4",
+    # 1.4 and 1.5 check the indices of a legacy stream before they have read them.
+    "sparse_coo": "1.6",
     "sparse_csr": "1.11",
     "sparse_csc": "2.0",
     "sparse_bsr": "2.0",
@@ -45,6 +49,7 @@ _FIRST_RELEASE = {
     "conj": "2.0",
     "neg": "2.0",
     "torch.device": "0.4",
+    "a device beyond cpu and cuda": "1.13",
     "torch dtype": "0.4",
     "torch.serialization._get_layout": "1.4",
 }
@@ -75,7 +80,10 @@ def _kinds(value: Tensor | TorchValue) -> Iterator[tuple[str, str]]:
     """Its keys in the table above, each with the name that a message gives it."""
     if isinstance(value, TorchValue):
         kinds = [value.name.removeprefix("torch.") if value.args is None else value.name]
-        kinds += ["torch dtype"] * (value.args is None)
+        if value.args is None:
+            kinds.append("torch dtype")
+        elif value.name == "torch.device" and not value.args[0].startswith(("cpu", "cuda")):
+            kinds.append("a device beyond cpu and cuda")
     else:
         kinds = [value.dtype.name, value.layout]
         if isinstance(value, SparseTensor | QuantizedTensor):

@@ -12,9 +12,10 @@ from ckptcompat.formats.pickles.records import DICT, Call, fields_of
 from ckptcompat.formats.pickles.storages import StorageId
 from ckptcompat.formats.pickles.torch_values import is_tensor
 from ckptcompat.formats.zip_archive import ZipArchive
-from ckptcompat.reports import EmbeddedSource
+from ckptcompat.reports import EmbeddedSource, Layer
 from ckptcompat.tree import Storage
 
+_COPY = re.compile(r"___torch_mangle_\d+\.")
 _CLASS = re.compile(
     r"^class (\w+)\(Module\):\n(?:  __parameters__ = \[(.*)\]\n)?(?:  __buffers__ = \[(.*)\]\n)?", re.M
 )
@@ -48,6 +49,9 @@ def read(archive: ZipArchive, folder: str) -> Checkpoint:
     for name in sorted(records.names):
         if name.startswith("extra/"):
             checkpoint.conversions.append(conversions.LEFT_OUT.change("left out an extra file", name))
+    # Compiling a class a second time only numbers its name.
+    checkpoint.names = {_COPY.sub("", name) for name in checkpoint.names}
+    checkpoint.layers = [Layer(layer.path, _COPY.sub("", layer.type)) for layer in checkpoint.layers]
     checkpoint.sources = [EmbeddedSource(name, text) for name, text in code.items()]
     return checkpoint
 

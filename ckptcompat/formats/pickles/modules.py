@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ckptcompat.formats import conversions, limits
 from ckptcompat.formats.pickles.records import Call, Global, dict_record, fields_of
+from ckptcompat.formats.pickles.storages import is_size
 from ckptcompat.reports import Layer
 from ckptcompat.text import dotted
 from ckptcompat.tree import TreePath
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
     from ckptcompat.formats.pickles.interpreter import Interpreter
 
 _REGISTRIES = frozenset({"_parameters", "_buffers", "_modules"})
-_PACKED_LINEAR = "_packed_params._packed_params"
 
 
 def is_module(reader: Interpreter, record: Any) -> bool:
@@ -47,17 +47,20 @@ def as_module(
 
 def build_state_dict(reader: Interpreter, call: Call, path: TreePath) -> OrderedDict[str, Any]:
     reader.note(conversions.MODULE, f"kept only the state dict of {call.name}", path)
-    state = OrderedDict(reader.convert_pairs(_entries(reader, call, path, "", ()), path))
-    # Versions belong to the classes, and so are unknown. Only quantized Linear cannot load without one.
-    packed = [key.removesuffix("._packed_params") for key in state if key.endswith(_PACKED_LINEAR)]
-    if packed:
-        layers = (layer for inner in packed for layer in (inner.rpartition(".")[0], inner))
-        vars(state)["_metadata"] = OrderedDict((layer, {"version": 3}) for layer in layers)
+    versions: OrderedDict[str, Any] = OrderedDict()
+    state = OrderedDict(reader.convert_pairs(_entries(reader, call, path, "", (), versions), path))
+    if versions:
+        vars(state)["_metadata"] = versions
     return state
 
 
 def _entries(
-    reader: Interpreter, module: Call, path: TreePath, prefix: str, parents: tuple[Call, ...]
+    reader: Interpreter,
+    module: Call,
+    path: TreePath,
+    prefix: str,
+    parents: tuple[Call, ...],
+    versions: dict[str, Any],
 ) -> Iterator[tuple[str, Any]]:
     if len(parents) > limits.NESTING:
         raise limits.too_deep()
@@ -68,6 +71,10 @@ def _entries(
     children = fields_of(fields.pop("_modules"))
     if ".quantized." in module.name:
         entries |= _quantized_entries(fields)
+        # Versions belong to the classes, so a pickle lacks them. These layers need theirs: without one
+        # a Linear does not load, and a dynamic layer computes otherwise.
+        if is_size(version := fields.get("version", 3 if _is_quantized_linear(module) else None)):
+            versions[prefix.removesuffix(".")] = {"version": version}
     reader.spend(sum(1 + (len(prefix) + len(name)) // 64 for name in (*fields, *entries, *children)))
     reader.layers.append(Layer(dotted((*path, prefix)).rstrip("."), module.name))
 
@@ -89,11 +96,15 @@ def _entries(
                     conversions.LEFT_OUT, "left out a layer that holds itself", (*path, prefix + name)
                 )
             else:
-                yield from _entries(reader, child, path, f"{prefix}{name}.", (*parents, module))
+                yield from _entries(reader, child, path, f"{prefix}{name}.", (*parents, module), versions)
         elif convolution := _quantized_convolution(child):
             yield from ((f"{prefix}{name}.{leaf}", record) for leaf, record in convolution.items())
         elif child is not None:  # It pickles itself in a way of its own, so all of that is kept.
             yield prefix + name, child
+
+
+def _is_quantized_linear(module: Call) -> bool:
+    return module.name.startswith("torch.") and module.name.rpartition(".")[2].startswith("Linear")
 
 
 def _quantized_entries(fields: dict[str, Any]) -> dict[str, Any]:

@@ -25,7 +25,7 @@ SCHEMES = (
 CONSTANTS = frozenset(f"torch.{name}" for name in (*DTYPES, *SCHEMES))
 
 _LAYOUT = re.compile(r"torch\.(strided|jagged|_mkldnn|sparse_(coo|[cb]s[rc]))")
-_DEVICE = re.compile(r"(cpu|cuda|meta|mps|xla|xpu|hpu|ipu|hip|mtia|lazy|vulkan)(:[1-9]?[0-9])?")
+_DEVICE = re.compile(r"(cpu|cuda|meta|mps|xla|xpu|hpu|ipu|hip|lazy|vulkan)(:[1-9]?[0-9])?")
 
 
 def _size(reader: Interpreter, call: Call, path: TreePath) -> TorchValue:
