@@ -157,6 +157,9 @@ class Finding(Record):
     message: str
     # The verdict that this finding alone would give.
     severity: Verdict = Verdict.FAIL
+    # The line of the user's code, as `path:number`, where it is known.
+    location: str | None = None
+    fix: str = ""
 
 
 @dataclass(frozen=True)
@@ -168,13 +171,30 @@ class Check(Record):
 
 
 @dataclass(frozen=True)
+class LayerComparison(Record):
+    """One call of a layer, against the same call in a reference."""
+
+    # Empty for the model itself.
+    name: str
+    type: str
+    # The largest difference in its outputs; infinite (null in JSON) if a shape differs or NaN appears.
+    error: float
+    # `error`, divided by the largest recorded magnitude.
+    relative_error: float
+    matches: bool
+
+
+@dataclass(frozen=True)
 class VerificationReport(Record):
     model: str
     checks: tuple[Check, ...]
     findings: tuple[Finding, ...]
+    # What ran: `cpu`, real GPUs as `cuda:0`, and simulated ones as `sim:0`.
     devices: tuple[str, ...]
     # How the checkpoint was migrated in memory; None without one, or if it did not fit.
     migration: MigrationReport | None = None
+    # In the order in which the layers returned. Empty unless the reference holds layers.
+    layers: tuple[LayerComparison, ...] = ()
 
     _derived = ("verdict",)
 

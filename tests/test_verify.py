@@ -25,7 +25,7 @@ class Applying(nn.Linear):
 
 
 def outcome(*arguments, **options):
-    report = ckptcompat.verify(*arguments, **options)
+    report = ckptcompat.verify(*arguments, devices="cpu", **options)
     return report.verdict, {finding.kind for finding in report.findings}
 
 
@@ -35,19 +35,15 @@ def against(output, **options):
     return outcome(lambda: Applying(lambda y: output + 0 * y.sum()), reference="r.npz", **options)
 
 
-def test_an_old_file_passes_and_the_report_admits_that_no_replica_ran():
-    report = ckptcompat.verify(spec("vocoder"), fixture(MAIN), reference=reference(MAIN))
-    assert (report.verdict, report.devices) == ("pass", ("cpu",))
+def test_an_old_file_passes_and_the_report_says_what_ran():
+    report = ckptcompat.verify(spec("vocoder"), fixture(MAIN), reference=reference(MAIN), devices="sim:2")
+    assert (report.verdict, report.devices) == ("pass", ("cpu", "sim:0", "sim:1"))
     assert {check.name: check.status for check in report.checks} == {
-        **dict.fromkeys(["weights", "forward", "backward", "reference"], "passed"),
-        "replicas": "not run",
+        **dict.fromkeys(["weights", "forward", "backward", "reference", "resume", "replicas"], "passed"),
+        "ddp": "not run",
     }
+    assert "simulated" in report.checks[5].detail
     assert report.migration.needs_migration
-
-
-@pytest.mark.parametrize("devices", ["sim:2", "cuda:0,cuda:1"])
-def test_named_devices_are_never_a_pass(devices):
-    assert outcome(models.mlp, inputs=["5x6"], devices=devices) == ("inconclusive", {"replicas-unavailable"})
 
 
 def test_only_a_reference_catches_a_slightly_wrong_weight():
@@ -94,7 +90,7 @@ def test_the_comparison_is_neither_fooled_nor_fussy(output, recorded, verdict):
     ("function", "expected"),
     [
         (lambda y: {"a": [y], "b": y.argmax()}, ("pass", set())),
-        (lambda y: y / 0, ("fail", {"non-finite-output", "non-finite-gradient"})),
+        (lambda y: y / 0, ("fail", {"non-finite-output"})),
         (lambda y: (y * 0).sqrt(), ("fail", {"non-finite-gradient"})),
         (lambda y: y.sigmoid().mul_(2), ("fail", {"model-error"})),
         (lambda y: y.view(7, 7), ("inconclusive", {"model-error"})),
@@ -181,7 +177,7 @@ def test_an_instance_is_refused_since_it_would_be_overwritten():
     [
         {"input": np.zeros(1)},
         {"input": np.array([{}]), "output": np.zeros(1)},
-        {"input": np.zeros(1), "output": np.zeros(1), "format_version": 2},
+        {"input": np.zeros(1), "output": np.zeros(1), "format_version": 3},
     ],
 )
 def test_a_bad_reference_is_named(arrays):

@@ -3,31 +3,33 @@
 from __future__ import annotations
 
 import os
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ckptcompat.engine.options import Choices, Names, Renames, RuleFiles
 from ckptcompat.engine.selection import Select
-from ckptcompat.errors import UsageError
-from ckptcompat.loading import options_for
 from ckptcompat.pipeline import Source
 from ckptcompat.reports import VerificationReport
+from ckptcompat.verification.request import DEFAULT_TIMEOUT, Request
 
 if TYPE_CHECKING:
     from torch import nn
 
-_DEVICES = re.compile(r"auto|cpu|sim:[1-9]\d*|cuda:\d+(,cuda:\d+)*")
-
 
 def verify(
-    factory: str | Callable[[], nn.Module],
+    factory: str | Callable[..., nn.Module],
     source: Source | None = None,
     *,
     select: Select | None = None,
     inputs: Any = None,
     reference: str | os.PathLike[str] | None = None,
     devices: str = "auto",
+    model_args: Mapping[str, Any] | None = None,
+    batch_dim: int = 0,
+    loss: str | Callable[[Any], Any] | None = None,
+    ddp: int | None = None,
+    require_gpus: int = 0,
+    timeout: float | None = DEFAULT_TIMEOUT,
     rtol: float | None = None,
     atol: float | None = None,
     apply: Names = (),
@@ -37,26 +39,34 @@ def verify(
     drop: Names = (),
     allow_missing: Names = (),
 ) -> VerificationReport:
-    """Build a model, load `source` into it after migrating in memory, and run it forward and backward.
+    """Build a model, load `source` into it after migrating in memory, and run it alone and on replicas.
 
-    `factory` is `package.module:factory`, `file.py:factory` or a callable that returns a new model.
-    `inputs` are the model's positional arguments: tensors, or shapes such as `"5x3x8x8:float32"`.
-    `reference` is an `.npz` with an input and what the original computed from it.
+    `factory` is `package.module:factory`, `file.py:factory` or a callable that returns a new model; it is
+    given `model_args`. `inputs` is a list of positional arguments or a mapping of keyword arguments, each
+    a value or a shape such as `"5x3x8x8:float32"`; or a file or function that gives them. `reference` is
+    an `.npz` with an input and what the original computed from it. `loss` turns the output into a number.
 
-    A model that does not fit or does not match is a verdict, not an exception. Exceptions are for wrong
-    arguments and unreadable files. The caller's random state is left as it was.
+    A model that does not fit, does not match, hangs or crashes is a verdict, not an exception. Exceptions
+    are for wrong arguments and unreadable files. The model runs in other processes, so the caller's
+    objects, random state and torch stay as they were.
     """
-    if not (isinstance(devices, str) and _DEVICES.fullmatch(devices.replace(" ", ""))):
-        raise UsageError(f"--devices {devices!r} is not a list of devices", "Give auto or cpu.")
-    if inputs is not None and reference is not None:
-        raise UsageError("a reference brings its own input", "Give either --input or --reference.")
-    if source is None and select is not None:
-        raise UsageError("--select needs a checkpoint", "Name one, or leave --select out.")
-    if any(tolerance is not None and not 0 <= tolerance < float("inf") for tolerance in (rtol, atol)):
-        raise UsageError("a tolerance must be a number, zero or more", "Check --rtol and --atol.")
+    from ckptcompat.verification.stages import verify_apart
 
-    from ckptcompat.verification.run import Request, run
-
-    choices = Choices.of(apply, skip_rules, rules, rename, drop, allow_missing)
-    options = options_for(None, choices)
-    return run(Request(factory, source, select, options, inputs, reference, devices, rtol, atol))
+    request = Request(
+        factory,
+        source,
+        select=select,
+        choices=Choices.of(apply, skip_rules, rules, rename, drop, allow_missing),
+        inputs=inputs,
+        reference=reference,
+        devices=devices,
+        model_args=model_args,
+        batch_dim=batch_dim,
+        loss=loss,
+        ddp=ddp,
+        require_gpus=require_gpus,
+        timeout=timeout,
+        rtol=rtol,
+        atol=atol,
+    )
+    return verify_apart(request)

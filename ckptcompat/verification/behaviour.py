@@ -1,133 +1,102 @@
-"""Runs a model and judges what it computes."""
+"""Runs a model forward and backward on one device."""
 
-from typing import Any
-
-import torch
 from torch import nn
 
+from ckptcompat.errors import CheckpointError
 from ckptcompat.text import count, describe_exception, summarize_keys
-from ckptcompat.verification.inputs import floating_dtype
-from ckptcompat.verification.log import Log
-from ckptcompat.verification.passes import Pass, non_finite
-from ckptcompat.verification.reference import Reference, compare
-
-_MODEL_ERRORS = Exception, SystemExit
-
-
-def reference_input(reference: Reference, model: nn.Module) -> torch.Tensor:
-    # NumPy makes float64 unless told otherwise.
-    return (
-        reference.input.to(floating_dtype(model)) if reference.input.is_floating_point() else reference.input
-    )
+from ckptcompat.verification import equality, locations
+from ckptcompat.verification.domain import explain_non_finite, find_input_range
+from ckptcompat.verification.log import Gradients, Log
+from ckptcompat.verification.passes import MODEL_ERRORS, Pass, non_finite, with_nan
+from ckptcompat.verification.subject import Subject
 
 
-def check_forward(
-    model: nn.Module, arguments: list[Any], reference: Reference | None, log: Log
-) -> Pass | None:
-    try:
-        model.eval()
-        result = Pass.forward(model, arguments)
-    except _MODEL_ERRORS as error:
-        message = f"the forward pass raised {describe_exception(error)}"
-        if reference:  # The original took this very input.
-            log.failed("forward", "model-error", ["forward"], message)
-        else:
-            log.undecided(
-                "forward", "model-error", ["forward"], f"{message}. Check the shape and dtype of --input"
-            )
-        return None
+def check(subject: Subject, model: nn.Module, log: Log) -> None:
+    log.begin("forward")
+    if not (found := _forward(subject, model, log)):
+        return
+    model, result = found
     if not result.outputs:
         log.undecided(
             "forward", "no-output", ["forward"], "the model returns no tensor, so there is nothing to check"
         )
-        return None
-    # Masked logits may be infinite, and the comparison holds them to the reference.
-    is_masked = reference is not None and bool(reference.output.isinf().any())
-    broken = [
-        name for name in non_finite(result.outputs) if not is_masked or result.outputs[name].isnan().any()
-    ]
-    if broken:
-        log.failed(
-            "forward", "non-finite-output", broken, f"there is NaN or an infinity in {summarize_keys(broken)}"
-        )
-    log.passed("forward", "finite in eval mode")
-    return result
-
-
-def check_reference(
-    model: nn.Module,
-    result: Pass,
-    reference: Reference,
-    tolerances: tuple[float | None, float | None],
-    log: Log,
-) -> None:
-    if len(result.outputs) > 1:
-        message = f"the reference holds one output and the model gives {len(result.outputs)}"
-        log.undecided(
-            "reference", "several-outputs", result.outputs, f"{message}. Wrap it to return that one"
-        )
         return
-    pairs = {"output": (*result.outputs.values(), reference.output)}
-    if reference.input_grad is not None:
+    if non_finite(result.outputs) and find_input_range(subject, log):
+        model = subject.fresh()
+        result = subject.forward(model, subject.arguments(model))
+    is_sound = not non_finite(result.outputs) or explain_non_finite(subject, result, log, training=False)
+    if is_sound:
+        log.passed("forward", "finite in eval mode" + " but for masks" * bool(non_finite(result.outputs)))
+    if subject.reference:
+        log.begin("reference")
+        equality.check(subject, log)
+    if is_sound:
+        log.begin("backward")
+        _backward(subject, model, result, log)
+
+
+def _forward(subject: Subject, model: nn.Module, log: Log) -> tuple[nn.Module, Pass] | None:
+    """With as many gradients as the model allows: one that calls `.numpy()` on a tensor allows it none."""
+    attempts: list[Gradients] = ["all", "parameters", "none"]
+    if subject.reference:
+        attempts = attempts[:1] if subject.reference.input_grads else attempts[1:]
+    arguments = subject.arguments(model)
+    for log.facts.gradients in attempts:
         try:
-            gradients = result.backward(model, of_sum=True) if result.is_differentiable else {}
-        except _MODEL_ERRORS as error:
-            log.failed(
-                "reference",
-                "model-error",
-                ["backward"],
-                f"the backward pass raised {describe_exception(error)}",
-            )
-            return
-        pairs["input_grad"] = gradients.get("input", torch.zeros(reference.input.shape)), reference.input_grad
-
-    summaries = []
-    for name, (actual, recorded) in pairs.items():
-        comparison = compare(actual, recorded, *tolerances)
-        summaries.append(f"{name} {comparison.summary}")
-        if not comparison.matches:
-            log.failed("reference", "reference-mismatch", [name], f"against the reference, {summaries[-1]}")
-        elif comparison.is_vacuous and name == "output":
-            log.warn(
-                "weak-reference",
-                [name],
-                "the recorded output is so small that zeros would match it. Lower --atol",
-            )
-    log.passed("reference", "; ".join(summaries))
+            model = subject.fresh(model=model if log.facts.gradients == attempts[0] else None)
+            return model, subject.forward(model, arguments)
+        except MODEL_ERRORS as error:
+            failure = error
+            if "grad" not in str(error):
+                break
+    message, location = f"the forward pass raised {describe_exception(failure)}", locations.of_error(failure)
+    if subject.reference:  # The original took this very input.
+        fix = equality.explain_error(subject)
+        log.failed("forward", "model-error", ["forward"], message, location=location, fix=fix)
+    else:
+        fix = "Check the shape and dtype of --input."
+        log.undecided("forward", "model-error", ["forward"], message, location=location, fix=fix)
+    return None
 
 
-def check_backward(model: nn.Module, arguments: list[Any], log: Log) -> None:
-    modes, reached = [], set()
-    # Training comes last, because it moves running statistics.
+def _backward(subject: Subject, model: nn.Module, result: Pass, log: Log) -> None:
+    modes, reached = [], set[str]()
     for mode in ("eval", "train"):
         try:
-            model.train(mode == "train")
-            result = Pass.forward(model, arguments)
-            gradients = result.backward(model) if result.is_differentiable else {}
-        except _MODEL_ERRORS as error:
-            message = f"a pass in {mode} mode raised {describe_exception(error)}"
+            if mode == "train":
+                model = subject.fresh(training=True)
+                result = subject.forward(model, subject.arguments(model))
+            gradients = result.backward(subject.loss(result), [model]) if result.is_differentiable else {}
+        except MODEL_ERRORS as error:
+            if mode == "eval" and isinstance(error, CheckpointError):
+                raise
+            message, location = (
+                f"a pass in {mode} mode raised {describe_exception(error)}",
+                locations.of_error(error),
+            )
             if mode == "eval":
-                log.failed("backward", "model-error", ["backward"], message)
+                log.failed("backward", "model-error", ["backward"], message, location=location)
                 return
             # BatchNorm needs more than one row, and detection models need targets.
-            log.warn("train-mode-error", ["forward"], message)
-            continue
-        if broken := non_finite(gradients):
-            message = f"in {mode} mode the gradient is not finite for {summarize_keys(broken)}"
-            log.failed("backward", "non-finite-gradient", broken, message)
+            log.warn("train-mode-error", ["forward"], message, location=location)
+            break
+        if mode == "train" and with_nan(result.outputs):
+            explain_non_finite(subject, result, log, training=True)
             return
-        if mode == "train" and (
-            broken := [name for name, output in result.outputs.items() if output.isnan().any()]
-        ):
-            log.failed(
-                "forward",
-                "non-finite-output",
-                broken,
-                f"in train mode there is NaN in {summarize_keys(broken)}",
-            )
+        if broken := non_finite(gradients):
+            if not log.facts.input_range and find_input_range(subject, log):
+                model = subject.fresh()
+                _backward(subject, model, subject.forward(model, subject.arguments(model)), log)
+            else:
+                message = f"in {mode} mode the gradient is not finite for {summarize_keys(broken)}"
+                fix = "Look for a square root, norm, logarithm or division at zero."
+                log.failed("backward", "non-finite-gradient", broken, message, fix=fix)
+            return
+        log.facts.trains = mode == "train"
         if gradients:
             modes.append(mode)
-            reached |= gradients.keys() - result.inputs.keys()
+            reached |= gradients.keys() & dict(model.named_parameters()).keys()
+    log.facts.runs = True
     if modes:
         log.passed(
             "backward",

@@ -1,55 +1,150 @@
-"""The arguments that the model is run on."""
+"""What the model is run on: random tensors of given shapes, a file, or what a function returns."""
 
+from __future__ import annotations
+
+import os
 import re
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from ckptcompat.errors import UsageError
+from ckptcompat.errors import MigrationWarning, UsageError
+from ckptcompat.live.factories import importable, resolve, users_code
+from ckptcompat.loading import load
+from ckptcompat.verification.arguments import Arguments
+from ckptcompat.verification.reference import read_arguments, read_array
 
-_SHAPE = re.compile(r"([1-9]\d*(?:x[1-9]\d*)*)(?::(?:torch\.)?(\w+))?")
+Range = tuple[float, float]
+
+_NUMBER = r"-?\d+(?:\.\d+)?"
+_SHAPE = re.compile(rf"([1-9]\d*(?:x[1-9]\d*)*)(?::(?:torch\.)?([a-z]\w*))?(?::({_NUMBER})\.\.({_NUMBER}))?")
+_KEYWORD = re.compile(r"([A-Za-z_]\w*)=(.+)")
+_FUNCTION = re.compile(r"(.+\.py|[A-Za-z_][\w.]+):[A-Za-z_][\w.]*")
+_FILES = ".npz", ".pt", ".pth", ".safetensors"
+_FORMS = (
+    "Write it as 5x3x8x8, 5x12:int64, 5x12:int64:0..99 or mask=5x12:bool; "
+    "or name an .npy, .npz or .pt file, or a function as file.py:name."
+)
 
 
-def make_inputs(inputs: Any, model: nn.Module) -> list[Any]:
-    listed = inputs if isinstance(inputs, list | tuple) else [inputs]
+@dataclass(frozen=True)
+class Shape:
+    """A random tensor that is yet to be drawn."""
+
+    lengths: tuple[int, ...]
+    dtype: torch.dtype | None = None
+    # Inclusive for integers.
+    bounds: Range | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> Shape:
+        found = _SHAPE.fullmatch(text.strip().lower())
+        dtype = getattr(torch, found[2], "") if found and found[2] else None
+        if (
+            not found
+            or not isinstance(dtype, torch.dtype | None)
+            or float(found[3] or 0) > float(found[4] or 0)
+        ):
+            raise UsageError(f"--input {text!r} is not a shape", _FORMS)
+        bounds = (float(found[3]), float(found[4])) if found[3] else None
+        return cls(tuple(map(int, found[1].split("x"))), dtype, bounds)
+
+    def draw(self, model: nn.Module, float_bounds: Range | None) -> torch.Tensor:
+        dtype = self.dtype or floating_dtype(model)
+        try:
+            if dtype.is_floating_point or dtype.is_complex:
+                bounds = self.bounds or float_bounds
+                return (
+                    torch.empty(self.lengths).uniform_(*bounds) if bounds else torch.randn(self.lengths)
+                ).to(dtype)
+            # Valid as an index into every embedding, whichever one it reaches.
+            sizes = [
+                m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)
+            ]
+            low, high = self.bounds or (0, 1 if dtype is torch.bool else min(sizes, default=2) - 1)
+            return torch.randint(int(low), int(high) + 1, self.lengths).to(dtype)
+        except (RuntimeError, TypeError) as error:
+            text = "x".join(map(str, self.lengths))
+            raise UsageError(
+                f"--input {text}: torch cannot make such a tensor", "Try a smaller shape."
+            ) from error
+
+
+def read_inputs(inputs: Any) -> Arguments:
+    """The arguments, in which a `Shape` stands for each random one."""
+    if callable(inputs):
+        return _from_function(inputs, "inputs=")
+    if isinstance(inputs, Mapping):
+        return Arguments((), {str(name): _value(item, is_named=True) for name, item in inputs.items()})
+    listed = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
+    listed = [os.fspath(item) if isinstance(item, os.PathLike) else item for item in listed]
     if listed and all(isinstance(item, int) for item in listed):
         raise UsageError(
             f"the inputs {inputs!r} are bare numbers", "Write a shape as a string, such as '5x3x8x8'."
         )
-    return [_from_shape(item, model) if isinstance(item, str) else _own_copy(item) for item in listed]
+    args, kwargs = [], {}
+    for item in listed:
+        if not isinstance(item, str):
+            args.append(_value(item))
+        elif named := _KEYWORD.fullmatch(item):
+            kwargs[named[1]] = _value(named[2])
+        elif item.endswith(_FILES) or _FUNCTION.fullmatch(item):
+            whole = (
+                _from_file(item) if item.endswith(_FILES) else _from_function(resolve(item, "--input"), item)
+            )
+            args += whole.args
+            kwargs |= whole.kwargs
+        else:
+            args.append(_value(item))
+    return Arguments(tuple(args), kwargs)
+
+
+def drawn(arguments: Arguments, model: nn.Module, float_bounds: Range | None) -> Arguments:
+    def draw(value: Any) -> Any:
+        return value.draw(model, float_bounds) if isinstance(value, Shape) else value
+
+    kwargs = {name: draw(value) for name, value in arguments.kwargs.items()}
+    return replace(arguments, args=tuple(map(draw, arguments.args)), kwargs=kwargs)
 
 
 def floating_dtype(model: nn.Module) -> torch.dtype:
     return next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.get_default_dtype())
 
 
-def _own_copy(value: Any) -> Any:
-    if isinstance(value, np.ndarray):
-        return torch.tensor(value)
-    return value.detach().cpu().clone() if isinstance(value, torch.Tensor) else value
+def _value(item: Any, is_named: bool = False) -> Any:
+    """In a mapping, text that is no shape is itself the argument."""
+    if isinstance(item, np.ndarray):
+        return torch.tensor(item)
+    if not isinstance(item, str) or (is_named and not re.fullmatch(r"\d+[x:].*", item)):
+        return item
+    return read_array(item) if item.endswith(".npy") else Shape.parse(item)
 
 
-def _from_shape(text: str, model: nn.Module) -> torch.Tensor:
-    found = _SHAPE.fullmatch(text.strip().lower())
-    dtype = getattr(torch, found[2], None) if found and found[2] else floating_dtype(model)
-    if not found or not isinstance(dtype, torch.dtype):
-        raise UsageError(
-            f"--input {text!r} is not a shape", "Write it as 5x3x8x8, or with a dtype as 5x12:int64."
-        )
-    shape = [int(length) for length in found[1].split("x")]
-    try:
-        if dtype.is_floating_point or dtype.is_complex:
-            return torch.randn(shape).to(dtype)
-        # Valid as an index into every embedding, whichever one it reaches.
-        sizes = [
-            layer.num_embeddings
-            for layer in model.modules()
-            if isinstance(layer, nn.Embedding | nn.EmbeddingBag)
-        ]
-        return torch.randint(2 if dtype is torch.bool else min(sizes, default=2), shape).to(dtype)
-    except (RuntimeError, TypeError) as error:
-        raise UsageError(
-            f"--input {text}: torch cannot make such a tensor", "Try a smaller shape."
-        ) from error
+def _from_function(function: Any, name: str) -> Arguments:
+    next_step = (
+        "It takes no arguments, and returns a tensor, a tuple of arguments or a dict of keyword arguments."
+    )
+    with importable(name), users_code(f"--input {name}", next_step):
+        return _spread(function())
+
+
+def _from_file(path: str) -> Arguments:
+    if path.endswith(".npz"):
+        return read_arguments(path)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", MigrationWarning)
+        return _spread(load(path))
+
+
+def _spread(value: Any) -> Arguments:
+    def as_tensor(item: Any) -> Any:
+        return torch.tensor(item) if isinstance(item, np.ndarray) else item
+
+    if isinstance(value, Mapping):
+        return Arguments((), {str(name): as_tensor(item) for name, item in value.items()})
+    return Arguments(tuple(map(as_tensor, value if type(value) is tuple else [value])))

@@ -2,48 +2,102 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields, is_dataclass
+import random
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
+
+from ckptcompat.verification.arguments import Arguments, tensors_in
+from ckptcompat.verification.log import Gradients
+
+# A model that calls `exit` has failed like one that raises.
+MODEL_ERRORS = Exception, SystemExit
+
+
+def reseed(seed: int = 0) -> None:
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
+    random.seed(seed)
+    np.random.seed(seed)
 
 
 @dataclass
 class Pass:
-    # The model's tensor outputs, by their path in what it returned.
+    returned: Any
+    # The tensors in what was returned, by their path.
     outputs: dict[str, torch.Tensor]
-    # The floating-point arguments, which gradients are taken for.
+    # The arguments that gradients are taken for.
     inputs: dict[str, torch.Tensor]
 
     @classmethod
-    def forward(cls, model: nn.Module, arguments: list[Any]) -> Pass:
-        inputs, passed = {}, []
-        for index, argument in enumerate(arguments):
-            if isinstance(argument, torch.Tensor):
-                argument = argument.detach()
-                if argument.is_floating_point() or argument.is_complex():
-                    inputs["input" if len(arguments) == 1 else f"input.{index}"] = argument.requires_grad_()
-                argument = argument.clone()  # The model may write to its input, which a leaf does not allow.
-            passed.append(argument)
-        return cls(dict(_tensors(model(*passed), "output")), inputs)
+    def forward(
+        cls,
+        model: Callable[..., Any],
+        arguments: Arguments,
+        gradients: Gradients,
+        device: str = "cpu",
+        seed: int = 0,
+    ) -> Pass:
+        inputs = {}
+
+        def prepare(name: str, tensor: torch.Tensor) -> torch.Tensor:
+            tensor = tensor.detach()
+            if gradients == "all" and (tensor.is_floating_point() or tensor.is_complex()):
+                inputs[name] = tensor.requires_grad_()
+            return tensor.to(device).clone()  # The model may write to its input, which a leaf does not allow.
+
+        with torch.set_grad_enabled(gradients != "none"):
+            passed = arguments.map(prepare)
+            reseed(seed)
+            returned = model(*passed.args, **passed.kwargs)
+        return cls(returned, dict(tensors_in(returned, "output")), inputs)
 
     @property
     def is_differentiable(self) -> bool:
         return any(output.requires_grad for output in self.outputs.values())
 
-    def backward(self, model: nn.Module, *, of_sum: bool = False) -> dict[str, torch.Tensor]:
-        """The gradients of the parameters and inputs that received one.
+    def backward(
+        self, loss: torch.Tensor, models: Iterable[nn.Module], *, keep: bool = False
+    ) -> dict[str, torch.Tensor]:
+        """The gradients of the inputs, parameters and buffers that received one, summed over `models`."""
+        leaves = [*self.inputs.items()]
+        for model in models:
+            leaves += (*model.named_parameters(), *model.named_buffers())
+        leaves = [(name, leaf) for name, leaf in leaves if leaf.requires_grad and leaf.is_leaf]
+        for _, leaf in leaves:
+            leaf.grad = None
+        if loss.requires_grad:
+            loss.backward(retain_graph=keep)
+        gradients: dict[str, torch.Tensor] = {}
+        for name, leaf in leaves:
+            if leaf.grad is not None:
+                gradients[name] = leaf.grad.to_dense() + gradients[name] if name in gradients else leaf.grad
+        return gradients
 
-        The loss is a random projection unless `of_sum`. After a softmax the sum has no gradient.
-        """
-        model.zero_grad(set_to_none=True)
-        outputs = [output for output in self.outputs.values() if output.requires_grad]
-        weights = [torch.ones_like(output) if of_sum else torch.randn_like(output) for output in outputs]
-        torch.autograd.backward(outputs, weights)
-        leaves = *self.inputs.items(), *model.named_parameters()
-        return {name: leaf.grad for name, leaf in leaves if leaf.grad is not None}
+
+def weighted_sum(
+    outputs: Mapping[str, torch.Tensor], weights: Callable[[str, torch.Size], torch.Tensor]
+) -> torch.Tensor:
+    """Of the outputs that have a gradient. Masked values are left out."""
+    total = torch.zeros(())
+    for name, output in outputs.items():
+        if output.requires_grad:
+            dense = output.to_padded_tensor(0.0) if output.is_nested else output.to_dense()
+            values = torch.view_as_real(dense) if dense.is_complex() else dense
+            values = values.to(torch.promote_types(values.dtype, torch.float32)).cpu()
+            total = total + (values.masked_fill(values.isinf(), 0) * weights(name, values.shape)).sum()
+    return total
+
+
+def random_weights(name: str, shape: torch.Size) -> torch.Tensor:
+    """The same in every pass. A plain sum would not do: after a softmax or LayerNorm it has no gradient."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
 
 
 def plain_values(tensor: torch.Tensor) -> torch.Tensor:
@@ -51,7 +105,7 @@ def plain_values(tensor: torch.Tensor) -> torch.Tensor:
     tensor = tensor.detach()
     if tensor.is_quantized:
         return tensor.dequantize()
-    if tensor.layout is not torch.strided:
+    if tensor.layout is not torch.strided or tensor.is_nested:
         tensor = (tensor.coalesce() if tensor.is_sparse else tensor).values()
     return tensor.float() if tensor.is_floating_point() and tensor.element_size() == 1 else tensor
 
@@ -60,12 +114,5 @@ def non_finite(tensors: Mapping[str, torch.Tensor]) -> list[str]:
     return [name for name, tensor in tensors.items() if not plain_values(tensor).isfinite().all()]
 
 
-def _tensors(value: Any, path: str) -> Iterator[tuple[str, torch.Tensor]]:
-    if isinstance(value, torch.Tensor):
-        yield path, value
-    elif isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _tensors(item, f"{path}.{key}")
-    elif is_dataclass(value):
-        for field in fields(value):
-            yield from _tensors(getattr(value, field.name), f"{path}.{field.name}")
+def with_nan(tensors: Mapping[str, torch.Tensor]) -> list[str]:
+    return [name for name, tensor in tensors.items() if plain_values(tensor).isnan().any()]

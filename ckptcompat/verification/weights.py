@@ -1,11 +1,9 @@
 """Accounts for every tensor of a model."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import torch
 from torch import nn
 
+from ckptcompat.live.install import PreparedLoad
 from ckptcompat.live.models import state_of
 from ckptcompat.live.tensors import is_lazy, tie_of
 from ckptcompat.text import count, summarize_keys
@@ -13,10 +11,15 @@ from ckptcompat.verification.log import Log
 from ckptcompat.verification.passes import plain_values
 
 
-def check_loaded(model: nn.Module, loaded: Mapping[str, Any], log: Log) -> None:
+def check_loaded(model: nn.Module, prepared: PreparedLoad, log: Log) -> None:
     """Compare the model with the file, since a model's own loading code may keep other values."""
     state = {key: value for key, value in state_of(model).items() if isinstance(value, torch.Tensor)}
-    from_file = {key: loaded[key] for key in state if isinstance(loaded.get(key), torch.Tensor)}
+    loaded, converted = prepared.state, set(getattr(prepared, "handled_by_model", ())) & state.keys()
+    from_file = {
+        key: loaded[key]
+        for key in state
+        if key not in converted and isinstance(loaded.get(key), torch.Tensor)
+    }
     if altered := [key for key, value in from_file.items() if not _holds(state[key], value)]:
         message = f"after loading, the model does not hold the file's values for {summarize_keys(altered)}"
         log.failed("weights", "not-loaded", altered, message)
@@ -26,7 +29,13 @@ def check_loaded(model: nn.Module, loaded: Mapping[str, Any], log: Log) -> None:
         message = f"not in the model's state dict, so still as it was built: {summarize_keys(unsaved)}"
         log.warn("unsaved-parameter", unsaved, message)
     transient = [name for name, buffer in model.named_buffers() if tie_of(buffer) not in saved]
-    detail = f"{count(len(from_file), 'tensor')} loaded, none missing or left over"
+    detail = f"{count(len(from_file) + len(converted), 'tensor')} loaded"
+    if waived := prepared.report.missing_keys:
+        detail += f"; not in the file, so still as built: {summarize_keys(waived)}"
+    else:
+        detail += ", none missing or left over"
+    if converted:
+        detail += f"; the model's own hooks fill {summarize_keys(sorted(converted))}"
     if transient:
         detail += f"; the model makes {summarize_keys(transient)} itself"
     log.passed("weights", detail)
@@ -41,6 +50,10 @@ def check_finite(model: nn.Module, log: Log) -> None:
     }
     if with_nan := [name for name, tensor in values.items() if tensor.isnan().any()]:
         log.failed("weights", "non-finite-weight", with_nan, f"there is NaN in {summarize_keys(with_nan)}")
+    if negative := [name for name in values if name.endswith("running_var") and (values[name] < 0).any()]:
+        log.failed(
+            "weights", "negative-variance", negative, f"a variance is negative in {summarize_keys(negative)}"
+        )
     # Masks and unused observers hold infinities on purpose, so other buffers are left alone.
     suspects = (
         name for name in values if name in parameters or name.endswith(("running_mean", "running_var"))
@@ -50,7 +63,7 @@ def check_finite(model: nn.Module, log: Log) -> None:
 
 
 def _holds(tensor: torch.Tensor, value: torch.Tensor) -> bool:
-    held = plain_values(tensor)
+    held = plain_values(tensor).cpu()
     expected = plain_values(value if value.is_quantized else value.to("cpu", tensor.dtype))
     return held.shape == expected.shape and bool(
         ((held == expected) | (held.isnan() & expected.isnan())).all()

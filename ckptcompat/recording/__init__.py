@@ -1,0 +1,1 @@
+"""Runs a model under an old interpreter, and stores what it computes."""

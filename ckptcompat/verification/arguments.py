@@ -1,0 +1,88 @@
+"""A model's arguments, and the tensors inside nested values."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any
+
+import torch
+
+Convert = Callable[[str, torch.Tensor], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """A lone positional argument is named `input`; others `input.0` or `input.mask`."""
+
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def by_name(self) -> dict[str, Any]:
+        if len(self.args) == 1 and not self.kwargs:
+            return {"input": self.args[0]}
+        return {f"input.{key}": value for key, value in (*enumerate(self.args), *self.kwargs.items())}
+
+    @property
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {path: t for name, value in self.by_name.items() for path, t in tensors_in(value, name)}
+
+    def map(self, convert: Convert) -> Arguments:
+        values = [mapped(value, name, convert) for name, value in self.by_name.items()]
+        count = len(self.args)
+        return Arguments(tuple(values[:count]), dict(zip(self.kwargs, values[count:], strict=True)))
+
+    def rows(self, dim: int) -> int:
+        return next((tensor.shape[dim] for tensor in self.tensors.values() if tensor.dim() > dim), 0)
+
+    def take(self, rows: list[int], dim: int) -> Arguments:
+        """These rows of each tensor that is as long as the batch."""
+        length = self.rows(dim)
+        return self.map(
+            lambda _, t: (
+                t.index_select(dim, torch.tensor(rows)) if t.dim() > dim and t.shape[dim] == length else t
+            )
+        )
+
+
+def children(value: Any) -> list[tuple[Any, Any]]:
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if isinstance(value, list | tuple):
+        return list(enumerate(value))
+    if is_dataclass(value) and not isinstance(value, type):
+        return [(entry.name, getattr(value, entry.name, None)) for entry in fields(value)]
+    if isinstance(value, torch.distributions.Distribution):
+        return [(name, item) for name, item in vars(value).items() if name in value.arg_constraints]
+    return []
+
+
+def tensors_in(value: Any, path: str) -> Iterator[tuple[str, torch.Tensor]]:
+    if isinstance(value, torch.Tensor):
+        yield path, value
+    for key, item in children(value):
+        yield from tensors_in(item, f"{path}.{key}")
+
+
+def mapped(value: Any, path: str, convert: Convert) -> Any:
+    """A copy in containers of the same types, so that the model may change it."""
+    if isinstance(value, torch.Tensor):
+        return convert(path, value)
+    if isinstance(value, torch.nn.utils.rnn.PackedSequence):  # Its batch sizes must stay on the host.
+        data = convert(f"{path}.0", value.data)
+        orders = (order if order is None else order.to(data.device) for order in value[2:])
+        return type(value)(data, value.batch_sizes, *orders)
+    items = {key: mapped(item, f"{path}.{key}", convert) for key, item in children(value)}
+    if isinstance(value, list | tuple):
+        return getattr(type(value), "_make", type(value))(items.values())
+    if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
+        return items
+    result = copy.copy(value) if items else value
+    for key, item in items.items():
+        if isinstance(result, MutableMapping):
+            result[key] = item
+        else:
+            object.__setattr__(result, key, item)
+    return result

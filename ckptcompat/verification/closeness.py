@@ -1,0 +1,116 @@
+"""How far two results may be apart."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+# rtol and atol, by the bytes in a real number. Kernels and the order of sums change between releases.
+_TOLERANCES = {8: (1e-7, 1e-10), 4: (1e-4, 1e-6), 2: (1e-2, 1e-4)}
+_BFLOAT16 = 5e-2, 1e-3
+# Larger values are taken for masks, such as -1e9, which must not widen the tolerance for the rest.
+_MASK_MAGNITUDE = 1e4
+# The relative distance that two runs on differently sized batches may have, by the bytes in a real number.
+# A rounding error that flips one ReLU moves a gradient far more than it moves the output.
+_OUTPUT_DISTANCES = {8: 1e-7, 4: 1e-3}
+_GRADIENT_DISTANCES = {8: 1e-6, 4: 2e-2}
+_LOW_PRECISION_DISTANCES = 5e-2, 2e-1
+# A gradient that is truly zero, as that of a bias before BatchNorm, is rounding noise from its neighbours.
+_NOISE = 1e-2
+
+
+@dataclass(frozen=True)
+class Comparison:
+    matches: bool
+    summary: str
+    # Every recorded value lies within the absolute tolerance, so zeros would match too.
+    is_vacuous: bool = False
+    error: float = math.inf
+    # `error`, divided by the largest recorded magnitude.
+    relative_error: float = math.inf
+
+
+def compare(
+    actual: torch.Tensor, recorded: torch.Tensor, rtol: float | None, atol: float | None
+) -> Comparison:
+    """An element matches if `|actual - recorded| <= atol + rtol * (|recorded| + typical)`.
+
+    `typical` is the median magnitude of the recorded values: rounding errors are as large in an element
+    that happens to be near zero as in its neighbours.
+    """
+    # Before 0.4 a single number had shape [1].
+    if actual.shape != recorded.shape and not (actual.numel() == recorded.numel() == 1):
+        return Comparison(False, f"has shape {list(actual.shape)}, but {list(recorded.shape)} was recorded")
+    default_rtol, default_atol = max(_tolerance(actual.dtype), _tolerance(recorded.dtype))
+    rtol, atol = default_rtol if rtol is None else rtol, default_atol if atol is None else atol
+    actual, recorded = _flat(actual), _flat(recorded)
+    if not recorded.numel():
+        return Comparison(True, "is empty, as recorded", True, 0.0, 0.0)
+
+    magnitude = recorded.abs().nan_to_num(0.0, 0.0)
+    sizes = magnitude[magnitude > 0]
+    ordinary = sizes[sizes < _MASK_MAGNITUDE]
+    typical = float((ordinary if ordinary.numel() else sizes).median()) if sizes.numel() else 0.0
+    error = torch.where(actual == recorded, 0.0, (actual - recorded).abs()).nan_to_num(
+        float("inf"), float("inf")
+    )
+    beyond = int((error > atol + rtol * (magnitude + typical)).sum())
+    worst, largest = float(error.max()), float(magnitude.max())
+    summary = f"differs by up to {worst:.1e}"
+    if beyond:
+        summary += f", beyond tolerance in {beyond:,} of {error.numel():,} values"
+    summary += f" (rtol {rtol:g}, atol {atol:g})"
+    return Comparison(not beyond, summary, largest <= atol, worst, worst / largest if largest else worst)
+
+
+def _tolerance(dtype: torch.dtype) -> tuple[float, float]:
+    if not (dtype.is_floating_point or dtype.is_complex):
+        return 0.0, 0.0
+    return _BFLOAT16 if dtype is torch.bfloat16 else _TOLERANCES.get(torch.finfo(dtype).bits // 8, _BFLOAT16)
+
+
+def distant(
+    actual: Mapping[str, torch.Tensor], expected: Mapping[str, torch.Tensor], *, are_gradients: bool = False
+) -> dict[str, float]:
+    """The tensors of `expected` that `actual` is too far from, each with its relative Euclidean distance."""
+    sizes = {name: _size(_flat(tensor)) for name, tensor in expected.items()}
+    floor = _NOISE * max(sizes.values(), default=0.0) if are_gradients else 0.0
+    found = {}
+    for name, tensor in expected.items():
+        if name not in actual and not are_gradients:
+            found[name] = math.inf
+            continue
+        other = actual[name] if name in actual else torch.zeros(tensor.shape)
+        if other.shape != tensor.shape:
+            found[name] = math.inf
+        elif (distance := _distance(_flat(other), _flat(tensor), floor)) > _allowed(tensor, are_gradients):
+            found[name] = distance
+    return found
+
+
+def _distance(actual: torch.Tensor, expected: torch.Tensor, floor: float) -> float:
+    is_same = (actual == expected) | (actual.isnan() & expected.isnan())
+    errors = torch.where(is_same, 0.0, (actual - expected).abs())
+    error = float(errors.square().mean().sqrt()) if errors.numel() else 0.0
+    return math.inf if math.isnan(error) else error / max(_size(expected), floor, 1e-30)
+
+
+def _size(values: torch.Tensor) -> float:
+    """The root mean square, without masks unless all values are that large."""
+    finite = values.abs()[values.isfinite()]
+    ordinary = finite[finite < _MASK_MAGNITUDE]
+    chosen = ordinary if 10 * ordinary.count_nonzero() > finite.numel() else finite
+    return float(chosen.square().mean().sqrt()) if chosen.numel() else 0.0
+
+
+def _allowed(tensor: torch.Tensor, is_gradient: bool) -> float:
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return 0.0
+    table = _GRADIENT_DISTANCES if is_gradient else _OUTPUT_DISTANCES
+    return table.get(torch.finfo(tensor.dtype).bits // 8, _LOW_PRECISION_DISTANCES[is_gradient])
+
+
+def _flat(tensor: torch.Tensor) -> torch.Tensor:
+    dense = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+    return dense.cpu().to(torch.complex128 if dense.is_complex() else torch.float64).flatten()

@@ -1,0 +1,200 @@
+"""The caller's side of a job."""
+
+from __future__ import annotations
+
+import atexit
+import codecs
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from ckptcompat.errors import CheckpointError
+from ckptcompat.verification import locations
+from ckptcompat.verification.processes import CALL, OUTPUT, PROGRESS, RESULT, STACK, STARTED, STATUS
+
+# On macOS the system's own libraries do not survive a fork.
+CAN_FORK = sys.platform == "linux"
+
+_POLL_SECONDS = 0.004
+# For a process that is out of time to write down where it is.
+_GRACE_SECONDS = 0.3
+_STARTUP_SECONDS = 300
+_BOOTSTRAP = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
+    "from ckptcompat.verification.processes import worker; getattr(worker, sys.argv[2])(*sys.argv[3:])"
+)
+
+
+@dataclass(frozen=True)
+class Call:
+    """`function` is `module:name`. Its first argument is a function that reports progress."""
+
+    function: str
+    arguments: tuple[Any, ...]
+    environment: Mapping[str, str] | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    # What the function returned, or else what it last reported.
+    value: Any
+    seconds: float
+    # Empty if it returned. Otherwise "timeout", "crash", or "stopped" when another job crashed.
+    ending: str = ""
+    cause: str = ""
+    location: str | None = None
+
+
+def run_jobs(calls: Sequence[Call], timeout: float | None) -> list[Outcome]:
+    """Run the calls side by side. A `CheckpointError` in one of them is raised here."""
+    with ExitStack() as stack:
+        jobs = [stack.enter_context(_Job(call, timeout)) for call in calls]
+        outcomes: list[Outcome | None] = [None] * len(jobs)
+        while not all(outcomes) and not any(outcome and outcome.ending for outcome in outcomes):
+            time.sleep(_POLL_SECONDS)
+            outcomes = [outcome or job.poll() for job, outcome in zip(jobs, outcomes, strict=True)]
+        return [outcome or job.ended("stopped") for job, outcome in zip(jobs, outcomes, strict=True)]
+
+
+def describe_status(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
+    return f"was killed by {name}" + (", as when memory runs out" if name == "SIGKILL" else "")
+
+
+class _Job:
+    def __init__(self, call: Call, timeout: float | None) -> None:
+        self.call, self.timeout = call, timeout
+        self.created = time.monotonic()
+        self.started: float | None = None
+        self.server: _Server | None = None
+        self.process: subprocess.Popen[bytes] | None = None
+        self.decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def __enter__(self) -> _Job:
+        with ExitStack() as stack:
+            folder = tempfile.TemporaryDirectory(prefix="ckptcompat-", ignore_cleanup_errors=True)
+            self.folder = Path(stack.enter_context(folder)).resolve()
+            self.output = stack.enter_context((self.folder / OUTPUT).open("w+b", buffering=0))
+            environment = {**os.environ, **(self.call.environment or {})}
+            context = Path.cwd(), environment, sys.path, self.timeout
+            arguments = pickle.dumps(self.call.arguments)
+            (self.folder / CALL).write_bytes(pickle.dumps((*context, self.call.function, arguments)))
+            stack.callback(self._stop)
+            if CAN_FORK:
+                self.server = _Server.shared()
+                self.server.send("start", self.folder)
+            self.cleanup = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cleanup.close()
+
+    def poll(self) -> Outcome | None:
+        if self.started is None and (self.folder / STARTED).exists():
+            self.started = time.monotonic()
+        if self.started is None and self.process is None and not (self.server and self.server.is_alive()):
+            self.process = _interpreter("work_alone", str(self.folder), output=self.output)
+        status = self._status()
+        self._relay_output()
+        if (self.folder / RESULT).exists():
+            result = self._read(RESULT)
+            if isinstance(result, CheckpointError):
+                raise result
+            if isinstance(result, Exception):
+                return self.ended("crash", f"stopped on {result}")
+            return Outcome(result, self._seconds())
+        if status is not None:
+            return self.ended("crash", describe_status(status))
+        if self.started is None:
+            is_stuck = time.monotonic() - self.created > _STARTUP_SECONDS
+            return self.ended("timeout", "did not start") if is_stuck else None
+        if self.timeout is not None and self._seconds() > self.timeout + _GRACE_SECONDS:
+            return self.ended("timeout", "ran out of time")
+        return None
+
+    def ended(self, ending: str, cause: str = "") -> Outcome:
+        stack = (self.folder / STACK).read_text(errors="replace") if self.started else ""
+        return Outcome(self._read(PROGRESS), self._seconds(), ending, cause, locations.in_dump(stack))
+
+    def _seconds(self) -> float:
+        return time.monotonic() - self.started if self.started else 0.0
+
+    def _status(self) -> int | None:
+        if self.process:
+            return self.process.poll()
+        assert self.server is not None
+        status: int | None = self._read(STATUS)
+        return self.server.process.poll() if status is None and self.started else status
+
+    def _read(self, name: str) -> Any:
+        path = self.folder / name
+        return pickle.loads(path.read_bytes()) if path.exists() else None
+
+    def _relay_output(self) -> None:
+        if (text := self.decoder.decode(self.output.read())) and sys.stderr:
+            sys.stderr.write(text)
+
+    def _stop(self) -> None:
+        if self.process:
+            with self.process, suppress(OSError):
+                if sys.platform == "win32":
+                    self.process.kill()
+                else:
+                    os.killpg(self.process.pid, signal.SIGKILL)
+        elif self.server:
+            self.server.send("stop", self.folder)
+        self._relay_output()
+
+
+class _Server:
+    _lock = threading.Lock()
+    # By process id, since a fork of the caller must not use its parent's.
+    _servers: dict[int, _Server] = {}  # noqa: RUF012
+
+    def __init__(self) -> None:
+        self.process, self.owner = _interpreter("serve"), os.getpid()
+        atexit.register(self.close)
+
+    @classmethod
+    def shared(cls) -> _Server:
+        with cls._lock:
+            server = cls._servers.get(os.getpid())
+            if not (server and server.is_alive()):
+                server = cls._servers[os.getpid()] = cls()
+            return server
+
+    def is_alive(self) -> bool:
+        return self.process.poll() is None
+
+    def send(self, order: str, folder: Path) -> None:
+        assert self.process.stdin is not None
+        # If it has gone, the job starts an interpreter of its own.
+        with self._lock, suppress(OSError, ValueError):
+            self.process.stdin.write(json.dumps([order, str(folder)]).encode() + b"\n")
+
+    def close(self) -> None:
+        if self.owner == os.getpid():
+            with self.process:
+                self.process.terminate()
+
+
+def _interpreter(*arguments: str, output: IO[bytes] | None = None) -> subprocess.Popen[bytes]:
+    command = sys.executable, "-P", "-c", _BOOTSTRAP, json.dumps(list(map(str, sys.path))), *arguments
+    with Path(output.name if output else os.devnull).open("ab") as sink:
+        # In a session of its own: on Ctrl-C the caller ends it, along with what it started.
+        return subprocess.Popen(
+            command, bufsize=0, stdin=subprocess.PIPE, stdout=sink, stderr=sink, start_new_session=True
+        )

@@ -1,0 +1,119 @@
+"""Whether replicas compute what one device does."""
+
+from collections.abc import Iterator
+
+import torch
+
+from ckptcompat.reports import Finding, Verdict
+from ckptcompat.text import summarize_keys
+from ckptcompat.verification.closeness import distant
+from ckptcompat.verification.passes import MODEL_ERRORS, Pass
+from ckptcompat.verification.replicas.bench import Bench, Run, Tensors
+
+
+def differences(bench: Bench, actual: Run, expected: Run) -> dict[str, float]:
+    """The outputs that differ; or else the gradients, first of the first order and then of the second."""
+    with bench.subject.unobserved():
+        # A tie that rounding breaks the other way changes an index at will.
+        exact = {name: t for name, t in expected.outputs.items() if t.is_floating_point() or t.is_complex()}
+        return (
+            distant(actual.outputs, exact or expected.outputs)
+            or distant(actual.gradients, expected.gradients, are_gradients=True)
+            or distant(
+                actual.second_gradients or {},
+                (actual.second_gradients is not None and expected.second_gradients) or {},
+                are_gradients=True,
+            )
+        )
+
+
+def mismatch(found: dict[str, float], mode: str) -> Finding:
+    what = "" if next(iter(found)).startswith("output") else "the gradient of "
+    message = f"in {mode} mode, replicas give other values than one device for {what}{summarize_keys(found)}"
+    fix = "In a replica, parameters() is empty and plain attributes still refer to the original model."
+    return Finding("replica-mismatch", tuple(found), f"{message} ({_worst(found)})", fix=fix)
+
+
+def per_replica(whole: Run, split: Run) -> list[str]:
+    """The outputs that are one number for the batch, and so come back as one for each replica."""
+    outputs = whole.outputs.items()
+    return [
+        name
+        for name, t in outputs
+        if t.numel() == 1 and name in split.outputs and split.outputs[name].numel() > 1
+    ]
+
+
+def explain_split(bench: Bench, whole: Run, found: dict[str, float]) -> Finding:
+    """The replicas are sound, and yet the chunks give another result than the whole batch."""
+    if finding := wrong_dimension(bench, whole):
+        return finding
+    if reshaped := [
+        name for name, distance in found.items() if distance == float("inf") and name in whole.outputs
+    ]:
+        message = f"{summarize_keys(reshaped)} is gathered along dimension {bench.dim}, not along its batch"
+        fix = "Put the batch in that dimension of every output, as by transposing an RNN's hidden state."
+        return Finding("output-not-batched", tuple(reshaped), message, fix=fix)
+    message = (
+        f"even in eval mode rows affect each other, so splitting the batch changes {summarize_keys(found)}"
+    )
+    fix = "Compute what spans the batch outside the replicas, or the number of GPUs will matter."
+    return Finding("batch-dependent", tuple(found), f"{message} ({_worst(found)})", Verdict.WARN, fix=fix)
+
+
+def wrong_dimension(bench: Bench, whole: Run) -> Finding | None:
+    """If splitting the batch dimension changes the result, and splitting another does not."""
+    if whole.error or _splits(bench, whole, bench.dim):
+        return None
+    other = next((dim for dim in (0, 1) if dim != bench.dim and _splits(bench, whole, dim)), None)
+    layers = [
+        name or type(layer).__name__
+        for name, layer in whole.model.named_modules()
+        if getattr(layer, "batch_first", None) is (other == 0)
+    ]
+    if other is None:
+        return None
+    message = (
+        f"splitting dimension {bench.dim} changes the result and splitting dimension {other} does not, "
+        f"so the batch lies in dimension {other}" + (f" (see {summarize_keys(layers)})" if layers else "")
+    )
+    fix = f"Use DataParallel(model, dim={other}) and --batch-dim {other}, or change batch_first."
+    return Finding("wrong-batch-dimension", tuple(layers or ["input"]), message, fix=fix)
+
+
+def _splits(bench: Bench, whole: Run, dim: int) -> bool:
+    rows = bench.arguments.rows(dim)
+    if rows < 2:
+        return False
+    halves = list(range(rows // 2)), list(range(rows // 2, rows))
+    try:
+        parts = [
+            Pass.forward(
+                bench.fresh(False), bench.arguments.take(half, dim), "none", bench.subject.device
+            ).outputs
+            for half in halves
+        ]
+    except MODEL_ERRORS:
+        return False
+    with bench.subject.unobserved():
+        batched = {name: output for name, output in whole.outputs.items() if output.numel() > 1}
+        return bool(batched) and all(
+            any(not distant({name: joined}, {name: output}) for joined in _joinings(parts, name))
+            for name, output in batched.items()
+        )
+
+
+def _joinings(parts: list[Tensors], name: str) -> Iterator[torch.Tensor]:
+    if all(name in part for part in parts):
+        first, second = (part[name] for part in parts)
+        for dim in range(first.dim()):
+            if (*first.shape[:dim], *first.shape[dim + 1 :]) == (
+                *second.shape[:dim],
+                *second.shape[dim + 1 :],
+            ):
+                yield torch.cat([first, second], dim)
+
+
+def _worst(found: dict[str, float]) -> str:
+    worst = max(found.values())
+    return "in shape or finiteness" if worst == float("inf") else f"by up to {worst:.1%}"

@@ -1,0 +1,124 @@
+"""What a model keeps in plain attributes, which DataParallel neither moves nor copies."""
+
+import functools
+import types
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from ckptcompat.verification.arguments import tensors_in
+from ckptcompat.verification.passes import plain_values
+from ckptcompat.verification.simulation.places import HOST, Place, place_of, put
+
+_HOOKS = "_forward_hooks", "_forward_pre_hooks"
+_TORCHS_OWN = frozenset(vars(nn.Module())) - set(_HOOKS) | {"_flat_weights", "_flat_weight_refs", "_c"}
+_DEEPEST = 6
+
+
+@dataclass(frozen=True)
+class Holder:
+    """A plain attribute, and a tensor that can be reached through it."""
+
+    name: str
+    tensor: torch.Tensor
+    # The way leads through a layer, or through a function.
+    via_layer: bool = False
+    via_function: bool = False
+
+
+def holders(model: nn.Module) -> list[Holder]:
+    return [
+        Holder(name, *found)
+        for name, _, value in _plain(model)
+        for found in _reachable(value, set(), _DEEPEST)
+    ]
+
+
+def registered(model: nn.Module) -> dict[str, torch.Tensor]:
+    return dict((*model.named_parameters(), *model.named_buffers()))
+
+
+def mark_owners(model: nn.Module) -> None:
+    """So that a clash of simulated devices can be traced to a name."""
+    named = [(holder.name, holder.tensor) for holder in reversed(holders(model))]
+    for name, tensor in (*named, *registered(model).items()):
+        put(tensor, replace(place_of(tensor) or Place(HOST), owner=name))
+
+
+def snapshot(model: nn.Module) -> dict[str, Any]:
+    """The values of plain attributes and buffers."""
+    values = {name: value for name, layer, value in _plain(model) if not _is_derived(layer, name)}
+    values |= model.named_buffers(remove_duplicate=False)
+    return {
+        name: [plain_values(t).cpu().clone() for _, t in tensors_in(value, name) if not t.is_meta]
+        or (value if isinstance(value, int | float | str) else None)
+        for name, value in values.items()
+    }
+
+
+def changed(before: dict[str, Any], model: nn.Module) -> set[str]:
+    return {name for name, value in snapshot(model).items() if not _is_same(before.get(name), value)}
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    if isinstance(old, list) and isinstance(new, list):
+        return len(old) == len(new) and all(
+            a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())
+            for a, b in zip(old, new, strict=True)
+        )
+    return not isinstance(old, list) and not isinstance(new, list) and repr(old) == repr(new)
+
+
+def _is_derived(layer: nn.Module, name: str) -> bool:
+    """A weight that a hook computes anew before each call, as for weight norm and pruning."""
+    leaf = name.rpartition(".")[2]
+    return any(f"{leaf}_{suffix}" in layer._parameters for suffix in ("orig", "v", "raw"))
+
+
+def _plain(model: nn.Module) -> Iterator[tuple[str, nn.Module, Any]]:
+    for path, layer in model.named_modules():
+        for key, value in list(vars(layer).items()):
+            if key not in _TORCHS_OWN:
+                yield f"{path}.{key}".lstrip("."), layer, value
+
+
+def _reachable(
+    value: Any, seen: set[int], depth: int, via_layer: bool = False, via_function: bool = False
+) -> Iterator[tuple[torch.Tensor, bool, bool]]:
+    if (
+        not depth
+        or id(value) in seen
+        or isinstance(value, str | bytes | int | float | type | types.ModuleType)
+    ):
+        return
+    seen.add(id(value))
+    inner: list[Any] = []
+    if isinstance(value, torch.Tensor):
+        yield value, via_layer, via_function
+    elif isinstance(value, nn.Module):
+        inner, via_layer = [*registered(value).values(), *(item for *_, item in _plain(value))], True
+        inner = [item for item in inner if isinstance(item, torch.Tensor)]
+    elif isinstance(value, dict | list | tuple | set):
+        inner = list(value.values() if isinstance(value, dict) else value)
+    elif isinstance(value, types.MethodType | types.FunctionType | functools.partial):
+        inner, via_function = _captured(value), True
+    else:
+        inner = list(getattr(value, "__dict__", {}).values())
+    for item in inner:
+        yield from _reachable(item, seen, depth - 1, via_layer, via_function)
+
+
+def _captured(function: Any) -> list[Any]:
+    if isinstance(function, functools.partial):
+        return [function.func, *function.args, *function.keywords.values()]
+    if isinstance(function, types.MethodType):
+        return [function.__self__, function.__func__]
+    captured = list(function.__defaults__ or ())
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # It is empty.
+            captured.append(cell.cell_contents)
+    return captured

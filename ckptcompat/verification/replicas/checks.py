@@ -1,0 +1,232 @@
+"""The stage that runs a model under `nn.DataParallel`."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from ckptcompat.reports import Finding, Verdict
+from ckptcompat.text import count, describe_exception, summarize_keys
+from ckptcompat.verification import locations
+from ckptcompat.verification.log import Log
+from ckptcompat.verification.passes import MODEL_ERRORS, Pass, non_finite
+from ckptcompat.verification.replicas import agreement, attributes
+from ckptcompat.verification.replicas.bench import Bench, Run
+from ckptcompat.verification.replicas.diagnosis import diagnose, ungatherable
+from ckptcompat.verification.request import Request
+from ckptcompat.verification.simulation import simulated_gpus
+from ckptcompat.verification.simulation.self_test import require_working
+from ckptcompat.verification.subject import Subject
+
+
+def check(request: Request, log: Log, is_simulated: bool, indices: list[int]) -> None:
+    log.begin("replicas")
+    names = [f"{'sim' if is_simulated else 'cuda'}:{index}" for index in indices]
+    where = f"on {count(len(indices), 'simulated GPU') if is_simulated else ', '.join(names)}"
+    with ExitStack() as stack:
+        try:
+            machine = stack.enter_context(simulated_gpus(len(indices))) if is_simulated else None
+            if machine:
+                require_working()
+            else:
+                stack.enter_context(torch.cuda.device(indices[0]))
+                stack.enter_context(
+                    torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
+                )
+        except Exception as error:
+            message = (
+                f"replicas do not work {where} with torch {torch.__version__}: {describe_exception(error)}"
+            )
+            log.undecided("replicas", "replicas-unavailable", names, message)
+            return
+        log.devices += names
+        subject = Subject(request, log.facts, f"cuda:{indices[0]}", is_simulated=is_simulated)
+        checks, earlier = _Checks(Bench(subject, indices, machine)), log.check("replicas")
+        with subject.running():
+            findings = checks.findings()
+    for finding in findings:
+        log.add("replicas", finding, where)
+    if all(finding.severity is Verdict.WARN for finding in findings):
+        detail = f"{where}, {checks.summary()}"
+        log.passed("replicas", f"{earlier.detail}; {detail}" if earlier else detail)
+
+
+class _Checks:
+    def __init__(self, bench: Bench) -> None:
+        self.bench, self.facts = bench, bench.subject.facts
+        # The modes in which values agreed, and remarks on what could not be compared.
+        self.agreed: list[str] = []
+        self.remarks: list[str] = []
+        self.has_gradients = False
+
+    def findings(self) -> list[Finding]:
+        """Up to the first that is more than a warning, since later passes would only repeat it."""
+        found = []
+        try:
+            for finding in self._all():
+                found.append(finding)
+                if finding.severity is not Verdict.WARN:
+                    break
+        except MODEL_ERRORS as error:
+            message, location = (
+                f"preparing the replicas raised {describe_exception(error)}",
+                locations.of_error(error.__cause__ or error),
+            )
+            found.append(Finding("model-error", ("replicas",), message, Verdict.INCONCLUSIVE, location))
+        return found
+
+    def summary(self) -> str:
+        values = "outputs and gradients" if self.has_gradients else "outputs"
+        agreed = (
+            f"{values} agree with one device in {' and '.join(self.agreed)} mode"
+            if self.agreed
+            else "the replicas ran"
+        )
+        return "; ".join([agreed, *self.remarks])
+
+    def _all(self) -> Iterator[Finding]:
+        bench = self.bench
+        whole = self._fill_batch()
+        if whole.error and whole.phase != "double backward":
+            yield self._diagnose(whole)
+        if bench.arguments.rows(bench.dim) < 2:
+            message = f"the input has no two rows in dimension {bench.dim}, so there is nothing to split"
+            yield Finding(
+                "batch-too-small",
+                ("input",),
+                message,
+                Verdict.INCONCLUSIVE,
+                fix="Give it five rows, or set --batch-dim.",
+            )
+        split = bench.replicated(False, twice=whole.second_gradients is not None)
+        yield from self._faults(split, whole)
+        yield from self._compare_eval(whole, split)
+        yield from self._faults(bench.replicated(False, no_grad=True), whole)
+        if self.facts.trains:
+            alone = bench.alone(True)
+            if alone.error:
+                yield self._diagnose(alone)
+            split = bench.replicated(True)
+            yield from self._faults(split, whole)
+            yield from self._compare_by_hand(split, training=True)
+            yield from self._scalars(alone)
+            yield from self._unused(alone)
+            yield from self._lost_state(alone, split)
+        else:
+            self.remarks.append("train mode was not tried")
+        if not bench.machine:
+            with torch.autocast("cuda"):
+                if not bench.alone(False).error:
+                    yield from self._faults(bench.replicated(False), whole, is_exact=False)
+
+    def _fill_batch(self) -> Run:
+        """One row makes one replica, and BatchNorm needs two rows in each. So rows may repeat."""
+        bench, replicas = self.bench, len(self.bench.indices)
+        given = bench.arguments = bench.subject.arguments(bench.subject.build())
+        rows = given.rows(bench.dim)
+        if rows and (rows < 2 * replicas or rows % -(-rows // replicas) == 1):
+            wanted = 3 * replicas - 1
+            bench.arguments = given.take([row % rows for row in range(wanted)], bench.dim)
+            whole = bench.alone(False, twice=True)
+            if not whole.error or whole.phase != "forward":
+                self.remarks.append(f"the batch was made {wanted} rows long")
+                return whole
+            bench.arguments = given
+        return bench.alone(False, twice=True)
+
+    def _diagnose(self, run: Run, *, is_replicated: bool = False) -> Finding:
+        return diagnose(run, is_replicated, self.bench.indices[0])
+
+    def _faults(self, split: Run, whole: Run, is_exact: bool = True) -> Iterator[Finding]:
+        if split.returned and split.device is None:
+            yield from ungatherable(split.returned)
+        if split.error:
+            finding = self._diagnose(split, is_replicated=True)
+            may_be_misplaced = finding.kind in ("replica-error", "output-not-gatherable")
+            yield (
+                may_be_misplaced and agreement.wrong_dimension(self.bench, _forward_only(whole))
+            ) or finding
+        if is_exact and (broken := non_finite(split.gradients)):
+            message = f"on replicas the gradient is not finite for {summarize_keys(broken)}"
+            yield Finding(
+                "non-finite-gradient", tuple(broken), message, fix="Look for a statistic of too few rows."
+            )
+
+    def _compare_eval(self, whole: Run, split: Run) -> Iterator[Finding]:
+        bench, whole = self.bench, _forward_only(whole)
+        self.has_gradients = bool(split.gradients)
+        yield from self._scalars(whole)
+        if single := agreement.per_replica(whole, split):  # Then the losses differ too, and their gradients.
+            whole = Run(whole.model, {name: t for name, t in whole.outputs.items() if name not in single})
+        found = agreement.differences(bench, split, whole)
+        if single or found:
+            yield from self._compare_by_hand(split, training=False)
+        else:
+            self.agreed.append("eval")
+        if found and agreement.differences(
+            bench, bench.alone(False, seed=1), Run(whole.model, whole.outputs)
+        ):
+            self.remarks.append("eval mode is random, so it was not compared with the whole batch")
+        elif found:
+            yield agreement.explain_split(bench, whole, found)
+
+    def _compare_by_hand(self, split: Run, *, training: bool) -> Iterator[Finding]:
+        """BatchNorm and dropout rightly make the whole batch differ, but not its chunks."""
+        bench, mode = self.bench, "train" if training else "eval"
+        expected = bench.by_hand(training)
+        if expected.error:
+            self.remarks.append(f"{mode} mode could not be compared")
+        elif not (found := agreement.differences(bench, split, expected)):
+            self.agreed.append(mode)
+        # Simulated replicas draw the very random numbers that the chunks do. Real ones draw their own.
+        elif agreement.differences(bench, bench.by_hand(training, seed=0 if bench.machine else 1), expected):
+            self.remarks.append(f"{mode} mode is random, so its values were not compared")
+        else:
+            yield agreement.mismatch(found, mode)
+
+    def _scalars(self, alone: Run) -> Iterator[Finding]:
+        if names := tuple(name for name, output in alone.outputs.items() if not output.dim()):
+            message = f"{summarize_keys(names)} is one number, and comes back as one for each replica"
+            fix = "Average them before backward, weighted by their rows; or return a value for each row."
+            yield Finding("scalar-output", names, message, Verdict.WARN, fix=fix)
+
+    def _unused(self, alone: Run) -> Iterator[Finding]:
+        if alone.gradients and (finding := unused_parameters(alone.model)):
+            yield finding
+
+    def _lost_state(self, alone: Run, split: Run) -> Iterator[Finding]:
+        if not (lost := alone.changed - split.changed):
+            return
+        # What stays as it is on another batch of the same shape is a cache, which replicas fill again.
+        bench, before = self.bench, attributes.snapshot(alone.model)
+        other = bench.arguments.take([0, *range(bench.arguments.rows(bench.dim) - 1)], bench.dim)
+        try:
+            Pass.forward(alone.model, other, "none", bench.subject.device)
+            lost &= attributes.changed(before, alone.model)
+        except MODEL_ERRORS:
+            pass
+        if names := tuple(sorted(lost)):
+            message = f"forward assigns to {summarize_keys(names)}, which changes only a short-lived replica"
+            fix = "Return the value, or keep it in a buffer and update that in place."
+            yield Finding("state-lost", names, message, Verdict.WARN, fix=fix)
+
+
+def unused_parameters(model: nn.Module) -> Finding | None:
+    """After a backward pass on one device. A gradient of zeros is a gradient."""
+    names = tuple(name for name, p in model.named_parameters() if p.requires_grad and p.grad is None)
+    message = (
+        f"the loss does not depend on {summarize_keys(names)}. DataParallel turns such a gradient from None "
+        "into zeros, so weight decay and momentum move it, and DistributedDataParallel raises"
+    )
+    fix = (
+        "Remove or freeze it; or call ckptcompat.keep_unused_gradients_none(model) for DataParallel, "
+        "and pass find_unused_parameters=True to DistributedDataParallel."
+    )
+    return Finding("unused-parameter", names, message, Verdict.WARN, fix=fix) if names else None
+
+
+def _forward_only(run: Run) -> Run:
+    """Many operations have no second derivative, which is no fault."""
+    return replace(run, error=None) if run.phase == "double backward" else run

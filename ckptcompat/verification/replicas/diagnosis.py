@@ -1,0 +1,169 @@
+"""Turns an error on a GPU or in a replica into a finding that names its cause."""
+
+import linecache
+import re
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ckptcompat.reports import Finding, Verdict
+from ckptcompat.text import describe_exception, summarize_keys
+from ckptcompat.verification import locations
+from ckptcompat.verification.arguments import children
+from ckptcompat.verification.replicas.attributes import Holder, holders, registered
+from ckptcompat.verification.replicas.bench import Run
+from ckptcompat.verification.simulation.places import HOST, Place, place_of
+
+_MIX = re.compile(
+    r"same device|should be the same|be either on cpu or on|is on cpu|but got .* on cpu", re.IGNORECASE
+)
+_FACTORY_CALL = re.compile(
+    r"\btorch\.(zeros|ones|empty|full|arange|linspace|eye|rand|randn|tensor|from_numpy)\("
+)
+_FIXES = {
+    "shared-across-replicas": "Hold layers in nn.ModuleList or nn.ModuleDict and tensors in buffers, and "
+    "reach them through `self` in forward, not through a stored method, lambda or hook.",
+    "unregistered-module": "Hold it in nn.ModuleList or nn.ModuleDict. It is also missing from state_dict().",
+    "unregistered-tensor": "Use register_buffer (with persistent=False to keep the state dict as it is).",
+    "created-on-cpu": "Pass device=x.device, or move it with .to(x.device).",
+    "hard-coded-device": "Take the device from the input, as x.device.",
+    "device-mismatch": "Move the tensors to the device of the input.",
+    "parameters-in-forward": "Take the dtype or device from the input, or from a weight by its name.",
+    "output-keys-differ": "Return the same structure whatever the size and the contents of the batch.",
+    "output-not-gatherable": "Return tensors on the input's device, in tuples, lists or dicts.",
+}
+
+
+def diagnose(run: Run, is_replicated: bool, first_gpu: int) -> Finding:
+    error = run.error
+    assert error is not None
+    location, what = locations.of_error(error), describe_exception(error)
+    if _MIX.search(str(error)):
+        return _finding(*_mix(run, is_replicated, first_gpu), location)
+    if not is_replicated:
+        if "to numpy" in str(error):
+            message = f"on a GPU the model raised {what}"
+            return Finding(
+                "numpy-on-gpu", ("numpy",), message, location=location, fix="Call .cpu() before .numpy()."
+            )
+        return Finding(
+            "model-error", (run.phase,), f"on one GPU the model raised {what}", Verdict.INCONCLUSIVE, location
+        )
+    if run.phase == "gather":
+        return _finding(
+            "output-not-gatherable", ["output"], f"gathering the replicas' outputs raised {what}", None
+        )
+    if isinstance(error, StopIteration | IndexError) and re.search(r"parameters\(", _source(error)):
+        message = f"parameters() is empty in a replica, so the model raised {what}"
+        return _finding("parameters-in-forward", ["parameters"], message, location)
+    who = f"the {run.phase} pass on replicas" if run.device is None else f"the replica on cuda:{run.device}"
+    fix = "Check --batch-dim, and that the model takes any batch size. Every tensor argument is split."
+    return Finding("replica-error", (run.phase,), f"{who} raised {what}", location=location, fix=fix)
+
+
+def ungatherable(returned: list[Any], path: str = "output") -> Iterator[Finding]:
+    """What torch would refuse to gather, or would garble."""
+    first = returned[0]
+    if all(isinstance(value, torch.Tensor) for value in returned):
+        if any(value.device.type == "cpu" for value in returned):
+            yield _finding(
+                "output-not-gatherable", [path], f"{path} is on the CPU, and only GPU tensors gather", None
+            )
+    elif any(type(value) is not type(first) for value in returned):
+        kinds = " and ".join(dict.fromkeys(type(value).__name__ for value in returned))
+        yield _finding("output-keys-differ", [path], f"replicas return {kinds} as {path}", None)
+    elif isinstance(first, dict | list | tuple):
+        items = [dict(children(value)) for value in returned]
+        if odd := list(
+            dict.fromkeys(
+                str(key) for item in items for key in item if not all(key in other for other in items)
+            )
+        ):
+            message = f"only some replicas return {summarize_keys(odd)} in {path}"
+            yield _finding("output-keys-differ", odd if isinstance(first, dict) else [path], message, None)
+        else:
+            for key in items[0]:
+                yield from ungatherable([item[key] for item in items], f"{path}.{key}")
+    elif first is not None:
+        kind = type(first).__name__
+        yield _finding(
+            "output-not-gatherable",
+            [kind, path],
+            f"{path} is a {kind}, which DataParallel cannot gather",
+            None,
+        )
+
+
+def _finding(kind: str, names: list[str], message: str, location: str | None) -> Finding:
+    return Finding(kind, tuple(dict.fromkeys(names)), message, location=location, fix=_FIXES[kind])
+
+
+def _mix(run: Run, is_replicated: bool, first_gpu: int) -> tuple[str, list[str], str]:
+    assert run.error is not None
+    here = first_gpu if run.device is None else run.device
+    strays = [place for place in run.clash if place.index != here]
+    stray = next((place for place in strays if place.owner), strays[0] if strays else None)
+    suspects = _suspects(run, stray, here)
+    names = list(dict.fromkeys(holder.name for holder in suspects))
+    listed, is_on_host = summarize_keys(names), bool(suspects) and suspects[0].tensor.device.type == "cpu"
+    if is_on_host and suspects[0].via_layer and isinstance(suspects[0].tensor, torch.nn.Parameter):
+        return (
+            "unregistered-module",
+            names,
+            f"{listed} holds a layer that is not registered, so it stays on the CPU",
+        )
+    if is_on_host:
+        return (
+            "unregistered-tensor",
+            names,
+            f"{listed} is neither parameter nor buffer, so it stays on the CPU",
+        )
+    if is_replicated and (suspects or (stray and stray.owner)):
+        owner = [stray.owner] if stray and stray.owner else []
+        used = owner[0] if owner else "tensors"
+        message = f"the replica on cuda:{here} uses the original's {used} on cuda:{first_gpu}"
+        return (
+            "shared-across-replicas",
+            names + owner,
+            message + (f", through {listed}" if names not in ([], owner) else ""),
+        )
+    if stray and stray.call:
+        made = (
+            f"{stray.call}{f' at {stray.location}' if stray.location else ''} puts a tensor on {stray.device}"
+        )
+        kind = "created-on-cpu" if stray.index == HOST else "hard-coded-device"
+        return kind, [stray.call], f"{made}, where it meets tensors on cuda:{here}"
+    if not run.clash and (call := _FACTORY_CALL.search(_source(run.error))):
+        return (
+            "created-on-cpu",
+            [call[1]],
+            f"{call[1]} seems to put a tensor on the CPU: {describe_exception(run.error)}",
+        )
+    return "device-mismatch", [run.phase], f"the {run.phase} pass raised {describe_exception(run.error)}"
+
+
+def _suspects(run: Run, stray: Place | None, here: int) -> list[Holder]:
+    """The attributes that lead to the stray tensor. Real GPUs do not say which it was, so any may be."""
+    assert run.error is not None
+    found = [holder for holder in holders(run.model) if holder.tensor.get_device() != here]
+    mentioned = {
+        name for frame, _ in traceback.walk_tb(run.error.__traceback__) for name in frame.f_code.co_names
+    }
+    named = [holder for holder in found if holder.name.rpartition(".")[2] in mentioned]
+    if not run.clash:
+        own = set(map(id, registered(run.model).values()))
+        return sorted(
+            (h for h in named if h.tensor.dim() or id(h.tensor) in own), key=lambda h: not h.via_layer
+        )
+    exact = [
+        h for h in found if stray and stray.owner and getattr(place_of(h.tensor), "owner", "") == stray.owner
+    ]
+    return [holder for holder in exact if any(holder is other for other in named)] or exact
+
+
+def _source(error: BaseException) -> str:
+    """The line of the user's code that raised."""
+    file, _, line = (locations.of_error(error) or ":0").rpartition(":")
+    return linecache.getline(file, int(line))

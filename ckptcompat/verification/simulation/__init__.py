@@ -1,0 +1,128 @@
+"""Virtual GPUs on the CPU, under which the unmodified `nn.DataParallel` replicates as it would on real ones.
+
+This leans on private parts of torch. A release that lacks one makes `simulated_gpus` raise.
+"""
+
+import importlib
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch.nn.parallel import comm
+
+from ckptcompat.verification import locations
+from ckptcompat.verification.simulation.collectives import Collectives
+from ckptcompat.verification.simulation.mixing import MixingRules
+from ckptcompat.verification.simulation.places import HOST, Machine, place_of
+from ckptcompat.verification.simulation.pretence import Pretence
+
+_LEGACY_TYPES = "Float", "Double", "Half", "Long", "Int", "Short", "Char", "Byte", "Bool"
+
+
+@contextmanager
+def simulated_gpus(count: int) -> Iterator[Machine]:
+    """The patches hold for the whole process, until the block ends."""
+    machine = Machine(count)
+    pretence, collectives = Pretence(machine), Collectives(machine)
+    data_parallel = importlib.import_module("torch.nn.parallel.data_parallel")
+    with ExitStack() as stack:
+        for name in ("broadcast_coalesced", "scatter", "gather", "reduce_add_coalesced"):
+            stack.enter_context(_patched(comm, **{name: getattr(collectives, name)}))
+        stack.enter_context(
+            _patched(
+                data_parallel,
+                parallel_apply=collectives.parallel_apply,
+                _get_available_device_type=lambda: "cuda",
+                _get_all_device_indices=lambda: list(range(count)),
+                _check_balance=lambda _: None,
+            )
+        )
+        stack.enter_context(_patched(torch.autograd, _engine_run_backward=_backward(machine, pretence)))
+        stack.enter_context(_patched(torch.cuda, **_cuda(machine)))
+        if hasattr(torch, "accelerator"):
+            stack.enter_context(_patched(torch.accelerator, is_available=lambda: False))
+        stack.enter_context(pretence)
+        stack.enter_context(MixingRules(machine))
+        yield machine
+
+
+@contextmanager
+def hidden_gpus() -> Iterator[None]:
+    """So that code which picks its own device picks the CPU."""
+    with ExitStack() as stack:
+        if torch.cuda.device_count():
+            stack.enter_context(_patched(torch.cuda, is_available=lambda: False, device_count=lambda: 0))
+        yield
+
+
+@contextmanager
+def _patched(owner: Any, **replacements: Any) -> Iterator[None]:
+    originals = {name: getattr(owner, name) for name in replacements}
+    vars(owner).update(replacements)
+    try:
+        yield
+    finally:
+        vars(owner).update(originals)
+
+
+def _backward(machine: Machine, pretence: Pretence) -> Callable[..., Any]:
+    """A call of `backward` switches the pretence off, but hooks and custom derivatives need it."""
+    run = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+
+    def run_backward(*args: Any, **kwargs: Any) -> Any:
+        before = machine.depth, machine.is_in_backward
+        machine.depth, machine.is_in_backward = 0, True
+        try:
+            with pretence:
+                return run(*args, **kwargs)
+        finally:
+            machine.depth, machine.is_in_backward = before
+
+    return run_backward
+
+
+def _cuda(machine: Machine) -> dict[str, Any]:
+    def is_deceived() -> bool:
+        return not locations.is_torchs(sys._getframe(2).f_code.co_filename)
+
+    def index_of(device: Any) -> int:
+        index = None if device is None or device == HOST else machine.index_of(device)
+        return HOST if index is None else index
+
+    class Device:
+        def __init__(self, device: Any) -> None:
+            self.idx = index_of(device)
+
+        def __enter__(self) -> None:
+            self.scope = machine.on(self.idx)
+            self.scope.__enter__()
+
+        def __exit__(self, *_: object) -> None:
+            self.scope.__exit__(None, None, None)
+
+    return {
+        "is_available": lambda: is_deceived(),
+        "device_count": lambda: machine.count if is_deceived() else 0,
+        "current_device": lambda: machine.current,
+        "set_device": lambda device: setattr(machine, "current", max(index_of(device), 0)),
+        "device": Device,
+        "device_of": lambda tensor: Device(getattr(place_of(tensor), "index", None)),
+        "synchronize": lambda device=None: None,
+        **{f"{name}Tensor": _legacy_type(f"{name}Tensor") for name in _LEGACY_TYPES},
+    }
+
+
+def _legacy_type(name: str) -> type:
+    """Such as `torch.cuda.FloatTensor`."""
+    on_host = getattr(torch, name)
+
+    class Legacy(type):
+        def __call__(cls, *args: Any) -> Any:
+            return on_host(*args).cuda()
+
+        def __instancecheck__(cls, value: Any) -> bool:
+            return isinstance(value, on_host) and bool(value.is_cuda)
+
+    return Legacy(name, (), {"__module__": "torch.cuda", "dtype": on_host.dtype})

@@ -1,0 +1,79 @@
+"""CUDA's rules on which tensors may meet in one operation."""
+
+import sys
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ckptcompat.verification import locations
+from ckptcompat.verification.simulation.places import HOST, Machine, Place, place_of, put, tensors_among
+
+_CROSSING = frozenset(
+    {"copy_", "set_", "is_same_size", "is_set_to", "resize_as_", "_has_compatible_shallow_copy_type"}
+)
+# Only the first argument of these decides the device. The others may also be on the host.
+_HOST_ARGUMENTS = frozenset({"_ctc_loss", "ctc_loss", "tensor_split", "_pack_padded_sequence"})
+_INDEXING = frozenset({"index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index"})
+# `torch.from_numpy` and `torch.FloatTensor` show up as these, and nowhere else.
+_CONSTRUCTORS = frozenset({"lift_fresh", "empty"})
+
+
+class MixingRules(TorchDispatchMode):
+    def __init__(self, machine: Machine) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.machine = machine
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise the first operation imports the compiler, which takes seconds.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        with torch._C.DisableTorchFunction():
+            place = None if name in _CROSSING else self._common_place(name, args, kwargs)
+            result = func(*args, **kwargs)
+            if name in _CONSTRUCTORS and self._is_called_by_user():
+                call = "from_numpy or torch.Tensor" if name == "lift_fresh" else "Tensor"
+                place = Place(HOST, call, locations.of_caller())
+            if name == "_pack_padded_sequence":
+                put(result[1], Place(HOST))
+            for tensor in tensors_among(result) if place else ():
+                if place_of(tensor) is None:
+                    put(tensor, place)
+            return result
+
+    def _is_called_by_user(self) -> bool:
+        is_direct = not (self.machine.depth or self.machine.is_in_backward)
+        return is_direct and locations.is_users(sys._getframe(2).f_code.co_filename)
+
+    def _common_place(self, name: str, args: Any, kwargs: dict[str, Any]) -> Place | None:
+        tensors = list(tensors_among([args, list(kwargs.values())]))
+        placed = [(tensor, place) for tensor in tensors if (place := place_of(tensor))]
+        if name == "_pack_padded_sequence" and (lengths := place_of(args[1])) and lengths.index != HOST:
+            self.machine.clash = ()
+            raise RuntimeError(
+                f"'lengths' argument should be a 1D CPU int64 tensor, but got {lengths.device}"
+            )
+        if len({place.index for _, place in placed}) > 1:
+            placed = [pair for pair in placed if pair[1].index != HOST or not _may_stay(pair[0], name, args)]
+        places = [place for _, place in placed]
+        if len({place.index for place in places}) <= 1:
+            return next(
+                (place for place in places if place.owner or place.call), places[0] if places else None
+            )
+        if self.machine.is_in_backward and not self.machine.depth:
+            return None  # torch's own derivatives move their results, which cannot be seen here.
+        self.machine.clash = tuple(places)
+        devices = " and ".join(dict.fromkeys(str(place.device) for place in places))
+        raise RuntimeError(f"Expected all tensors to be on the same device, but {name} was given {devices}")
+
+
+def _may_stay(tensor: torch.Tensor, name: str, args: Any) -> bool:
+    """Whether a tensor on the host may take part in an operation on a GPU."""
+    is_first = bool(args) and tensor is args[0]
+    if name in _INDEXING and any(tensor is index for index in args[1]):
+        return True
+    if name in _HOST_ARGUMENTS:
+        return not is_first
+    return tensor.dim() == 0 and not (is_first and name.endswith("_")) and name not in ("cat", "stack")

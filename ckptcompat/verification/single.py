@@ -1,0 +1,77 @@
+"""The first stage: the checks on one device."""
+
+import re
+from contextlib import AbstractContextManager
+
+import torch
+from torch import nn
+
+from ckptcompat.errors import IncompatibleError, PartialLoadError, UsageError
+from ckptcompat.verification import behaviour, resume, weights
+from ckptcompat.verification.log import Log
+from ckptcompat.verification.request import Request
+from ckptcompat.verification.simulation import hidden_gpus, simulated_gpus
+from ckptcompat.verification.subject import Subject
+
+_WANTS_CUDA = re.compile(r"cuda|nvidia", re.IGNORECASE)
+
+
+def check(request: Request, log: Log) -> None:
+    """On the CPU. If the model's code insists on CUDA, it asks to be run again on a simulated GPU."""
+    is_simulated = log.facts.needs_gpu
+    log.facts.gpus = torch.cuda.device_count()
+    log.devices.append("sim:0" if is_simulated else "cpu")
+    devices: AbstractContextManager[object] = simulated_gpus(1) if is_simulated else hidden_gpus()
+    with devices:
+        subject = Subject(request, log.facts, "cuda:0" if is_simulated else "cpu", is_simulated=is_simulated)
+        try:
+            with subject.running():
+                _run(subject, log)
+        except UsageError as error:
+            if is_simulated or not _WANTS_CUDA.search(str(error.__cause__)):
+                raise
+            log.facts.needs_gpu = True
+    errors = (finding.message for finding in log.findings if finding.kind == "model-error")
+    log.facts.needs_gpu |= any(map(_WANTS_CUDA.search, errors))
+
+
+def _run(subject: Subject, log: Log) -> None:
+    log.begin("weights")
+    model = subject.build()
+    _ = subject.given, subject.loss_function  # So that a mistake in them is told before any verdict.
+    if subject.request.source is None:
+        log.passed("weights", "no checkpoint was given, so these are the freshly built weights")
+        log.skipped("resume", "no checkpoint was given")
+    elif not _load(subject, model, log):
+        return
+    with subject.unobserved():
+        weights.check_finite(model, log)
+    if subject.given is None:
+        message = "the model was not run. Give it an input, such as --input 5x3x8x8, or a --reference"
+        log.undecided("forward", "no-input", ["forward"], message)
+        return
+    behaviour.check(subject, model, log)
+    if log.facts.runs and subject.request.source is not None:
+        log.begin("resume")
+        resume.check(subject, log)
+
+
+def _load(subject: Subject, model: nn.Module, log: Log) -> bool:
+    try:
+        prepared = subject.load(model)
+    except IncompatibleError as error:
+        for finding in error.findings:
+            log.failed("weights", finding.kind, finding.names, finding.message)
+        if not error.findings:
+            log.failed("weights", "incompatible", [], error.cause)
+        return False
+    except PartialLoadError as error:
+        log.failed("weights", "model-error", ["load_state_dict"], error.cause)
+        return False
+    with subject.unobserved():
+        weights.check_loaded(model, prepared, log)
+    for change in prepared.report.changes:
+        if not change.applied:
+            log.warn("undecided-change", change.keys, str(change))
+    log.migration = prepared.report.migration
+    return True

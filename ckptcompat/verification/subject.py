@@ -1,0 +1,133 @@
+"""The model under test, with its inputs and its loss.
+
+Every pass gets a model of its own, built and loaded anew. A model may keep state from call to call, and
+`deepcopy` fails on weight norm and leaves lambdas bound to the old model.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
+
+from ckptcompat.errors import UsageError
+from ckptcompat.live.factories import Builder, importable, resolve, users_code
+from ckptcompat.live.install import PreparedLoad, Training, prepare_load
+from ckptcompat.live.tensors import is_lazy
+from ckptcompat.loading import options_for
+from ckptcompat.verification.arguments import Arguments
+from ckptcompat.verification.inputs import Range, Shape, drawn, floating_dtype, read_inputs
+from ckptcompat.verification.log import Facts
+from ckptcompat.verification.passes import Pass, random_weights, reseed, weighted_sum
+from ckptcompat.verification.processes.parcels import opened
+from ckptcompat.verification.reference import Reference
+from ckptcompat.verification.request import Request
+from ckptcompat.verification.simulation.places import paused
+
+
+class Subject:
+    def __init__(
+        self, request: Request, facts: Facts, device: str = "cpu", *, is_simulated: bool = False
+    ) -> None:
+        self.request, self.facts, self.device = request, facts, device
+        # Work that is ours and not the model's needs no simulating.
+        self.unobserved: Callable[[], AbstractContextManager[None]] = paused if is_simulated else nullcontext
+        model_args = {name: opened(value) for name, value in (request.model_args or {}).items()}
+        self._builder = Builder(request.factory, model_args)
+        self.reference = None if request.reference is None else Reference.read(request.reference)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with (
+            importable(self.request.factory),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            warnings.catch_warnings(),
+        ):
+            warnings.filterwarnings("ignore", "Was asked to gather along dimension 0")  # It is a finding.
+            yield
+
+    @cached_property
+    def _source(self) -> Any:
+        with self.unobserved():
+            return opened(self.request.source)
+
+    @property
+    def source(self) -> Any:
+        if hasattr(self._source, "seek"):
+            self._source.seek(0)
+        return self._source
+
+    def build(self) -> nn.Module:
+        reseed()
+        model = self._builder()
+        for layer in model.modules():
+            if isinstance(layer, nn.DataParallel):
+                layer.device_ids = []  # It only calls its module. Replicating is left to the checks.
+        return model
+
+    def load(self, model: nn.Module, training: Training | None = None) -> PreparedLoad:
+        request = self.request
+        with self.unobserved():
+            options = options_for(None, request.choices)
+            prepared = prepare_load(model, self.source, request.select, True, options, training or Training())
+            prepared.install()
+        return prepared
+
+    def loaded(self) -> nn.Module:
+        model = self.build()
+        if self.request.source is not None:
+            self.load(model)
+        return model
+
+    def fresh(self, *, training: bool = False, model: nn.Module | None = None) -> nn.Module:
+        """On its device, and ready to run."""
+        model = self.loaded() if model is None else model
+        if any(map(is_lazy, model.parameters())):
+            model.eval()
+            Pass.forward(model, self.arguments(model), "none")
+        model.to(self.device)
+        model.train(training)  # An override may return nothing.
+        return model
+
+    @cached_property
+    def given(self) -> Arguments | None:
+        if self.reference:
+            return self.reference.arguments
+        reseed()
+        return None if self.request.inputs is None else read_inputs(opened(self.request.inputs))
+
+    @property
+    def is_random(self) -> bool:
+        return self.given is not None and any(isinstance(v, Shape) for v in self.given.by_name.values())
+
+    def arguments(self, model: nn.Module, bounds: Range | None = None, seed: int = 1) -> Arguments:
+        assert self.given is not None
+        if self.reference:  # NumPy makes float64 unless told otherwise.
+            dtype = floating_dtype(model)
+            return self.given.map(
+                lambda _, tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor
+            )
+        reseed(seed)
+        return drawn(self.given, model, bounds or self.facts.input_range)
+
+    def forward(self, model: nn.Module, arguments: Arguments, seed: int = 0) -> Pass:
+        return Pass.forward(model, arguments, self.facts.gradients, self.device, seed)
+
+    @cached_property
+    def loss_function(self) -> Any:
+        loss = self.request.loss
+        return resolve(loss, "--loss") if isinstance(loss, str) else opened(loss)
+
+    def loss(self, result: Pass) -> torch.Tensor:
+        if self.loss_function is None:
+            return weighted_sum(result.outputs, random_weights)
+        next_step = "It takes what the model returns, and returns a tensor."
+        with users_code("--loss", next_step):
+            value = self.loss_function(result.returned)
+        if not (isinstance(value, torch.Tensor) and value.is_floating_point()):
+            raise UsageError(f"--loss gave a {type(value).__name__}, not a floating-point tensor", next_step)
+        return value.mean()
