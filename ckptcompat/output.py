@@ -14,7 +14,7 @@ from packaging.version import Version
 
 from ckptcompat.errors import UsageError
 from ckptcompat.formats import atomic, capacity, conversions, writing
-from ckptcompat.formats.pickles.writer import Dialect
+from ckptcompat.formats.pickles.dialect import Dialect
 from ckptcompat.pipeline import Opened, Source
 from ckptcompat.reports import Change
 

@@ -191,6 +191,9 @@ def colliding_keys():
         (lambda: b"\x80\x02" + b"(" * 100_000, "levels of nesting"),
         (lambda: b"\x80\x02" + b"]" * 30_000, "objects"),
         (lambda: b"\x80\x02" + b"N0" * 60_000, "operations"),
+        (lambda: b"\x80\x02" + b"ca\nb\n" * 30_000, "objects"),
+        (lambda: b"\x80\x04N" + b"\x94" * 30_000, "remembered values"),
+        (lambda: pickle.dumps([{key: 1} for key in ["k" * 100_000] * 500]), "shared references"),
         (lambda: layers_of_modules(40), "shared references"),
         (colliding_keys, "keys with one hash"),
         (lambda: gzip.compress(b"\x80\x02" + bytes(20 << 20)), "expands"),
@@ -205,7 +208,9 @@ def colliding_keys():
 def test_beyond_a_limit_a_file_is_refused_in_little_memory(make, limit, monkeypatch):
     # Scaled down, so that reaching them takes no time.
     lowered = {"PICKLE_OBJECTS": 20_000, "PICKLE_OPERATIONS": 110_000, "GENERATED_VALUES": 10_000}
-    for name, value in (lowered | {"EXPANSION_FLOOR": 4 << 20, "ARCHIVE_MEMBERS": 100}).items():
+    for name, value in (
+        lowered | {"EXPANSION_FLOOR": 4 << 20, "ARCHIVE_MEMBERS": 100, "PICKLE_MEMO": 20_000}
+    ).items():
         monkeypatch.setattr(limits, name, value)
     data = make()
     tracemalloc.start()
@@ -215,6 +220,19 @@ def test_beyond_a_limit_a_file_is_refused_in_little_memory(make, limit, monkeypa
         assert tracemalloc.get_traced_memory()[1] < 10 << 20
     finally:
         tracemalloc.stop()
+
+
+def test_shared_text_and_bytes_are_not_copied():
+    text, data = "t" * 100_000, b"b" * 100_000
+    value = [{(text, number) for number in range(500)}, [data] * 500]
+    tracemalloc.start()
+    try:
+        ckptcompat.migrate(io.BytesIO(pickle.dumps(value)), "new.pth")
+        assert tracemalloc.get_traced_memory()[1] < 10 << 20
+    finally:
+        tracemalloc.stop()
+    assert torch.load("new.pth", weights_only=True) == value
+    assert Path("new.pth").stat().st_size < 300_000
 
 
 def test_a_huge_memo_index_allocates_nothing():

@@ -8,7 +8,7 @@ from typing import Any
 from ckptcompat.dtypes import DTYPES
 from ckptcompat.errors import IncompatibleError
 from ckptcompat.formats import conversions, safetensors_file
-from ckptcompat.formats.pickles.writer import Dialect
+from ckptcompat.formats.pickles.dialect import Dialect
 from ckptcompat.reports import Change, Finding, Grade
 from ckptcompat.text import dotted, summarize_keys
 from ckptcompat.tree import (

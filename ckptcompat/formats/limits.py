@@ -5,6 +5,8 @@ from ckptcompat.errors import UnreadableError
 PICKLE_BYTES = 4 << 30
 PICKLE_OPERATIONS = 20_000_000
 PICKLE_OBJECTS = 2_000_000
+# Strings count here too, and a vocabulary can have millions.
+PICKLE_MEMO = 5_000_000
 NESTING = 100
 RANK = 64
 # A dict key is hashed whole, so shared tuples inside it would cost exponential time.

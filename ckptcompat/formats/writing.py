@@ -15,7 +15,8 @@ from typing import IO, Any
 from ckptcompat.errors import UnreadableError, WriteError
 from ckptcompat.formats import legacy, read_checkpoint, safetensors_file, sharded, sparse, torch_zip
 from ckptcompat.formats.files import Files
-from ckptcompat.formats.pickles.writer import Dialect, dump
+from ckptcompat.formats.pickles.dialect import Dialect
+from ckptcompat.formats.pickles.writer import dump
 from ckptcompat.formats.source import CHUNK_BYTES
 from ckptcompat.tree import SparseTensor, StoredTensor, tensors_in
 

@@ -151,6 +151,8 @@ class Interpreter:
         if not (type(key) is str or _is_hashable(key)):
             key = f"<{record.name if isinstance(record, Call) else 'key'} {index}>"
             self.note(conversions.LEFT_OUT, "replaced an object used as a key with a name", (*path, key))
+        if type(key) is str:
+            self.spend(len(key) // 64)  # Rules search each use of a shared key anew.
         hashes.add(hash(key))
         if index - len(hashes) > limits.COLLIDING_KEYS:
             raise limits.exceeded("keys with one hash", limits.COLLIDING_KEYS)

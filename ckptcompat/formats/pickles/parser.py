@@ -159,6 +159,8 @@ class _Parser:
     def remember(self, index: int) -> None:
         if not 0 <= index < 1 << 32:  # Larger numbers can be chosen to share one hash.
             raise ValueError
+        if len(self.memo) >= limits.PICKLE_MEMO:
+            raise limits.exceeded("remembered values in its index", limits.PICKLE_MEMO)
         self.memo[index] = self.stack[-1]
 
     def extend(self, items: list[Any]) -> None:
@@ -271,6 +273,7 @@ _OBJECTS = frozenset(
     for name in (
         *("TUPLE", "TUPLE1", "TUPLE2", "TUPLE3", "EMPTY_LIST", "LIST", "EMPTY_DICT", "DICT", "EMPTY_SET"),
         *("FROZENSET", "REDUCE", "NEWOBJ", "NEWOBJ_EX", "OBJ", "INST", "PERSID", "BINPERSID", "STACK_GLOBAL"),
+        *("GLOBAL", "EXT1", "EXT2", "EXT4", "BYTEARRAY8"),
     )
 )
 

@@ -6,7 +6,7 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from ckptcompat.dtypes import DTYPES
-from ckptcompat.formats import conversions
+from ckptcompat.formats import conversions, limits
 from ckptcompat.formats.pickles.python_values import Builder
 from ckptcompat.formats.pickles.records import Call
 from ckptcompat.formats.pickles.storages import is_size
@@ -30,9 +30,10 @@ _DEVICE = re.compile(r"(cpu|cuda|meta|mps|xla|xpu|hpu|ipu|hip|lazy|vulkan)(:[1-9
 
 def _size(reader: Interpreter, call: Call, path: TreePath) -> TorchValue:
     (lengths,) = call.args
-    if not isinstance(lengths, tuple | list) or not all(is_size(abs(length)) for length in lengths):
+    if not isinstance(lengths, tuple | list) or len(lengths) > limits.RANK:
         raise ValueError
-    reader.spend(len(lengths))
+    if not all(is_size(abs(length)) for length in lengths):
+        raise ValueError
     return TorchValue(call.name, (tuple(map(int, lengths)),))
 
 

@@ -9,12 +9,10 @@ import struct
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any
 
-from packaging.version import Version
-
 from ckptcompat.dtypes import DType
+from ckptcompat.formats.pickles.dialect import Dialect
 from ckptcompat.tree import (
     QuantizedTensor,
     SparseTensor,
@@ -27,20 +25,6 @@ from ckptcompat.tree import (
 
 
 @dataclass(frozen=True)
-class Dialect:
-    """What the release that will read a pickle understands. None is today's."""
-
-    release: Version | None = None
-
-    def has(self, release: str) -> bool:
-        return self.release is None or self.release >= _version(release)
-
-    @property
-    def is_legacy(self) -> bool:
-        return not self.has("1.6")
-
-
-@dataclass(frozen=True)
 class Pickled:
     data: bytes
     # The storage with the key "0" comes first.
@@ -50,7 +34,6 @@ class Pickled:
 
 
 _TODAY = Dialect()
-_version = cache(Version)
 
 
 def dump(root: Any, dialect: Dialect = _TODAY) -> Pickled:
@@ -66,12 +49,19 @@ def _length(storage: Storage, dtype: DType) -> int:
     return storage.nbytes // dtype.itemsize if dtype.storage_name else storage.nbytes
 
 
+def _rank(member: Any) -> tuple[str, Any]:
+    """Orders the members of a set, without copying text that they may share."""
+    if isinstance(member, tuple):
+        return "tuple", tuple(map(_rank, member))
+    return type(member).__name__, member if isinstance(member, str | bytes | int) else dump(member).data
+
+
 class _Writer:
     def __init__(self, dialect: Dialect) -> None:
         self.dialect = dialect
         self.out = bytearray()
         self.storage_keys: dict[tuple[Storage, DType], str] = {}
-        # Strings and names are remembered by value, and everything else by identity.
+        # Strings, bytes and names are remembered by value, and everything else by identity.
         self._memo: dict[Hashable, int] = {}
         self._kept_alive: list[Any] = []
 
@@ -90,7 +80,7 @@ class _Writer:
             case complex():
                 self._call("builtins.complex", value.real, value.imag)
             case bytes():
-                self._call("_codecs.encode", value.decode("latin-1"), "latin1")
+                self._bytes(value)
             case TorchValue(name, None):
                 self._name(name)
             case TorchValue(name, args) if args is not None:
@@ -123,7 +113,7 @@ class _Writer:
                 self.out += pickle.EMPTY_DICT
                 self._entries(value)
             case set():
-                self._call("builtins.set", sorted(value, key=lambda member: dump(member).data))
+                self._call("builtins.set", sorted(value, key=_rank))
             case bytearray():
                 self._call("builtins.bytearray", bytes(value))
             case _:
@@ -216,6 +206,11 @@ class _Writer:
             data = value.encode("utf-8", "surrogatepass")
             self.out += pickle.BINUNICODE + len(data).to_bytes(4, "little") + data
             self._remember(value)
+
+    def _bytes(self, value: bytes) -> None:
+        if not self._recall((bytes, value)):
+            self._call("_codecs.encode", value.decode("latin-1"), "latin1")
+            self._remember((bytes, value))
 
     def _name(self, dotted: str) -> None:
         if not self._recall((dotted,)):
