@@ -48,6 +48,7 @@ def attempt(target, findings, data):
 
 
 def main(name, folder, *options):
+    from mutations import mutate
     from targets import TARGETS
 
     warnings.simplefilter("ignore")
@@ -58,9 +59,15 @@ def main(name, folder, *options):
         made.mkdir(parents=True, exist_ok=True)
     for number, seed in enumerate(TARGETS[name].seeds()):
         (corpus / f"seed-{number}").write_bytes(seed)
-    limits = ["-max_total_time=600", "-timeout=30", "-rss_limit_mb=2048", "-print_final_stats=1"]
+    limits = [
+        "-max_total_time=600",
+        "-timeout=30",
+        "-rss_limit_mb=2048",
+        "-len_control=0",
+        "-print_final_stats=1",
+    ]
     arguments = [sys.argv[0], str(corpus), f"-artifact_prefix={findings}/", *limits, *options]
-    atheris.Setup(arguments, partial(attempt, TARGETS[name], findings))
+    atheris.Setup(arguments, partial(attempt, TARGETS[name], findings), custom_mutator=mutate)
     atheris.Fuzz()
 
 

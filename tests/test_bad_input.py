@@ -42,6 +42,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
         (b"\n\x30\n\x05input\x12\x0bPlaceholder", "TensorFlow graph"),
         (b"\0\0\x06\x08\x01" + bytes(40) + bytes.fromhex("57fb808b247547db"), "TensorFlow checkpoint"),
         (archived({"config.json": b"{}", "model.weights.h5": b"\x89HDF"}), "Keras"),
+        (b"\x80\x02cjoblib.numpy_pickle\nNumpyArrayWrapper\n)\x81\x0f\xff\xff", "joblib"),
         (b"\x93NUMPY\x01\0", "NumPy array"),
         (b"\x28\xb5\x2f\xfdq\0", "zstd"),
         (gzip.compress(b"<html>"), "HTML page"),

@@ -2,11 +2,12 @@
 
 import re
 
-from ckptcompat.formats import conversions
+from ckptcompat.errors import UnreadableError
+from ckptcompat.formats import conversions, foreign
 from ckptcompat.formats.checkpoint import Checkpoint
 from ckptcompat.formats.pickles.interpreter import Interpreter, no_storages
 from ckptcompat.formats.pickles.parser import parse
-from ckptcompat.formats.source import ByteSource
+from ckptcompat.formats.source import CHUNK_BYTES, ByteSource
 
 # Protocols 0 and 1 have no header, so these are the ways in which they start a container or an object.
 _START = re.compile(
@@ -21,7 +22,13 @@ def recognises(head: bytes) -> bool:
 
 def read(source: ByteSource) -> Checkpoint:
     stream = source.stream()
-    saved = parse(stream, source.size)
+    try:
+        saved = parse(stream, source.size)
+    except UnreadableError:
+        # joblib puts raw arrays between the opcodes, which is no damage.
+        if b"NumpyArrayWrapper" in source.read_at(0, min(stream.tell(), source.size, CHUNK_BYTES)):
+            raise UnreadableError("this is a joblib file", foreign.NOT_PYTORCH) from None
+        raise
     log = conversions.ConversionLog()
     log.note_trailing(source.size - stream.tell())
     reader = Interpreter(saved, no_storages, log)
