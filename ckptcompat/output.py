@@ -60,8 +60,10 @@ class Output:
         if self.container == "safetensors":
             return capacity.for_safetensors(root)
         capacity.check_release(root, self.dialect)
-        lost = [key for key in self.opened.checkpoint.annotations if key != "format"]
-        return root, [conversions.FORMAT.change("left out the safetensors metadata", *lost)] if lost else []
+        changes = capacity.lost_shapes(root, self.dialect)
+        if lost := [key for key in self.opened.checkpoint.annotations if key != "format"]:
+            changes.append(conversions.FORMAT.change("left out the safetensors metadata", *lost))
+        return root, changes
 
     def new_container(self, root: Any) -> str:
         is_sharded = (

@@ -65,6 +65,13 @@ def test_what_an_old_release_cannot_load_is_refused_by_name(value, to, cause):
     assert not Path("new.pth").exists()
 
 
+def test_shapes_that_the_oldest_release_lacks_are_named():
+    state = {"weights": {"a.w": torch.ones(2)}, "history": [torch.tensor(0.5), torch.ones(0, 3)]}
+    report = ckptcompat.migrate(state, "new.pth", to="0.3.1")
+    assert named(report, "write/format") == {"history.0", "history.1"}
+    assert [tensor.shape for tensor in ckptcompat.inspect("new.pth").tensors] == [(2,), (1,), (0,)]
+
+
 def test_extract_keeps_the_weights_and_names_the_rest():
     assert cli("migrate", fixture(MAIN), "--extract", "-o", "weights.pth").exit_code == 0
     model = models.vocoder()

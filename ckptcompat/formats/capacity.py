@@ -67,6 +67,17 @@ def check_release(root: Any, dialect: Dialect) -> None:
     )
 
 
+def lost_shapes(root: Any, dialect: Dialect) -> list[Change]:
+    """Before 0.4 there were no scalars, and an empty tensor had no shape."""
+    log = conversions.ConversionLog()
+    for path, value in () if dialect.has("0.4") else _torch_things(root):
+        if isinstance(value, Tensor) and not value.numel and value.shape != (0,):
+            log.note(conversions.FORMAT, "left out the shape of an empty tensor", path)
+        elif isinstance(value, Tensor) and not value.shape:
+            log.note(conversions.FORMAT, "gave a scalar the shape [1]", path)
+    return log.changes()
+
+
 def _torch_things(root: Any) -> Iterator[tuple[TreePath, Tensor | TorchValue]]:
     for path, node in walk([root]):
         if isinstance(node, Tensor):
