@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ckptcompat.engine.rule_files import builtin_rules
+from ckptcompat.engine.options import ALLOW_MISSING, DROP, RENAME, Choices, RuleFiles
+from ckptcompat.engine.rule_files import builtin_rules, users_rules
 from ckptcompat.engine.rules import Rule
 from ckptcompat.engine.tables import suggest
 from ckptcompat.errors import UsageError
@@ -16,7 +17,7 @@ class RuleInfo(Record):
     id: str
     title: str
     grade: Grade
-    # The PyTorch release that brought the change, if one did.
+    # The release of `library` that brought the change, if one did.
     release: str | None = None
     reversible: bool = False
     # False for the steps of reading and loading, which --apply and --skip-rule do not reach.
@@ -24,37 +25,48 @@ class RuleInfo(Record):
     explanation: str = ""
     source: str = ""
     example: dict[str, Any] = field(default_factory=dict)
+    library: str = "torch"
 
 
 _STEPS = (
     *(RuleInfo(step.id, step.title, step.grade) for step in conversions.ALL),
+    RuleInfo(DROP, "--drop leaves keys out", Grade.LOSSY),
+    RuleInfo(RENAME, "--rename gives keys and layers other names", Grade.EXACT),
+    RuleInfo(ALLOW_MISSING, "An --allow-missing that matches nothing is flagged", Grade.UNDECIDED),
+    RuleInfo("fit/tie", "A key that the model ties to another gets that one's tensor", Grade.EXACT),
     RuleInfo("optimizer/order", "Optimizer state follows parameters that change places", Grade.ASSUMED),
+    RuleInfo("optimizer/reset", "Optimizer state that cannot follow its parameter is named", Grade.LOSSY),
     RuleInfo(
         "optimizer/class", "A state that could be Adam's or AdamW's goes into the class given", Grade.ASSUMED
     ),
+    RuleInfo("optimizer/scaler", "The empty state of a disabled GradScaler is skipped", Grade.ASSUMED),
     RuleInfo("load/cast", "Loading casts to the model's dtype, and refuses an overflow", Grade.LOSSY),
+    RuleInfo("load/meta", "Meta tensors that the file cannot fill are named", Grade.UNDECIDED),
 )
 
 
-def rules(id: str | None = None) -> tuple[RuleInfo, ...]:
-    """Every rule and built-in step, or only the one with this id."""
-    known = {info.id: info for info in (*map(_info, builtin_rules()), *_STEPS)}
+def rules(id: str | None = None, *, rules: RuleFiles = ()) -> tuple[RuleInfo, ...]:
+    """Every rule and built-in step, or only the one with this id. `rules` adds those of your own files."""
+    cases: dict[str, list[Rule]] = {}
+    for rule in (*builtin_rules(), *users_rules(Choices.of((), (), rules, (), (), ()).rules)):
+        cases.setdefault(rule.id, []).append(rule)
+    known = {info.id: info for info in (*map(_info, cases.values()), *_STEPS)}
     if id is not None and id not in known:
         raise UsageError(f"there is no rule {id!r}", suggest(id, known))
     return tuple(known.values()) if id is None else (known[id],)
 
 
-def _info(rule: Rule) -> RuleInfo:
-    release = str(rule.release) if rule.release else None
-    example = {name: dict(entries) for name, entries in rule.example.items()}
+def _info(cases: list[Rule]) -> RuleInfo:
+    rule = cases[0]
     return RuleInfo(
-        rule.id,
-        rule.title,
-        rule.grade,
-        release,
-        rule.is_reversible,
-        True,
-        rule.explanation,
-        rule.source,
-        example,
+        id=rule.id,
+        title=rule.title,
+        grade=rule.grade,
+        release=str(rule.release) if rule.release else None,
+        reversible=any(case.inverses for case in cases),
+        optional=True,
+        explanation=rule.explanation,
+        source=rule.source,
+        example={name: dict(entries) for name, entries in rule.example.items()},
+        library=rule.library or "torch",
     )

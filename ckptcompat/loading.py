@@ -15,6 +15,7 @@ from ckptcompat.reports import Grade, LoadReport, MigrationReport
 
 if TYPE_CHECKING:
     from torch import nn
+    from torch.amp import GradScaler
     from torch.optim import Optimizer
     from torch.optim.lr_scheduler import LRScheduler
 
@@ -34,6 +35,7 @@ def load(
     rename: Renames = (),
     drop: Names = (),
     allow_missing: Names = (),
+    form: str | None = None,
     on_report: OnReport | None = None,
 ) -> Any:
     """A `torch.load` that runs no code, reads to the CPU, and migrates to `to` (the installed torch).
@@ -42,7 +44,7 @@ def load(
     is only looked at. Any change that is not exact raises a `MigrationWarning`.
     """
     choices = Choices.of(apply, skip_rules, rules, rename, drop, allow_missing)
-    data, report = _migrated(source, options_for(to, choices), model, select, strict)
+    data, report = _migrated(source, options_for(to, choices, form), model, select, strict)
     _announce(report, on_report)
     return data
 
@@ -59,6 +61,7 @@ def migrate_state_dict(
     rename: Renames = (),
     drop: Names = (),
     allow_missing: Names = (),
+    form: str | None = None,
     on_report: OnReport | None = None,
 ) -> dict[str, Any]:
     """A migrated copy of `state_dict`, for use inside a `load_state_dict` wrapper. Tensors are not copied.
@@ -75,9 +78,11 @@ def migrate_state_dict(
         raise UsageError(
             "this mapping holds other mappings, so it is no state dict", "Pass the one with the weights."
         )
+    if model is not None and not all(isinstance(key, str) for key in state_dict):
+        raise UsageError("this mapping has keys that are no strings", "Pass the one with the weights.")
     select = None if model is None else ()
     choices = Choices.of(apply, skip_rules, rules, rename, drop, allow_missing)
-    data, report = _migrated(state_dict, options_for(to, choices), model, select, strict)
+    data, report = _migrated(state_dict, options_for(to, choices, form), model, select, strict)
     _announce(report, on_report)
     assert isinstance(data, dict)
     return data
@@ -91,6 +96,7 @@ def load_state_dict(
     strict: bool = True,
     optimizer: Optimizer | None = None,
     scheduler: LRScheduler | None = None,
+    scaler: GradScaler | None = None,
     select_optimizer: Select | None = None,
     select_scheduler: Select | None = None,
     apply: Names = (),
@@ -100,14 +106,14 @@ def load_state_dict(
     drop: Names = (),
     allow_missing: Names = (),
 ) -> LoadReport:
-    """Migrate `source` and load it into `model`, and into `optimizer` and `scheduler` if given.
+    """Migrate `source` and load it into `model`, and into `optimizer`, `scheduler` and `scaler` if given.
 
-    Everything is read and checked first, so a refusal leaves all three as they were. `strict=False`
+    Everything is read and checked first, so a refusal leaves them all as they were. `strict=False`
     allows missing and unexpected keys, but not a wrong shape, and not a load of nothing.
     """
     from ckptcompat.live.install import Training, prepare_load
 
-    training = Training(optimizer, scheduler, select_optimizer, select_scheduler)
+    training = Training(optimizer, scheduler, select_optimizer, select_scheduler, scaler)
     choices = Choices.of(apply, skip_rules, rules, rename, drop, allow_missing)
     prepared = prepare_load(model, source, select, strict, options_for(None, choices), training)
     _announce(prepared.report.migration, None)  # First, in case warnings are errors.
@@ -115,11 +121,11 @@ def load_state_dict(
     return prepared.report
 
 
-def options_for(to: str | None, choices: Choices) -> Options:
+def options_for(to: str | None, choices: Choices, form: str | None = None) -> Options:
     import torch
 
     release = releases.of_version(torch.__version__) if to is None else releases.resolve(to)
-    return Options.parse(release, choices)
+    return Options.parse(release, choices, form)
 
 
 def _migrated(

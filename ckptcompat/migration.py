@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -11,12 +11,14 @@ from ckptcompat import extraction, verification
 from ckptcompat.engine import releases
 from ckptcompat.engine.options import Choices, Names, Options, Renames, RuleFiles
 from ckptcompat.engine.plan import Plan
+from ckptcompat.engine.rule_files import builtin_rules
 from ckptcompat.engine.selection import Select
 from ckptcompat.errors import UsageError, VerificationError
 from ckptcompat.formats.writing import Progress
 from ckptcompat.output import Output
 from ckptcompat.pipeline import Opened, Source, open_source
 from ckptcompat.reports import Change, MigrationReport, VerificationReport
+from ckptcompat.verification.request import DEFAULT_TIMEOUT
 
 if TYPE_CHECKING:
     import torch
@@ -28,7 +30,8 @@ def migrate(
     destination: str | os.PathLike[str] | None = None,
     *,
     to: str = "2.x",
-    model: nn.Module | str | Callable[[], nn.Module] | None = None,
+    model: nn.Module | str | Callable[..., nn.Module] | None = None,
+    model_args: Mapping[str, Any] | None = None,
     select: Select | None = None,
     overwrite: bool = False,
     dry_run: bool = False,
@@ -41,9 +44,13 @@ def migrate(
     rename: Renames = (),
     drop: Names = (),
     allow_missing: Names = (),
+    form: str | None = None,
     verify: bool = False,
     inputs: Any = None,
     reference: str | os.PathLike[str] | None = None,
+    batch_dim: int = 0,
+    loss: str | Callable[[Any], Any] | None = None,
+    timeout: float | None = DEFAULT_TIMEOUT,
     rtol: float | None = None,
     atol: float | None = None,
     progress: Progress | None = None,
@@ -56,15 +63,18 @@ def migrate(
     `ckptcompat.verify` before it takes its name. `progress` gets the bytes done and in all.
     """
     choices = Choices.of(apply, skip_rules, rules, rename, drop, allow_missing)
-    options = Options.parse(releases.resolve(to), choices)
-    checks = {"inputs": inputs, "reference": reference, "rtol": rtol, "atol": atol}
+    options = Options.parse(releases.resolve(to), choices, form)
+    checks = {"inputs": inputs, "reference": reference, "loss": loss, "rtol": rtol, "atol": atol}
     _check_verify_arguments(verify, dry_run, model, checks)
+    checks |= {"model_args": model_args, "batch_dim": batch_dim, "timeout": timeout}
+    if model_args and (model is None or (hasattr(model, "state_dict") and not isinstance(model, type))):
+        raise UsageError("--model-arg is for a factory", "Give one with --model.")
     with open_source(source, as_file=True) as opened:
         output = Output.choose(source, opened, destination, options.to, max_shard_size)
         if not dry_run:
             output.check(overwrite)
         extract = extract or output.container == "safetensors"
-        plan = _plan(opened, options, model, select, extract)
+        plan = _plan(opened, options, model, model_args, select, extract)
         root, changes = _shape(plan, extract, dtype)
         root, losses = output.adapt(root)
         report = opened.report(plan, output.new_container(root))
@@ -75,15 +85,28 @@ def migrate(
         provenance = plan.provenance.of_extracted(report.selected or "") if extract else plan.provenance
         with output.written(root, provenance.encode(), overwrite, progress) as staged:
             if verify and model is not None and plan.selected:
+                skipped = [rule.id for rule in builtin_rules() if rule.id in choices.skip_rules]
                 where = () if extract else plan.selected.path
                 result = verification.verify(
-                    model, staged, select=where, skip_rules=options.skipped, **checks
+                    model,
+                    staged,
+                    select=where,
+                    skip_rules=skipped,
+                    allow_missing=choices.allow_missing,
+                    **checks,
                 )
                 report = replace(report, verification=_accepted(result))
         return replace(report, destination=str(staged.parent.with_name(staged.name)))
 
 
-def _plan(opened: Opened, options: Options, model: Any, select: Select | None, weights_only: bool) -> Plan:
+def _plan(
+    opened: Opened,
+    options: Options,
+    model: Any,
+    arguments: Mapping[str, Any] | None,
+    select: Select | None,
+    weights_only: bool,
+) -> Plan:
     if model is None:
         return opened.plan(options, None, select, weights_only=weights_only)
     from torch import nn
@@ -92,7 +115,7 @@ def _plan(opened: Opened, options: Options, model: Any, select: Select | None, w
     from ckptcompat.live.tensors import Materializer
     from ckptcompat.live.values import check_values
 
-    instance = model if isinstance(model, nn.Module) else build(model)
+    instance = model if isinstance(model, nn.Module) else build(model, arguments)
     plan = opened.plan(options, instance, select, weights_only=weights_only)
     assert plan.fit is not None
     check_values(plan.fit.matched, instance, lambda tensor: Materializer().tensor(tensor), "")
@@ -124,7 +147,9 @@ def _accepted(result: VerificationReport) -> VerificationReport:
 def _check_verify_arguments(verify: bool, dry_run: bool, model: Any, checks: dict[str, Any]) -> None:
     if not verify:
         if any(value is not None for value in checks.values()):
-            raise UsageError("--input, --reference and tolerances are only used by --verify", "Add --verify.")
+            raise UsageError(
+                "--input, --reference, --loss and tolerances are only used by --verify", "Add --verify."
+            )
     elif model is None:
         raise UsageError("--verify needs a model to run", "Add --model.")
     elif dry_run:

@@ -73,6 +73,7 @@ class Opened:
             to=str(plan.to),
             changes=(*changes, *plan.changes),
             selected=selected,
+            missing_keys=(*plan.fit.missing, *plan.fit.waived) if plan.fit else (),
         )
 
 

@@ -144,7 +144,9 @@ def test_a_load_state_dict_wrapper(override):
     model = models.vocoder_parametrized()
     model.load_state_dict = types.MethodType(override, model)
     model.load_state_dict(
-        ckptcompat.load(fixture(MAIN), skip_rules=["module-prefix", "weight-norm-g"])["state_dict"]
+        ckptcompat.load(fixture(MAIN), skip_rules=["module-prefix", "weight-norm-g", "scheduler-unsaved"])[
+            "state_dict"
+        ]
     )
     assert_computes_as_recorded(model, MAIN)
 
@@ -156,9 +158,20 @@ def test_a_hook_that_raises_makes_the_error_say_partial():
         ckptcompat.load_state_dict(model, models.mlp().state_dict())
 
 
-def test_a_model_without_memory_is_refused():
-    with pytest.raises(IncompatibleError, match="meta device"):
-        ckptcompat.load_state_dict(models.mlp().to("meta"), models.mlp().state_dict())
+@pytest.mark.parametrize(
+    "arguments", [{"select": 0}, {"optimizer": [1]}, {"optimizer": torch.optim.SGD}, {"drop": 3}]
+)
+def test_an_argument_of_the_wrong_type_is_a_usage_error(arguments):
+    with pytest.raises(UsageError, match="cannot take"):
+        ckptcompat.load_state_dict(models.mlp(), models.mlp().state_dict(), **arguments)
+
+
+def test_strict_false_does_not_settle_for_a_state_dict_that_shares_a_key_by_chance():
+    wrong_head = changed(models.mlp(), fc2__weight=torch.ones(9, 5), fc2__bias=torch.ones(9))
+    with pytest.raises(IncompatibleError, match="closest is 'net'"):
+        ckptcompat.load_state_dict(
+            models.mlp(), {"net": wrong_head, "probe": {"fc1.bias": torch.ones(5)}}, strict=False
+        )
 
 
 def test_a_lazy_layer_takes_its_shape_from_the_file():

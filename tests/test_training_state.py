@@ -2,6 +2,7 @@
 
 import copy
 from collections import Counter
+from itertools import permutations
 
 import numpy as np
 import pytest
@@ -12,7 +13,17 @@ import ckptcompat
 from ckptcompat import IncompatibleError, MigrationWarning, UsageError
 
 import models
-from helpers import assert_same, grades, migrated, quietly, snapshot, train_step
+from helpers import (
+    assert_resumes_as_recorded,
+    assert_same,
+    fixture,
+    grades,
+    migrated,
+    quietly,
+    reference,
+    snapshot,
+    train_step,
+)
 from models import Named
 
 X = torch.linspace(-2, 2, 30).view(5, 6).sin()
@@ -184,7 +195,14 @@ def test_two_states_that_fit_need_a_choice():
 
 
 def schedule(milestones, **more):
-    return {"milestones": milestones, "gamma": 0.1, "base_lrs": [1.0], "last_epoch": 0, **more}
+    return {
+        "milestones": milestones,
+        "gamma": 0.1,
+        "base_lrs": [1.0],
+        "last_epoch": 0,
+        "_step_count": 1,
+        **more,
+    }
 
 
 @pytest.mark.parametrize("milestones", [[2, 4], (2, 4), range(2, 5, 2), np.array([2, 4])], ids=type)
@@ -209,3 +227,170 @@ def test_a_wrong_scheduler_is_refused():
     scheduler = optim.lr_scheduler.StepLR(optim.SGD(model.parameters(), lr=1), 3)
     with pytest.raises(IncompatibleError, match="StepLR"):
         ckptcompat.load_state_dict(model, {"w": model.state_dict(), "s": schedule([2])}, scheduler=scheduler)
+
+
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [
+        ("0.3.1/train_adagrad", optim.Adagrad),
+        ("0.3.1/train_lbfgs", optim.LBFGS),
+        ("0.4.0/train_lbfgs", optim.LBFGS),
+    ],
+)
+def test_old_optimizers_resume_from_a_file_migrated_without_a_model(name, make):
+    model = models.mlp()
+    (checkpoint, _), optimizer = migrated(fixture(name)), make(model.parameters())
+    model.load_state_dict(checkpoint["state_dict"])
+    optimizer.load_state_dict(checkpoint["optimizer"])
+    assert_resumes_as_recorded(model, optimizer, None, name)
+
+
+@pytest.mark.parametrize("to", ["0.3", "0.4.0", "0.4.1", "1.1", "1.11"])
+@pytest.mark.parametrize("make", [optim.LBFGS, optim.Adagrad, optim.ASGD, optim.NAdam, optim.RMSprop])
+def test_training_goes_on_after_a_downgrade_and_an_upgrade(make, to):
+    old, new = models.mlp(), models.mlp()
+    options = {"lr": 0.05, "max_iter": 2} if make is optim.LBFGS else {}
+    old_optimizer, optimizer = make(old.parameters(), **options), make(new.parameters())
+    ckptcompat.migrate(trained(old, old_optimizer), "down.pth", to=to)
+    quietly(ckptcompat.load_state_dict, new, "down.pth", optimizer=optimizer)
+    assert_train_alike(old, old_optimizer, new, optimizer)
+
+
+def test_a_downgrade_says_what_the_release_would_ignore():
+    model = models.mlp()
+    checkpoint = trained(model, optim.Adagrad(model.parameters(), eps=1e-3, maximize=True))
+    report = ckptcompat.migrate(checkpoint, to="1.2", dry_run=True)
+    assert grades(report) >= {("adagrad-eps", "lossy"), ("optimizer-option-unavailable", "undecided")}
+
+
+def test_lbfgs_gives_up_a_history_that_is_in_another_order():
+    old, new = Pair("ba"), Pair("ab")
+    checkpoint, optimizer = (
+        trained(old, optim.LBFGS(old.parameters(), max_iter=2)),
+        optim.LBFGS(new.parameters()),
+    )
+    with pytest.warns(MigrationWarning, match="history of LBFGS"):
+        ckptcompat.load_state_dict(new, checkpoint, optimizer=optimizer)
+    assert not optimizer.state
+
+
+@pytest.mark.parametrize(
+    "name", ["1.4.0/cyclic", "1.4.0/one_cycle", "1.6.0/cyclic", "1.6.0/one_cycle", "1.6.0/swa"]
+)
+def test_schedulers_that_saved_a_function_go_on_as_they_would_have(name):
+    name, optimizer = (
+        name.replace("/", "/scheduler_"),
+        optim.SGD(models.mlp().parameters(), lr=9, momentum=0.9),
+    )
+    scheduler = models.SCHEDULERS[name.partition("_")[2]](optimizer)
+    if name.endswith("one_cycle") and torch.__version__ >= "2.4":  # The file alone must give the schedule.
+        scheduler = optim.lr_scheduler.OneCycleLR(optimizer, 5, total_steps=99)
+    checkpoint, _ = migrated(fixture(name))
+    optimizer.load_state_dict(checkpoint["optimizer"])
+    scheduler.load_state_dict(checkpoint["scheduler"])
+    for rate in np.load(reference(name))["lr_after_step"]:
+        optimizer.step()
+        scheduler.step()
+        assert optimizer.param_groups[0]["lr"] == pytest.approx(rate)
+
+
+def test_the_members_of_a_sequence_are_migrated_and_checked_but_never_loaded_alone():
+    def sequence(optimizer, last):
+        return optim.lr_scheduler.SequentialLR(
+            optimizer, [optim.lr_scheduler.ConstantLR(optimizer), last], [2]
+        )
+
+    model = models.mlp()
+    optimizer = optim.SGD(model.parameters(), lr=1)
+    stepped, plain = optim.lr_scheduler.MultiStepLR(optimizer, [3]), optim.lr_scheduler.StepLR(optimizer, 3)
+    state = sequence(optimizer, stepped).state_dict()
+    state["_schedulers"][1]["milestones"] = [7]
+    checkpoint = {"model": model.state_dict(), "scheduler": state}
+    for wrong in (stepped, sequence(optimizer, plain)):
+        with pytest.raises(IncompatibleError, match="no saved state fits the scheduler"):
+            ckptcompat.load_state_dict(model, checkpoint, scheduler=wrong)
+    ckptcompat.load_state_dict(model, checkpoint, scheduler=sequence(optimizer, stepped))
+    assert stepped.milestones == Counter([7])
+
+
+def test_a_scaler_resumes_and_a_disabled_ones_state_is_skipped():
+    model, scaler = models.mlp(), torch.amp.GradScaler("cpu", init_scale=4.0)
+    with pytest.warns(MigrationWarning, match="was disabled"):
+        ckptcompat.load_state_dict(model, {"model": model.state_dict(), "scaler": {}}, scaler=scaler)
+    state = torch.amp.GradScaler("cpu", init_scale=32.0).state_dict()
+    ckptcompat.load_state_dict(model, {"model": model.state_dict(), "amp": state}, scaler=scaler)
+    assert scaler.get_scale() == 32
+
+
+@pytest.mark.parametrize(
+    ("saved_by", "given"), [*permutations([optim.Adam, optim.Adamax, optim.NAdam, optim.RAdam], 2)]
+)
+def test_the_state_of_one_of_adams_kin_is_refused_by_the_others(saved_by, given):
+    model = models.mlp()
+    with pytest.raises(IncompatibleError, match=f"which {given.__name__}"):
+        ckptcompat.load_state_dict(
+            model, trained(model, saved_by(model.parameters())), optimizer=given(model.parameters())
+        )
+
+
+def test_resuming_does_not_write_to_the_callers_moments():
+    model = models.mlp()
+    checkpoint, optimizer = trained(model, optim.Adam(model.parameters())), optim.Adam(model.parameters())
+    before = copy.deepcopy(checkpoint)
+    ckptcompat.load_state_dict(model, checkpoint, optimizer=optimizer)
+    train_step(model, optimizer, X)
+    assert_same(checkpoint["optimizer"], before["optimizer"])
+
+
+@pytest.mark.parametrize("frozen", [None, "c"])
+def test_another_order_is_doubted_without_metadata_even_if_the_keys_are_sorted(frozen):
+    def build(order):
+        return Named(*((name, nn.Linear(6, 6, bias=False)) for name in order))
+
+    def parameters(model):
+        return [layer.weight for name, layer in model.named_children() if name != frozen]
+
+    old, new = build("abc"), build("bac")
+    checkpoint = trained(old, optim.Adam(parameters(old)))
+    checkpoint["model"] = dict(checkpoint["model"])
+    with pytest.raises(IncompatibleError, match="moments"):
+        ckptcompat.load_state_dict(new, checkpoint, optimizer=optim.Adam(parameters(new)))
+
+
+def test_names_that_belong_to_another_group_are_refused():
+    def groups(*layers):
+        return [{"params": layer.parameters()} for layer in layers]
+
+    model = Pair("ab")
+    checkpoint = trained(model, optim.Adam(groups(model.a, model.b)))
+    for group, name in zip(checkpoint["optimizer"]["param_groups"], "ab", strict=True):
+        group["param_names"] = [f"_orig_mod.{name}.weight", f"_orig_mod.{name}.bias"]
+    ckptcompat.load_state_dict(model, checkpoint, optimizer=optim.Adam(groups(model.a, model.b)))
+    with pytest.raises(IncompatibleError, match="same group of the optimizer lacks"):
+        ckptcompat.load_state_dict(model, checkpoint, optimizer=optim.Adam(groups(model.b, model.a)))
+
+
+def test_state_that_is_keyed_by_name_is_renamed_with_its_parameters():
+    model = models.mlp()
+    checkpoint = trained(model, optim.Adam(model.parameters()))
+    names, optimizer = list(checkpoint["model"]), checkpoint["optimizer"]
+    optimizer["state"] = {names[index]: state for index, state in optimizer["state"].items()}
+    optimizer["param_groups"][0]["params"] = names
+    result = ckptcompat.load(checkpoint, rename="fc2=head")["optimizer"]
+    assert (
+        result["param_groups"][0]["params"]
+        == list(result["state"])
+        == [n.replace("fc2", "head") for n in names]
+    )
+
+
+def test_averages_that_are_listed_by_position_follow_their_parameters():
+    old, new = models.mixer_parametrized(), models.mixer()
+    shadows = [parameter.detach().clone() for parameter in old.parameters()]
+    result, _ = migrated(
+        {"model": old.state_dict(), "ema": {"decay": 0.9, "shadow_params": shadows}}, model=new
+    )
+    new.load_state_dict(result["model"])
+    assert all(map(torch.equal, result["ema"]["shadow_params"], new.parameters()))
+    _, report = migrated({"m": old.state_dict(), "ema": {"shadow_params": shadows}}, model=models.Mixer(6))
+    assert ("optimizer/reset", "undecided") in grades(report)

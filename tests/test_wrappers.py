@@ -79,7 +79,7 @@ def test_apply_decides_layer_by_layer():
 
 def test_apply_that_matches_nothing_is_flagged():
     _, report = migrated({"a.module.w": torch.ones(1)}, apply=["module-prefix:typo"])
-    assert any("matched nothing in typo" in change.message for change in report.changes)
+    assert any("module-prefix:typo matched nothing" in change.message for change in report.changes)
 
 
 def test_the_rule_can_be_turned_off():

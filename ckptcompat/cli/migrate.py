@@ -1,5 +1,8 @@
 """The command `migrate`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -18,7 +21,18 @@ from ckptcompat.cli.options import (
     SkipRule,
 )
 from ckptcompat.cli.output import Output
-from ckptcompat.cli.verify import Atol, Inputs, Reference, Rtol
+from ckptcompat.cli.verify import (
+    Atol,
+    BatchDim,
+    Inputs,
+    Loss,
+    ModelArgs,
+    Reference,
+    Rtol,
+    Timeout,
+    parse_model_args,
+)
+from ckptcompat.verification.request import DEFAULT_TIMEOUT
 
 
 def migrate(
@@ -37,6 +51,7 @@ def migrate(
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the output if it exists.")] = False,
     model: Annotated[str | None, typer.Option(metavar="SPEC", help=MODEL_HELP)] = None,
+    model_args: ModelArgs = None,
     select: Select = None,
     apply: Apply = None,
     skip_rules: SkipRule = None,
@@ -44,6 +59,16 @@ def migrate(
     rename: Renames = None,
     drop: Drop = None,
     allow_missing: AllowMissing = None,
+    form: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FORM", help="Without a model, make weight norm and its kin hook, parametrized or plain."
+        ),
+    ] = None,
+    propose: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="If keys are left over, write a rule file that may pair them."),
+    ] = None,
     extract: Annotated[bool, typer.Option("--extract", help="Write only the selected weights.")] = False,
     dtype: Annotated[
         str | None,
@@ -59,18 +84,22 @@ def migrate(
     verify: Annotated[bool, typer.Option("--verify", help="Keep the output only if it verifies.")] = False,
     inputs: Inputs = None,
     reference: Reference = None,
+    batch_dim: BatchDim = 0,
+    loss: Loss = None,
+    timeout: Timeout = DEFAULT_TIMEOUT,
     rtol: Rtol = None,
     atol: Atol = None,
     as_json: Json = False,
 ) -> None:
     """Rewrite a checkpoint for a PyTorch release and, if given, a model."""
     output = Output("migrate", as_json)
-    with output.working("Migrating") as progress:
+    with output.working("Migrating") as progress, _saving_proposal(propose):
         report = ckptcompat.migrate(
             source,
             destination,
             to=to,
             model=model,
+            model_args=parse_model_args(model_args),
             select=select,
             overwrite=force,
             dry_run=dry_run or check,
@@ -83,12 +112,32 @@ def migrate(
             rename=rename or (),
             drop=drop or (),
             allow_missing=allow_missing or (),
+            form=form,
             verify=verify,
             inputs=inputs or None,
             reference=reference,
+            batch_dim=batch_dim,
+            loss=loss,
+            timeout=timeout,
             rtol=rtol,
             atol=atol,
             progress=progress,
         )
     checks = list(verify_views.checks(report.verification)) if report.verification else []
     output.finish(report.to_dict(), views.migration(report, checks), int(check and report.needs_migration))
+
+
+@contextmanager
+def _saving_proposal(path: str | None) -> Iterator[None]:
+    try:
+        yield
+    except ckptcompat.IncompatibleError as error:
+        if path and error.proposal:
+            try:
+                with Path(path).open("x", encoding="utf-8") as file:
+                    file.write(error.proposal)
+                outcome = f"Wrote that guess to {path}. Check it, and then add --rules {path}."
+            except OSError as problem:
+                outcome = f"Could not write that guess to {path}: {problem.strerror}. Name a new file."
+            error.next_step = "\n".join([*error.next_step.splitlines()[:-1], outcome])
+        raise

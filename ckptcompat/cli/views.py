@@ -26,6 +26,8 @@ def migration(report: MigrationReport, checks: Sequence[Line]) -> Iterator[Line]
     yield from file_summary(report)
     yield Line()
     yield from change_list(f"Changes for PyTorch {report.to}", report.changes)
+    if report.missing_keys:
+        yield Line(f"Not in the file, as allowed: {summarize_keys(report.missing_keys)}", "yellow")
     if checks:
         yield from (Line(), *checks)
     yield Line()
@@ -60,7 +62,7 @@ def rule(info: RuleInfo) -> Iterator[Line]:
         yield Line(paragraph)
         yield Line()
     facts = {
-        "since": info.release and f"PyTorch {info.release}",
+        "since": info.release and f"{info.library} {info.release}",
         "grade": info.grade.value,
         "reversible": "yes" if info.reversible else "no",
         "turn off": f"--skip-rule {info.id}" if info.optional else "not possible",

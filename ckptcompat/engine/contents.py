@@ -13,28 +13,41 @@ class Contents:
     state_dicts: list[Located] = field(default_factory=list)
     optimizers: list[Located] = field(default_factory=list)
     schedulers: list[Located] = field(default_factory=list)
+    # The members of a SequentialLR or a ChainedScheduler.
+    inner_schedulers: list[Located] = field(default_factory=list)
+    scalers: list[Located] = field(default_factory=list)
+    # Averages that list their tensors by position, as torch_ema and diffusers do.
+    shadows: list[Located] = field(default_factory=list)
 
 
 def survey(root: Any) -> Contents:
     contents = Contents()
     # What lies inside these only looks like a state dict: a parameter's moments, a layer's extra state.
     opaque: set[int] = set()
+    inner: set[int] = set()
     for path, node in walk(root):
         if not isinstance(node, dict) or id(node) in opaque:
             continue
-        if _is_optimizer(node):
+        if is_optimizer(node):
             contents.optimizers.append((path, node))
-            opaque.update(id(inner) for _, inner in walk([node["state"], node["param_groups"]]))
+            opaque.update(id(part) for _, part in walk([node["state"], node["param_groups"]]))
         elif _is_scheduler(node):
-            contents.schedulers.append((path, node))
+            (contents.inner_schedulers if id(node) in inner else contents.schedulers).append((path, node))
+            inner.update(id(part) for _, part in walk(node.get("_schedulers")))
+            # A saved method drags in a copy of its scheduler and of the optimizer.
+            opaque.update(id(part) for _, part in walk([node.get("scale_fn"), node.get("anneal_func")]))
+        elif "_growth_tracker" in node and "scale" in node:
+            contents.scalers.append((path, node))
+        elif isinstance(node.get("shadow_params"), list):
+            contents.shadows.append((path, node))
         elif _is_state_dict(node):
             contents.state_dicts.append((path, node))
             extra = [value for key, value in node.items() if key.endswith("_extra_state")]
-            opaque.update(id(inner) for _, inner in walk(extra))
+            opaque.update(id(part) for _, part in walk(extra))
     return contents
 
 
-def _is_optimizer(node: dict[Any, Any]) -> bool:
+def is_optimizer(node: dict[Any, Any]) -> bool:
     match node:
         case {"state": dict(), "param_groups": list(groups)}:
             return all(isinstance(group, dict) and isinstance(group.get("params"), list) for group in groups)

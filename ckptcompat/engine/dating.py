@@ -5,9 +5,9 @@ from typing import Any
 
 from packaging.version import Version
 
-from ckptcompat.engine.contents import Contents
+from ckptcompat.engine.contents import Contents, is_optimizer
 from ckptcompat.engine.rules import Age
-from ckptcompat.engine.section import leaf_of
+from ckptcompat.keys import leaf_of
 from ckptcompat.reports import Evidence, Origin
 
 
@@ -40,8 +40,11 @@ def age_of(node: dict[Any, Any], origin: Origin, release: Version | None) -> Age
     if origin.latest and Version(origin.latest) < release:
         return Age.OLDER
     # A new container proves nothing here: old weights are often loaded and saved again.
-    is_newer = any(Version(seen.earliest or "0") >= release for seen in _state_dict_evidence(node))
-    return Age.NEWER if is_newer else Age.UNDATED
+    evidence = _optimizer_evidence(node) if is_optimizer(node) else _state_dict_evidence(node)
+    floors = [Version(seen.earliest) for seen in evidence if seen.earliest]
+    # Evidence that contradicts the container was made by reading it, as a pickled optimizer's numbers are.
+    floors = [floor for floor in floors if not origin.latest or floor <= Version(origin.latest)]
+    return Age.NEWER if any(floor >= release for floor in floors) else Age.UNDATED
 
 
 def _bounds(evidence: list[Evidence]) -> tuple[str | None, str | None]:
@@ -58,12 +61,16 @@ def _content_evidence(contents: Contents) -> Iterator[Evidence]:
     for _, node in contents.state_dicts:
         yield from _state_dict_evidence(node)
     for _, node in contents.optimizers:
-        ids = [param for group in node["param_groups"] for param in group["params"]]
-        if ids and all(isinstance(param, int) for param in ids):
-            if min(ids) >= _SMALLEST_ADDRESS:
-                yield _ADDRESSES
-            elif ids == list(range(len(ids))):
-                yield _INDICES
+        yield from _optimizer_evidence(node)
+
+
+def _optimizer_evidence(node: dict[Any, Any]) -> Iterator[Evidence]:
+    ids = [param for group in node["param_groups"] for param in group["params"]]
+    if ids and all(isinstance(param, int) for param in ids):
+        if min(ids) >= _SMALLEST_ADDRESS:
+            yield _ADDRESSES
+        elif ids == list(range(len(ids))):
+            yield _INDICES
 
 
 def _state_dict_evidence(node: dict[Any, Any]) -> Iterator[Evidence]:

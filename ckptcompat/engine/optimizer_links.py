@@ -7,27 +7,16 @@ two facts allow, so a caller can tell a certain link from a doubtful one.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ckptcompat.engine.section import Section, leaf_of
-from ckptcompat.engine.target import Target
+from ckptcompat.engine.parameters import Parameter
+from ckptcompat.keys import without_segments
 from ckptcompat.tree import Shape, Tensor
 
-_BUFFERS = frozenset({"running_mean", "running_var"})
 # State that is one number, whatever the parameter's shape.
 SCALAR_STATE = frozenset({"step", "eta", "mu", "mu_product"})
-
-
-@dataclass(eq=False)
-class Parameter:
-    section: Section
-    old_key: str
-    old_shape: Shape
-    # None if a rule dropped it.
-    new_key: str | None
-    new_shape: Shape
 
 
 @dataclass(eq=False)
@@ -38,6 +27,8 @@ class Link:
     # The candidates by shape or name alone, and those that the order leaves.
     possible: Sequence[Parameter] = ()
     likely: Sequence[Parameter] = ()
+    # Its group can be read as listing parameters in the order of the file's keys.
+    is_in_file_order: bool = False
 
     def allows(self, parameter: Parameter) -> bool:
         return self.shape in (None, parameter.old_shape)
@@ -49,22 +40,16 @@ def moments(state: dict[Any, Any]) -> dict[Any, Tensor]:
     }
 
 
-def parameters_of(section: Section, target: Target | None) -> list[Parameter]:
-    """The entries that may be parameters, in their order in the file. A tied one counts once."""
-    new_keys = {old: new for new, old in section.original_key.items()}
-    found: dict[Any, Parameter] = {}
-    for key, tensor in section.node.items():
-        if not isinstance(tensor, Tensor) or not (tensor.dtype.is_floating or tensor.dtype.is_complex):
-            continue
-        new_key = new_keys.get(key)
-        slot = target.slots.get(new_key) if target and new_key else None
-        if slot.is_parameter if slot else leaf_of(key) not in _BUFFERS:
-            new_shape = section.entries[new_key].shape if new_key else tensor.shape
-            found.setdefault(tensor.identity, Parameter(section, key, tensor.shape, new_key, new_shape))
-    return list(found.values())
+def names_of(group: dict[Any, Any]) -> list[str] | None:
+    """Optimizers take names from 2.6, and distributed checkpoints use them in place of numbers."""
+    names = group.get("param_names", group["params"])
+    is_named = isinstance(names, list) and len(names) == len(group["params"]) > 0
+    return names if is_named and all(isinstance(name, str) for name in names) else None
 
 
-def link(optimizer: dict[Any, Any], models: list[list[Parameter]]) -> list[list[Link]]:
+def link(
+    optimizer: dict[Any, Any], models: list[list[Parameter]], wrappers: Container[str | None]
+) -> list[list[Link]]:
     """For each parameter group, a link for each of its entries."""
     groups = [
         [_unlinked(optimizer, param) for param in group["params"]] for group in optimizer["param_groups"]
@@ -74,23 +59,19 @@ def link(optimizer: dict[Any, Any], models: list[list[Parameter]]) -> list[list[
     by_name: dict[str, list[Parameter]] = {}
     for parameter in everything:
         by_shape.setdefault(parameter.old_shape, []).append(parameter)
-        by_name.setdefault(parameter.old_key, []).append(parameter)
+        by_name.setdefault(without_segments(parameter.old_key, wrappers), []).append(parameter)
 
     for group, links in zip(optimizer["param_groups"], groups, strict=True):
-        names = group.get("param_names")
-        if (
-            isinstance(names, list)
-            and len(names) == len(links)
-            and all(str(name) in by_name for name in names)
-        ):
+        names = [without_segments(name, wrappers) for name in names_of(group) or ()]
+        if names and all(name in by_name for name in names):
             for entry, name in zip(links, names, strict=True):
-                entry.possible = entry.likely = [p for p in by_name[str(name)] if entry.allows(p)]
+                entry.possible = entry.likely = [p for p in by_name[name] if entry.allows(p)]
             continue
         # One optimizer usually serves one model, but may serve several in a row.
         readings = [found for model in models if (found := _in_order(links, model))]
         readings = readings or [found for found in [_in_order(links, everything)] if found]
         for index, entry in enumerate(links):
-            entry.possible = by_shape.get(entry.shape, [])
+            entry.possible, entry.is_in_file_order = by_shape.get(entry.shape, []), bool(readings)
             entry.likely = [p for reading in readings for p in reading[index]] or entry.possible
     _eliminate([entry for links in groups for entry in links])
     return groups

@@ -1,33 +1,45 @@
-"""Makes optimizer state follow its parameters when rules reshape, rename or reorder them."""
+"""Makes optimizer state follow its parameters when rules reshape, rename, reorder or replace them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
-from ckptcompat.engine.contents import Located
-from ckptcompat.engine.optimizer_links import Link, Parameter, link, moments, parameters_of
-from ckptcompat.engine.section import Section, layer_of
-from ckptcompat.engine.target import Target
+from ckptcompat.engine.contents import Contents
+from ckptcompat.engine.optimizer_links import Link, link, moments, names_of
+from ckptcompat.engine.options import Options
+from ckptcompat.engine.parameters import Model, Parameter, Successor
+from ckptcompat.engine.regrouping import regroup
+from ckptcompat.engine.section import Section
+from ckptcompat.engine.weights import Rewritten
+from ckptcompat.keys import without_segments
 from ckptcompat.reports import Change, Grade
 from ckptcompat.text import dotted
+from ckptcompat.transforms.lazy import reshaped
 
 ORDER_STEP = "optimizer/order"
+RESET_STEP = "optimizer/reset"
+
+_IN_MODEL_ORDER = "This holds if the optimizer gets its parameters in the order of model.parameters()."
+_CHECK_ORDER = "Give the new optimizer its parameters in the order that the old one had."
+_START_ANEW = "Give --model, or start with a new optimizer."
+_RESHAPE_TEXTS = {
+    Grade.EXACT: ("reshaped the moments with their parameters", ""),
+    Grade.ASSUMED: ("reshaped the moments with their parameters", _IN_MODEL_ORDER),
+    Grade.UNDECIDED: (
+        "cannot tell these parameters' moments from others of the same shape",
+        "ckptcompat.load_state_dict(..., optimizer=) decides it from the live parameters.",
+    ),
+}
 
 
-@dataclass
-class Rewritten:
-    """A state dict after the rules, before it is committed."""
-
-    section: Section
-    changes: list[Change]
-    target: Target | None = None
-
-
-def follow_parameters(optimizers: list[Located], state_dicts: list[Rewritten]) -> list[Change]:
-    if not optimizers or not any(done.changes or done.target for done in state_dicts):
+def follow_parameters(contents: Contents, state_dicts: list[Rewritten], options: Options) -> list[Change]:
+    if not (contents.optimizers or contents.shadows) or not any(d.changes or d.target for d in state_dicts):
         return []
-    follower = _Follower(state_dicts)
-    changes = [change for path, node in optimizers for change in follower.follow(dotted(path), node)]
+    follower = _Follower(state_dicts, {rule.wrapper for rule in options.rules})
+    changes = [change for path, node in contents.optimizers for change in follower.follow(dotted(path), node)]
+    changes += [
+        change for path, node in contents.shadows for change in follower.follow_shadows(dotted(path), node)
+    ]
     for done in state_dicts:
         if done.target and done.section in follower.reordered:
             # The keys must keep the optimizer's order, or a second run would reorder the moments again.
@@ -39,126 +51,154 @@ def follow_parameters(optimizers: list[Located], state_dicts: list[Rewritten]) -
 
 
 class _Follower:
-    def __init__(self, state_dicts: list[Rewritten]) -> None:
-        self.models: list[list[Parameter]] = []
-        self.rule_of: dict[Parameter, str] = {}
-        self.new_position: dict[Parameter, int] = {}
-        # The model's order, where it may differ from the file's only because the keys were shuffled.
-        self.doubtful_position: dict[Parameter, int] = {}
+    def __init__(self, state_dicts: list[Rewritten], wrappers: set[str | None]) -> None:
+        self.wrappers = wrappers
+        self.models: list[Model] = []
         self.reordered: set[Section] = set()
         self._alike: dict[Section, list[Section]] = {}
+        self._is_fitted = {done.section for done in state_dicts if done.target}
         layouts: dict[Any, Section] = {}
         for done in state_dicts:
-            parameters = parameters_of(done.section, done.target)
+            model = Model.of(done)
             # An EMA copy says nothing new, and would only make every link look doubtful.
-            layout = tuple((p.old_key, p.old_shape, p.new_key, p.new_shape) for p in parameters)
+            layout = tuple(
+                (
+                    without_segments(p.old_key, wrappers),
+                    p.old_shape,
+                    without_segments(p.new_key or "", wrappers),
+                    p.new_shape,
+                )
+                for p in model.parameters
+            )
             first = layouts.setdefault(layout, done.section)
             self._alike.setdefault(first, []).append(done.section)
             if first is done.section:
-                self._add(done, parameters)
-
-    def _add(self, done: Rewritten, parameters: list[Parameter]) -> None:
-        self.models.append(parameters)
-        start = len(self.new_position)
-        rules = {key: change.rule for change in done.changes if change.applied for key in change.keys}
-        last_rule = next((change.rule for change in reversed(done.changes) if change.applied), "")
-        in_file = {key: index for index, key in enumerate(done.section.entries)}
-        in_model = {key: index for index, key in enumerate(done.target.slots)} if done.target else {}
-        is_trusted = all(p.new_key in in_model for p in parameters) and _is_in_saved_order(done.section.node)
-        is_doubtful = not is_trusted and list(done.section.node) != sorted(done.section.node)
-        order: dict[Any, int] = in_model if is_trusted else in_file
-        for index, parameter in enumerate(sorted(parameters, key=lambda p: order.get(p.new_key, 0))):
-            self.new_position[parameter] = start + index
-            self.rule_of[parameter] = rules.get(parameter.new_key or "", last_rule)
-            if is_doubtful and parameter.new_key in in_model:
-                self.doubtful_position[parameter] = start + in_model[parameter.new_key]
+                self.models.append(model)
 
     def follow(self, path: str, optimizer: dict[Any, Any]) -> Iterator[Change]:
-        groups = link(optimizer, self.models)
+        groups = link(optimizer, [model.parameters for model in self.models], self.wrappers)
         yield from self._reshape(path, [entry for links in groups for entry in links])
         for group, links in zip(optimizer["param_groups"], groups, strict=True):
-            yield from self._rename(path, group, links)
-            yield from self._reorder(path, group, links)
+            yield from self._rearrange(path, optimizer, group, links)
+
+    def follow_shadows(self, path: str, holder: dict[Any, Any]) -> Iterator[Change]:
+        """A list of averages is like an optimizer with one moment, except that none can start afresh."""
+        group = {"params": list(range(len(holder["shadow_params"])))}
+        states = {index: {"average": value} for index, value in enumerate(holder["shadow_params"])}
+        changes = list(self.follow(path, {"state": states, "param_groups": [group]}))
+        if any(change.grade is Grade.LOSSY for change in changes) and states.keys() != {*group["params"]}:
+            message = "these averages are listed by position, and cannot follow the parameters that changed"
+            yield Change(RESET_STEP, Grade.UNDECIDED, message, path, hint="Start a new average.")
+        else:
+            holder["shadow_params"] = [states[index]["average"] for index in group["params"]]
+            yield from (replace(c, message=c.message.replace("moments", "averages")) for c in changes)
 
     def _reshape(self, path: str, links: list[Link]) -> Iterator[Change]:
         found: dict[tuple[str, Grade], dict[str, None]] = {}
         for entry in links:
-            reshaped = [p for p in entry.likely if p.new_shape != p.old_shape]
-            if entry.shape is None or not reshaped:
+            changed = [p for p in entry.likely if p.new_shape != p.old_shape]
+            if entry.shape is None or not changed:
                 continue
-            views = {
-                name: tensor.reshaped(reshaped[0].new_shape) for name, tensor in moments(entry.state).items()
-            }
-            if _agree(entry.likely) and all(views.values()):
-                entry.state.update(views)
+            grade = Grade.UNDECIDED
+            if _agree(entry.likely):
+                entry.state.update(
+                    {k: reshaped(v, changed[0].new_shape) for k, v in moments(entry.state).items()}
+                )
                 grade = Grade.EXACT if _agree(entry.possible) else Grade.ASSUMED
-            else:
-                grade = Grade.UNDECIDED
-            found.setdefault((self.rule_of[reshaped[0]], grade), {}).update(dict.fromkeys(_names(reshaped)))
+            found.setdefault((changed[0].rule, grade), {}).update(dict.fromkeys(_names(changed)))
         for (rule, grade), keys in found.items():
             message, hint = _RESHAPE_TEXTS[grade]
             yield Change(rule, grade, message, path, tuple(keys), hint)
 
-    def _rename(self, path: str, group: dict[Any, Any], links: list[Link]) -> Iterator[Change]:
-        names, parameters = group.get("param_names"), _resolved(links)
-        if parameters and names == [p.old_key for p in parameters] != _names(parameters):
-            group["param_names"] = _names(parameters)
-            renamed = [p for p in parameters if p.new_key != p.old_key]
-            keys = tuple(p.old_key for p in renamed)
-            yield Change(
-                self.rule_of[renamed[0]], Grade.EXACT, "renamed param_names with their keys", path, keys
-            )
-
-    def _reorder(self, path: str, group: dict[Any, Any], links: list[Link]) -> Iterator[Change]:
-        parameters = _resolved(links)
+    def _rearrange(
+        self, path: str, optimizer: dict[Any, Any], group: dict[Any, Any], links: list[Link]
+    ) -> Iterator[Change]:
         candidates = {parameter for entry in links for parameter in entry.likely}
-        before = [parameter for model in self.models for parameter in model if parameter in candidates]
-        after = sorted(before, key=self.new_position.__getitem__)
-        moved = [old for old, new in zip(before, after, strict=True) if old is not new]
-        modelled = [self.doubtful_position[p] for p in after if p in self.doubtful_position]
+        before = [p for model in self.models for p in model.parameters if p in candidates]
+        resolved = [entry.likely[0] for entry in links] if all(len(e.likely) == 1 for e in links) else None
+        after = self._successors(candidates, is_whole=resolved == before)
+        is_same_set = all(s.lineage.is_direct for s in after) and len(after) == len(before)
+        moved = [old for old, new in zip(before, after, strict=False) if [old] != new.origins]
+        is_named = names_of(group) is not None and resolved is not None
+        has_state = any(entry.state for entry in links)
 
-        if parameters == before and modelled != sorted(modelled):
+        if is_same_set and not has_state and not is_named:
+            return
+        if resolved is None or len(before) < len(links):
+            if moved or not is_same_set or self._is_order_doubtful(after, links):
+                message = "parameters changed, and the file does not show which moments are theirs"
+                keys = tuple(_names(moved if is_same_set else [p for p in before if p.new_key is None]))
+                yield Change(ORDER_STEP, Grade.UNDECIDED, message, path, keys, _CHECK_ORDER)
+        elif not is_named and self._is_order_doubtful(after, links):
             message = "the model and the file order their parameters differently, and moments go by position"
             yield Change(ORDER_STEP, Grade.UNDECIDED, message, path, hint=_CHECK_ORDER)
-        elif moved and parameters == before:
-            order = sorted(range(len(links)), key=lambda index: self.new_position[before[index]])
-            for name in ("params", "param_names"):
-                if isinstance(group.get(name), list) and len(group[name]) == len(order):
-                    group[name] = [group[name][index] for index in order]
-            self.reordered.update(section for p in moved for section in self._alike[p.section])
-            message = "reordered the moments to follow their parameters"
-            yield Change(ORDER_STEP, Grade.ASSUMED, message, path, tuple(_names(moved)), _IN_MODEL_ORDER)
-        elif moved:
-            message = "parameters changed places, and the file does not show which moments are theirs"
+        elif any(
+            s.origins and not s.lineage.is_direct and s.origins[0].section not in self._is_fitted
+            for s in after
+        ):
+            message = "parameters were replaced, and only the model shows in which order the new ones stand"
+            keys = tuple(p.old_key for p in before if p.new_key is None)
+            yield Change(ORDER_STEP, Grade.UNDECIDED, message, path, keys, _START_ANEW)
+        elif moved and resolved != before and not is_named:
+            message = "parameters changed places, and the optimizer did not have them in the model's order"
             yield Change(ORDER_STEP, Grade.UNDECIDED, message, path, tuple(_names(moved)), _CHECK_ORDER)
+        else:
+            if resolved != before:  # The author's own order stays.
+                place = {parameter: index for index, parameter in enumerate(resolved)}
+                after.sort(key=lambda s: min(place.get(origin, len(place)) for origin in s.origins))
+                moved = []
+            yield from self._carry_out(
+                path, optimizer, group, dict(zip(resolved, links, strict=True)), after, moved
+            )
 
+    def _carry_out(
+        self,
+        path: str,
+        optimizer: dict[Any, Any],
+        group: dict[Any, Any],
+        links: dict[Parameter, Link],
+        after: list[Successor],
+        moved: list[Parameter],
+    ) -> Iterator[Change]:
+        renamed = [p for p in links if p.new_key and p.new_key != p.old_key] if names_of(group) else []
+        if not (moved or renamed or len(after) != len(links) or any(not s.lineage.is_direct for s in after)):
+            return
+        outcome = regroup(optimizer, group, links, after)
+        if renamed:
+            keys = tuple(p.old_key for p in renamed)
+            yield Change(renamed[0].rule, Grade.EXACT, "renamed the parameters with their keys", path, keys)
+        if outcome.reordered:
+            self.reordered.update(section for p in links for section in self._alike[p.section])
+            message = "rearranged the moments to follow their parameters"
+            yield Change(ORDER_STEP, Grade.ASSUMED, message, path, tuple(outcome.reordered), _IN_MODEL_ORDER)
+        for message, names in outcome.losses.items():
+            yield Change(RESET_STEP, Grade.LOSSY, message, path, tuple(names))
 
-_IN_MODEL_ORDER = "This holds if the optimizer gets its parameters in the order of model.parameters()."
-_CHECK_ORDER = "Give the new optimizer its parameters in the order that the old one had."
-_RESHAPE_TEXTS = {
-    Grade.EXACT: ("reshaped the moments with their parameters", ""),
-    Grade.ASSUMED: ("reshaped the moments with their parameters", _IN_MODEL_ORDER),
-    Grade.UNDECIDED: (
-        "cannot tell these parameters' moments from others of the same shape",
-        "ckptcompat.load_state_dict(..., optimizer=) decides it from the live parameters.",
-    ),
-}
+    def _successors(self, parameters: set[Parameter], is_whole: bool) -> list[Successor]:
+        """A group that held all of a model's parameters is taken to get its new ones too."""
+        return [
+            successor
+            for model in self.models
+            for takes_new in [is_whole and bool(model.parameters) and parameters.issuperset(model.parameters)]
+            for successor in model.successors
+            if (successor.origins[0] in parameters if successor.origins else takes_new)
+        ]
 
-
-def _is_in_saved_order(node: dict[str, Any]) -> bool:
-    """Whether `_metadata`, which lists the layers in the old model's order, vouches for that of the keys."""
-    metadata = getattr(node, "_metadata", None)
-    positions = {layer: index for index, layer in enumerate(metadata)} if isinstance(metadata, dict) else {}
-    order = [positions.get(layer_of(key), -1) for key in node]
-    return -1 not in order and order == sorted(order)
+    def _is_order_doubtful(self, after: list[Successor], links: list[Link]) -> bool:
+        members = set(after)
+        for model in self.models:
+            order = [
+                model.doubtful_order[s.key]
+                for s in model.successors
+                if s in members and s.key in model.doubtful_order
+            ]
+            if order != sorted(order) and all(entry.is_in_file_order for entry in links):
+                return True
+        return False
 
 
 def _agree(candidates: Sequence[Parameter]) -> bool:
     return len({parameter.new_shape for parameter in candidates}) == 1
-
-
-def _resolved(links: list[Link]) -> list[Parameter] | None:
-    return [entry.likely[0] for entry in links] if all(len(entry.likely) == 1 for entry in links) else None
 
 
 def _names(parameters: Sequence[Parameter]) -> list[str]:

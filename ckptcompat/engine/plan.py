@@ -1,4 +1,4 @@
-"""Applies the rules to a whole checkpoint. Only names, shapes and dtypes are looked at."""
+"""Applies the rules to a whole checkpoint."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,16 +8,21 @@ from packaging.version import Version
 from ckptcompat.engine import releases
 from ckptcompat.engine.contents import Contents, Located, survey
 from ckptcompat.engine.dating import date
-from ckptcompat.engine.optimizers import Rewritten, follow_parameters
-from ckptcompat.engine.options import Options
+from ckptcompat.engine.fit import Fit
+from ckptcompat.engine.fitting import Fitter, target_for_copy
+from ckptcompat.engine.optimizers import follow_parameters
+from ckptcompat.engine.options import ALLOW_MISSING, DROP, RENAME, Options
+from ckptcompat.engine.prefixes import Shift
 from ckptcompat.engine.provenance import Provenance
-from ckptcompat.engine.rewrite import Rewriter
-from ckptcompat.engine.rules import Scope
 from ckptcompat.engine.section import Section
-from ckptcompat.engine.selection import Select, Trial, choose, locate, only
-from ckptcompat.engine.target import Fit, Target
+from ckptcompat.engine.selection import Select, choose, locate, only
+from ckptcompat.engine.training import rewrite_training
+from ckptcompat.engine.weights import Rewritten, rewrite_weights
+from ckptcompat.engine.wrappers import seen_through_wrappers
+from ckptcompat.errors import UsageError
 from ckptcompat.reports import Change, Evidence, Grade, Origin
-from ckptcompat.text import dotted
+from ckptcompat.target import Target
+from ckptcompat.tree import TreePath
 
 
 @dataclass
@@ -33,6 +38,7 @@ class Plan:
     # The state dict that was selected or fitted, and how well it fits the model, if there is one.
     selected: Section | None = None
     fit: Fit | None = None
+    target: Target | None = None
 
 
 class Planner:
@@ -57,66 +63,70 @@ class Planner:
         )
         if not candidates and isinstance(self.root, dict) and not self.root:
             candidates = [((), self.root)]  # The state dict of a model that has no tensors.
-        if target is None:
-            state_dicts = [
-                self._rewrite(located) for located in ([only(candidates)] if weights_only else candidates)
-            ]
-            plan = self._finish(state_dicts, weights_only)
-            return (
-                replace(plan, selected=state_dicts[0].section) if weights_only or select is not None else plan
+        if target is not None:
+            return self._fit(candidates, seen_through_wrappers(target, self.options), strict, weights_only)
+        if self.options.asking(ALLOW_MISSING):
+            raise UsageError("--allow-missing names keys of a model", "Add --model.")
+        chosen = [only(candidates)] if weights_only else candidates
+        state_dicts = [self._rewrite(located, self.options) for located in chosen]
+        plan = self._finish(state_dicts, weights_only)
+        return replace(plan, selected=state_dicts[0].section) if weights_only or select is not None else plan
+
+    def _fit(self, candidates: list[Located], target: Target, strict: bool, weights_only: bool) -> Plan:
+        if self.options.form:
+            raise UsageError("the model decides the form of each layer", "Give either --form or --model.")
+        # The model is today's, so the fit is judged before any downgrade.
+        today = replace(self.options, to=max(self.options.to, releases.NEWEST))
+        trial = choose(candidates, Fitter(self.provenance.age, today, target).attempt, strict)
+        chosen = trial.rewritten
+        if not all(rule.holds_in(self.options.to) for rule in (*self.options.rules, *self.options.own_rules)):
+            met = chosen.section.requests_met
+            chosen = self._rewrite(
+                (chosen.section.path, chosen.section.node), self.options, target, trial.shift
             )
-
-        trial = choose(candidates, lambda located: self._try(located, target), strict)
-        chosen = trial.rewritten.section
-        is_downgrade = not all(rule.holds_in(self.options.to) for rule in self.options.rules)
-        state_dicts = [self._rewrite((chosen.path, chosen.node), target) if is_downgrade else trial.rewritten]
-        for path, node in () if weights_only else self.contents.state_dicts:
-            if node is not chosen.node:
-                # An EMA or best-so-far copy must end up with the same keys.
-                is_copy = node.keys() == chosen.node.keys()
-                state_dicts.append(self._rewrite((path, node), target if is_copy else None))
-        return replace(
-            self._finish(state_dicts, weights_only), selected=state_dicts[0].section, fit=trial.fit
-        )
-
-    def _try(self, located: Located, target: Target) -> Trial:
-        """The model is today's, so the fit is judged before any downgrade."""
-        rewritten = self._rewrite(
-            located, target, replace(self.options, to=max(self.options.to, releases.NEWEST))
-        )
-        return Trial(rewritten, Fit.of(rewritten.section.entries, target))
+            chosen.section.requests_met |= met
+        state_dicts = [chosen]
+        # What the user says about the model's keys is not meant for another model in the file.
+        requests = tuple(request for request in self.options.requests if request.id not in (DROP, RENAME))
+        for_others = replace(self.options, own_rules=(), requests=requests)
+        for located in () if weights_only else self.contents.state_dicts:
+            if located[1] is not chosen.section.node:
+                alike = target_for_copy(located[1], chosen.section.node, target, self.options)
+                is_same = alike is target
+                options = self.options if alike else for_others
+                state_dicts.append(self._rewrite(located, options, alike, trial.shift if is_same else None))
+        plan = self._finish(state_dicts, weights_only)
+        return replace(plan, selected=chosen.section, fit=trial.fit, target=target)
 
     def _rewrite(
-        self, located: Located, target: Target | None = None, options: Options | None = None
+        self, located: Located, options: Options, target: Target | None = None, shift: Shift | None = None
     ) -> Rewritten:
         section = Section(*located)
         is_settled = section.name in self.provenance.fitted
-        rewriter = Rewriter(
-            section, Scope.WEIGHTS, self.provenance.origin, options or self.options, target, is_settled
-        )
-        return Rewritten(section, rewriter.run(), target)
+        return rewrite_weights(section, self.provenance.age, options, target, shift, is_settled)
 
     def _finish(self, state_dicts: list[Rewritten], weights_only: bool) -> Plan:
         origin = self.provenance.origin
-        sections = [done.section for done in state_dicts]
         changes = [change for done in state_dicts for change in done.changes]
+        met = {request for done in state_dicts for request in done.section.requests_met}
         if not weights_only:
             # Untouched state dicts count too: an optimizer may be theirs.
             rewritten = {id(done.section.node): done for done in state_dicts}
             everything = [
-                rewritten.pop(id(node)) if id(node) in rewritten else Rewritten(Section(path, node), [])
+                rewritten.pop(id(node)) if id(node) in rewritten else Rewritten(Section(path, node))
                 for path, node in self.contents.state_dicts
             ]
-            changes += follow_parameters(self.contents.optimizers, [*everything, *rewritten.values()])
-            for located in self.contents.schedulers:
-                sections.append(Section(*located))
-                changes += Rewriter(sections[-1], Scope.SCHEDULER, origin, self.options).run()
-        for section in sections:
-            section.commit()
+            changes += follow_parameters(self.contents, [*everything, *rewritten.values()], self.options)
+            changes += rewrite_training(self.contents, self.provenance.age, self.options, met)
+        for section in (done.section for done in state_dicts):
+            if (node := section.commit()) is not section.node:
+                self.root, section.node = _replaced(self.root, section.path, node), node
         changes += [
-            Change(unused.rule.id, Grade.UNDECIDED, f"--apply matched nothing in {unused.where.text}")
-            for unused in self.options.decisions
-            if not unused.was_used
+            Change(
+                request.id, Grade.UNDECIDED, f"{request.spelling} matched nothing", hint="Check the pattern."
+            )
+            for request in self.options.requests
+            if request not in met
         ]
         provenance = self._provenance_after(changes, state_dicts)
         return Plan(self.root, self.options.to, origin, changes, provenance, self.contents, weights_only)
@@ -125,9 +135,17 @@ class Planner:
         applied = [change.rule for change in changes if change.applied]
         if self.is_migrated and not applied:
             return self.provenance  # So that migrating again gives the same bytes.
-        fitted = [dotted(done.section.path) for done in state_dicts if done.target]
-        origin = self.provenance.origin
-        return Provenance(
-            replace(origin, rules=tuple(dict.fromkeys([*origin.rules, *applied]))),
-            tuple(dict.fromkeys([*self.provenance.fitted, *fitted])),
+        fitted = [done.section.name for done in state_dicts if done.target]
+        return self.provenance.after(
+            applied, fitted, self.options.to if self.options.to < releases.NEWEST else None
         )
+
+
+def _replaced(holder: Any, path: TreePath, node: Any) -> Any:
+    if not path:
+        return node
+    child = _replaced(holder[path[0]], path[1:], node)
+    if isinstance(holder, tuple):
+        return tuple(child if index == path[0] else item for index, item in enumerate(holder))
+    holder[path[0]] = child
+    return holder

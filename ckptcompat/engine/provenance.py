@@ -22,12 +22,33 @@ class Provenance:
     origin: Origin
     # The state dicts that a model has settled. A later run without one does not second-guess them.
     fitted: tuple[str, ...] = ()
+    # The oldest release that it was ever rewritten for, if not the newest.
+    lowered_to: str | None = None
+
+    @property
+    def age(self) -> Origin:
+        """The origin as rules should see it: a downgrade leaves the contents as old as its release."""
+        ceilings = filter(None, (self.origin.latest, self.lowered_to))
+        return replace(self.origin, latest=min(ceilings, key=Version, default=None))
+
+    def after(self, rules: list[str], fitted: list[str], lowered_to: Version | None) -> Provenance:
+        targets = filter(None, (self.lowered_to, str(lowered_to or "")))
+        return Provenance(
+            replace(self.origin, rules=tuple(dict.fromkeys([*self.origin.rules, *rules]))),
+            tuple(dict.fromkeys([*self.fitted, *fitted])),
+            min(targets, key=Version, default=None),
+        )
 
     def of_extracted(self, path: str) -> Provenance:
         return replace(self, fitted=("",) if path in self.fitted else ())
 
     def encode(self) -> bytes:
-        record = {"format": FORMAT, **self.origin.to_dict(), "fitted": self.fitted}
+        record = {
+            "format": FORMAT,
+            **self.origin.to_dict(),
+            "fitted": self.fitted,
+            "lowered_to": self.lowered_to,
+        }
         return json.dumps(record, indent=1).encode()
 
     @classmethod
@@ -46,10 +67,9 @@ class Provenance:
                 for item in record["evidence"]
             )
             rules, fitted = (tuple(map(str, record[name])) for name in ("rules", "fitted"))
-            return cls(
-                Origin(_release(record["earliest"]), _release(record["latest"]), evidence, rules), fitted
-            )
-        except (KeyError, RecursionError, TypeError, ValueError) as error:
+            origin = Origin(_release(record["earliest"]), _release(record["latest"]), evidence, rules)
+            return cls(origin, fitted, _release(record.get("lowered_to")))
+        except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
             raise damaged("its record of origin is malformed") from error
 
 

@@ -1,15 +1,16 @@
-"""Decides, place by place, which rules apply to one dict and in which direction."""
+"""Decides, place by place, whether a rule applies to one dict, and in which direction."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
 
-from ckptcompat.engine import wrappers
 from ckptcompat.engine.dating import age_of
 from ckptcompat.engine.options import Options
 from ckptcompat.engine.rules import Action, Age, Rule, Scope
 from ckptcompat.engine.section import Section
-from ckptcompat.engine.target import Target
 from ckptcompat.reports import Change, Grade, Origin
+from ckptcompat.target import Target
 from ckptcompat.transforms.edit import Edit
 
 
@@ -22,116 +23,192 @@ class Rewriter:
     target: Target | None = None
     # An earlier migration fitted this dict to a model.
     is_settled: bool = False
+    # What tells its age, if not the dict itself.
+    dated_by: dict[Any, Any] | None = None
+    # No rule is applied twice at one place, even if `--apply` asks for it.
+    _done: set[tuple[Rule, tuple[str, ...]]] = field(default_factory=set)
 
-    def run(self) -> list[Change]:
-        changes = self._wrappers() if self.scope is Scope.WEIGHTS else []
-        rules = [rule for rule in self.options.rules if rule.scope is self.scope and not rule.wrapper]
-        current = [rule for rule in rules if rule.holds_in(self.options.to)]
-        # One rule can bring a key to the name under which the model asks for another, so repeat.
-        for _ in range(len(current)):
-            found = [change for rule in current for change in self._bring_up_to_date(rule)]
+    def upgrade(self) -> list[Change]:
+        """Apply the built-in rules that hold in the release asked for."""
+        rules = [
+            rule for rule in self._rules if rule.holds_in(self.options.to) and not rule.is_for_downgrades
+        ]
+        changes: list[Change] = []
+        while True:  # One rule can bring a key to the name under which another knows it.
+            found = [change for rule in rules for change in self._bring_up_to_date(rule)]
+            if not any(change.applied for change in found):
+                return changes + found
             changes += [change for change in found if change.applied]
-            if not (self.target and any(change.applied for change in found)):
-                changes += [change for change in found if not change.applied]
-                break
-        for rule in reversed(rules):
-            if rule not in current:
-                changes += self._undo(rule, list(rule.edits(self.section.entries, forward=False)))
-        return changes
 
-    def _wrappers(self) -> list[Change]:
-        if self.target:
-            return wrappers.fit_wrappers(self.section, self.target, self.options)
-        if self.is_settled and not any(decision.rule.wrapper for decision in self.options.decisions):
-            return []
-        return wrappers.strip_wrappers(self.section, self.options)
+    def downgrade(self) -> list[Change]:
+        """Undo the rules that the release asked for does not know, newest first."""
+        rules = [rule for rule in reversed(self._rules) if not rule.holds_in(self.options.to)]
+        changes = [change for rule in rules for change in self.undo(rule)]
+        advice = (rule for rule in rules if rule.is_for_downgrades)
+        return changes + merged(
+            self._question(r, edit) for r in advice for edit in self._edits(r, forward=True)
+        )
+
+    def undo(self, rule: Rule) -> list[Change]:
+        edits = self._edits(rule, forward=False)
+        return self._carry_out(
+            rule, [(edit, self._reverse_action(rule, edit)) for edit in edits], forward=False
+        )
+
+    def apply_own(self, rule: Rule) -> list[Change]:
+        """A user's rule applies wherever it matches, unless the model is better off without it."""
+        if not rule.holds_in(self.options.to):
+            return self.undo(rule)
+        edits = self._edits(rule, forward=True)
+        for edit in edits if rule.id in self.origin.rules else ():
+            if _leaves_no_trace(edit):
+                edit.doubt = "an earlier migration applied it already"
+        age = self._age(rule)
+        return self._carry_out(
+            rule, [(e, self._decide(rule, e, age, is_eager=True)) for e in edits], forward=True
+        )
+
+    @cached_property
+    def _rules(self) -> list[Rule]:
+        return [rule for rule in self.options.rules if rule.scope is self.scope and not rule.declaration]
+
+    def _edits(self, rule: Rule, forward: bool) -> list[Edit]:
+        edits = rule.edits(self.section, self.target, forward)
+        return [edit for edit in edits if _place(rule, edit) not in self._done]
+
+    def _age(self, rule: Rule) -> Age:
+        release = None if rule.library else rule.release
+        return age_of(self.dated_by or self.section.node, self.origin, release)
 
     def _bring_up_to_date(self, rule: Rule) -> list[Change]:
-        edits = list(rule.edits(self.section.entries, forward=True))
-        age = age_of(self.section.node, self.origin, rule.release) if edits else Age.UNDATED
-        accepted, changes = [], []
-        for edit in edits:
-            is_forced = self.options.forces(rule, edit.keys)
-            action = Action.APPLY if is_forced else self._decide(rule, edit, age)
-            if action is Action.ASK:
-                changes.append(self._question(rule, edit))
-            elif action is Action.APPLY:
-                accepted.append(edit)
-                is_guess = age is Age.NEWER and not (is_forced or self.target) and rule.grade is Grade.EXACT
-                changes.append(
-                    self._change(rule, edit, Grade.ASSUMED if is_guess else rule.grade, forward=True)
-                )
-        if accepted:
+        if rule.forms and self.options.form == rule.forms[0] and rule.forms[1] != "plain":
+            return self.undo(rule)
+        changes = []
+        is_asked_for = self._is_form_chosen(rule) or bool(self.options.asking(rule.id))
+        actions = rule.with_model if self.target else rule.without_model
+        if (is_asked_for or {*actions.values()} != {Action.LEAVE}) and (
+            edits := self._edits(rule, forward=True)
+        ):
+            age = self._age(rule)
+            decided = [(edit, self._decide(rule, edit, age, rule.is_eager)) for edit in edits]
+            is_guess = age is Age.NEWER and self.scope is Scope.WEIGHTS and not (is_asked_for or self.target)
+            changes = self._carry_out(rule, decided, forward=True, is_guess=is_guess)
+        if self.target:
+            reverse = self._edits(rule, forward=False)
+            needed = [edit for edit in reverse if edit.keys and _is_needed(rule, edit, self.target)]
+            changes += self._carry_out(
+                rule, [(e, self._unless_in_doubt(rule, e)) for e in needed], forward=False
+            )
+        return changes
+
+    def _is_form_chosen(self, rule: Rule) -> bool:
+        return bool(rule.forms) and self.options.form == rule.forms[1]
+
+    def _decide(self, rule: Rule, edit: Edit, age: Age, is_eager: bool) -> Action:
+        if self.target:
+            is_wanted = (
+                not _is_harmful(edit, self.target) if is_eager else _is_needed(rule, edit, self.target)
+            )
+            if not (is_wanted and _has_layers(rule, edit, self.target)):
+                return Action.LEAVE
+            action = rule.with_model[age]
+        elif self._is_form_chosen(rule):
+            action = Action.APPLY
+        else:
+            action = Action.LEAVE if self.is_settled and rule in self._rules else rule.without_model[age]
+        if action is Action.APPLY and not rule.is_advice:
+            return self._unless_in_doubt(rule, edit)
+        if self.options.covers(rule.id, _keys(rule, edit), self.section):
+            return Action.APPLY
+        return Action.LEAVE if action is Action.LEAVE else Action.ASK
+
+    def _unless_in_doubt(self, rule: Rule, edit: Edit) -> Action:
+        is_forced = self.options.covers(rule.id, _keys(rule, edit), self.section)
+        return Action.ASK if edit.doubt and not is_forced else Action.APPLY
+
+    def _reverse_action(self, rule: Rule, edit: Edit) -> Action:
+        """The model is today's, so its layers say whether this really is the rule's new form."""
+        is_other_layer = self.target and not _has_layers(rule, edit, self.target)
+        return Action.LEAVE if is_other_layer else self._unless_in_doubt(rule, edit)
+
+    def _carry_out(
+        self, rule: Rule, decided: list[tuple[Edit, Action]], forward: bool, is_guess: bool = False
+    ) -> list[Change]:
+        grade = rule.grade if forward else rule.reverse_grade
+        if is_guess and grade is Grade.EXACT:
+            grade = Grade.ASSUMED
+        elif not forward and self.target and rule.layers and grade is Grade.ASSUMED:
+            grade = rule.grade
+        if accepted := [edit for edit, action in decided if action is Action.APPLY]:
             self.section.accept(accepted)
-        if self.target and not self.options.mentions(rule):
-            reverse = rule.edits(self.section.entries, forward=False)
-            changes += self._undo(rule, [edit for edit in reverse if _is_needed(rule, edit, self.target)])
-        return _merged(changes)
-
-    def _decide(self, rule: Rule, edit: Edit, age: Age) -> Action:
-        if self.target is None:
-            action = Action.LEAVE if self.is_settled else rule.without_model[age]
-            return Action.ASK if edit.doubt and action is Action.APPLY else action
-        if not (_is_needed(rule, edit, self.target) and _has_layers(rule, edit, self.target)):
-            return Action.LEAVE
-        if not rule.transforms:
-            return Action.ASK if age is Age.OLDER else Action.LEAVE
-        # The release that would excuse the loss did not write this dict.
-        return Action.ASK if rule.grade is Grade.LOSSY and age is Age.NEWER else Action.APPLY
-
-    def _undo(self, rule: Rule, edits: list[Edit]) -> list[Change]:
-        if edits:
-            self.section.accept(edits)
-        is_checked = self.target is not None and rule.reverse_grade is Grade.ASSUMED
-        grade = rule.grade if is_checked else rule.reverse_grade
-        return _merged(self._change(rule, edit, grade, forward=False) for edit in edits)
+            self._done.update(_place(rule, edit) for edit in accepted)
+        return merged(
+            self._question(rule, edit) if action is Action.ASK else self._change(rule, edit, grade, forward)
+            for edit, action in decided
+            if action is not Action.LEAVE
+        )
 
     def _change(self, rule: Rule, edit: Edit, grade: Grade, forward: bool) -> Change:
-        message = ", ".join(filter(None, (step.describe(edit.bindings) for step in rule.steps(forward))))
-        grade = Grade.LOSSY if edit.dropped else grade
+        phrases = *(step.describe(edit.bindings) for step in rule.steps(forward)), edit.loss
+        message = ", ".join(filter(None, phrases)) or "noted the layer's layout in _metadata"
+        grade = Grade.LOSSY if edit.is_lossy else grade
         hint = f"--skip-rule {rule.id} turns this off." if grade is Grade.ASSUMED else ""
-        return Change(rule.id, grade, message, self.section.name, tuple(edit.keys), hint)
+        return Change(rule.id, grade, message, self.section.name, tuple(_keys(rule, edit)), hint)
 
     def _question(self, rule: Rule, edit: Edit) -> Change:
-        keys = edit.keys or [edit.key(pattern) for pattern in rule.keys]
         message = f"{rule.question}; {edit.doubt}" if edit.doubt else rule.question
-        if not rule.transforms:
+        if rule.is_advice:
             hint = f"`ckptcompat rules {rule.id}` explains."
-        elif self.target:
+        elif self.target and not edit.doubt:
             message = f"the model has no place for these, but they date from PyTorch {rule.release} or later"
             hint = f"Giving them up may change the output; --apply {rule.id} does it anyway."
-        elif self.scope is Scope.WEIGHTS:
+        elif self.scope is Scope.WEIGHTS and not self.target:
             hint = f"--model decides it; --apply {rule.id}[:LAYER] applies it."
         else:
             hint = f"--apply {rule.id} applies it."
-        return Change(rule.id, Grade.UNDECIDED, message, self.section.name, tuple(keys), hint)
+        return Change(rule.id, Grade.UNDECIDED, message, self.section.name, tuple(_keys(rule, edit)), hint)
+
+
+def _place(rule: Rule, edit: Edit) -> tuple[Rule, tuple[str, ...]]:
+    return rule, tuple(edit.bindings.values())
+
+
+def _keys(rule: Rule, edit: Edit) -> list[str]:
+    anchor = rule.anchor(forward=True)
+    return edit.keys or [edit.key(pattern) for pattern in rule.keys or ([anchor] if anchor else rule.layers)]
 
 
 def _is_needed(rule: Rule, edit: Edit, target: Target) -> bool:
     """Whether the model has what the edit makes, and lacks what it takes away."""
-    if not all(edit.key(pattern) in target.slots for pattern in rule.keys):
+    gone = [key for key in edit.removed if key not in edit.written]
+    if any(key in target.slots for key in gone):
         return False
-    if any(key in target.slots for key in edit.removed if key not in edit.written):
+    if not all(key in target.slots for key in (*map(edit.key, rule.keys), *edit.written)):
         return False
-    return all(
-        key in target.slots
-        and (
-            edit.sources[key] != key
-            or (target.takes(key, value) and not target.takes(key, edit.entries[key]))
-        )
-        for key, value in edit.written.items()
-    )
+    if gone or not edit.written or edit.written.keys() - edit.entries.keys():
+        return True
+    is_mended = any(not target.takes(key, edit.entries[key]) for key in edit.written)
+    return is_mended and all(target.takes(key, value) for key, value in edit.written.items())
+
+
+def _is_harmful(edit: Edit, target: Target) -> bool:
+    """Whether the model takes what the edit replaces, but not what it makes."""
+    replaced = {key for key in (*edit.removed, *edit.written) if key in edit.entries}
+    takes_old = bool(replaced) and all(target.takes(key, edit.entries[key]) for key in replaced)
+    return takes_old and not all(target.takes(key, value) for key, value in edit.written.items())
+
+
+def _leaves_no_trace(edit: Edit) -> bool:
+    """Whether the result looks like what it was made from, as a square matrix does when it is transposed."""
+    return bool(edit.written) and edit.written.keys() == edit.removed.keys()
 
 
 def _has_layers(rule: Rule, edit: Edit, target: Target) -> bool:
-    return all(
-        not target.layers.get(edit.key(layer), frozenset()).isdisjoint(classes)
-        for layer, classes in rule.layers.items()
-    )
+    return all(target.layer(edit.key(layer)).classes & {*classes} for layer, classes in rule.layers.items())
 
 
-def _merged(changes: Iterable[Change]) -> list[Change]:
-    keys: dict[Change, list[str]] = {}
+def merged(changes: Iterable[Change]) -> list[Change]:
+    keys: dict[Change, dict[str, None]] = {}
     for change in changes:
-        keys.setdefault(replace(change, keys=()), []).extend(change.keys)
+        keys.setdefault(replace(change, keys=()), {}).update(dict.fromkeys(change.keys))
     return [replace(change, keys=tuple(names)) for change, names in keys.items()]

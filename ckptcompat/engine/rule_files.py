@@ -1,153 +1,183 @@
-"""Reads and checks the TOML files that define rules."""
+"""Finds, reads and checks the TOML files that define rules."""
 
 import tomllib
-from collections.abc import Mapping
-from dataclasses import MISSING, fields, is_dataclass
+from collections.abc import Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from packaging.version import Version
 
-from ckptcompat.dtypes import DTYPES
-from ckptcompat.engine.rules import Action, Age, Rule, Scope
-from ckptcompat.engine.tables import Parser, Table, list_of, of_type, one_of
+from ckptcompat.engine.rules import FORMS, Action, Age, Rule, Scope
+from ckptcompat.engine.tables import Table, list_of, of_type, one_of
+from ckptcompat.engine.verb_tables import pattern, read_transform
 from ckptcompat.errors import UsageError, concerning
 from ckptcompat.reports import Grade
-from ckptcompat.transforms import VERBS
-from ckptcompat.transforms.base import Transform
 from ckptcompat.transforms.patterns import Pattern
 
 FORMAT = 1
 
-_RULE_KEYS = (
-    *("format", "id", "title", "release", "also_in", "grade", "reverse_grade", "explanation", "source"),
-    *("question", "without_model", "match", "transforms", "example"),
+_CASE_KEYS = (
+    *(
+        "release",
+        "also_in",
+        "old_form_since",
+        "grade",
+        "reverse_grade",
+        "question",
+        "without_model",
+        "with_model",
+        "eager",
+    ),
+    *("for_downgrades", "forms", "match", "transforms", "example"),
 )
+_FILE_KEYS = "format", "id", "title", "library", "explanation", "source", "cases", *_CASE_KEYS
 _text = of_type(str)
+_flag = of_type(bool)
 _grade = one_of({grade.value: grade for grade in Grade})
 _action = one_of({action.value: action for action in Action})
 
 
 @cache
 def builtin_rules() -> tuple[Rule, ...]:
-    """The rules that ship with the package, oldest release first."""
+    """The rules that ship with the package, in the order in which they are tried."""
     package = Path(__file__).parent.parent
     folder = package / "builtin_rules"  # Where the wheel puts the repository's `rules/`.
     paths = list((folder if folder.is_dir() else package.parent / "rules").rglob("*.toml"))
     if not paths:
         raise UsageError("the built-in rules are missing", "Install ckptcompat again.", file=str(folder))
-    rules = map(read_rule, paths)
-    return tuple(sorted(rules, key=lambda rule: (not rule.wrapper, rule.release or Version("0"), rule.id)))
+    rules = [rule for path in paths for rule in read_rules(path)]
+    return tuple(sorted(rules, key=_rank))
 
 
-def read_rule(path: Path) -> Rule:
+def _rank(rule: Rule) -> tuple[Any, ...]:
+    """Wrappers first, then torch's changes as they came, then those of no release, then libraries."""
+    return not rule.declaration, rule.library or "", not rule.release, rule.release or 0, rule.id
+
+
+def users_rules(names: tuple[str, ...]) -> Iterator[Rule]:
+    files = {rule.id: "a built-in rule" for rule in builtin_rules()}
+    for given in map(Path, dict.fromkeys(names)):
+        paths = sorted(given.glob("[!.]*.toml")) if given.is_dir() else [given]
+        if not paths:
+            raise UsageError("this folder holds no rule file", "Their names end in .toml.", file=str(given))
+        for path in paths:
+            rules = read_rules(path)
+            if other := files.get(rules[0].id):
+                raise UsageError(
+                    f"the id {rules[0].id!r} is that of {other}", "Give it another id.", file=str(path)
+                )
+            files[rules[0].id] = str(path)
+            yield from rules
+
+
+def read_rules(path: Path) -> list[Rule]:
     with concerning(str(path)):
-        try:
-            values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        except (OSError, ValueError) as error:
-            raise UsageError(f"cannot read this rule file: {error}") from None
+        values = _read_toml(path)
         if values.get("format", FORMAT) != FORMAT:
             raise UsageError(f"rule format {values['format']!r} is unknown", "Upgrade ckptcompat.")
-        rule = _rule(Table(values, "the rule", _RULE_KEYS))
-        _check_consistency(rule)
-        return rule
+        whole = Table(values, "the rule", _FILE_KEYS)
+        shared = {"id": path.stem} | {name: value for name, value in values.items() if name != "cases"}
+        cases: tuple[dict[str, Any], ...] = whole.get("cases", list_of(of_type(dict)), ())
+        if cases and "transforms" in values:
+            raise UsageError("it has both transforms and cases", "Move the transforms into a case.")
+        tables = [
+            Table(shared | Table(case, f"case {number}", _CASE_KEYS).values, f"case {number}", _FILE_KEYS)
+            for number, case in enumerate(cases, 1)
+        ]
+        return [
+            _checked(_rule(table), table.place) for table in tables or [Table(shared, "the rule", _FILE_KEYS)]
+        ]
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise UsageError(
+            f"cannot read this rule file: {error.strerror or error}", "Check the path."
+        ) from None
+    try:
+        # Notepad's "Unicode" and PowerShell's `>` write UTF-16.
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    except UnicodeDecodeError as error:
+        line = data[: error.start].count(b"\n") + 1
+        raise UsageError(f"line {line} of this rule file is not UTF-8", "Save it as UTF-8.") from None
+    except (RecursionError, tomllib.TOMLDecodeError) as error:
+        next_step = 'Rule files are TOML: text goes in straight quotes, as in key = "a.b".'
+        raise UsageError(f"cannot read this rule file: {error}", next_step) from None
 
 
 def _rule(table: Table) -> Rule:
-    match = Table(table.values.get("match", {}), "[match]", ("in", "keys", "layers"))
-    example = Table(table.values.get("example", {}), "[example]", ("before", "after"))
+    of_case = "" if table.place == "the rule" else f" of {table.place}"
+    match = Table(table.values.get("match", {}), f"[match]{of_case}", ("in", "keys", "without", "layers"))
+    example = Table(table.values.get("example", {}), f"[example]{of_case}", ("before", "after", "metadata"))
     transforms: tuple[dict[str, Any], ...] = table.get("transforms", list_of(of_type(dict)), ())
-    title, grade = table.require("title", _text), table.require("grade", _grade)
+    rule_id, grade = table.require("id", _text), table.get("grade", _grade, Grade.EXACT)
+    title = table.get("title", _text, rule_id)
     return Rule(
-        id=table.require("id", _text),
+        id=rule_id,
         title=title,
         release=table.get("release", _release, None),
+        library=table.get("library", _text, None),
         also_in=table.get("also_in", list_of(_release), ()),
+        old_form_since=table.get("old_form_since", _release, None),
         grade=grade,
         reverse_grade=table.get("reverse_grade", _grade, grade),
         explanation=table.get("explanation", _text, "").strip(),
         source=table.get("source", _text, ""),
         question=table.get("question", _text, f"cannot tell whether this applies: {title}"),
-        without_model=_actions_by_age(table),
+        without_model=_actions_by_age(table, "without_model"),
+        with_model=_actions_by_age(table, "with_model"),
+        is_eager=table.get("eager", _flag, False),
+        is_for_downgrades=table.get("for_downgrades", _flag, False),
+        forms=table.get("forms", list_of(one_of({form: form for form in FORMS})), ()),
         scope=match.get("in", one_of({scope.value: scope for scope in Scope}), Scope.WEIGHTS),
-        keys=match.get("keys", list_of(_pattern), ()),
+        keys=match.get("keys", list_of(pattern), ()),
+        without=match.get("without", list_of(pattern), ()),
         layers=match.get("layers", _layers, {}),
-        transforms=tuple(_transform(values, number) for number, values in enumerate(transforms, 1)),
+        transforms=tuple(read_transform(t, f"transform {n}{of_case}") for n, t in enumerate(transforms, 1)),
         example={name: example.require(name, of_type(dict)) for name in example.values},
     )
 
 
-def _actions_by_age(table: Table) -> Mapping[Age, Action]:
-    if isinstance(values := table.values.get("without_model"), dict):
-        by_age = Table(values, "[without_model]", Age)
+def _actions_by_age(table: Table, name: str) -> Mapping[Age, Action]:
+    if isinstance(values := table.values.get(name), dict):
+        by_age = Table(values, f"[{name}]", Age)
         return {age: by_age.require(age.value, _action) for age in Age}
-    return dict.fromkeys(Age, table.get("without_model", _action, Action.APPLY))
+    return dict.fromkeys(Age, table.get(name, _action, Action.APPLY))
 
 
 def _release(value: Any) -> Version:
     return Version(_text(value))
 
 
-def _pattern(value: Any) -> Pattern:
-    pattern = Pattern(_text(value))
-    if pattern.has_wildcard:
-        raise ValueError(f"name the wildcards of {value!r}, as in {{name}} or {{**layer}}")
-    return pattern
-
-
 def _layers(value: Any) -> dict[Pattern, tuple[str, ...]]:
-    return {_pattern(layer): list_of(_text)(classes) for layer, classes in of_type(dict)(value).items()}
+    return {pattern(layer): list_of(_text)(classes) for layer, classes in of_type(dict)(value).items()}
 
 
-def _length(value: Any) -> int:
-    if of_type(int)(value) < 0:
-        raise ValueError(f"{value} is negative")
-    return int(value)
-
-
-# By the annotation of a transform's field.
-_ARGUMENTS: dict[str, Parser[Any]] = {
-    "Pattern": _pattern,
-    "Shape": list_of(_length),
-    "DType": one_of(DTYPES),
-    "bool": of_type(bool),
-    "int": of_type(int),
-    "str": _text,
-    "tuple[str, ...]": list_of(_text),
-}
-
-
-def _transform(values: dict[str, Any], number: int) -> Transform:
-    place = f"transform {number}"
-    verb = Table(values, place, values).require("verb", one_of(VERBS))
-    assert is_dataclass(verb)
-    table = Table(values, place, ("verb", *(field.name for field in fields(verb))))
-    given = [field for field in fields(verb) if field.name in values or field.default is MISSING]
-    arguments = {field.name: table.require(field.name, _ARGUMENTS[str(field.type)]) for field in given}
-    try:
-        return verb(**arguments)
-    except ValueError as error:
-        raise UsageError(f"{place} is wrong: {error}") from None
-
-
-def _check_consistency(rule: Rule) -> None:
-    if rule.wrapper:
+def _checked(rule: Rule, place: str) -> Rule:
+    if rule.declaration:
         if len(rule.transforms) > 1:
             raise UsageError(
-                "'unwrap' must be a rule's only transform", "Put the others in a rule of their own."
+                f"{place} has 'unwrap' or 'reroot' among other transforms", "Give it a case of its own."
             )
-        return
-    if (rule.grade is Grade.UNDECIDED) == bool(rule.transforms):
-        raise UsageError("a rule has either transforms or the grade 'undecided', which makes it advice")
+        return rule
+    if (rule.grade is Grade.UNDECIDED) != rule.is_advice:
+        next_step = 'Add [[transforms]], or make it advice with grade = "undecided".'
+        raise UsageError(f"{place} must either change something or be advice", next_step)
+    if len(rule.forms) not in (0, 2):
+        raise UsageError(f"'forms' in {place} must name two", "Give the form before and the form after.")
     arguments = [value for step in rule.transforms for value in vars(step).values()]
-    patterns = [*rule.keys, *rule.layers, *(value for value in arguments if isinstance(value, Pattern))]
-    for forward in (True, False) if rule.is_reversible else (True,):
-        anchor = rule.anchor(forward)
-        if anchor is None:
-            raise UsageError("the rule names no key that must exist", "List one under [match] keys.")
-        for pattern in patterns:
-            if unbound := pattern.captures - anchor.captures:
-                raise UsageError(
-                    f"{pattern.text!r} uses {{{min(unbound)}}}, which {anchor.text!r} does not capture"
-                )
+    arguments += [item for value in arguments if isinstance(value, tuple) for item in value]
+    patterns = [*rule.keys, *rule.without, *rule.layers, *(x for x in arguments if isinstance(x, Pattern))]
+    anchor = rule.anchor(forward=True) or next(iter(rule.layers), None)
+    if anchor is None:
+        raise UsageError(f"{place} names no key that must exist", "List one under [match] keys.")
+    for used in patterns:
+        for name, spelling in used.captures.items():
+            if name not in anchor.captures:
+                cause = f"{used.text!r} in {place} uses {spelling}, which {anchor.text!r} does not capture"
+                raise UsageError(cause, "Give both the same wildcards. Independent changes go in [[cases]].")
+    return rule

@@ -1,14 +1,19 @@
 """A working copy of one dict in the tree, which remembers where each entry came from."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from ckptcompat.errors import IncompatibleError
+from ckptcompat.keys import common_layer, join, layer_of, layers_above, leaf_of
 from ckptcompat.reports import Finding
+from ckptcompat.target import Target
 from ckptcompat.text import dotted
-from ckptcompat.transforms.edit import Edit
+from ckptcompat.transforms.edit import Edit, Scene
+from ckptcompat.transforms.lineage import Lineage
 from ckptcompat.tree import TreePath
+
+_Row = tuple[str, Any, str | None]
 
 
 class Section:
@@ -16,20 +21,40 @@ class Section:
         self.path = path
         self.node = node
         self.entries = dict(node)
-        # Each key's name in `node`. Added keys have none.
-        self.original_key = {key: key for key in node}
         metadata = getattr(node, "_metadata", None)
         self.metadata: dict[Any, Any] | None = metadata if isinstance(metadata, dict) else None
+        # What the user asked for that found something to do here.
+        self.requests_met: set[object] = set()
+        self._lineages: dict[str, Lineage] = {}
+        # The layers in which rules changed what there is to put in order.
+        self._disturbed: set[str] = set()
+        self._all_keys: str | None = None
 
     @property
     def name(self) -> str:
         return dotted(self.path)
 
+    def lineage(self, key: str) -> Lineage:
+        return self._lineages.get(key) or Lineage.of_key(key)
+
+    def scene(self, target: Target | None) -> Scene:
+        return Scene(self.entries, self._lineages, self.metadata or {}, target)
+
+    def mentions(self, text: str) -> bool:
+        """Whether any key has this in it: a quick way to rule a pattern out."""
+        if self._all_keys is None:
+            self._all_keys = "\n".join(key for key in self.entries if isinstance(key, str))
+        return text in self._all_keys
+
     def move_layers(self, new_path: Callable[[str], str]) -> None:
         """Give layers new paths, in the keys and in `_metadata`."""
-        self._rebuild(
-            (join(new_path(layer_of(key)), leaf_of(key)), value, key) for key, value in self.entries.items()
-        )
+        moved = {key: join(new_path(layer_of(key)), leaf_of(key)) for key in self.entries}
+        self._rebuild((moved[key], value, key) for key, value in self.entries.items())
+        self._lineages = {new: self.lineage(old) for old, new in moved.items()}
+        self._disturbed = set(map(new_path, self._disturbed))
+        self.move_metadata(new_path)
+
+    def move_metadata(self, new_path: Callable[[str], str]) -> None:
         if self.metadata is not None:
             # A layer follows its wrapper in `_metadata`, so its entry rightly replaces the wrapper's.
             layers = sorted(self.metadata, key=lambda layer: len(str(layer)))
@@ -38,35 +63,46 @@ class Section:
             self.metadata = OrderedDict((layer, entries[layer]) for layer in moved.values())
 
     def accept(self, edits: Sequence[Edit]) -> None:
+        # A key is no obstacle if another of the edits moves it away.
+        vacated = {key for edit in edits for key in edit.removed}
         for edit in edits:
             for old, new in edit.collisions:
-                raise self._collision(old, new, new)
+                if new not in vacated:
+                    raise self._collision(old, new, new)
         self._rebuild(self._edited(edits))
-        self._restore_structural_order(edits)
-        versions = {layer: version for edit in edits for layer, version in edit.versions.items()}
-        if self.metadata is not None and versions:
-            self.metadata = OrderedDict(
-                (
-                    layer,
-                    {**entry, "version": versions[layer]}
-                    if layer in versions and isinstance(entry, dict)
-                    else entry,
-                )
-                for layer, entry in self.metadata.items()
-            )
+        for edit in edits:
+            self._lineages |= edit.lineages
+        moved = {new: old for edit in edits for new, old in edit.sources.items() if old}
+        self._follow_renamed_layers(moved)
+        self._disturbed.update(
+            common_layer(old, new)
+            for new, old in moved.items()
+            if not self.lineage(new).is_direct
+            or (layer_of(old) != layer_of(new) and leaf_of(old) != leaf_of(new))
+        )
+        self._restore_structural_order(moved)
+        self._take_notes(edits)
 
-    def commit(self) -> None:
-        """Write the result back into the tree."""
+    def order_like(self, target: Target) -> None:
+        """Only the model knows where the tensors that rules made or moved stand among their layer's."""
+        position = {key: index for index, key in enumerate(target.slots)}
+        self._sort_within(self._disturbed, lambda _, key: position.get(key))
+
+    def commit(self) -> dict[Any, Any]:
+        """Write the result back into the tree. A plain dict that needs `_metadata` gives a new node."""
         self.node.clear()
         self.node.update(self.entries)
-        if self.metadata is not None:
-            vars(self.node)["_metadata"] = self.metadata
+        if self.metadata is None:
+            return self.node
+        node = self.node if hasattr(self.node, "__dict__") else OrderedDict(self.entries)
+        vars(node)["_metadata"] = self.metadata
+        return node
 
-    def _edited(self, edits: Sequence[Edit]) -> Iterator[tuple[str, Any, str | None]]:
+    def _edited(self, edits: Sequence[Edit]) -> Iterator[_Row]:
         """The new entries with their sources. A renamed key keeps its place; a new one ends its layer."""
         last_of_layer = {layer_of(str(key)): key for key in self.entries}
         gone = {key for edit in edits for key in (*edit.removed, *edit.sources.values())}
-        in_place_of: dict[Any, list[tuple[str, Any, str | None]]] = {}
+        in_place_of: dict[Any, list[_Row]] = {}
         for edit in edits:
             for key, source in edit.sources.items():
                 place = last_of_layer.get(layer_of(key)) if source is None else source
@@ -77,64 +113,73 @@ class Section:
             yield from in_place_of.get(key, ())
         yield from in_place_of.get(None, ())
 
-    def _rebuild(self, rows: Iterator[tuple[str, Any, str | None]]) -> None:
+    def _rebuild(self, rows: Iterator[_Row]) -> None:
         entries: dict[Any, Any] = {}
         sources: dict[Any, Any] = {}
         for key, value, source in rows:
             if key in entries:
                 raise self._collision(sources[key] or key, source or key, key)
             entries[key], sources[key] = value, source
-        self.entries = entries
-        self.original_key = {
-            key: self.original_key[old] for key, old in sources.items() if old in self.original_key
-        }
+        self.entries, self._all_keys = entries, None
 
-    def _restore_structural_order(self, edits: Sequence[Edit]) -> None:
+    def _follow_renamed_layers(self, moved: dict[str, str]) -> None:
+        """`_metadata` goes with a layer that was renamed whole."""
+        paths = {layer_of(old): layer_of(new) for new, old in moved.items() if leaf_of(old) == leaf_of(new)}
+        staying = {layer_of(key) for key in self.entries if isinstance(key, str) and key not in moved}
+        paths = {old: new for old, new in paths.items() if old != new and not staying & {old, new}}
+        if paths and self.metadata is not None:
+            replaced = set(paths.values()) - paths.keys()
+            kept = [(layer, entry) for layer, entry in self.metadata.items() if layer not in replaced]
+            self.metadata = OrderedDict((paths.get(layer, layer), entry) for layer, entry in kept)
+
+    def _take_notes(self, edits: Sequence[Edit]) -> None:
+        for edit in edits:
+            if edit.notes and (self.metadata is not None or edit.needs_metadata):
+                # The tree's own table may be shared with another state dict.
+                is_shared = self.metadata is None or self.metadata is getattr(self.node, "_metadata", None)
+                metadata = OrderedDict(self.metadata or {}) if is_shared else self.metadata
+                assert metadata is not None
+                for layer, notes in edit.notes.items():
+                    if isinstance(entry := metadata.get(layer, {} if edit.needs_metadata else None), dict):
+                        metadata[layer] = {
+                            k: v for k, v in (entry | notes).items() if notes.get(k, 0) is not None
+                        }
+                self.metadata = metadata
+
+    def _restore_structural_order(self, moved: dict[str, str]) -> None:
         """Order keys that moved into or out of a child layer as `state_dict()` would.
 
         That is a layer's own tensors, then its children, the newest last. Optimizers number their
         parameters in this order, so `engine.optimizers` relies on it.
         """
-        moved = {new: old for edit in edits for new, old in edit.sources.items() if old}
-        moved = {new: old for new, old in moved.items() if layer_of(old) != layer_of(new)}
-        if not moved:
+
+        def rank(layer: str, key: str) -> int:
+            return 0 if layer_of(key) == layer else 2 if key in moved and layer_of(moved[key]) == layer else 1
+
+        layers = {
+            common_layer(old, new)
+            for new, old in moved.items()
+            if layer_of(old) != layer_of(new) and leaf_of(old) != leaf_of(new)
+        }
+        self._sort_within(layers, rank)
+
+    def _sort_within(self, layers: Iterable[str], rank: Callable[[str, str], int | None]) -> None:
+        """Sort the keys below each layer among their own places. A key without a rank stays put."""
+        places: dict[str, list[int]] = {layer: [] for layer in layers}
+        if not places:
             return
-        affected = {min(layer_of(old), layer_of(new), key=len) for new, old in moved.items()}
         keys = list(self.entries)
-        slots: dict[str, list[int]] = {layer: [] for layer in affected}
         for index, key in enumerate(keys):
-            for layer in affected.intersection(layers_above(key)):
-                slots[layer].append(index)
-        for layer in sorted(affected, key=len, reverse=True):
-            members = [keys[index] for index in slots[layer]]
-            rank = {key: 0 if layer_of(key) == layer else 1 for key in members}
-            rank |= {
-                key: 2 for key in members if rank[key] and key in moved and layer_of(moved[key]) == layer
-            }
-            for index, key in zip(slots[layer], sorted(members, key=rank.__getitem__), strict=True):
+            for layer in places.keys() & layers_above(key):
+                places[layer].append(index)
+        for layer in sorted(places, key=len, reverse=True):
+            ranked = [(r, index) for index in places[layer] if (r := rank(layer, keys[index])) is not None]
+            members = [keys[index] for _, index in sorted(ranked)]
+            for (_, index), key in zip(ranked, members, strict=True):
                 keys[index] = key
         self.entries = {key: self.entries[key] for key in keys}
 
     def _collision(self, first: str, second: str, key: str) -> IncompatibleError:
         cause = f"{first} and {second} would both become {key}" + (f" in {self.name}" if self.path else "")
-        next_step = "Remove the one that you do not want, or turn the rule off with --skip-rule."
+        next_step = "Leave one out with --drop, or turn the rule off with --skip-rule."
         return IncompatibleError(cause, next_step, [Finding("key-collision", (first, second), cause)])
-
-
-def layer_of(key: str) -> str:
-    return key.rpartition(".")[0]
-
-
-def leaf_of(key: str) -> str:
-    return key.rpartition(".")[2]
-
-
-def join(layer: str, name: str) -> str:
-    return f"{layer}.{name}" if layer and name else layer or name
-
-
-def layers_above(key: str) -> Iterator[str]:
-    """The layers that hold a key, innermost first, down to the root's empty path."""
-    while key:
-        key = layer_of(key)
-        yield key

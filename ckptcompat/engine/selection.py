@@ -1,12 +1,11 @@
 """Chooses the state dict that a model is meant to take."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from ckptcompat.engine.contents import Contents, Located
-from ckptcompat.engine.optimizers import Rewritten
-from ckptcompat.engine.target import Fit
+from ckptcompat.engine.diagnosis import misfit
+from ckptcompat.engine.fitting import Trial
 from ckptcompat.errors import IncompatibleError, UsageError
 from ckptcompat.reports import Finding
 from ckptcompat.text import dotted
@@ -15,13 +14,9 @@ from ckptcompat.tree import Tensor, TreePath
 Select = str | tuple[Any, ...]
 
 
-@dataclass
-class Trial:
-    rewritten: Rewritten
-    fit: Fit
-
-
 def locate(root: Any, select: Select, contents: Contents) -> Located:
+    if not isinstance(select, str | tuple | list):
+        raise UsageError(f"select= cannot take {select!r}", "Give a dotted path, or a tuple of keys.")
     path = _find_path(root, select) if isinstance(select, str) else tuple(select)
     node = root
     try:
@@ -51,14 +46,16 @@ def choose(candidates: list[Located], attempt: Callable[[Located], Trial], stric
     if not fitting and collisions:
         raise collisions[0]
     if not (fitting or strict):
-        fitting = [trial for trial in trials if trial.fit.is_loadable]
+        # One that shares a key or two by chance must not stand in for the intended one.
+        most = max(trial.fit.overlap for trial in trials)
+        close = [trial for trial in trials if 2 * trial.fit.overlap > most]
+        fitting = close if any(trial.fit.is_loadable for trial in close) else []
     if len(fitting) > 1:
         sections = [trial.rewritten.section for trial in fitting]
         raise UsageError("several state dicts fit the model", _choices([(s.path, s.node) for s in sections]))
     if not fitting:
-        raise _misfit(
-            max(trials, key=lambda trial: len(trial.fit.matched) + len(trial.fit.mismatched)), len(trials)
-        )
+        closest = max(trials, key=lambda trial: (trial.fit.overlap, len(trial.rewritten.changes)))
+        raise misfit(closest.rewritten, closest.fit, len(trials))
     return fitting[0]
 
 
@@ -107,17 +104,3 @@ def _choices(state_dicts: list[Located]) -> str:
     if names == ["''"]:
         return "The file itself is the state dict, so leave --select out."
     return f"Name one with --select: {', '.join(names[:10])}{', ...' if len(names) > 10 else ''}."
-
-
-def _misfit(closest: Trial, tried: int) -> IncompatibleError:
-    name, findings = closest.rewritten.section.name, closest.fit.findings()
-    if tried > 1:
-        headline = f"none of its {tried} state dicts fits the model. The closest is {name!r}"
-    else:
-        headline = f"{repr(name) if name else 'it'} does not fit the model"
-    cause = "\n  ".join([f"{headline}:", *(finding.message for finding in findings)])
-    open_questions = [change for change in closest.rewritten.changes if not change.applied]
-    findings += [Finding("undecided-change", change.keys, str(change)) for change in open_questions]
-    next_step = "\n".join(map(str, open_questions))
-    default = "Check that the model is built with the arguments that the checkpoint was trained with."
-    return IncompatibleError(cause, next_step or default, findings)

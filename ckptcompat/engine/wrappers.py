@@ -6,19 +6,26 @@ of the model are two trees, and a segment is a wrapper's only where the trees di
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 from ckptcompat.engine.options import Options
 from ckptcompat.engine.rules import Rule
-from ckptcompat.engine.section import Section, join, layers_above
-from ckptcompat.engine.target import Target
+from ckptcompat.engine.section import Section
 from ckptcompat.errors import IncompatibleError
+from ckptcompat.keys import join, layers_above, without_segments
 from ckptcompat.reports import Change, Grade
+from ckptcompat.target import Target
+from ckptcompat.transforms.layers import Unwrap
 from ckptcompat.tree import Tensor
 
-_WRAPPER_CLASSES = frozenset({"DataParallel", "DistributedDataParallel", "OptimizedModule"})
+_WRAPPER_CLASSES = frozenset({"DataParallel", "DistributedDataParallel", "OptimizedModule", "AveragedModel"})
 _DEEPEST = 100
+
+AVERAGED = "n_averaged"
+REVEALED = "removed the wrapper's segment from _metadata"
 
 
 @dataclass(eq=False)
@@ -44,8 +51,9 @@ class _Layer:
 
     @property
     def only_child(self) -> str | None:
-        """A wrapper holds one child and nothing else."""
-        return next(iter(self.children)) if len(self.children) == 1 and not self.leaves else None
+        """A wrapper holds one child and nothing else, apart from an AveragedModel's counter."""
+        is_bare = self.leaves.keys() <= {AVERAGED}
+        return next(iter(self.children)) if len(self.children) == 1 and is_bare else None
 
     def all_keys(self) -> Iterator[str]:
         yield from self.leaves.values()
@@ -85,7 +93,7 @@ def fit_wrappers(section: Section, target: Target, options: Options) -> list[Cha
     file = _Layer.tree(section.entries)
     alignment = _Aligner(rules, target).align(file, _Layer.tree(target.slots))
     for step in alignment.steps:
-        options.forces(rules[step.segment], list(step.layer.all_keys()))
+        options.covers(rules[step.segment].id, list(step.layer.all_keys()), section)
     return _carry_out(section, alignment, rules, has_model=True)
 
 
@@ -93,13 +101,16 @@ def strip_wrappers(section: Section, options: Options) -> list[Change]:
     """Without a model, remove the segments that start every key, and ask about those further in."""
     rules = _rules_by_segment(options)
     alignment = _Alignment()
+    hidden = _hidden_segments(options)
     doubtful: dict[str, list[str]] = {}
 
     def visit(layer: _Layer, new_path: str, is_root: bool) -> None:
         alignment.new_paths[layer.path] = new_path
         for name, child in layer.children.items():
-            if name in rules:
-                is_forced = options.forces(rules[name], keys := list(child.all_keys()))
+            # An AveragedModel stays one until its own rule is applied.
+            if name in rules and AVERAGED not in layer.leaves:
+                is_forced = options.covers(rules[name].id, keys := list(child.all_keys()), section)
+                is_forced |= name in hidden  # No child of an author's has such a name.
                 if is_forced or (is_root and layer.only_child):
                     alignment.steps.append(_Step(name, child, is_removal=True, is_certain=is_forced))
                     visit(child, new_path, is_root)
@@ -110,7 +121,7 @@ def strip_wrappers(section: Section, options: Options) -> list[Change]:
 
     # A stray `epoch` among the keys does not hide the wrapper.
     keys = [key for key, value in section.entries.items() if isinstance(value, Tensor) or "." in key]
-    if any(segment in key for key in keys for segment in rules):
+    if any(map(section.mentions, rules)):
         visit(_Layer.tree(keys), "", is_root=True)
     changes = _carry_out(section, alignment, rules, has_model=False)
     for segment, keys in doubtful.items():
@@ -120,6 +131,46 @@ def strip_wrappers(section: Section, options: Options) -> list[Change]:
             Change(rule.id, Grade.UNDECIDED, rule.question, section.name, (*dict.fromkeys(keys),), hint)
         )
     return changes
+
+
+def seen_through_wrappers(target: Target, options: Options) -> Target:
+    """The model with its layers also under the paths that its keys have."""
+    hidden = _hidden_segments(options)
+    if not any(segment in path for path in target.layers for segment in hidden):
+        return target
+    return replace(
+        target,
+        layers={**target.layers, **{without_segments(p, hidden): x for p, x in target.layers.items()}},
+        reparametrizations={without_segments(k, hidden): x for k, x in target.reparametrizations.items()},
+        hooked=tuple(without_segments(path, hidden) for path in target.hooked),
+    )
+
+
+def reveal_metadata(section: Section, options: Options) -> list[Change]:
+    """Give the layers in `_metadata` the paths that their keys have."""
+    changes = []
+    for segment, rule in _hidden_segments(options).items():
+        layers = tuple(path for path in section.metadata or () if isinstance(path, str) and segment in path)
+        if layers and not section.mentions(segment):
+            section.move_metadata(partial(without_segments, segments={segment}))
+            changes.append(Change(rule.id, Grade.EXACT, REVEALED, section.name, layers))
+    return changes
+
+
+def hide_metadata(section: Section, target: Target, options: Options) -> bool:
+    """The reverse, for a wrapped model: torch looks a layer's version up by its real path."""
+    hidden = _hidden_segments(options)
+    real = {path: clean for path in target.layers if (clean := without_segments(path, hidden)) != path}
+    if not real or section.metadata is None:
+        return False
+    inner = {path: section.metadata[clean] for path, clean in real.items() if clean in section.metadata}
+    section.metadata = OrderedDict(section.metadata | inner)
+    return True
+
+
+def _hidden_segments(options: Options) -> dict[str, Rule]:
+    declared = ((rule.declaration, rule) for rule in options.rules)
+    return {verb.segment: rule for verb, rule in declared if isinstance(verb, Unwrap) and verb.hidden}
 
 
 def _rules_by_segment(options: Options) -> dict[str, Rule]:
@@ -168,7 +219,7 @@ class _Aligner:
             yield _Alignment(0, {file.path: model.path}).include(self._remove(file, file_wrapper, model))
         if model_wrapper and model_wrapper != file_wrapper:
             # Around a real child the model may compute more than the file's author did.
-            is_wrapper = bool(self.target.layers.get(model.path, frozenset()) & _WRAPPER_CLASSES)
+            is_wrapper = bool(self.target.layer(model.path).classes & _WRAPPER_CLASSES)
             step = _Step(model_wrapper, file, is_removal=False, is_certain=is_wrapper)
             yield _Alignment(steps=[step]).include(self.align(file, model.children[model_wrapper]))
 

@@ -1,37 +1,110 @@
-"""Finds and checks the saved state for a live optimizer and scheduler.
-
-torch matches optimizer state to parameters by position, and checks neither shapes nor the class.
-"""
+"""Finds and checks the saved state for a live optimizer, scheduler and gradient scaler."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from ckptcompat.engine.contents import Located
-from ckptcompat.engine.optimizer_links import SCALAR_STATE
-from ckptcompat.engine.optimizers import ORDER_STEP
+from ckptcompat.engine.plan import Plan
+from ckptcompat.engine.selection import Select
 from ckptcompat.errors import IncompatibleError, UsageError
+from ckptcompat.live.optimizer_fit import OptimizerFit
+from ckptcompat.live.tensors import Materializer
 from ckptcompat.reports import Change, Finding, Grade
 from ckptcompat.text import dotted
-from ckptcompat.tree import Tensor
+from ckptcompat.tree import TreeCopier, walk
 
-# Options that torch added later, and fills in itself when a saved state lacks them.
-_LATE_OPTIONS = frozenset(
-    {"amsgrad", "capturable", "centered", "decoupled_weight_decay", "differentiable", "foreach", "fused"}
-    | {"initial_accumulator_value", "maximize", "nesterov"}
+SCALER_STEP = "optimizer/scaler"
+
+# Fields that some releases of a scheduler have and others lack. Its constructor sets them.
+_PASSING_FIELDS = frozenset(
+    {"verbose", "default_min_lr", "use_beta1", "mode_worse", "is_better", "anneal_func", "scale_fn"}
 )
-_LATE_SCHEDULER_FIELDS = frozenset({"verbose", "default_min_lr"})
 
 
-def pick(kind: str, candidates: list[Located], objection: Callable[[Located], str]) -> Located:
+@dataclass(frozen=True)
+class Training:
+    optimizer: torch.optim.Optimizer | None = None
+    scheduler: Any = None
+    select_optimizer: Select | None = None
+    select_scheduler: Select | None = None
+    scaler: Any = None
+
+    def check(self) -> None:
+        for name in ("optimizer", "scheduler", "scaler"):
+            holder, needed = getattr(self, name), "param_groups" if name == "optimizer" else "state_dict"
+            is_usable = (
+                not isinstance(holder, type)
+                and hasattr(holder, needed)
+                and hasattr(holder, "load_state_dict")
+            )
+            if holder is not None and not is_usable:
+                raise UsageError(
+                    f"{name}= cannot take a {type(holder).__name__}", f"Pass one {name} that is built."
+                )
+            if holder is None and getattr(self, f"select_{name}", None) is not None:
+                raise UsageError(f"select_{name}= has nothing to load into", f"Add {name}=.")
+
+
+def training_states(
+    model: nn.Module, plan: Plan, training: Training, reader: Materializer
+) -> tuple[list[tuple[Any, dict[str, Any]]], list[Change]]:
+    def read(located: Located) -> Any:
+        # An optimizer adopts the tensors that it is given, and would go on to write to the caller's.
+        state = reader.tree(located[1])
+        return TreeCopier(lambda x, _: x.clone() if reader.is_borrowed(x) else x).copy(state)
+
+    states: list[tuple[Any, dict[str, Any]]] = []
+    changes: list[Change] = []
+    if training.optimizer is not None:
+        fit = OptimizerFit(training.optimizer, model, plan.changes)
+        found = _pick(
+            "optimizer", _selected(plan.contents.optimizers, training.select_optimizer), fit.objection
+        )
+        states.append((training.optimizer, fit.arrange(read(found))))
+        changes += fit.assumptions(found)
+    if training.scheduler is not None:
+        candidates = _selected(plan.contents.schedulers, training.select_scheduler)
+        objection = partial(
+            _scheduler_objection, type(training.scheduler).__name__, training.scheduler.state_dict()
+        )
+        states.append((training.scheduler, read(_pick("scheduler", candidates, lambda x: objection(x[1])))))
+    if training.scaler is not None and training.scaler.state_dict():  # A disabled one takes nothing.
+        empty = [
+            path
+            for path, node in walk(plan.root)
+            if isinstance(node, dict) and not node and "scaler" in dotted(path[-1:]).lower()
+        ]
+        if empty and not plan.contents.scalers:
+            message = "the saved scaler was disabled, so this one starts from its initial scale"
+            changes.append(Change(SCALER_STEP, Grade.ASSUMED, message, dotted(empty[0])))
+        else:
+            states.append((training.scaler, read(_pick("scaler", plan.contents.scalers, lambda _: ""))))
+    return states, changes
+
+
+def _selected(candidates: list[Located], select: Select | None) -> list[Located]:
+    chosen = [(path, node) for path, node in candidates if select in (None, path, dotted(path))]
+    if select is not None and not chosen:
+        names = ", ".join(repr(dotted(path)) for path, _ in candidates) or "none"
+        raise UsageError(f"there is no such saved state as {select!r}", f"The choices are: {names}.")
+    return chosen
+
+
+def _pick(kind: str, candidates: list[Located], objection: Callable[[Located], str]) -> Located:
     """The only candidate without an objection."""
     objections = {dotted(located[0]): objection(located) for located in candidates}
     fitting = [located for located in candidates if not objections[dotted(located[0])]]
     if len(fitting) > 1:
         names = ", ".join(repr(dotted(path)) for path, _ in fitting)
-        raise UsageError(f"several saved states fit the {kind}", f"Name one with select_{kind}=: {names}.")
+        choose = (
+            "Load one yourself from ckptcompat.load" if kind == "scaler" else f"Name one with select_{kind}="
+        )
+        raise UsageError(f"several saved states fit the {kind}", f"{choose}: {names}.")
     if not fitting:
         reasons = "; ".join(f"{name}: {reason}" for name, reason in objections.items())
         cause = f"no saved state fits the {kind} ({reasons})" if reasons else f"it holds no {kind} state"
@@ -40,107 +113,17 @@ def pick(kind: str, candidates: list[Located], objection: Callable[[Located], st
     return fitting[0]
 
 
-class OptimizerFit:
-    def __init__(self, optimizer: torch.optim.Optimizer, model: nn.Module, changes: list[Change]) -> None:
-        self.optimizer, self.changes = optimizer, changes
-        self.names = {id(parameter): name for name, parameter in model.named_parameters()}
-
-    def objection(self, located: Located) -> str:
-        path, saved = located
-        sizes = [len(group["params"]) for group in saved["param_groups"]]
-        live_sizes = [len(group["params"]) for group in self.optimizer.param_groups]
-        if sizes != live_sizes:
-            return f"its groups hold {sizes} parameters, not {live_sizes}"
-        for group, live in zip(saved["param_groups"], self.optimizer.param_groups, strict=True):
-            reason = self._class_objection(group) or self._order_objection(dotted(path), group, live)
-            if reason := reason or self._shape_objection(saved["state"], group, live):
-                return reason
-        return ""
-
-    def assumptions(self, located: Located) -> list[Change]:
-        path, saved = located
-        is_adam = type(self.optimizer) in (torch.optim.Adam, torch.optim.AdamW)
-        groups = saved["param_groups"]
-        if is_adam and any(g.get("weight_decay") and "decoupled_weight_decay" not in g for g in groups):
-            message = f"took it for the state of {type(self.optimizer).__name__}"
-            hint = "Before 2.7 Adam and AdamW saved the same keys, though their weight decay differs."
-            return [Change("optimizer/class", Grade.ASSUMED, message, dotted(path), hint=hint)]
-        return []
-
-    def arrange(self, saved: dict[str, Any]) -> dict[str, Any]:
-        """Put a materialized state into the order and the shapes of the live parameters."""
-        for group, live in zip(saved["param_groups"], self.optimizer.param_groups, strict=True):
-            group["params"] = self._ids(group, live)
-            if self._is_named(group, live):
-                group["param_names"] = self._live_names(live)
-            for param, parameter in zip(group["params"], live["params"], strict=True):
-                state = saved["state"].get(param, {})
-                for name in state.keys() - SCALAR_STATE if "n_iter" not in state else ():
-                    if (
-                        isinstance(state[name], torch.Tensor)
-                        and state[name].numel() == parameter.numel() == 1
-                    ):
-                        state[name] = state[name].reshape(parameter.shape)
-        return saved
-
-    def _class_objection(self, group: dict[str, Any]) -> str:
-        own = type(self.optimizer)
-        late = _LATE_OPTIONS | ({"momentum"} if own is torch.optim.RMSprop and "alpha" in group else set())
-        if lacking := sorted(self.optimizer.defaults.keys() - group.keys() - late):
-            return f"it lacks {', '.join(lacking)}, which {own.__name__} needs"
-        decoupled = self.optimizer.defaults.get("decoupled_weight_decay", own is torch.optim.AdamW)
-        if group.get("weight_decay") and group.get("decoupled_weight_decay", decoupled) != decoupled:
-            return "it differs in whether weight decay is decoupled, as Adam does from AdamW"
-        return ""
-
-    def _order_objection(self, path: str, group: dict[str, Any], live: dict[str, Any]) -> str:
-        if self._is_named(group, live):
-            return ""
-        about_order = [change for change in self.changes if change.rule == ORDER_STEP and change.path == path]
-        if undecided := [change for change in about_order if not change.applied]:
-            return undecided[0].message
-        used = set(map(id, live["params"]))
-        in_model_order = [name for key, name in self.names.items() if key in used]
-        if about_order and in_model_order != [name for name in self._live_names(live) if name]:
-            return "parameters changed places, and the optimizer does not list them in the model's order"
-        return ""
-
-    def _shape_objection(self, states: dict[Any, Any], group: dict[str, Any], live: dict[str, Any]) -> str:
-        for param, parameter in zip(self._ids(group, live), live["params"], strict=True):
-            state = states.get(param, {}) if isinstance(param, int | str) else None
-            if not isinstance(state, dict):
-                return "its state is malformed"
-            shapes = {
-                v.shape for name, v in state.items() if isinstance(v, Tensor) and name not in SCALAR_STATE
-            }
-            # Factored and flattened moments have shapes of their own.
-            if len(shapes) == 1 and "n_iter" not in state and tuple(parameter.shape) not in shapes:
-                (shape,) = shapes
-                if not (shape in ((), (1,)) and parameter.numel() == 1):
-                    name = self.names.get(id(parameter), "a parameter")
-                    return (
-                        f"{name} is {list(parameter.shape)}, but the moments in its place are {list(shape)}"
-                    )
-        return ""
-
-    def _live_names(self, live: dict[str, Any]) -> list[str]:
-        return [self.names.get(id(parameter), "") for parameter in live["params"]]
-
-    def _is_named(self, group: dict[str, Any], live: dict[str, Any]) -> bool:
-        saved = group.get("param_names")
-        return isinstance(saved, list) and sorted(map(str, saved)) == sorted(self._live_names(live))
-
-    def _ids(self, group: dict[str, Any], live: dict[str, Any]) -> list[Any]:
-        if not self._is_named(group, live):
-            return list(group["params"])
-        by_name = dict(zip(group["param_names"], group["params"], strict=True))
-        return [by_name[name] for name in self._live_names(live)]
-
-
-def scheduler_objection(scheduler: Any, located: Located) -> str:
-    saved, live = (
-        {str(key) for key in state if str(key)[:1] != "_"} for state in (located[1], scheduler.state_dict())
-    )
-    if differing := sorted((saved ^ live) - _LATE_SCHEDULER_FIELDS):
-        return f"it differs from {type(scheduler).__name__} in having or lacking {', '.join(differing)}"
-    return ""
+def _scheduler_objection(name: str, live: dict[Any, Any], saved: Any) -> str:
+    if not isinstance(saved, dict):
+        return "it is malformed"
+    fields = [
+        {str(key) for key in state if str(key)[:1] != "_" or key == "_schedulers"} for state in (saved, live)
+    ]
+    differing = fields[0] ^ fields[1]
+    if differing := differing - _PASSING_FIELDS:
+        return f"it differs from {name} in having or lacking {', '.join(sorted(differing))}"
+    for field in ("_schedulers", "base_lrs", "min_lrs"):
+        if field in live and not (isinstance(saved[field], list) and len(saved[field]) == len(live[field])):
+            return f"it has another number of {field.strip('_')} than {name}"
+    members = zip(live.get("_schedulers", ()), saved.get("_schedulers", ()), strict=True)
+    return next(filter(None, (_scheduler_objection(f"a member of {name}", *pair) for pair in members)), "")

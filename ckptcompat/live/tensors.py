@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from ckptcompat.dtypes import DTYPES, DType
-from ckptcompat.errors import UnreadableError, damaged
+from ckptcompat.errors import CheckpointError, UnreadableError, damaged
 from ckptcompat.formats import conversions
 from ckptcompat.formats.checkpoint import Checkpoint
 from ckptcompat.text import describe_exception
@@ -37,8 +37,7 @@ class BorrowedTensor(Tensor):
 
     @classmethod
     def of(cls, value: torch.Tensor) -> BorrowedTensor:
-        name = str(value.dtype).removeprefix("torch.")
-        return cls(DTYPES.get(name) or DType(name, value.element_size()), tuple(value.shape), value)
+        return cls(dtype_of(value), tuple(value.shape), value)
 
     @property
     def identity(self) -> Hashable:
@@ -53,6 +52,11 @@ class _Untouched:
     """One of the caller's objects, hidden from the rules and handed back as it is."""
 
     value: Any
+
+
+def dtype_of(tensor: torch.Tensor) -> DType:
+    name = str(tensor.dtype).removeprefix("torch.")
+    return DTYPES.get(name) or DType(name, tensor.element_size())
 
 
 def is_lazy(tensor: torch.Tensor) -> bool:
@@ -95,12 +99,17 @@ class Materializer:
     def __init__(self) -> None:
         self._storages: dict[Storage, torch.UntypedStorage] = {}
         self._tensors: dict[Tensor, torch.Tensor] = {}
+        self._borrowed: set[int] = set()
 
     def tree(self, root: Any) -> Any:
         return TreeCopier(lambda value, _: self._leaf(value)).copy(root)
 
+    def is_borrowed(self, value: object) -> bool:
+        return id(value) in self._borrowed
+
     def tensor(self, tensor: Tensor) -> torch.Tensor:
         if isinstance(tensor, BorrowedTensor):
+            self._borrowed.add(id(tensor.value))
             return tensor.value
         if tensor not in self._tensors:
             self._tensors[tensor] = self._read(tensor)
@@ -121,6 +130,8 @@ class Materializer:
     def _read(self, tensor: Tensor) -> torch.Tensor:
         try:
             value = self._build(tensor)
+        except CheckpointError:
+            raise
         except (RuntimeError, ValueError) as error:
             owner = tensor.parts[0].storage.owner if tensor.parts else "a tensor"
             raise damaged(f"torch cannot build {owner}: {describe_exception(error)}") from error

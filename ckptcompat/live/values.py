@@ -1,6 +1,7 @@
 """The faults that names and shapes do not show, and that torch would load without a word."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import nn
 
 from ckptcompat.errors import IncompatibleError
 from ckptcompat.live.models import state_of
-from ckptcompat.live.tensors import BorrowedTensor, tie_of
+from ckptcompat.live.tensors import BorrowedTensor, is_lazy, tie_of
 from ckptcompat.reports import Change, Finding, Grade
 from ckptcompat.text import summarize_keys
 from ckptcompat.tree import SparseTensor, Tensor
@@ -28,6 +29,7 @@ def check_values(entries: Mapping[str, Any], model: nn.Module, read: Read, path:
     problems: dict[str, list[str]] = {}
     casts: dict[tuple[Grade, str], list[str]] = {}
     first_of_tie: dict[Hashable, str] = {}
+    filled: dict[str, torch.Tensor] = {}
     for key, slot in state_of(model).items():
         stored = entries.get(key)
         if not (isinstance(stored, Tensor) and isinstance(slot, torch.Tensor)) or key.endswith(
@@ -39,6 +41,8 @@ def check_values(entries: Mapping[str, Any], model: nn.Module, read: Read, path:
         if not _has_layout(stored, slot):
             problems.setdefault("layout-mismatch", []).append(key)
             continue
+        if not is_lazy(slot) and stored.shape == slot.shape:
+            filled[key] = slot
         first = first_of_tie.setdefault(tie_of(slot), key)
         if entries[first].identity != stored.identity and not _equal(read(entries[first]), read(stored)):
             problems.setdefault("tie-conflict", []).extend([first, key])
@@ -49,12 +53,17 @@ def check_values(entries: Mapping[str, Any], model: nn.Module, read: Read, path:
                 casts.setdefault((outcome, message), []).append(key)
             else:
                 problems.setdefault(outcome, []).append(key)
+    for keys in _overlapping(filled):
+        if _overwritten({key: filled[key] for key in keys}, {key: read(entries[key]) for key in keys}):
+            problems.setdefault("tie-conflict", []).extend(keys)
     if problems:
         findings = [
             Finding(kind, tuple(keys), f"{_PROBLEMS[kind]}: {summarize_keys(keys)}")
             for kind, keys in problems.items()
         ]
         next_step = "Build the model with the ties and dtypes that the checkpoint was trained with."
+        if "tie-conflict" in problems:
+            next_step += " Or --drop the one of two tied keys that is not to count."
         raise IncompatibleError("; ".join(finding.message for finding in findings), next_step, findings)
     return [
         Change("load/cast", grade, message, path, tuple(keys)) for (grade, message), keys in casts.items()
@@ -86,15 +95,49 @@ def _equal(first: torch.Tensor, second: torch.Tensor) -> bool:
 def _cast(value: torch.Tensor, slot: torch.Tensor) -> Grade | str:
     """The grade of the cast, or the kind of its problem."""
     is_inexact = value.is_floating_point() or value.is_complex()
-    takes_inexact = slot.is_floating_point() or slot.is_complex()
-    if takes_inexact and not is_inexact and isinstance(slot, nn.Parameter):
+    if (slot.is_floating_point() or slot.is_complex()) and not is_inexact and isinstance(slot, nn.Parameter):
         return "dtype-mismatch"  # Most likely quantized weights without their scales.
-    if value.is_quantized or (value.is_complex() and not slot.is_complex()):
-        return "dtype-overflow"
-    if is_inexact and slot.is_floating_point() and slot.element_size() > value.element_size():
+    return grade_of_cast(value, slot.dtype) or "dtype-overflow"
+
+
+def grade_of_cast(value: torch.Tensor, dtype: torch.dtype) -> Grade | None:
+    """None if the values do not fit."""
+    if value.is_quantized or (value.is_complex() and not dtype.is_complex):
+        return None
+    if value.is_floating_point() and dtype.is_floating_point and dtype.itemsize > value.element_size():
         return Grade.EXACT
-    cast = value.detach().to(slot.dtype)
+    cast = value.detach().to(dtype)
     if _equal(value, cast):
         return Grade.EXACT
     stays_finite = torch.equal(_widened(value).isfinite(), _widened(cast).isfinite())
-    return Grade.LOSSY if takes_inexact and stays_finite else "dtype-overflow"
+    return Grade.LOSSY if (dtype.is_floating_point or dtype.is_complex) and stays_finite else None
+
+
+def _overlapping(slots: Mapping[str, torch.Tensor]) -> Iterator[list[str]]:
+    """Groups of keys that are different views of some of the same memory, as a transposed tie is."""
+    by_storage: dict[Hashable, dict[Hashable, str]] = {}
+    for key, slot in slots.items():
+        if isinstance(tie := tie_of(slot), tuple) and not slot.is_quantized and all(slot.stride()):
+            by_storage.setdefault((slot.untyped_storage().data_ptr(), slot.dtype), {}).setdefault(tie, key)
+    for views in by_storage.values():
+        spans = sorted(_span(slots[key]) for key in views.values())
+        if any(later[0] < earlier[1] for earlier, later in pairwise(spans)):
+            yield list(views.values())
+
+
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    start = int(tensor.storage_offset())
+    return start, start + 1 + sum(
+        (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+
+
+def _overwritten(slots: Mapping[str, torch.Tensor], values: Mapping[str, torch.Tensor]) -> bool:
+    """Whether loading the views one after another leaves any of them with other values than its own."""
+    memory = torch.empty(
+        max(_span(slot)[1] for slot in slots.values()), dtype=next(iter(slots.values())).dtype
+    )
+    views = {key: memory.as_strided(s.shape, s.stride(), s.storage_offset()) for key, s in slots.items()}
+    for key, view in views.items():
+        view.copy_(values[key].detach())
+    return not all(_equal(view, values[key].to(view.dtype)) for key, view in views.items())

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 
 from ckptcompat.transforms.edit import Edit
 from ckptcompat.transforms.patterns import Bindings, Pattern
@@ -13,9 +14,9 @@ class Transform(ABC):
     def apply(self, edit: Edit) -> bool:
         """Record the change in `edit`, or return False if this is not the rule's case."""
 
-    @abstractmethod
     def inverse(self) -> Transform | None:
         """The transform that undoes this one, if any does."""
+        return None
 
     def describe(self, bindings: Bindings) -> str:
         """What it did, for the report. Empty if that is not worth a word."""
@@ -25,3 +26,19 @@ class Transform(ABC):
     def subject(self) -> Pattern | None:
         """The key that must exist for it to apply."""
         return None
+
+
+@dataclass(frozen=True)
+class OfKey(Transform):
+    key: Pattern
+
+    @property
+    def subject(self) -> Pattern | None:
+        return self.key
+
+
+class Guard(Transform):
+    """Changes nothing, but tells a rule's case from one that only resembles it."""
+
+    def inverse(self) -> Transform:
+        return self

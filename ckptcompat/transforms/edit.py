@@ -1,55 +1,127 @@
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+from ckptcompat.target import Target
+from ckptcompat.transforms.lineage import NEW, Lineage
 from ckptcompat.transforms.patterns import Bindings, Pattern
+from ckptcompat.tree import Tensor
+
+
+@dataclass(frozen=True)
+class Scene:
+    """A dict as a rule finds it."""
+
+    entries: Mapping[str, Any]
+    # Only for the keys that a rule has touched.
+    lineages: Mapping[str, Lineage] = field(default_factory=dict)
+    metadata: Mapping[Any, Any] = field(default_factory=dict)
+    target: Target | None = None
 
 
 class Edit:
     """What a rule would do at one place in a dict. Nothing changes until the planner accepts it."""
 
-    def __init__(self, entries: Mapping[str, Any], bindings: Bindings) -> None:
-        self.entries = entries
+    def __init__(self, scene: Scene, bindings: Bindings) -> None:
+        self.scene, self.entries, self.target = scene, scene.entries, scene.target
         self.bindings = bindings
         self.written: dict[str, Any] = {}
-        # For each written key, the key that it had before; None if it is new.
+        # For each written key, the key whose place it takes; None if it is new.
         self.sources: dict[str, str | None] = {}
+        self.lineages: dict[str, Lineage] = {}
         self.removed: dict[str, None] = {}
-        self.versions: dict[str, int] = {}
+        # Keys whose removal loses nothing, since they were used up or can be made again.
+        self.spent: set[str] = set()
+        # For each layer, new values for its entry in `_metadata`. None removes one.
+        self.notes: dict[str, dict[str, Any]] = {}
+        # torch would misread the result without those notes, so `_metadata` is made if there is none.
+        self.needs_metadata = False
         self.collisions: list[tuple[str, str]] = []
         # Why the contents alone do not prove that the rule applies.
         self.doubt = ""
+        # What is lost, if not a whole entry.
+        self.loss = ""
 
     def key(self, pattern: Pattern) -> str:
         return pattern.fill(self.bindings)
 
-    def __contains__(self, key: str) -> bool:
+    def __contains__(self, key: str | Pattern) -> bool:
+        key = self._name(key)
         return key in self.written or (key in self.entries and key not in self.removed)
 
-    def get(self, key: str) -> Any:
+    def get(self, key: str | Pattern) -> Any:
+        key = self._name(key)
         return self.written.get(key, self.entries.get(key)) if key in self else None
 
-    def put(self, key: str, value: Any) -> None:
+    def put(self, key: str | Pattern, value: Any) -> None:
+        key = self._name(key)
+        self.lineages[key] = self._lineage(key) if key in self else NEW
         self.sources.setdefault(key, key if key in self else None)
         self.written[key] = value
 
-    def remove(self, key: str) -> None:
+    def remove(self, key: str | Pattern, *, is_spent: bool = False) -> None:
+        key = self._name(key)
+        source = self.sources.pop(key, key)
         self.written.pop(key, None)
-        self.sources.pop(key, None)
+        self.lineages.pop(key, None)
         if key in self.entries:
             self.removed[key] = None
+        if is_spent and source:
+            self.spent.add(source)
 
-    def move(self, old: str, new: str) -> None:
-        value, source = self.get(old), self.sources.get(old, old)
+    def move(self, old: str | Pattern, new: str | Pattern) -> None:
+        old = self._name(old)
+        value, source, lineage = self.get(old), self.sources.get(old, old), self._lineage(old)
         self.remove(old)
-        if new in self:
-            self.collisions.append((old, new))
-        self.written[new], self.sources[new] = value, source
+        self._write(self._name(new), value, source, lineage)
+
+    def derive(
+        self,
+        inputs: Sequence[Pattern],
+        outputs: Mapping[Pattern, Tensor],
+        steps: Mapping[Pattern, Callable[..., Tensor]] | None = None,
+    ) -> None:
+        """Replace tensors with others made from them. `steps` make an output's moments from the inputs'."""
+        names = [self.key(pattern) for pattern in inputs]
+        parents = [(self._lineage(name), self.get(name).shape) for name in names]
+        source = self.sources.get(names[0], names[0])
+        for name in names:
+            self.remove(name, is_spent=True)
+        for pattern, value in outputs.items():
+            self._write(
+                self.key(pattern), value, source, Lineage.derived(parents, (steps or {}).get(pattern))
+            )
+
+    def noted(self, layer: str, name: str) -> Any:
+        """A value of the layer's entry in `_metadata`."""
+        entry = self.scene.metadata.get(layer)
+        return self.notes.get(layer, {}).get(name, entry.get(name) if isinstance(entry, dict) else None)
+
+    def note(self, layer: str, name: str, value: Any, *, is_needed: bool = False) -> None:
+        self.notes.setdefault(layer, {})[name] = value
+        self.needs_metadata |= is_needed
 
     @property
-    def dropped(self) -> list[str]:
+    def given_up(self) -> list[str]:
+        """The keys that are gone, and whose place no other takes."""
         return [key for key in self.removed if key not in self.sources.values()]
+
+    @property
+    def is_lossy(self) -> bool:
+        return bool(self.loss) or not self.spent.issuperset(self.given_up)
 
     @property
     def keys(self) -> list[str]:
         """The keys that it touches, by their old names where they have one."""
-        return [*(source or key for key, source in self.sources.items()), *self.dropped]
+        return list(dict.fromkeys([*(source or key for key, source in self.sources.items()), *self.given_up]))
+
+    def _name(self, key: str | Pattern) -> str:
+        return key if isinstance(key, str) else self.key(key)
+
+    def _lineage(self, key: str) -> Lineage:
+        return self.lineages.get(key) or self.scene.lineages.get(key) or Lineage.of_key(key)
+
+    def _write(self, key: str, value: Any, source: str | None, lineage: Lineage) -> None:
+        if key in self:
+            self.collisions.append((source or key, key))
+        self.written[key], self.sources[key], self.lineages[key] = value, source, lineage

@@ -2,6 +2,8 @@
 
 *           any text inside one segment         {name}      the same, captured
 **          any number of whole segments        {**name}    the same, captured
+
+Where one pattern is turned into another, their bare wildcards pair up in order.
 """
 
 import re
@@ -16,51 +18,64 @@ _ONE = re.compile(r"(\*|\{[A-Za-z]\w*\})", re.ASCII)
 class Pattern:
     def __init__(self, text: str) -> None:
         self.text = text
-        self._segments = text.split(".")
-        self.captures: set[str] = set()
-        self.has_wildcard = False
+        # For each capture, how the pattern spells it.
+        self.captures: dict[str, str] = {}
+        # Its longest run of plain text, which is far quicker to look for than a match.
+        self.literal = ""
+        self._template = self._label = ""
         # Every segment is matched with a dot after it, so that `**` can stand for no segment at all.
-        self._regex = re.compile("".join(map(self._compile, self._segments)))
+        self._regex = re.compile("".join(map(self._compile, text.split(".") if text else ())))
 
     def __repr__(self) -> str:
         return f"Pattern({self.text!r})"
 
     def match(self, key: str) -> Bindings | None:
-        found = self._regex.fullmatch(key + ".")
+        found = self._regex.fullmatch(key and key + ".")
         return found.groupdict() if found else None
 
     def covers(self, key: str) -> bool:
         """Whether it matches the key or one of the layers above it."""
         return self._regex.match(key + ".") is not None
 
+    def replace_start(self, key: str, new: "Pattern") -> str | None:
+        """The key with `new` for the part that this covers."""
+        found = self._regex.match(key + ".")
+        return found and (new._template.format_map(found.groupdict()) + f"{key}."[found.end() :])[:-1]
+
     def fill(self, bindings: Bindings) -> str:
-        return "".join(
-            bindings[many[1]] if (many := _MANY.fullmatch(segment)) else segment.format_map(bindings) + "."
-            for segment in self._segments
-        )[:-1]
+        return self._template.format_map(bindings)[:-1]
 
     def label(self, bindings: Bindings) -> str:
         """The key without the path of its layer, which is alike for many matches."""
-        named = [segment for segment in self._segments if not _MANY.fullmatch(segment)]
-        return ".".join(named).format_map(bindings) or "a tensor"
+        return self._label.format_map(bindings)[:-1] or "a tensor"
 
     def _compile(self, segment: str) -> str:
         if many := _MANY.fullmatch(segment):
-            return self._group(many[1], r"(?:[^.]*\.)*")
+            name = many[1] or self._unused("_many")
+            self._template += f"{{{name}}}"
+            return self._group(name, segment, r"(?:[^.]*\.)*")
         parts = _ONE.split(segment)
         if not segment or "**" in segment or any(brace in text for text in parts[::2] for brace in "{}"):
             raise ValueError(f"{self.text!r} has the malformed segment {segment!r}")
-        parts[::2] = map(re.escape, parts[::2])
-        parts[1::2] = [
-            self._group(None, "[^.]*") if p == "*" else self._group(p[1:-1], "[^.]+") for p in parts[1::2]
-        ]
-        return "".join(parts) + r"\."
+        self.literal = max(self.literal, *parts[::2], key=len)
+        regex = ""
+        for index, part in enumerate(parts):
+            is_text = index % 2 == 0
+            name = self._unused("_one") if part == "*" else part[1:-1]
+            regex += (
+                re.escape(part) if is_text else self._group(name, part, "[^.]*" if part == "*" else "[^.]+")
+            )
+            self._template += part if is_text else f"{{{name}}}"
+            self._label += part if is_text or part == "*" else f"{{{name}}}"
+        self._template += "."
+        self._label += "."
+        return regex + r"\."
 
-    def _group(self, name: str | None, regex: str) -> str:
-        if name is None:
-            self.has_wildcard = True
-            return regex
+    def _unused(self, prefix: str) -> str:
+        return f"{prefix}{sum(name.startswith(prefix) for name in self.captures)}"
+
+    def _group(self, name: str, spelling: str, regex: str) -> str:
         if name in self.captures:
             return f"(?P={name})"
-        self.captures.add(name)
+        self.captures[name] = spelling
         return f"(?P<{name}>{regex})"

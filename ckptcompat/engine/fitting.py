@@ -1,0 +1,97 @@
+"""Rewrites one state dict for a model, moving it to another place in that model if only that fits."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ckptcompat.engine import prefixes
+from ckptcompat.engine.contents import Located
+from ckptcompat.engine.fit import Fit
+from ckptcompat.engine.options import Options
+from ckptcompat.engine.prefixes import Shift
+from ckptcompat.engine.section import Section
+from ckptcompat.engine.weights import Rewritten, rewrite_weights
+from ckptcompat.engine.wrappers import AVERAGED
+from ckptcompat.errors import IncompatibleError
+from ckptcompat.keys import join, without_segments
+from ckptcompat.reports import Change, Grade, Origin
+from ckptcompat.target import Slot, Target
+
+
+@dataclass
+class Trial:
+    rewritten: Rewritten
+    fit: Fit
+    shift: Shift | None = None
+
+
+@dataclass
+class Fitter:
+    origin: Origin
+    options: Options
+    target: Target
+
+    def attempt(self, located: Located) -> Trial:
+        trial = self._through_hooks(self._try(located, None))
+        if trial.fit.is_exact or 2 * trial.fit.filled >= len(self.target.slots):
+            return trial
+        shifted = sorted(
+            self._shifted(located, trial), key=lambda other: (-other.fit.filled, not other.fit.is_exact)
+        )
+        if not shifted:
+            return trial
+        best = shifted[0]
+        rivals = [
+            t for t in shifted if 2 * t.fit.filled > best.fit.filled and t.fit.is_exact >= best.fit.is_exact
+        ]
+        if len(rivals) == 1:
+            return self._through_hooks(best)
+        rule = prefixes.rule_of(self.options)
+        assert rule is not None
+        hint = f"Choose one with {' or '.join(rival.shift.option for rival in rivals[:4] if rival.shift)}."
+        trial.rewritten.changes.append(Change(rule.id, Grade.UNDECIDED, rule.question, hint=hint))
+        return trial
+
+    def _try(self, located: Located, shift: Shift | None) -> Trial:
+        rewritten = rewrite_weights(Section(*located), self.origin, self.options, self.target, shift)
+        return Trial(rewritten, Fit.of(rewritten.section, self.target, self.options), shift)
+
+    def _through_hooks(self, trial: Trial) -> Trial:
+        return replace(trial, fit=trial.fit.through_hooks(trial.rewritten.section, self.target))
+
+    def _shifted(self, located: Located, unshifted: Trial) -> list[Trial]:
+        """Those under which most of the smaller side finds its place, by name and by shape."""
+        own_keys, trials = unshifted.rewritten.own_keys, []
+        for shift in prefixes.candidates(own_keys, list(self.target.slots), self.options):
+            # Keys that fit where they are would be mixed with those taken out of a child.
+            if shift.is_removal and unshifted.fit.overlap:
+                continue
+            try:
+                trial = self._try(located, shift)
+            except IncompatibleError:
+                continue
+            fit = trial.fit
+            smaller = len(self.target.slots) if shift.is_removal else fit.overlap + len(fit.unexpected)
+            if 2 * fit.filled >= smaller and fit.filled > 2 * unshifted.fit.filled:
+                trials.append(trial)
+        return trials
+
+
+def target_for_copy(
+    copy: dict[str, Any], original: dict[str, Any], target: Target, options: Options
+) -> Target | None:
+    """The model for an average or a best-so-far copy of the fitted weights. None if it is no such copy."""
+    wrappers = {rule.wrapper for rule in options.rules}
+    shapes, original_shapes = (
+        {without_segments(k, wrappers): getattr(v, "shape", None) for k, v in node.items() if k != AVERAGED}
+        for node in (copy, original)
+    )
+    if shapes != original_shapes:
+        return None
+    if AVERAGED not in copy or AVERAGED in target.slots:
+        return target
+    # It stays the state of an AveragedModel, around today's model.
+    return Target(
+        {AVERAGED: Slot(is_tensor=False)} | {join("module", key): slot for key, slot in target.slots.items()},
+        {join("module", path): layer for path, layer in target.layers.items()},
+        {join("module", key): form for key, form in target.reparametrizations.items()},
+    )

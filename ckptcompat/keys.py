@@ -1,0 +1,35 @@
+"""The dotted keys of a state dict."""
+
+from collections.abc import Container, Iterator
+
+
+def layer_of(key: str) -> str:
+    return key.rpartition(".")[0]
+
+
+def leaf_of(key: str) -> str:
+    return key.rpartition(".")[2]
+
+
+def join(layer: str, name: str) -> str:
+    return f"{layer}.{name}" if layer and name else layer or name
+
+
+def layers_above(key: str) -> Iterator[str]:
+    """The layers that hold a key, innermost first, down to the root's empty path."""
+    while key:
+        key = layer_of(key)
+        yield key
+
+
+def common_layer(*keys: str) -> str:
+    """The innermost layer that holds all the keys."""
+    return next(above for above in layers_above(keys[0]) if all(is_below(key, above) for key in keys))
+
+
+def is_below(key: str, layer: str) -> bool:
+    return not layer or key.startswith(f"{layer}.")
+
+
+def without_segments(key: str, segments: Container[str | None]) -> str:
+    return ".".join(segment for segment in key.split(".") if segment not in segments)

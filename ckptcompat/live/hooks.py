@@ -1,0 +1,96 @@
+"""Finds out what a model's own loading code makes of a state dict, without touching the model.
+
+A stand-in for the model loads it. Large tensors are on the meta device on both sides, so that costs little.
+"""
+
+import copy
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from ckptcompat.errors import UnreadableError
+from ckptcompat.live.tensors import Materializer, is_lazy, torch_dtype
+from ckptcompat.target import Rehearsal
+from ckptcompat.tree import Tensor, TreeCopier
+
+_SMALL = 4096
+
+
+def has_own_loading(module: nn.Module) -> bool:
+    """torch's own code does not count: rules stand in for it, and get right what it gets silently wrong."""
+    hooks = *module._load_state_dict_pre_hooks.values(), *module._load_state_dict_post_hooks.values()
+    functions = type(module)._load_from_state_dict, *(getattr(hook, "hook", hook) for hook in hooks)
+    return any(not str(getattr(function, "__module__", "")).startswith("torch.") for function in functions)
+
+
+def rehearse(model: nn.Module, entries: Mapping[str, Any], metadata: Any) -> Rehearsal | None:
+    """None if the stand-in cannot be made, or refuses the state dict."""
+    for read in (_hollow_if_large, _real):  # A hook may need the values.
+        try:
+            with warnings.catch_warnings(), torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+                warnings.simplefilter("ignore")
+                return _load(_stand_in(model), _state(entries, metadata, read))
+        except UnreadableError:
+            raise
+        except Exception:
+            continue
+    return None
+
+
+def _load(twin: nn.Module, state: OrderedDict[str, Any]) -> Rehearsal:
+    before = {key: (value, value._version) for key, value in _tensors(twin).items()}
+    missing, unexpected = nn.Module.load_state_dict(twin, state, strict=False)
+    filled = {
+        key
+        for key, value in _tensors(twin).items()
+        if key not in before or value is not before[key][0] or value._version != before[key][1]
+    }
+    return Rehearsal(set(missing), set(unexpected), filled)
+
+
+def _tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    return dict(
+        [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
+    )
+
+
+def _stand_in(model: nn.Module) -> nn.Module:
+    memo: dict[int, Any] = {}
+    for module in model.modules():
+        for value in (*module._parameters.values(), *module._buffers.values(), *vars(module).values()):
+            if isinstance(value, torch.Tensor) and not is_lazy(value) and id(value) not in memo:
+                light = (
+                    value.detach().clone()
+                    if value.numel() <= _SMALL
+                    else torch.empty_like(value, device="meta")
+                )
+                memo[id(value)] = (
+                    nn.Parameter(light, value.requires_grad) if isinstance(value, nn.Parameter) else light
+                )
+    return copy.deepcopy(model, memo)
+
+
+def _state(
+    entries: Mapping[str, Any], metadata: Any, read: Callable[[Tensor], torch.Tensor]
+) -> OrderedDict[str, Any]:
+    def convert(value: Any, _: object) -> Any:
+        return read(value) if isinstance(value, Tensor) else copy.deepcopy(Materializer().tree(value))
+
+    state = OrderedDict(TreeCopier(convert).copy(dict(entries)))
+    if metadata is not None:
+        vars(state)["_metadata"] = TreeCopier(convert).copy(metadata)
+    return state
+
+
+def _real(tensor: Tensor) -> torch.Tensor:
+    return Materializer().tensor(tensor).detach().clone()  # A hook may write to it.
+
+
+def _hollow_if_large(tensor: Tensor) -> torch.Tensor:
+    if tensor.numel <= _SMALL or tensor.layout != "dense" or tensor.dtype.is_quantized:
+        return _real(tensor)
+    return torch.empty(tensor.shape, dtype=torch_dtype(tensor.dtype), device="meta")

@@ -1,0 +1,36 @@
+"""Where a rewritten entry came from, so that an optimizer's moments can go the same way."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from ckptcompat.transforms.lazy import reshaped
+from ckptcompat.tree import Shape, Tensor
+
+
+@dataclass(frozen=True)
+class Lineage:
+    # Its keys in the file; none if a rule made it up.
+    origins: tuple[str, ...]
+    # From a moment of each origin to its own. None if moments cannot follow.
+    carry: Callable[[Mapping[str, Tensor]], Tensor] | None = None
+    # It is its one origin, perhaps renamed, reshaped or cast.
+    is_direct: bool = False
+
+    @classmethod
+    def of_key(cls, key: str) -> Lineage:
+        return cls((key,), lambda moments: moments[key], is_direct=True)
+
+    @classmethod
+    def derived(cls, parents: Sequence[tuple[Lineage, Shape]], step: Callable[..., Tensor] | None) -> Lineage:
+        origins = tuple(dict.fromkeys(origin for parent, _ in parents for origin in parent.origins))
+        inputs = [(parent.carry, shape) for parent, shape in parents if parent.carry]
+        if step is None or len(inputs) < len(parents):
+            return cls(origins)
+        return cls(
+            origins, lambda moments: step(*(reshaped(carry(moments), shape) for carry, shape in inputs))
+        )
+
+
+NEW = Lineage(())
