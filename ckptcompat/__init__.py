@@ -10,6 +10,7 @@ from ckptcompat.errors import (
     IncompatibleError,
     MigrationWarning,
     PartialLoadError,
+    RecordingError,
     UnreadableError,
     UsageError,
     VerificationError,
@@ -18,6 +19,7 @@ from ckptcompat.errors import (
 from ckptcompat.inspection import CodeName, InspectionReport, Part, TensorInfo, inspect
 from ckptcompat.loading import load, load_state_dict, migrate_state_dict
 from ckptcompat.migration import migrate
+from ckptcompat.recording import record
 from ckptcompat.reports import (
     Change,
     Check,
@@ -30,9 +32,11 @@ from ckptcompat.reports import (
     LoadReport,
     MigrationReport,
     Origin,
+    RecordingReport,
     Verdict,
     VerificationReport,
 )
+from ckptcompat.training import find_unused_parameters, keep_unused_gradients_none
 from ckptcompat.verification import verify
 
 __version__ = "0.1.0"
@@ -58,6 +62,8 @@ __all__ = [
     "Origin",
     "Part",
     "PartialLoadError",
+    "RecordingError",
+    "RecordingReport",
     "Rename",
     "RuleInfo",
     "TensorInfo",
@@ -68,11 +74,14 @@ __all__ = [
     "VerificationReport",
     "WriteError",
     "diff",
+    "find_unused_parameters",
     "inspect",
+    "keep_unused_gradients_none",
     "load",
     "load_state_dict",
     "migrate",
     "migrate_state_dict",
+    "record",
     "rules",
     "verify",
 ]

@@ -75,6 +75,12 @@ class VerificationError(CheckpointError):
             self.exit_code = report.exit_code
 
 
+class RecordingError(CheckpointError):
+    """The model raised, hung or crashed under the old interpreter, or gave nothing worth recording."""
+
+    exit_code = 4
+
+
 class MigrationWarning(UserWarning):
     """A change was assumed, lost something, or was left undecided."""
 

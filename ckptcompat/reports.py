@@ -207,3 +207,20 @@ class VerificationReport(Record):
     @property
     def exit_code(self) -> int:
         return {Verdict.FAIL: 1, Verdict.INCONCLUSIVE: 4}.get(self.verdict, 0)
+
+
+@dataclass(frozen=True)
+class RecordingReport(Record):
+    source: str
+    model: str
+    destination: str
+    # The versions that ran the model.
+    torch: str
+    python: str
+    # The path of the state dict that was loaded.
+    selected: str
+    # The names of the inputs, the outputs and the inputs' gradients.
+    arrays: tuple[str, ...]
+    # How many calls of layers, and how many parameters' gradients, it holds.
+    layers: int
+    parameter_gradients: int

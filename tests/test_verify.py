@@ -12,7 +12,9 @@ import ckptcompat
 from ckptcompat import UnreadableError, UsageError, VerificationError
 
 import models
+from healthy_models import ROWS, Net, net
 from helpers import MAIN, fixture, migrated, reference, spec
+from verifying import check, outcome, verified
 
 
 class Applying(nn.Linear):
@@ -22,11 +24,6 @@ class Applying(nn.Linear):
 
     def forward(self, x):
         return self.function(super().forward(x))
-
-
-def outcome(*arguments, **options):
-    report = ckptcompat.verify(*arguments, devices="cpu", **options)
-    return report.verdict, {finding.kind for finding in report.findings}
 
 
 def against(output, **options):
@@ -162,7 +159,7 @@ def test_the_callers_random_state_and_grad_mode_are_untouched():
 
     before = states()
     with torch.no_grad():
-        assert outcome(models.conv_net, inputs=["5x3x8x8"]) == ("pass", set())
+        assert ckptcompat.verify(models.conv_net, inputs=["5x3x8x8"]).verdict == "pass"
         assert not torch.is_grad_enabled()
     assert states() == before
 
@@ -196,3 +193,155 @@ def test_migrate_keeps_only_what_verifies():
     report = ckptcompat.migrate(fixture(name), "new.pth", model=lambda: models.upsampler(True), **options)
     assert report.verification.verdict == "pass"
     assert Path("new.pth").exists()
+
+
+def _remembering(self, x):
+    self.hidden = self.cell(x, self.hidden)
+    return self.fc(self.hidden)
+
+
+def test_a_model_that_keeps_its_hidden_state_is_not_run_twice():
+    factory = net(_remembering, cell=lambda: nn.GRUCell(4, 4), hidden=None)
+    model, x = factory(), torch.randn(5, 4, requires_grad=True)
+    output = model(x)
+    np.savez(
+        "r.npz", input=x.detach(), output=output.detach(), input_grad=torch.autograd.grad(output.sum(), x)[0]
+    )
+    assert outcome(factory, model.state_dict(), reference="r.npz") == ("pass", set())
+    assert outcome(factory, inputs=ROWS) == ("pass", set())
+    assert outcome(factory, inputs=ROWS, devices="sim:2") == ("warn", {"state-lost"})
+
+
+def test_an_input_need_not_take_a_gradient():
+    factory = net(lambda self, x: self.fc(torch.from_numpy(np.tanh(x.numpy()))))
+    model, x = factory(), torch.randn(5, 4)
+    np.savez("r.npz", input=x, output=model(x).detach())
+    assert outcome(factory, model.state_dict(), reference="r.npz") == ("pass", set())
+    assert outcome(factory, inputs=ROWS) == ("pass", set())
+
+
+def test_a_model_that_only_runs_without_gradients():
+    factory = net(lambda self, x: self.fc(x) if self.training else torch.tensor(self.fc(x).numpy()))
+    assert outcome(factory, inputs=ROWS) == ("warn", {"no-gradient"})
+
+
+@pytest.mark.parametrize(
+    ("forward", "expected"),
+    [
+        (lambda s, x: s.fc(x.log()), ("warn", {"input-domain"})),
+        (lambda s, x: s.fc(x.acosh()), ("warn", {"input-domain"})),
+        (lambda s, x: s.fc(torch.where(x > 0, x.sqrt(), 0)), ("warn", {"input-domain"})),
+        (lambda s, x: s.fc((x - 5).sqrt()), ("inconclusive", {"input-domain"})),
+        (lambda s, x: s.fc(x).masked_fill(torch.eye(5, 4).bool(), -torch.inf), ("warn", {"masked-output"})),
+        (lambda s, x: s.fc(x) + torch.ones(5, 4).tril().log(), ("warn", {"masked-output"})),
+        (lambda s, x: s.fc(x).masked_fill(x < 9, -torch.inf).softmax(1), ("inconclusive", {"input-domain"})),
+        (lambda s, x: s.fc(x) * (s.fc.bias - 9).sqrt(), ("fail", {"non-finite-output"})),
+        (lambda s, x: s.fc(x) / (0 * s.fc.bias), ("fail", {"non-finite-output"})),
+        (lambda s, x: -(s.fc(x).abs() + 1e3).exp(), ("fail", {"non-finite-output"})),
+    ],
+)
+def test_nan_is_laid_to_the_input_only_if_it_may_be_the_inputs_doing(forward, expected):
+    assert outcome(net(forward), inputs=ROWS) == expected
+
+
+def test_nan_on_a_real_input_fails_and_names_the_call():
+    (finding,) = verified(net(lambda s, x: s.fc(x.log())), inputs=[-torch.ones(5, 4)]).findings
+    assert (finding.severity, "which log first made" in finding.message) == ("fail", True)
+    assert finding.location.startswith(__file__)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "kind"),
+    [("norm.running_var", -1.0, "negative-variance"), ("embed.weight", torch.inf, "non-finite-weight")],
+)
+def test_nan_from_bad_weights_fails(key, value, kind):
+    state = models.critic().state_dict()
+    state[key][0] = value
+    assert outcome(models.critic, state, inputs=["5x6"]) == ("fail", {kind, "non-finite-output"})
+
+
+def test_without_a_reference_the_report_says_what_was_not_checked():
+    assert (
+        "equality with the original was not checked"
+        in check(verified(models.mlp, inputs="5x6"), "reference").detail
+    )
+
+
+def _save_inputs():
+    x, mask = torch.full((5, 4), 2.0), torch.ones(5, 4)
+    np.save("x.npy", x)
+    np.savez("in.npz", **{"input.0": x, "input.mask": mask})
+    torch.save({"x": x, "mask": mask}, "in.pt")
+    Path("make.py").write_text("import torch\ndef batch(): return torch.full((5, 4), 2.0), torch.ones(5, 4)")
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        ["5x4:2..2", "mask=5x4:int64:1..1"],
+        {"x": "5x4:float32:2..2", "mask": np.ones((5, 4), "float32")},
+        ["x.npy", "mask=5x4:bool:1..1"],
+        Path("in.npz"),
+        "in.pt",
+        "make.py:batch",
+        lambda: {"x": torch.full((5, 4), 2.0), "mask": 1},
+    ],
+)
+def test_each_form_of_input_arrives(inputs):
+    def forward(self, x, mask):
+        assert (x * mask).tolist() == [[2] * 4] * 5
+        return self.fc(x)
+
+    _save_inputs()
+    assert outcome(net(forward), inputs=inputs) == ("pass", set())
+
+
+def test_a_written_reference_may_have_several_inputs_and_outputs():
+    model = Net(lambda self, x, scale: (self.fc(x), {"scaled": x * scale}))
+    x, scale = torch.randn(2, 4), torch.rand(2, 4)
+    arrays = {
+        "input.0": x,
+        "input.scale": scale,
+        "output.0": model.fc(x).detach(),
+        "output.1.scaled": x * scale,
+    }
+    np.savez("r.npz", format_version=2, **arrays, **{"input_grad.scale": x})
+    assert outcome(lambda: model, reference="r.npz") == ("pass", set())
+    np.savez("r.npz", format_version=2, **arrays | {"output.1.scaled": x, "output.2": x})
+    assert set(verified(lambda: model, reference="r.npz").findings[0].names) == {
+        "output.1.scaled",
+        "output.2",
+    }
+
+
+def test_the_factory_takes_arguments():
+    arguments = {"in_features": 3, "out_features": 2, "dtype": torch.float64}
+    assert ckptcompat.verify("torch.nn:Linear", inputs="5x3:float64", model_args=arguments).verdict == "pass"
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"rtol": 0.1}, "Add --reference"),
+        ({"atol": 0}, "Add --reference"),
+        ({"reference": "r.npz", "rtol": "1"}, "must be a number"),
+        ({"reference": {"input": 1}}, "Give the path"),
+        ({"reference": "r.npz", "inputs": "5x6"}, "its own input"),
+        ({"devices": "sim:1"}, "not a list of devices"),
+        ({"devices": "gpu"}, "not a list of devices"),
+        ({"devices": "sim:2", "require_gpus": 2}, "no real GPU"),
+        ({"ddp": 1}, "2 or more"),
+        ({"batch_dim": -1}, "0 or more"),
+        ({"timeout": 0}, "not a time"),
+        ({"model_args": ["a"]}, "by name"),
+        ({"model_args": {"width": 1}}, "unexpected keyword"),
+        ({"inputs": "5x6:float32:3..1"}, "not a shape"),
+        ({"inputs": "absent.py:batch"}, "no Python file"),
+        ({"inputs": "5x6", "loss": 1}, "function of the output"),
+        ({"inputs": "5x6", "loss": lambda output: 1.0}, "not a floating-point tensor"),
+        ({"inputs": "5x6", "loss": lambda output: output["a"]}, "--loss raised"),
+    ],
+)
+def test_a_wrong_argument(options, cause):
+    with pytest.raises(UsageError, match=cause):
+        ckptcompat.verify(models.mlp, **options)

@@ -3,7 +3,7 @@ from typing import Annotated
 import typer
 
 import ckptcompat
-from ckptcompat.cli import contents, migrate, rules, verify
+from ckptcompat.cli import contents, migrate, record, rules, verify
 
 app = typer.Typer(
     help="Open old PyTorch checkpoints without running their code, migrate them, and verify the result.",
@@ -13,7 +13,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-for command in (migrate.migrate, verify.verify, contents.inspect, contents.diff, rules.rules):
+for command in (migrate.migrate, verify.verify, record.record, contents.inspect, contents.diff, rules.rules):
     app.command()(command)
 
 

@@ -54,14 +54,19 @@ class Builder:
         return model
 
 
-def resolve(spec: str, option: str) -> Any:
-    """What `package.module:name` or `path/to/file.py:name` stands for."""
+def split_spec(spec: str, option: str) -> tuple[str, str]:
     place, _, attribute = spec.rpartition(":")
     if not (place and attribute):
         noun = "factory" if option == "--model" else "function"
         raise UsageError(f"{option} {spec!r} names no {noun}", _form(option))
     if _is_file(place) and not (place.endswith(".py") and Path(place).is_file()):
         raise UsageError(f"{option}: there is no Python file {place}", _form(option))
+    return place, attribute
+
+
+def resolve(spec: str, option: str) -> Any:
+    """What `package.module:name` or `path/to/file.py:name` stands for."""
+    place, attribute = split_spec(spec, option)
     with importable(spec), users_code(f"{option} {spec}: importing {place}", _form(option)):
         module = _import_file(Path(place)) if _is_file(place) else importlib.import_module(place)
     try:

@@ -18,6 +18,8 @@ _GRADIENT_DISTANCES = {8: 1e-6, 4: 2e-2}
 _LOW_PRECISION_DISTANCES = 5e-2, 2e-1
 # A gradient that is truly zero, as that of a bias before BatchNorm, is rounding noise from its neighbours.
 _NOISE = 1e-2
+# If all are zero, there are no neighbours to go by.
+_LEAST_GRADIENT = 1e-4
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ def compare(
     # Before 0.4 a single number had shape [1].
     if actual.shape != recorded.shape and not (actual.numel() == recorded.numel() == 1):
         return Comparison(False, f"has shape {list(actual.shape)}, but {list(recorded.shape)} was recorded")
-    default_rtol, default_atol = max(_tolerance(actual.dtype), _tolerance(recorded.dtype))
+    default_rtol, default_atol = max(tolerances(actual.dtype), tolerances(recorded.dtype))
     rtol, atol = default_rtol if rtol is None else rtol, default_atol if atol is None else atol
     actual, recorded = _flat(actual), _flat(recorded)
     if not recorded.numel():
@@ -64,7 +66,7 @@ def compare(
     return Comparison(not beyond, summary, largest <= atol, worst, worst / largest if largest else worst)
 
 
-def _tolerance(dtype: torch.dtype) -> tuple[float, float]:
+def tolerances(dtype: torch.dtype) -> tuple[float, float]:
     if not (dtype.is_floating_point or dtype.is_complex):
         return 0.0, 0.0
     return _BFLOAT16 if dtype is torch.bfloat16 else _TOLERANCES.get(torch.finfo(dtype).bits // 8, _BFLOAT16)
@@ -73,23 +75,24 @@ def _tolerance(dtype: torch.dtype) -> tuple[float, float]:
 def distant(
     actual: Mapping[str, torch.Tensor], expected: Mapping[str, torch.Tensor], *, are_gradients: bool = False
 ) -> dict[str, float]:
-    """The tensors of `expected` that `actual` is too far from, each with its relative Euclidean distance."""
+    """The tensors of `expected` that `actual` is too far from, each with its distance."""
     sizes = {name: _size(_flat(tensor)) for name, tensor in expected.items()}
-    floor = _NOISE * max(sizes.values(), default=0.0) if are_gradients else 0.0
+    floor = max(_NOISE * max(sizes.values(), default=0.0), _LEAST_GRADIENT) if are_gradients else 0.0
     found = {}
     for name, tensor in expected.items():
-        if name not in actual and not are_gradients:
-            found[name] = math.inf
-            continue
-        other = actual[name] if name in actual else torch.zeros(tensor.shape)
-        if other.shape != tensor.shape:
-            found[name] = math.inf
-        elif (distance := _distance(_flat(other), _flat(tensor), floor)) > _allowed(tensor, are_gradients):
-            found[name] = distance
+        absent = torch.zeros(tensor.shape) if are_gradients else None
+        other = actual.get(name, absent)
+        apart = math.inf if other is None else distance(other, tensor, floor)
+        if apart > _allowed(tensor, are_gradients):
+            found[name] = apart
     return found
 
 
-def _distance(actual: torch.Tensor, expected: torch.Tensor, floor: float) -> float:
+def distance(actual: torch.Tensor, expected: torch.Tensor, floor: float = 0.0) -> float:
+    """The Euclidean distance, relative to the size of `expected` or to `floor`."""
+    if actual.shape != expected.shape:
+        return math.inf
+    actual, expected = _flat(actual), _flat(expected)
     is_same = (actual == expected) | (actual.isnan() & expected.isnan())
     errors = torch.where(is_same, 0.0, (actual - expected).abs())
     error = float(errors.square().mean().sqrt()) if errors.numel() else 0.0

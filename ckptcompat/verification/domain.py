@@ -90,9 +90,10 @@ class _Source:
 
 
 def _is_inputs_doing(subject: Subject, source: _Source, training: bool) -> bool:
-    if not (source.is_masked or source.call in _PARTIAL_FUNCTIONS | _DIVISIONS):
-        return False  # An overflow.
-    return _first_source(subject, training, seed=2) != source
+    if source.is_masked:
+        return True
+    is_overflow = source.call not in _PARTIAL_FUNCTIONS | _DIVISIONS
+    return not is_overflow and _first_source(subject, training, seed=2) != source
 
 
 def _first_source(subject: Subject, training: bool, seed: int) -> _Source | None:

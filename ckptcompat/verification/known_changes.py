@@ -29,6 +29,10 @@ class KnownChange:
     as_before: OldCall
 
 
+# For each change that made a difference, the first layer and line in which it did.
+Met = dict[KnownChange, tuple[str, str | None]]
+
+
 def _named(func: Any, args: tuple[Any, ...], kwargs: Keywords) -> Keywords:
     return dict(inspect.signature(func).bind(*args, **kwargs).arguments)
 
@@ -150,12 +154,12 @@ KNOWN_CHANGES = (
 
 
 class OldBehaviour(TorchFunctionMode):
-    """Turns `changes` back, and notes the layer and the line in which each first made a difference."""
+    """Turns `changes` back. `open_layers` is kept up to date by the caller."""
 
     def __init__(self, changes: Sequence[KnownChange], open_layers: list[str]) -> None:
         super().__init__()
         self.changes, self.open_layers = changes, open_layers
-        self.met: dict[KnownChange, tuple[str, str | None]] = {}
+        self.met: Met = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = getattr(func, "__name__", "").strip("_")

@@ -36,6 +36,13 @@ def is_users(file: str) -> bool:
     return not file.startswith((torch, ours, "<")) and ("-packages" in file or not file.startswith(standard))
 
 
+@cache
+def is_installed(file: str) -> bool:
+    """Whether it lies in a folder that a package installer fills."""
+    roots = (Path(entry) for entry in sys.path if entry and file.startswith(f"{entry}{os.sep}"))
+    return any(root.name.endswith("-packages") or any(root.glob("*.dist-info")) for root in roots)
+
+
 def of_caller() -> str | None:
     frame: FrameType | None = sys._getframe(1)
     while frame and not is_users(frame.f_code.co_filename):

@@ -27,6 +27,8 @@ class Facts:
     gradients: Gradients = "all"
     # Where random floats are drawn from, if the model does not take normal ones.
     input_range: tuple[float, float] | None = None
+    # The text of each warning that the model has raised.
+    warnings: set[str] = field(default_factory=set)
 
 
 @dataclass

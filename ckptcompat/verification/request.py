@@ -60,6 +60,16 @@ class Request:
         """The real GPUs that were named."""
         return [int(index) for index in re.findall(r"cuda:(\d+)", self.devices)]
 
+    @property
+    def package(self) -> str:
+        """The top-level package of the factory, if it has one."""
+        module = (
+            self.factory.partition(":")[0]
+            if isinstance(self.factory, str)
+            else getattr(self.factory, "__module__", "")
+        )
+        return str(module).partition(".")[0]
+
     def _check_devices(self) -> None:
         if not (isinstance(self.devices, str) and _DEVICES.fullmatch(self.devices.replace(" ", ""))):
             raise UsageError(

@@ -11,6 +11,7 @@ from ckptcompat.verification import behaviour, resume, weights
 from ckptcompat.verification.log import Log
 from ckptcompat.verification.request import Request
 from ckptcompat.verification.simulation import hidden_gpus, simulated_gpus
+from ckptcompat.verification.simulation.places import Machine
 from ckptcompat.verification.subject import Subject
 
 _WANTS_CUDA = re.compile(r"cuda|nvidia", re.IGNORECASE)
@@ -21,9 +22,11 @@ def check(request: Request, log: Log) -> None:
     is_simulated = log.facts.needs_gpu
     log.facts.gpus = torch.cuda.device_count()
     log.devices.append("sim:0" if is_simulated else "cpu")
-    devices: AbstractContextManager[object] = simulated_gpus(1) if is_simulated else hidden_gpus()
-    with devices:
-        subject = Subject(request, log.facts, "cuda:0" if is_simulated else "cpu", is_simulated=is_simulated)
+    devices: AbstractContextManager[Machine | None] = (
+        simulated_gpus(1, request.package) if is_simulated else hidden_gpus()
+    )
+    with devices as machine:
+        subject = Subject(request, log.facts, "cuda:0" if is_simulated else "cpu", machine)
         try:
             with subject.running():
                 _run(subject, log)

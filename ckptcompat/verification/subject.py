@@ -4,6 +4,7 @@ Every pass gets a model of its own, built and loaded anew. A model may keep stat
 `deepcopy` fails on weight norm and leaves lambdas bound to the old model.
 """
 
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -25,16 +26,20 @@ from ckptcompat.verification.passes import Pass, random_weights, reseed, weighte
 from ckptcompat.verification.processes.parcels import opened
 from ckptcompat.verification.reference import Reference
 from ckptcompat.verification.request import Request
-from ckptcompat.verification.simulation.places import paused
+from ckptcompat.verification.simulation.places import Machine, paused
+
+# The beginnings of torch's warnings that become findings.
+SCALAR_WARNING = "Was asked to gather along dimension 0"
+ZERO_GRAD_WARNING = "Calling .zero_grad() from a module created with nn.DataParallel()"
 
 
 class Subject:
     def __init__(
-        self, request: Request, facts: Facts, device: str = "cpu", *, is_simulated: bool = False
+        self, request: Request, facts: Facts, device: str = "cpu", machine: Machine | None = None
     ) -> None:
-        self.request, self.facts, self.device = request, facts, device
+        self.request, self.facts, self.device, self.machine = request, facts, device, machine
         # Work that is ours and not the model's needs no simulating.
-        self.unobserved: Callable[[], AbstractContextManager[None]] = paused if is_simulated else nullcontext
+        self.unobserved: Callable[[], AbstractContextManager[None]] = paused if machine else nullcontext
         model_args = {name: opened(value) for name, value in (request.model_args or {}).items()}
         self._builder = Builder(request.factory, model_args)
         self.reference = None if request.reference is None else Reference.read(request.reference)
@@ -47,7 +52,17 @@ class Subject:
             torch.enable_grad(),
             warnings.catch_warnings(),
         ):
-            warnings.filterwarnings("ignore", "Was asked to gather along dimension 0")  # It is a finding.
+            show = warnings.showwarning
+
+            def show_once(message: Warning | str, *details: Any) -> None:
+                """The model runs many times, and in several processes."""
+                if (text := str(message)) not in self.facts.warnings:
+                    self.facts.warnings.add(text)
+                    if not text.startswith((SCALAR_WARNING, ZERO_GRAD_WARNING)):
+                        show(message, *details)
+
+            warnings.showwarning = show_once  # type: ignore[assignment]
+            warnings.filterwarnings("always", re.escape(ZERO_GRAD_WARNING))
             yield
 
     @cached_property
@@ -63,7 +78,8 @@ class Subject:
 
     def build(self) -> nn.Module:
         reseed()
-        model = self._builder()
+        with self.machine.building() if self.machine else nullcontext():
+            model = self._builder()
         for layer in model.modules():
             if isinstance(layer, nn.DataParallel):
                 layer.device_ids = []  # It only calls its module. Replicating is left to the checks.

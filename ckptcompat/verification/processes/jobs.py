@@ -74,6 +74,15 @@ def describe_status(status: int) -> str:
     return f"was killed by {name}" + (", as when memory runs out" if name == "SIGKILL" else "")
 
 
+def end(process: subprocess.Popen[bytes]) -> None:
+    """Kill a process that leads a session, and what it started."""
+    with process, suppress(OSError):
+        if sys.platform == "win32":
+            process.kill()
+        else:
+            os.killpg(process.pid, signal.SIGKILL)
+
+
 class _Job:
     def __init__(self, call: Call, timeout: float | None) -> None:
         self.call, self.timeout = call, timeout
@@ -149,11 +158,7 @@ class _Job:
 
     def _stop(self) -> None:
         if self.process:
-            with self.process, suppress(OSError):
-                if sys.platform == "win32":
-                    self.process.kill()
-                else:
-                    os.killpg(self.process.pid, signal.SIGKILL)
+            end(self.process)
         elif self.server:
             self.server.send("stop", self.folder)
         self._relay_output()

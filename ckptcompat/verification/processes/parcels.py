@@ -1,10 +1,13 @@
 """Carries the caller's functions and objects to another process."""
 
 import io
+import marshal
 import os
 import pickle
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
+from types import CodeType
 from typing import Any
 
 from ckptcompat.errors import UsageError
@@ -18,11 +21,10 @@ class Parcel:
     """Opened only when it is needed, because opening may import the model's code. Each opening is a copy."""
 
     def __init__(self, argument: str, value: object) -> None:
-        import cloudpickle
-
         self.argument, self.__name__ = argument, name_of(value)
+        self.__module__ = getattr(value, "__module__", "")
         try:
-            self.data = cloudpickle.dumps(value)
+            self.data = _dumps(value)
         except Exception as error:
             raise UsageError(
                 f"{argument} cannot be pickled: {describe_exception(error)}", _NEXT_STEP
@@ -30,6 +32,21 @@ class Parcel:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return opened(self)(*args, **kwargs)
+
+
+def _dumps(value: object) -> bytes:
+    import cloudpickle
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, item: object) -> Any:
+            # cloudpickle erases a function's file name, and findings need it.
+            if isinstance(item, CodeType):
+                return marshal.loads, (marshal.dumps(item),)
+            return super().reducer_override(item)
+
+    with io.BytesIO() as buffer:
+        Pickler(buffer).dump(value)
+        return buffer.getvalue()
 
 
 def opened(value: Any) -> Any:
@@ -45,7 +62,7 @@ def opened(value: Any) -> Any:
 def packed(request: Request) -> Request:
     source: Any = request.source
     if hasattr(source, "read"):
-        source = _in_memory(source)
+        source = _reopenable(source)
     elif isinstance(source, os.PathLike):
         source = os.fspath(source)
     return replace(
@@ -67,15 +84,24 @@ def _pack(argument: str, value: Any) -> Any:
     return Parcel(argument, dict(value) if is_other_mapping and argument == "the checkpoint" else value)
 
 
-def _in_memory(file: Any) -> io.BytesIO:
+def _reopenable(file: Any) -> str | io.BytesIO:
+    """The path of a plain file that is open at its start, or else a copy of its bytes."""
     try:
         position = file.tell() if file.seekable() else None
+        is_plain = (
+            position == 0 and isinstance(getattr(file, "raw", file), io.FileIO) and isinstance(file.name, str)
+        )
+        if (
+            is_plain
+            and Path(file.name).exists()
+            and os.path.samestat(os.fstat(file.fileno()), Path(file.name).stat())
+        ):
+            file.flush()
+            return str(file.name)
         copy = io.BytesIO(file.read())
     except (AttributeError, OSError, TypeError, ValueError) as error:
         cause = f"cannot read the checkpoint: {describe_exception(error)}"
         raise UsageError(cause, "Pass a path, or a file that is open in binary mode.") from error
     if position is not None:
         file.seek(position)
-    if isinstance(getattr(file, "name", None), str):
-        copy.name = file.name
     return copy

@@ -13,18 +13,20 @@ from ckptcompat.verification.replicas.bench import Bench, Run, Tensors
 
 def differences(bench: Bench, actual: Run, expected: Run) -> dict[str, float]:
     """The outputs that differ; or else the gradients, first of the first order and then of the second."""
+    have_second = actual.second_gradients is not None and expected.second_gradients is not None
     with bench.subject.unobserved():
         # A tie that rounding breaks the other way changes an index at will.
         exact = {name: t for name, t in expected.outputs.items() if t.is_floating_point() or t.is_complex()}
         return (
             distant(actual.outputs, exact or expected.outputs)
             or distant(actual.gradients, expected.gradients, are_gradients=True)
-            or distant(
-                actual.second_gradients or {},
-                (actual.second_gradients is not None and expected.second_gradients) or {},
-                are_gradients=True,
-            )
+            or (distant(_both(actual), _both(expected), are_gradients=True) if have_second else {})
         )
+
+
+def _both(run: Run) -> Tensors:
+    """Together, so that the first order gives a scale where the second is truly zero."""
+    return run.gradients | {f"{name} (second order)": t for name, t in (run.second_gradients or {}).items()}
 
 
 def mismatch(found: dict[str, float], mode: str) -> Finding:

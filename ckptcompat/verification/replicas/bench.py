@@ -62,13 +62,16 @@ class Run:
 class Bench:
     subject: Subject
     indices: list[int]
-    # None on real GPUs.
-    machine: Machine | None
     arguments: Arguments = field(default_factory=Arguments)
 
     @property
     def dim(self) -> int:
         return self.subject.request.batch_dim
+
+    @property
+    def machine(self) -> Machine | None:
+        """None on real GPUs."""
+        return self.subject.machine
 
     def fresh(self, training: bool) -> nn.Module:
         model = self.subject.fresh(training=training)
@@ -91,7 +94,7 @@ class Bench:
             run.phase = "gather"
         return run
 
-    def by_hand(self, training: bool, *, seed: int = 0) -> Run:
+    def by_hand(self, training: bool, *, twice: bool = False, seed: int = 0) -> Run:
         """What replicas ought to compute: each chunk through a model of its own, on one device."""
         models, first = [self.fresh(training) for _ in self.indices], self.indices[0]
 
@@ -101,7 +104,7 @@ class Bench:
                 [model(*a, **k) for model, a, k in zip(models, *chunks, strict=False)], first, self.dim
             )
 
-        return self._run(models, in_turn, "cpu", False, seed)
+        return self._run(models, in_turn, "cpu", twice, seed)
 
     def _run(
         self,

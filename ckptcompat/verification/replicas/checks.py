@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+from ckptcompat.errors import CheckpointError
 from ckptcompat.reports import Finding, Verdict
 from ckptcompat.text import count, describe_exception, summarize_keys
 from ckptcompat.verification import locations
@@ -14,11 +15,11 @@ from ckptcompat.verification.log import Log
 from ckptcompat.verification.passes import MODEL_ERRORS, Pass, non_finite
 from ckptcompat.verification.replicas import agreement, attributes
 from ckptcompat.verification.replicas.bench import Bench, Run
-from ckptcompat.verification.replicas.diagnosis import diagnose, ungatherable
+from ckptcompat.verification.replicas.diagnosis import chosen_early, diagnose, ungatherable
 from ckptcompat.verification.request import Request
 from ckptcompat.verification.simulation import simulated_gpus
 from ckptcompat.verification.simulation.self_test import require_working
-from ckptcompat.verification.subject import Subject
+from ckptcompat.verification.subject import ZERO_GRAD_WARNING, Subject
 
 
 def check(request: Request, log: Log, is_simulated: bool, indices: list[int]) -> None:
@@ -27,7 +28,9 @@ def check(request: Request, log: Log, is_simulated: bool, indices: list[int]) ->
     where = f"on {count(len(indices), 'simulated GPU') if is_simulated else ', '.join(names)}"
     with ExitStack() as stack:
         try:
-            machine = stack.enter_context(simulated_gpus(len(indices))) if is_simulated else None
+            machine = (
+                stack.enter_context(simulated_gpus(len(indices), request.package)) if is_simulated else None
+            )
             if machine:
                 require_working()
             else:
@@ -42,8 +45,8 @@ def check(request: Request, log: Log, is_simulated: bool, indices: list[int]) ->
             log.undecided("replicas", "replicas-unavailable", names, message)
             return
         log.devices += names
-        subject = Subject(request, log.facts, f"cuda:{indices[0]}", is_simulated=is_simulated)
-        checks, earlier = _Checks(Bench(subject, indices, machine)), log.check("replicas")
+        subject = Subject(request, log.facts, f"cuda:{indices[0]}", machine)
+        checks, earlier = _Checks(Bench(subject, indices)), log.check("replicas")
         with subject.running():
             findings = checks.findings()
     for finding in findings:
@@ -71,7 +74,9 @@ class _Checks:
                     break
         except MODEL_ERRORS as error:
             message, location = (
-                f"preparing the replicas raised {describe_exception(error)}",
+                error.cause
+                if isinstance(error, CheckpointError)
+                else f"moving the model raised {describe_exception(error)}",
                 locations.of_error(error.__cause__ or error),
             )
             found.append(Finding("model-error", ("replicas",), message, Verdict.INCONCLUSIVE, location))
@@ -116,6 +121,12 @@ class _Checks:
             yield from self._lost_state(alone, split)
         else:
             self.remarks.append("train mode was not tried")
+        if any(text.startswith(ZERO_GRAD_WARNING) for text in self.facts.warnings):
+            message, fix = (
+                "forward calls zero_grad(), which does nothing in a replica",
+                "Call it on the optimizer.",
+            )
+            yield Finding("zero-grad-in-forward", ("zero_grad",), message, Verdict.WARN, fix=fix)
         if not bench.machine:
             with torch.autocast("cuda"):
                 if not bench.alone(False).error:
@@ -137,7 +148,8 @@ class _Checks:
         return bench.alone(False, twice=True)
 
     def _diagnose(self, run: Run, *, is_replicated: bool = False) -> Finding:
-        return diagnose(run, is_replicated, self.bench.indices[0])
+        is_imported_here = isinstance(self.bench.subject.request.factory, str)
+        return chosen_early(run, is_imported_here) or diagnose(run, is_replicated, self.bench.indices[0])
 
     def _faults(self, split: Run, whole: Run, is_exact: bool = True) -> Iterator[Finding]:
         if split.returned and split.device is None:
@@ -175,7 +187,7 @@ class _Checks:
     def _compare_by_hand(self, split: Run, *, training: bool) -> Iterator[Finding]:
         """BatchNorm and dropout rightly make the whole batch differ, but not its chunks."""
         bench, mode = self.bench, "train" if training else "eval"
-        expected = bench.by_hand(training)
+        expected = bench.by_hand(training, twice=split.second_gradients is not None)
         if expected.error:
             self.remarks.append(f"{mode} mode could not be compared")
         elif not (found := agreement.differences(bench, split, expected)):

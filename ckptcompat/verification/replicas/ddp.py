@@ -22,7 +22,7 @@ from ckptcompat.verification.simulation import hidden_gpus
 from ckptcompat.verification.subject import Subject
 
 # A parameter that gets no gradient makes DistributedDataParallel raise only in the step after.
-STEPS = 2
+STEPS = 3
 _LOST_PEER = re.compile(
     r"connection (closed|reset)|broken pipe|timed out|remote process exited", re.IGNORECASE
 )

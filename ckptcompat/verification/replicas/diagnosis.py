@@ -63,6 +63,39 @@ def diagnose(run: Run, is_replicated: bool, first_gpu: int) -> Finding:
     return Finding("replica-error", (run.phase,), f"{who} raised {what}", location=location, fix=fix)
 
 
+def chosen_early(run: Run, is_imported_here: bool) -> Finding | None:
+    """If the code asked for the CPU by name, perhaps only because it was never shown the simulated GPUs.
+
+    Installed libraries are not. And a function comes with the values that its globals had in the caller.
+    """
+    assert run.error is not None
+    wanted = (p for p in run.clash if p.index == HOST and p.is_wanted and p.call not in ("cpu", "type"))
+    if not (stray := next(wanted, None)):
+        return None
+    frames = (frame for frame, _ in traceback.walk_tb(run.error.__traceback__))
+    names = [
+        name
+        for frame in frames
+        if not is_imported_here and locations.is_users(frame.f_code.co_filename)
+        for name, value in frame.f_globals.items()
+        if isinstance(value, str | torch.device) and str(value) == "cpu"
+    ]
+    if not (names or locations.is_installed(stray.location or "")):
+        return None
+    message = (
+        f"the call of {stray.call} asks for the CPU, perhaps only because that was chosen where no GPU showed"
+    )
+    fix = "Name the factory as file.py:name or package.module:name, so that its code sees the simulated GPUs."
+    return Finding(
+        "device-chosen-early",
+        tuple(names or [stray.call]),
+        message,
+        Verdict.INCONCLUSIVE,
+        stray.location,
+        fix,
+    )
+
+
 def ungatherable(returned: list[Any], path: str = "output") -> Iterator[Finding]:
     """What torch would refuse to gather, or would garble."""
     first = returned[0]
@@ -91,7 +124,7 @@ def ungatherable(returned: list[Any], path: str = "output") -> Iterator[Finding]
         yield _finding(
             "output-not-gatherable",
             [kind, path],
-            f"{path} is a {kind}, which DataParallel cannot gather",
+            f"{path} is of type {kind}, which DataParallel cannot gather",
             None,
         )
 
@@ -130,9 +163,8 @@ def _mix(run: Run, is_replicated: bool, first_gpu: int) -> tuple[str, list[str],
             message + (f", through {listed}" if names not in ([], owner) else ""),
         )
     if stray and stray.call:
-        made = (
-            f"{stray.call}{f' at {stray.location}' if stray.location else ''} puts a tensor on {stray.device}"
-        )
+        line = f" at {stray.location}" if stray.location else ""
+        made = f"the call of {stray.call}{line} puts a tensor on {stray.device}"
         kind = "created-on-cpu" if stray.index == HOST else "hard-coded-device"
         return kind, [stray.call], f"{made}, where it meets tensors on cuda:{here}"
     if not run.clash and (call := _FACTORY_CALL.search(_source(run.error))):

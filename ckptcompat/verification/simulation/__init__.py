@@ -4,9 +4,11 @@ This leans on private parts of torch. A release that lacks one makes `simulated_
 """
 
 import importlib
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -19,11 +21,15 @@ from ckptcompat.verification.simulation.places import HOST, Machine, place_of
 from ckptcompat.verification.simulation.pretence import Pretence
 
 _LEGACY_TYPES = "Float", "Double", "Half", "Long", "Int", "Short", "Char", "Byte", "Bool"
+# So old that code which asks does not reach for special kernels.
+_PROPERTIES = SimpleNamespace(
+    name="simulated GPU", major=6, minor=0, total_memory=1 << 34, multi_processor_count=1
+)
 
 
 @contextmanager
-def simulated_gpus(count: int) -> Iterator[Machine]:
-    """The patches hold for the whole process, until the block ends."""
+def simulated_gpus(count: int, package: str = "") -> Iterator[Machine]:
+    """The patches hold for the whole process, until the block ends. `package` is the model's own."""
     machine = Machine(count)
     pretence, collectives = Pretence(machine), Collectives(machine)
     data_parallel = importlib.import_module("torch.nn.parallel.data_parallel")
@@ -40,9 +46,10 @@ def simulated_gpus(count: int) -> Iterator[Machine]:
             )
         )
         stack.enter_context(_patched(torch.autograd, _engine_run_backward=_backward(machine, pretence)))
-        stack.enter_context(_patched(torch.cuda, **_cuda(machine)))
+        stack.enter_context(_patched(torch.cuda, **_cuda(machine, package)))
         if hasattr(torch, "accelerator"):
             stack.enter_context(_patched(torch.accelerator, is_available=lambda: False))
+        stack.enter_context(_without_kernel_downloads())
         stack.enter_context(pretence)
         stack.enter_context(MixingRules(machine))
         yield machine
@@ -55,6 +62,18 @@ def hidden_gpus() -> Iterator[None]:
         if torch.cuda.device_count():
             stack.enter_context(_patched(torch.cuda, is_available=lambda: False, device_count=lambda: 0))
         yield
+
+
+@contextmanager
+def _without_kernel_downloads() -> Iterator[None]:
+    """transformers fetches GPU kernels as soon as a model moves to a GPU, and none could run here."""
+    name = "USE_HUB_KERNELS"
+    before, os.environ[name] = os.environ.get(name), "NO"
+    try:
+        yield
+    finally:
+        del os.environ[name]
+        os.environ.update({} if before is None else {name: before})
 
 
 @contextmanager
@@ -83,9 +102,13 @@ def _backward(machine: Machine, pretence: Pretence) -> Callable[..., Any]:
     return run_backward
 
 
-def _cuda(machine: Machine) -> dict[str, Any]:
+def _cuda(machine: Machine, package: str) -> dict[str, Any]:
     def is_deceived() -> bool:
-        return not locations.is_torchs(sys._getframe(2).f_code.co_filename)
+        """Libraries are told that there is no GPU, or they would fetch and load kernels for it."""
+        asker = sys._getframe(2)
+        file, module = asker.f_code.co_filename, str(asker.f_globals.get("__name__"))
+        is_own = module.partition(".")[0] == package or not locations.is_installed(file)
+        return is_own and not locations.is_torchs(file)
 
     def index_of(device: Any) -> int:
         index = None if device is None or device == HOST else machine.index_of(device)
@@ -110,6 +133,9 @@ def _cuda(machine: Machine) -> dict[str, Any]:
         "device": Device,
         "device_of": lambda tensor: Device(getattr(place_of(tensor), "index", None)),
         "synchronize": lambda device=None: None,
+        "get_device_properties": lambda device=None: _PROPERTIES,
+        "is_bf16_supported": lambda *_, **__: True,
+        "is_current_stream_capturing": lambda: False,
         **{f"{name}Tensor": _legacy_type(f"{name}Tensor") for name in _LEGACY_TYPES},
     }
 

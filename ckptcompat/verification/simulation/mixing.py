@@ -34,7 +34,11 @@ class MixingRules(TorchDispatchMode):
             place = None if name in _CROSSING else self._common_place(name, args, kwargs)
             result = func(*args, **kwargs)
             if name in _CONSTRUCTORS and self._is_called_by_user():
-                call = "from_numpy or torch.Tensor" if name == "lift_fresh" else "Tensor"
+                call = (
+                    "from_numpy"
+                    if name == "lift_fresh" and "from_numpy" in sys._getframe(1).f_code.co_names
+                    else "Tensor"
+                )
                 place = Place(HOST, call, locations.of_caller())
             if name == "_pack_padded_sequence":
                 put(result[1], Place(HOST))

@@ -25,6 +25,8 @@ class Place:
     location: str | None = None
     # The model's name for the tensor.
     owner: str = ""
+    # The call named this device, rather than leaving it to the default.
+    is_wanted: bool = False
 
     @property
     def device(self) -> torch.device:
@@ -40,6 +42,8 @@ class Machine:
     # How many calls of torch functions are in progress.
     depth: int = 0
     is_in_backward: bool = False
+    # Then a tensor without a mark has come from a file or an extension, and is on the host.
+    is_building: bool = False
     # The places of the tensors that last met in one operation and must not have.
     clash: tuple[Place, ...] = ()
 
@@ -53,6 +57,14 @@ class Machine:
         if index is not None and index >= self.count:
             raise RuntimeError(f"CUDA error: invalid device ordinal: {self.count} GPUs are simulated")
         return self.current if index is None else index
+
+    @contextmanager
+    def building(self) -> Iterator[None]:
+        self.is_building = True
+        try:
+            yield
+        finally:
+            self.is_building = False
 
     @contextmanager
     def on(self, index: int) -> Iterator[None]:

@@ -61,7 +61,7 @@ class Pretence(TorchFunctionMode):
 
     def _index(self, tensor: torch.Tensor) -> int:
         place = place_of(tensor)
-        return place.index if place else self.machine.current
+        return place.index if place else HOST if self.machine.is_building else self.machine.current
 
     def _answer(self, question: str, tensor: torch.Tensor) -> Any:
         index = self._index(tensor)
@@ -99,7 +99,11 @@ class Pretence(TorchFunctionMode):
 
     def _destination(self, index: int, call: str, is_deceived: bool) -> Place | None:
         # When torch asks for the CPU, it means the device of another tensor.
-        return Place(index, call, locations.of_caller()) if is_deceived or index != HOST else None
+        return (
+            Place(index, call, locations.of_caller(), is_wanted=True)
+            if is_deceived or index != HOST
+            else None
+        )
 
     def _move(
         self, name: str, tensor: torch.Tensor, args: Any, kwargs: dict[str, Any], is_deceived: bool

@@ -36,7 +36,8 @@ def to_array(tensor):
         data = data.float()
     if hasattr(data, "resolve_conj"):
         data = data.resolve_conj()
-    return np.array(data.cpu().numpy()) if data.numel() else np.zeros(tuple(data.size()), "float32")
+    # Before 0.4 an empty tensor could not be converted.
+    return np.array(data.cpu().numpy()) if data.numel() or hasattr(data, "dtype") else np.zeros(0, "float32")
 
 
 def cosine_weights(shape):
@@ -56,6 +57,15 @@ def bare_names(model):
             found.append((".".join(path), layer))
             pending += reversed([(path + (name,), child) for name, child in layer.named_children()])
     return found
+
+
+def trainable(model):
+    return [
+        (("%s.%s" % (path, name)).lstrip("."), parameter)
+        for path, layer in bare_names(model)
+        for name, parameter in layer._parameters.items()
+        if parameter is not None and parameter.requires_grad
+    ]
 
 
 class Trace(object):

@@ -1,0 +1,27 @@
+"""How a failure gets back to the caller."""
+
+import os
+import sys
+import traceback
+
+
+class Refusal(Exception):
+    """Its arguments are the kind of the failure, its cause and the next step."""
+
+
+def described(error):
+    text = " ".join("".join(traceback.format_exception_only(type(error), error)).split())[:400]
+    return text.decode("utf-8", "replace").encode("utf-8") if str is bytes else text
+
+
+def attempt(kind, doing, next_step, function, *args):
+    try:
+        return function(*args)
+    except Refusal:
+        raise
+    except (Exception, SystemExit) as error:
+        modules = sys.modules[__name__], sys.modules["torch"]
+        foreign = tuple(os.path.dirname(module.__file__) + os.sep for module in modules)
+        frames = [f for f in traceback.extract_tb(sys.exc_info()[2]) if not f[0].startswith(foreign + ("<",))]
+        place = " at %s:%d" % (frames[-1][0], frames[-1][1]) if frames else ""
+        raise Refusal(kind, "%s raised %s%s" % (doing, described(error), place), next_step)
