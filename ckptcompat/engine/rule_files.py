@@ -1,6 +1,5 @@
 """Finds, reads and checks the TOML files that define rules."""
 
-import tomllib
 from collections.abc import Iterator, Mapping
 from functools import cache
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 from packaging.version import Version
 
 from ckptcompat.engine.rules import FORMS, Action, Age, Rule, Scope
-from ckptcompat.engine.tables import Table, list_of, of_type, one_of
+from ckptcompat.engine.tables import Table, list_of, of_type, one_of, read_toml
 from ckptcompat.engine.verb_tables import pattern, read_transform
 from ckptcompat.errors import UsageError, concerning
 from ckptcompat.reports import Grade
@@ -73,7 +72,7 @@ def users_rules(names: tuple[str, ...]) -> Iterator[Rule]:
 
 def read_rules(path: Path) -> list[Rule]:
     with concerning(str(path)):
-        values = _read_toml(path)
+        values = read_toml(path, "rule file")
         if values.get("format", FORMAT) != FORMAT:
             raise UsageError(f"rule format {values['format']!r} is unknown", "Upgrade ckptcompat.")
         whole = Table(values, "the rule", _FILE_KEYS)
@@ -88,25 +87,6 @@ def read_rules(path: Path) -> list[Rule]:
         return [
             _checked(_rule(table), table.place) for table in tables or [Table(shared, "the rule", _FILE_KEYS)]
         ]
-
-
-def _read_toml(path: Path) -> dict[str, Any]:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise UsageError(
-            f"cannot read this rule file: {error.strerror or error}", "Check the path."
-        ) from None
-    try:
-        # Notepad's "Unicode" and PowerShell's `>` write UTF-16.
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
-    except UnicodeDecodeError as error:
-        line = data[: error.start].count(b"\n") + 1
-        raise UsageError(f"line {line} of this rule file is not UTF-8", "Save it as UTF-8.") from None
-    except (RecursionError, tomllib.TOMLDecodeError) as error:
-        next_step = 'Rule files are TOML: text goes in straight quotes, as in key = "a.b".'
-        raise UsageError(f"cannot read this rule file: {error}", next_step) from None
 
 
 def _rule(table: Table) -> Rule:

@@ -1,15 +1,40 @@
-"""Reads a TOML table strictly, so that a mistake is reported with its place."""
+"""Reads TOML files and their tables strictly, so that a mistake is reported with its place."""
 
 from __future__ import annotations
 
 import difflib
+import tomllib
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any, TypeVar
 
 from ckptcompat.errors import UsageError
 
 T = TypeVar("T")
 Parser = Callable[[Any], T]
+
+
+def read_text(path: Path, noun: str) -> str:
+    """A text file as any editor saves it."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise UsageError(f"cannot read this {noun}: {error.strerror or error}", "Check the path.") from None
+    try:
+        # Notepad's "Unicode" and PowerShell's `>` write UTF-16.
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data[: error.start].count(b"\n") + 1
+        raise UsageError(f"line {line} of this {noun} is not UTF-8", "Save it as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_toml(path: Path, noun: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path, noun))
+    except (RecursionError, tomllib.TOMLDecodeError) as error:
+        next_step = f'{noun.capitalize()}s are TOML: text goes in straight quotes, as in key = "a.b".'
+        raise UsageError(f"cannot read this {noun}: {error}", next_step) from None
 
 
 class Table:
