@@ -111,13 +111,15 @@ def load_state_dict(
     Everything is read and checked first, so a refusal leaves them all as they were. `strict=False`
     allows missing and unexpected keys, but not a wrong shape, and not a load of nothing.
     """
-    from ckptcompat.live.install import Training, prepare_load
+    from ckptcompat.live.install import Training, prepare
 
     training = Training(optimizer, scheduler, select_optimizer, select_scheduler, scaler)
     choices = Choices.of(apply, skip_rules, rules, rename, drop, allow_missing)
-    prepared = prepare_load(model, source, select, strict, options_for(None, choices), training)
-    _announce(prepared.report.migration, None)  # First, in case warnings are errors.
-    prepared.install()
+    options = options_for(None, choices)
+    with open_source(source) as opened:
+        prepared = prepare(model, opened, select, strict, options, training, streams=True)
+        _announce(prepared.report.migration, None)  # First, in case warnings are errors.
+        prepared.install()
     return prepared.report
 
 

@@ -5,6 +5,7 @@ import copy
 import io
 import pickle
 import types
+import warnings
 
 import pytest
 import torch
@@ -206,3 +207,36 @@ def test_errors_survive_the_trip_between_processes():
         ckptcompat.load_state_dict(models.mlp(), fixture(MAIN))
     again = pickle.loads(pickle.dumps(refusal.value))
     assert (str(again), again.findings) == (str(refusal.value), refusal.value.findings)
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+def test_a_file_is_streamed_into_tensors_of_any_layout_and_dtype(legacy):
+    old, new = models.conv_net(), models.conv_net().double().to(memory_format=torch.channels_last)
+    old.classifier.weight.data = torch.randn(16, 3).t()
+    old.register_buffer("large", torch.randn(3, 200_000))
+    new.register_buffer("large", torch.zeros(3, 200_000))
+    addresses = [tensor.data_ptr() for tensor in new.state_dict().values()]
+    ckptcompat.load_state_dict(new, io.BytesIO(saved(old.state_dict(), legacy=legacy)))
+    torch.testing.assert_close(new.state_dict(), old.state_dict(), rtol=0, atol=0, check_dtype=False)
+    assert addresses == [tensor.data_ptr() for tensor in new.state_dict().values()]
+
+
+def test_an_override_of_load_state_dict_sees_the_files_values():
+    class Doubling(nn.Linear):
+        def load_state_dict(self, state, **options):
+            self.before = self.bias.clone()
+            return super().load_state_dict({key: 2 * value for key, value in state.items()}, **options)
+
+    model, state = Doubling(2, 2), nn.Linear(2, 2).state_dict()
+    bias = model.bias.clone()
+    ckptcompat.load_state_dict(model, io.BytesIO(saved(state)))
+    assert model.before.equal(bias)
+    assert model.bias.equal(2 * state["bias"])
+
+
+def test_a_file_that_shrinks_after_it_was_checked_is_called_a_partial_load():
+    stream = io.BytesIO(saved(models.mlp().state_dict()))
+    with warnings.catch_warnings(), pytest.raises(PartialLoadError, match="second time"):  # noqa: PT012
+        warnings.simplefilter("always")
+        warnings.showwarning = lambda *_, **__: stream.truncate(10)  # It is shown between the two passes.
+        ckptcompat.load_state_dict(models.mlp().half(), stream)

@@ -43,7 +43,7 @@ TRAINING = [
     ("1.4.0/train_critic", models.critic, SGD),
     ("1.12.1/train_critic", models.critic, SGD),
 ]
-ALL = sorted(f"{path.parent.name}/{path.stem}" for path in FIXTURES.glob("*/*.pth"))
+ALL = sorted(f"{path.parent.name}/{path.stem}" for path in FIXTURES.glob("[0-9]*/*.pth"))
 
 
 def training_for(model, optimizer_class):

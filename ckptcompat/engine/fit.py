@@ -46,7 +46,7 @@ class Fit:
             unexpected=[key for key in entries if key not in target.slots],
             mismatched=mismatched,
             waived=list(waived),
-            filled=sum(bool(section.lineage(key).origins) for key in matched),
+            filled=sum(map(section.is_from_file, matched)),
         )
 
     def through_hooks(self, section: Section, target: Target) -> Fit:

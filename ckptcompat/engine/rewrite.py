@@ -1,7 +1,7 @@
 """Decides, place by place, whether a rule applies to one dict, and in which direction."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -208,7 +208,12 @@ def _has_layers(rule: Rule, edit: Edit, target: Target) -> bool:
 
 
 def merged(changes: Iterable[Change]) -> list[Change]:
-    keys: dict[Change, dict[str, None]] = {}
+    keys: dict[tuple[str, Grade, str, str, str], list[str]] = {}
     for change in changes:
-        keys.setdefault(replace(change, keys=()), {}).update(dict.fromkeys(change.keys))
-    return [replace(change, keys=tuple(names)) for change, names in keys.items()]
+        keys.setdefault((change.rule, change.grade, change.message, change.path, change.hint), []).extend(
+            change.keys
+        )
+    return [
+        Change(rule, grade, message, path, tuple(dict.fromkeys(names)), hint)
+        for (rule, grade, message, path, hint), names in keys.items()
+    ]

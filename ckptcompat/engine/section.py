@@ -25,7 +25,8 @@ class Section:
         self.metadata: dict[Any, Any] | None = metadata if isinstance(metadata, dict) else None
         # What the user asked for that found something to do here.
         self.requests_met: set[object] = set()
-        self._lineages: dict[str, Lineage] = {}
+        # Only for the keys that a rule has touched. A key of the file stands for its own lineage.
+        self._lineages: dict[str, Lineage | str] = {}
         # The layers in which rules changed what there is to put in order.
         self._disturbed: set[str] = set()
         self._all_keys: str | None = None
@@ -35,10 +36,15 @@ class Section:
         return dotted(self.path)
 
     def lineage(self, key: str) -> Lineage:
-        return self._lineages.get(key) or Lineage.of_key(key)
+        found = self._lineages.get(key, key)
+        return found if isinstance(found, Lineage) else Lineage.of_key(found)
+
+    def is_from_file(self, key: str) -> bool:
+        found = self._lineages.get(key)
+        return not isinstance(found, Lineage) or bool(found.origins)
 
     def scene(self, target: Target | None) -> Scene:
-        return Scene(self.entries, self._lineages, self.metadata or {}, target)
+        return Scene(self.entries, self.lineage, self.metadata or {}, target)
 
     def mentions(self, text: str) -> bool:
         """Whether any key has this in it: a quick way to rule a pattern out."""
@@ -48,9 +54,12 @@ class Section:
 
     def move_layers(self, new_path: Callable[[str], str]) -> None:
         """Give layers new paths, in the keys and in `_metadata`."""
-        moved = {key: join(new_path(layer_of(key)), leaf_of(key)) for key in self.entries}
-        self._rebuild((moved[key], value, key) for key, value in self.entries.items())
-        self._lineages = {new: self.lineage(old) for old, new in moved.items()}
+        moved = [
+            join(new_path(layer), leaf) for layer, _, leaf in (key.rpartition(".") for key in self.entries)
+        ]
+        lineages = {new: self._lineages.get(old, old) for old, new in zip(self.entries, moved, strict=True)}
+        self._rebuild(zip(moved, self.entries.values(), self.entries, strict=True))
+        self._lineages = lineages
         self._disturbed = set(map(new_path, self._disturbed))
         self.move_metadata(new_path)
 

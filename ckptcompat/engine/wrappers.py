@@ -6,6 +6,7 @@ of the model are two trees, and a segment is a wrapper's only where the trees di
 
 from __future__ import annotations
 
+import re
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -15,7 +16,7 @@ from ckptcompat.engine.options import Options
 from ckptcompat.engine.rules import Rule
 from ckptcompat.engine.section import Section
 from ckptcompat.errors import IncompatibleError
-from ckptcompat.keys import join, layers_above, without_segments
+from ckptcompat.keys import join, without_segments
 from ckptcompat.reports import Change, Grade
 from ckptcompat.target import Target
 from ckptcompat.transforms.layers import Unwrap
@@ -23,6 +24,7 @@ from ckptcompat.tree import Tensor
 
 _WRAPPER_CLASSES = frozenset({"DataParallel", "DistributedDataParallel", "OptimizedModule", "AveragedModel"})
 _DEEPEST = 100
+_ALL_LAYERS = re.compile(r".*\.", re.DOTALL)
 
 AVERAGED = "n_averaged"
 REVEALED = "removed the wrapper's segment from _metadata"
@@ -35,19 +37,28 @@ class _Layer:
     children: dict[str, _Layer] = field(default_factory=dict)
 
     @classmethod
-    def tree(cls, keys: Iterable[str]) -> _Layer:
+    def tree(cls, keys: Iterable[str], layer_pattern: re.Pattern[str] = _ALL_LAYERS) -> _Layer:
+        """What follows the match of `layer_pattern` in a key counts as one leaf."""
         root = cls("")
+        layers = {"": root}
         for key in keys:
-            *segments, leaf = key.split(".")
-            if len(segments) > _DEEPEST:
-                raise IncompatibleError(f"the key {key[:60]}... is more than {_DEEPEST} layers deep")
-            layer = root
-            for segment in segments:
-                layer = layer.children.get(segment) or layer.children.setdefault(
-                    segment, cls(join(layer.path, segment))
-                )
-            layer.leaves[leaf] = key
+            path = found[0] if (found := layer_pattern.match(key)) else ""
+            if path not in layers:
+                layers[path] = root._descend(path.split(".")[:-1])
+            layers[path].leaves[key[len(path) :]] = key
         return root
+
+    def _descend(self, segments: list[str]) -> _Layer:
+        if len(segments) > _DEEPEST:
+            raise IncompatibleError(
+                f"the key {'.'.join(segments)[:60]}... is more than {_DEEPEST} layers deep"
+            )
+        layer = self
+        for segment in segments:
+            if segment not in layer.children:
+                layer.children[segment] = _Layer(join(layer.path, segment))
+            layer = layer.children[segment]
+        return layer
 
     @property
     def only_child(self) -> str | None:
@@ -84,7 +95,9 @@ class _Alignment:
         return self
 
     def new_path(self, layer: str) -> str:
-        known = next(above for above in (layer, *layers_above(layer)) if above in self.new_paths)
+        known = layer
+        while known not in self.new_paths:
+            known = known.rpartition(".")[0]
         return join(self.new_paths[known], layer[len(known) :].removeprefix(".") if known else layer)
 
 
@@ -119,10 +132,11 @@ def strip_wrappers(section: Section, options: Options) -> list[Change]:
                     doubtful.setdefault(name, []).extend(keys)
             visit(child, join(new_path, name), is_root=False)
 
-    # A stray `epoch` among the keys does not hide the wrapper.
-    keys = [key for key, value in section.entries.items() if isinstance(value, Tensor) or "." in key]
-    if any(map(section.mentions, rules)):
-        visit(_Layer.tree(keys), "", is_root=True)
+    if segments := [segment for segment in rules if section.mentions(segment)]:
+        # A stray `epoch` among the keys does not hide the wrapper.
+        keys = [key for key, value in section.entries.items() if "." in key or isinstance(value, Tensor)]
+        last_wrapper = re.compile(rf"(.*\.)?({'|'.join(map(re.escape, segments))})\.", re.DOTALL)
+        visit(_Layer.tree(keys, last_wrapper), "", is_root=True)
     changes = _carry_out(section, alignment, rules, has_model=False)
     for segment, keys in doubtful.items():
         rule = rules[segment]

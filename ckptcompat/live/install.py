@@ -10,17 +10,18 @@ import torch
 from torch import nn
 
 from ckptcompat.engine.options import Options
-from ckptcompat.engine.plan import Plan
+from ckptcompat.engine.section import Section
 from ckptcompat.engine.selection import Select
-from ckptcompat.errors import PartialLoadError, UsageError
+from ckptcompat.errors import PartialLoadError, UnreadableError, UsageError
 from ckptcompat.keys import is_below
-from ckptcompat.live import meta
+from ckptcompat.live import meta, streaming
 from ckptcompat.live.resume import Training as Training
 from ckptcompat.live.resume import training_states
 from ckptcompat.live.tensors import Materializer
 from ckptcompat.live.values import check_values
-from ckptcompat.pipeline import Source, open_source
+from ckptcompat.pipeline import Opened, Source, open_source
 from ckptcompat.reports import Change, Grade, LoadReport
+from ckptcompat.target import Target
 from ckptcompat.text import describe_exception, summarize_keys
 
 META_STEP = "load/meta"
@@ -38,6 +39,7 @@ class PreparedLoad:
     # The model's keys whose values its own hooks supply or convert.
     handled_by_model: set[str] = field(default_factory=set)
     on_meta: list[torch.Tensor] = field(default_factory=list)
+    direct: list[streaming.Transfer] = field(default_factory=list)
 
     def install(self) -> None:
         # An override of `load_state_dict` may itself call ckptcompat, which must not call it back forever.
@@ -48,11 +50,14 @@ class PreparedLoad:
         token = _installing.set(self.model)
         try:
             meta.allocate(self.model, self.on_meta, next(optimizers, None))
+            streaming.carry_out(self.direct)
             result = load(self.state, **({"strict": False} if is_partial else {}))
             for holder, state in self.training:
                 holder.load_state_dict(state)
         except PartialLoadError:
             raise
+        except UnreadableError as error:
+            raise self._partial(f"reading it a second time failed: {error.cause}") from error
         except Exception as error:
             raise self._partial(f"load_state_dict raised {describe_exception(error)}") from error
         finally:
@@ -79,45 +84,65 @@ def prepare_load(
     options: Options,
     training: Training,
 ) -> PreparedLoad:
+    """With all the file's values in `state`, where they can be compared with the model's afterwards."""
+    with open_source(source) as opened:
+        return prepare(model, opened, select, strict, options, training, streams=False)
+
+
+def prepare(
+    model: nn.Module,
+    opened: Opened,
+    select: Select | None,
+    strict: bool,
+    options: Options,
+    training: Training,
+    *,
+    streams: bool,
+) -> PreparedLoad:
+    """With `streams`, most tensors are checked now and read again by `install`: keep the file open."""
     if model is None:
         raise UsageError("the model is None", "Pass an instance of torch.nn.Module.")
     training.check()
-    with open_source(source) as opened:
-        plan = opened.plan(options, model, select, strict=strict, weights_only=training == Training())
-        report, fit = opened.report(plan), plan.fit
-        assert fit is not None
-        assert plan.selected is not None
-        reader = Materializer()
-        changes = check_values(fit.matched, model, reader.tensor, plan.selected.name)
-        states, assumptions = training_states(model, plan, training, reader)
-        state = OrderedDict(reader.tree(fit.matched | fit.for_hooks))
-        if plan.selected.metadata is not None:
-            vars(state)["_metadata"] = _loadable_metadata(reader.tree(plan.selected.metadata))
+    plan = opened.plan(options, model, select, strict=strict, weights_only=training == Training())
+    report, fit, selected, target = opened.report(plan), plan.fit, plan.selected, plan.target
+    assert fit is not None
+    assert selected is not None
+    assert target is not None
+    changes = check_values(fit.matched, model, lambda tensor: Materializer().tensor(tensor), selected.name)
+    reader = Materializer()
+    states, assumptions = training_states(model, plan, training, reader)
+
+    # An override of `load_state_dict` is owed the file's values.
+    is_torchs = getattr(model.load_state_dict, "__func__", None) is nn.Module.load_state_dict
+    direct = streaming.transfers(model, target, fit.matched) if streams and is_torchs else {}
+    streaming.check(direct.values())
+    others = reader.tree(
+        {key: value for key, value in (fit.matched | fit.for_hooks).items() if key not in direct}
+    )
+    # For the direct ones, torch finds that it is asked to copy a tensor onto itself.
+    state = OrderedDict(
+        (key, direct[key][1] if key in direct else others[key]) for key in fit.matched | others
+    )
+    if selected.metadata is not None:
+        vars(state)["_metadata"] = _loadable_metadata(reader.tree(selected.metadata))
+
     on_meta, left = meta.hollow_tensors(model, [*fit.matched, *fit.by_hooks])
     if left:
+        message = "the file cannot fill these, so they stay on the meta device"
         hint = "Make them anew before you run the model, or build it on a real device."
-        changes.append(
-            Change(
-                META_STEP,
-                Grade.UNDECIDED,
-                "the file cannot fill these, so they stay on the meta device",
-                keys=tuple(left),
-                hint=hint,
-            )
-        )
+        changes.append(Change(META_STEP, Grade.UNDECIDED, message, keys=tuple(left), hint=hint))
     report = replace(report, changes=(*report.changes, *changes, *assumptions))
     result = LoadReport([*fit.missing, *fit.waived], fit.unexpected, report)
-    return PreparedLoad(model, state, states, result, {*fit.by_hooks, *_converted(plan)}, on_meta)
+    handled = {*fit.by_hooks, *_converted(selected, target)}
+    return PreparedLoad(model, state, states, result, handled, on_meta, list(direct.values()))
 
 
-def _converted(plan: Plan) -> list[str]:
+def _converted(section: Section, target: Target) -> list[str]:
     """The keys of layers that have loading code of their own, and were saved by another version of it."""
-    assert plan.target is not None
-    assert plan.selected is not None
-    notes = plan.selected.metadata or {}
+    notes = section.metadata or {}
     versions = {path: entry.get("version") for path, entry in notes.items() if isinstance(entry, dict)}
-    dated = [path for path in plan.target.hooked if versions.get(path, 1) != plan.target.layer(path).version]
-    return [key for key in plan.target.slots if any(is_below(key, path) for path in dated)]
+    dated = [path for path in target.hooked if versions.get(path, 1) != target.layer(path).version]
+    return [key for key in target.slots if any(is_below(key, path) for path in dated)]
 
 
 def _loadable_metadata(metadata: dict[Any, Any]) -> dict[Any, Any]:

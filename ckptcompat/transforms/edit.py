@@ -1,5 +1,5 @@
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from ckptcompat.target import Target
@@ -13,10 +13,9 @@ class Scene:
     """A dict as a rule finds it."""
 
     entries: Mapping[str, Any]
-    # Only for the keys that a rule has touched.
-    lineages: Mapping[str, Lineage] = field(default_factory=dict)
-    metadata: Mapping[Any, Any] = field(default_factory=dict)
-    target: Target | None = None
+    lineage: Callable[[str], Lineage]
+    metadata: Mapping[Any, Any]
+    target: Target | None
 
 
 class Edit:
@@ -119,7 +118,7 @@ class Edit:
         return key if isinstance(key, str) else self.key(key)
 
     def _lineage(self, key: str) -> Lineage:
-        return self.lineages.get(key) or self.scene.lineages.get(key) or Lineage.of_key(key)
+        return self.lineages.get(key) or self.scene.lineage(key)
 
     def _write(self, key: str, value: Any, source: str | None, lineage: Lineage) -> None:
         if key in self:

@@ -8,6 +8,7 @@ Where one pattern is turned into another, their bare wildcards pair up in order.
 
 import re
 from collections.abc import Mapping
+from functools import cached_property
 
 Bindings = Mapping[str, str]
 
@@ -24,7 +25,11 @@ class Pattern:
         self.literal = ""
         self._template = self._label = ""
         # Every segment is matched with a dot after it, so that `**` can stand for no segment at all.
-        self._regex = re.compile("".join(map(self._compile, text.split(".") if text else ())))
+        self._source = "".join(map(self._compile, text.split(".") if text else ()))
+
+    @cached_property
+    def _regex(self) -> re.Pattern[str]:
+        return re.compile(self._source)  # Most patterns are ruled out by their literal, and never need it.
 
     def __repr__(self) -> str:
         return f"Pattern({self.text!r})"

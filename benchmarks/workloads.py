@@ -1,0 +1,74 @@
+"""What `migrate.py` times, one process for each call. Each imports only what its own work needs."""
+
+import os
+import sys
+
+
+def make(path: str, tensors: str, nbytes: str, kind: str) -> None:
+    import torch
+
+    rows = int(nbytes) // int(tensors) // 4 // 16
+    noise = torch.randn(rows, 16)
+    state = {}
+    for index in range(int(tensors)):
+        # A storage of its own over the same memory, so that a file may be larger than the machine's memory.
+        weight = torch.from_numpy(noise.numpy())
+        state[f"module.{index}.weight{'_v' * (kind == 'normed')}"] = weight
+        if kind == "normed":
+            state[f"module.{index}.weight_g"] = torch.ones(1, 16)
+    torch.save(state, path, _use_new_zipfile_serialization=kind != "legacy")
+
+
+def with_torch(path: str) -> None:
+    import torch
+
+    state = torch.load(path, weights_only=True)
+    torch.save({key.removeprefix("module."): value for key, value in state.items()}, "out/x.pth")
+    os.sync()
+
+
+def with_pt_safe_loader(path: str) -> None:
+    from pt_loader import PtCheckpoint
+
+    PtCheckpoint.load(path).export(format="safetensors", dir="out")
+    os.sync()
+
+
+def with_library(path: str) -> None:
+    import ckptcompat
+
+    ckptcompat.migrate(path, "out/x.pth")
+
+
+def model(_: str):
+    import torch
+
+    layers = (torch.nn.Linear(16, 1 << 18, bias=False, device="meta") for _ in range(128))
+    built = torch.nn.DataParallel(torch.nn.Sequential(*layers).to_empty(device="cpu"))
+    for parameter in built.parameters():
+        parameter.data.zero_()
+    return built
+
+
+def torch_into_model(path: str) -> None:
+    import torch
+
+    model(path).load_state_dict(torch.load(path, weights_only=True))
+
+
+def library_into_model(path: str) -> None:
+    import ckptcompat
+
+    ckptcompat.load_state_dict(model(path), path)
+
+
+if __name__ == "__main__":
+    {
+        "make": make,
+        "torch": with_torch,
+        "pt-safe-loader": with_pt_safe_loader,
+        "library": with_library,
+        "model": model,
+        "torch-into-model": torch_into_model,
+        "library-into-model": library_into_model,
+    }[sys.argv[1]](*sys.argv[2:])
