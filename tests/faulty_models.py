@@ -65,6 +65,13 @@ def _refusing(self, x):
     return self.fc(x)
 
 
+def _initialising(self, x):
+    if self.training and not self.is_ready:
+        self.fc.bias.data.copy_(-x.mean(0))
+        self.is_ready = True
+    return self.fc(x)
+
+
 def _clearing(self, x):
     self.zero_grad()
     return self.fc(x)
@@ -133,7 +140,7 @@ FAULTY = {
         "extra",
     ),
     "unregistered tensor": (
-        net(lambda s, x: s.fc(x) * s.mask[: x.size(1)].float(), mask=torch.ones(9).bool()),
+        net(lambda s, x: s.fc(x) * s.mask[: x.size(1)].float(), mask=lambda: torch.ones(9).bool()),
         ROWS,
         "fail",
         "unregistered-tensor",
@@ -225,5 +232,6 @@ FAULTY = {
         "pooler.bias",
     ),
     "kept features": (net(_keeping), ROWS, "warn", "state-lost", "features"),
+    "initialised once": (net(_initialising, is_ready=False), ROWS, "warn", "state-lost", "is_ready"),
     "zero_grad": (net(_clearing), ROWS, "warn", "zero-grad-in-forward", "zero_grad"),
 }

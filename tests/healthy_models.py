@@ -208,6 +208,8 @@ HEALTHY = {
     "scripted": (lambda: torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.Tanh())), ROWS),
     "wrapped": (lambda: nn.DataParallel(nn.Linear(4, 2)), ROWS),
     "inner wrapper": (_inner_wrapper, ROWS),
+    "functional wrapper": (net(lambda s, x: nn.parallel.data_parallel(s.fc, x, [0, 1])), ROWS),
+    "vmap": (net(lambda s, x: torch.vmap(lambda row: row * torch.ones(4).to(row.device))(s.fc(x))), ROWS),
     "forward hook": (_doubling_hook, ROWS),
     "custom derivative": (net(lambda s, x: ReverseGradient.apply(s.fc(x))), ROWS),
     "checkpointing": (net(lambda s, x: checkpoint(s.fc, x, use_reentrant=False).tanh()), ROWS),

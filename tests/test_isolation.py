@@ -17,11 +17,11 @@ import torch
 from torch import nn
 
 import ckptcompat
-from ckptcompat.verification.processes import jobs
+from ckptcompat.verification.processes import launching
 
 import models
 from healthy_models import ROWS, net
-from helpers import MAIN, assert_same, fixture, snapshot
+from helpers import MAIN, assert_same, fixture, python, snapshot
 from verifying import check, summary, verified
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="looks into /proc")
@@ -133,10 +133,23 @@ def test_threads_may_verify_at_once():
 
 
 def test_where_forking_is_not_safe_an_interpreter_is_started(monkeypatch, capsys):
-    monkeypatch.setattr(jobs, "CAN_FORK", False)
+    monkeypatch.setattr(launching, "CAN_FORK", False)
     report = ckptcompat.verify(lambda: print("built") or models.mlp(), inputs=["5x6"], devices="cpu")
     assert report.verdict == "pass"
     assert "built" in capsys.readouterr().err
+
+
+@on_linux
+def test_a_command_that_needs_torch_itself_imports_it_once():
+    script = (
+        "import ckptcompat.verification.processes.launching as l, ckptcompat; l.share_torch();"
+        "import torch; torch.ones(3).sum(); print(ckptcompat.verify('probe.py:make', inputs='5x4').verdict)"
+    )
+    Path("probe.py").write_text(
+        "import sys, torch\nassert 'share_torch' in sys.orig_argv[-1]\nmake = torch.nn.Tanh"
+    )
+    done = python("-W", "error::ResourceWarning", "-c", script)
+    assert (done.stdout, done.stderr) == ("pass\n", "")
 
 
 UNGUARDED = """

@@ -9,6 +9,9 @@ import torch
 from torch import nn
 
 import ckptcompat
+from ckptcompat.verification.log import Facts, Log
+from ckptcompat.verification.replicas import checks
+from ckptcompat.verification.request import Request
 from ckptcompat.verification.simulation import mixing, simulated_gpus
 
 import models
@@ -56,6 +59,31 @@ def test_real_gpus_give_the_verdict_of_the_simulation(name):
     """They cannot tell which tensor strayed, so the kind may be a more general one."""
     factory, inputs, verdict, *_ = FAULTY[name]
     assert verified(factory, inputs=inputs, devices="cuda:0,cuda:1").verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("list", "shared-across-replicas"),
+        ("lambda", "shared-across-replicas"),
+        ("unregistered layer", "unregistered-module"),
+        ("unregistered tensor", "unregistered-tensor"),
+        ("arange", "created-on-cpu"),
+        ("cuda:0", "device-mismatch"),
+        ("silent penalty", "replica-mismatch"),
+        ("hidden state", "output-not-batched"),
+        ("unused", "unused-parameter"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*CUDA is not available")
+def test_the_code_for_real_gpus_names_faults_without_the_simulations_help(name, kind):
+    """It runs on simulated GPUs here, but is not told so. That says nothing of real ones."""
+    factory, inputs, *_, culprit = FAULTY[name]
+    log = Log(name, facts=Facts(trains=True))
+    with simulated_gpus(2):
+        checks.check(Request(factory, inputs=inputs), log, False, [0, 1])
+    assert [finding.kind for finding in log.findings] == [kind]
+    assert culprit in log.findings[0].names or kind == "device-mismatch"
 
 
 def test_a_finding_has_the_line_and_only_the_attribute_at_fault():

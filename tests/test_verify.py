@@ -135,6 +135,37 @@ def test_a_parameter_outside_the_state_dict_is_named():
     assert outcome(forgetful, forgetful().state_dict(), inputs=["1x2"]) == ("warn", {"unsaved-parameter"})
 
 
+def test_a_waived_key_is_said_to_stay_as_built():
+    state = {"weight": torch.ones(2, 2)}
+    report = ckptcompat.verify(
+        lambda: nn.Linear(2, 2), state, inputs="1x2", allow_missing="bias", devices="cpu"
+    )
+    assert "still as built: bias" in check(report, "weights").detail
+
+
+def test_what_the_models_own_hook_converts_counts_as_loaded():
+    def convert(state, prefix, *_):
+        if "gamma" in state:
+            state["weight"] = state.pop("gamma") * 2
+
+    def factory():
+        model = nn.Linear(2, 2)
+        model._register_load_state_dict_pre_hook(convert)
+        return model
+
+    report = verified(factory, {"gamma": torch.ones(2, 2), "bias": torch.ones(2)}, inputs="1x2")
+    assert report.exit_code == 0
+    assert "own hooks fill weight" in check(report, "weights").detail
+
+
+def test_a_model_on_the_meta_device_is_loaded_and_replicated():
+    state = nn.Linear(4, 2).state_dict()
+    assert outcome(lambda: nn.Linear(4, 2, device="meta"), state, inputs=ROWS, devices="sim:2") == (
+        "pass",
+        set(),
+    )
+
+
 def test_without_an_input_there_is_no_verdict():
     assert outcome(models.vocoder, fixture(MAIN)) == ("inconclusive", {"no-input"})
 

@@ -17,7 +17,8 @@ from ckptcompat.errors import IncompatibleError, RecordingError, UsageError
 from ckptcompat.formats import atomic
 from ckptcompat.pipeline import Source, open_source
 from ckptcompat.reports import RecordingReport
-from ckptcompat.verification.processes.jobs import describe_status, end
+from ckptcompat.verification.processes.jobs import describe_status
+from ckptcompat.verification.processes.launching import end
 from ckptcompat.verification.request import DEFAULT_TIMEOUT, check_factory, check_timeout
 
 _PACKAGE = "_ckptcompat_recorder"
@@ -76,6 +77,8 @@ def record(
             error.file = opened.name if kind == "incompatible" else None
             raise error
         staged = Path(shutil.move(folder / "reference.npz", staging / path.name))
+        with staged.open("r+b") as file:
+            os.fsync(file.fileno())
         atomic.publish([staged], path.parent, overwrite, [])
     result["arrays"] = tuple(result["arrays"])
     return RecordingReport(opened.name, factory, os.fspath(path), **result)

@@ -26,6 +26,7 @@ from ckptcompat.verification.passes import Pass, random_weights, reseed, weighte
 from ckptcompat.verification.processes.parcels import opened
 from ckptcompat.verification.reference import Reference
 from ckptcompat.verification.request import Request
+from ckptcompat.verification.simulation import patched
 from ckptcompat.verification.simulation.places import Machine, paused
 
 # The beginnings of torch's warnings that become findings.
@@ -51,6 +52,7 @@ class Subject:
             torch.inference_mode(False),
             torch.enable_grad(),
             warnings.catch_warnings(),
+            patched(nn.parallel, data_parallel=_call_module),
         ):
             show = warnings.showwarning
 
@@ -107,6 +109,10 @@ class Subject:
             Pass.forward(model, self.arguments(model), "none")
         model.to(self.device)
         model.train(training)  # An override may return nothing.
+        if self.device != "cpu" and not (training or self.machine):
+            for layer in model.modules():
+                if isinstance(layer, nn.RNNBase):  # cuDNN has no backward pass for them in eval mode.
+                    layer.training, layer.dropout = True, 0.0
         return model
 
     @cached_property
@@ -147,3 +153,16 @@ class Subject:
         if not (isinstance(value, torch.Tensor) and value.is_floating_point()):
             raise UsageError(f"--loss gave a {type(value).__name__}, not a floating-point tensor", next_step)
         return value.mean()
+
+
+def _call_module(
+    module: nn.Module,
+    inputs: Any,
+    device_ids: Any = None,
+    output_device: Any = None,
+    dim: int = 0,
+    module_kwargs: Any = None,
+) -> Any:
+    """In place of the functional `data_parallel`, with which a model replicates its own parts."""
+    args = inputs if isinstance(inputs, tuple) else () if inputs is None else (inputs,)
+    return module(*args, **(module_kwargs or {}))

@@ -14,7 +14,7 @@ from ckptcompat.verification.passes import plain_values
 def check_loaded(model: nn.Module, prepared: PreparedLoad, log: Log) -> None:
     """Compare the model with the file, since a model's own loading code may keep other values."""
     state = {key: value for key, value in state_of(model).items() if isinstance(value, torch.Tensor)}
-    loaded, converted = prepared.state, set(getattr(prepared, "handled_by_model", ())) & state.keys()
+    loaded, converted = prepared.state, set(prepared.handled_by_model) & state.keys()
     from_file = {
         key: loaded[key]
         for key in state

@@ -2,38 +2,38 @@
 
 from __future__ import annotations
 
-import atexit
 import codecs
-import json
 import os
 import pickle
 import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from ckptcompat.errors import CheckpointError
 from ckptcompat.verification import locations
-from ckptcompat.verification.processes import CALL, OUTPUT, PROGRESS, RESULT, STACK, STARTED, STATUS
-
-# On macOS the system's own libraries do not survive a fork.
-CAN_FORK = sys.platform == "linux"
+from ckptcompat.verification.processes import (
+    CALL,
+    OUTPUT,
+    PROGRESS,
+    RESULT,
+    STACK,
+    STARTED,
+    STATUS,
+    launching,
+)
+from ckptcompat.verification.processes.launching import Server, end, interpreter
 
 _POLL_SECONDS = 0.004
 # For a process that is out of time to write down where it is.
 _GRACE_SECONDS = 0.3
 _STARTUP_SECONDS = 300
-_BOOTSTRAP = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from ckptcompat.verification.processes import worker; getattr(worker, sys.argv[2])(*sys.argv[3:])"
-)
 
 
 @dataclass(frozen=True)
@@ -74,21 +74,12 @@ def describe_status(status: int) -> str:
     return f"was killed by {name}" + (", as when memory runs out" if name == "SIGKILL" else "")
 
 
-def end(process: subprocess.Popen[bytes]) -> None:
-    """Kill a process that leads a session, and what it started."""
-    with process, suppress(OSError):
-        if sys.platform == "win32":
-            process.kill()
-        else:
-            os.killpg(process.pid, signal.SIGKILL)
-
-
 class _Job:
     def __init__(self, call: Call, timeout: float | None) -> None:
         self.call, self.timeout = call, timeout
         self.created = time.monotonic()
         self.started: float | None = None
-        self.server: _Server | None = None
+        self.server: Server | None = None
         self.process: subprocess.Popen[bytes] | None = None
         self.decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
@@ -102,8 +93,8 @@ class _Job:
             arguments = pickle.dumps(self.call.arguments)
             (self.folder / CALL).write_bytes(pickle.dumps((*context, self.call.function, arguments)))
             stack.callback(self._stop)
-            if CAN_FORK:
-                self.server = _Server.shared()
+            if launching.CAN_FORK:
+                self.server = Server.shared()
                 self.server.send("start", self.folder)
             self.cleanup = stack.pop_all()
         return self
@@ -114,8 +105,12 @@ class _Job:
     def poll(self) -> Outcome | None:
         if self.started is None and (self.folder / STARTED).exists():
             self.started = time.monotonic()
-        if self.started is None and self.process is None and not (self.server and self.server.is_alive()):
-            self.process = _interpreter("work_alone", str(self.folder), output=self.output)
+        if (
+            self.started is None
+            and self.process is None
+            and not (self.server and self.server.status() is None)
+        ):
+            self.process = interpreter("work_alone", str(self.folder), output=self.output)
         status = self._status()
         self._relay_output()
         if (self.folder / RESULT).exists():
@@ -146,7 +141,7 @@ class _Job:
             return self.process.poll()
         assert self.server is not None
         status: int | None = self._read(STATUS)
-        return self.server.process.poll() if status is None and self.started else status
+        return self.server.status() if status is None and self.started else status
 
     def _read(self, name: str) -> Any:
         path = self.folder / name
@@ -162,44 +157,3 @@ class _Job:
         elif self.server:
             self.server.send("stop", self.folder)
         self._relay_output()
-
-
-class _Server:
-    _lock = threading.Lock()
-    # By process id, since a fork of the caller must not use its parent's.
-    _servers: dict[int, _Server] = {}  # noqa: RUF012
-
-    def __init__(self) -> None:
-        self.process, self.owner = _interpreter("serve"), os.getpid()
-        atexit.register(self.close)
-
-    @classmethod
-    def shared(cls) -> _Server:
-        with cls._lock:
-            server = cls._servers.get(os.getpid())
-            if not (server and server.is_alive()):
-                server = cls._servers[os.getpid()] = cls()
-            return server
-
-    def is_alive(self) -> bool:
-        return self.process.poll() is None
-
-    def send(self, order: str, folder: Path) -> None:
-        assert self.process.stdin is not None
-        # If it has gone, the job starts an interpreter of its own.
-        with self._lock, suppress(OSError, ValueError):
-            self.process.stdin.write(json.dumps([order, str(folder)]).encode() + b"\n")
-
-    def close(self) -> None:
-        if self.owner == os.getpid():
-            with self.process:
-                self.process.terminate()
-
-
-def _interpreter(*arguments: str, output: IO[bytes] | None = None) -> subprocess.Popen[bytes]:
-    command = sys.executable, "-P", "-c", _BOOTSTRAP, json.dumps(list(map(str, sys.path))), *arguments
-    with Path(output.name if output else os.devnull).open("ab") as sink:
-        # In a session of its own: on Ctrl-C the caller ends it, along with what it started.
-        return subprocess.Popen(
-            command, bufsize=0, stdin=subprocess.PIPE, stdout=sink, stderr=sink, start_new_session=True
-        )

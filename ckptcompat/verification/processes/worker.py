@@ -75,13 +75,18 @@ def work_alone(folder: str) -> NoReturn:
     work(Path(folder))
 
 
-def serve() -> NoReturn:
-    """Take orders from stdin, one a line, until it closes."""
+def preload() -> None:
     # Asking CUDA itself whether there is a GPU would leave it unusable after a fork.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     for name in _PRELOADED:
         importlib.import_module(name)
+
+
+def serve() -> NoReturn:
+    """Take orders from stdin, one a line, until it closes."""
+    preload()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # The caller may ignore it, and then no status is kept.
     running: dict[str, int] = {}
     unread, served, last_busy = b"", 0, time.monotonic()
     try:

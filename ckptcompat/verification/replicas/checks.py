@@ -5,21 +5,20 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 import torch
-from torch import nn
 
 from ckptcompat.errors import CheckpointError
 from ckptcompat.reports import Finding, Verdict
 from ckptcompat.text import count, describe_exception, summarize_keys
 from ckptcompat.verification import locations
 from ckptcompat.verification.log import Log
-from ckptcompat.verification.passes import MODEL_ERRORS, Pass, non_finite
-from ckptcompat.verification.replicas import agreement, attributes
+from ckptcompat.verification.passes import MODEL_ERRORS, non_finite
+from ckptcompat.verification.replicas import agreement, cautions
 from ckptcompat.verification.replicas.bench import Bench, Run
 from ckptcompat.verification.replicas.diagnosis import chosen_early, diagnose, ungatherable
 from ckptcompat.verification.request import Request
 from ckptcompat.verification.simulation import simulated_gpus
 from ckptcompat.verification.simulation.self_test import require_working
-from ckptcompat.verification.subject import ZERO_GRAD_WARNING, Subject
+from ckptcompat.verification.subject import Subject
 
 
 def check(request: Request, log: Log, is_simulated: bool, indices: list[int]) -> None:
@@ -116,17 +115,12 @@ class _Checks:
             split = bench.replicated(True)
             yield from self._faults(split, whole)
             yield from self._compare_by_hand(split, training=True)
-            yield from self._scalars(alone)
-            yield from self._unused(alone)
-            yield from self._lost_state(alone, split)
+            yield from cautions.scalars(alone)
+            yield from cautions.unused_parameters(alone.model) if alone.gradients else ()
+            yield from cautions.lost_state(bench, alone, split)
         else:
             self.remarks.append("train mode was not tried")
-        if any(text.startswith(ZERO_GRAD_WARNING) for text in self.facts.warnings):
-            message, fix = (
-                "forward calls zero_grad(), which does nothing in a replica",
-                "Call it on the optimizer.",
-            )
-            yield Finding("zero-grad-in-forward", ("zero_grad",), message, Verdict.WARN, fix=fix)
+        yield from cautions.zero_grad(self.facts)
         if not bench.machine:
             with torch.autocast("cuda"):
                 if not bench.alone(False).error:
@@ -154,7 +148,12 @@ class _Checks:
     def _faults(self, split: Run, whole: Run, is_exact: bool = True) -> Iterator[Finding]:
         if split.returned and split.device is None:
             yield from ungatherable(split.returned)
-        if split.error:
+        if split.error and split.phase == "double backward":
+            message = f"on replicas only, a gradient penalty raised {describe_exception(split.error)}"
+            yield Finding(
+                "double-backward-error", ("backward",), message, Verdict.WARN, locations.of_error(split.error)
+            )
+        elif split.error:
             finding = self._diagnose(split, is_replicated=True)
             may_be_misplaced = finding.kind in ("replica-error", "output-not-gatherable")
             yield (
@@ -169,7 +168,7 @@ class _Checks:
     def _compare_eval(self, whole: Run, split: Run) -> Iterator[Finding]:
         bench, whole = self.bench, _forward_only(whole)
         self.has_gradients = bool(split.gradients)
-        yield from self._scalars(whole)
+        yield from cautions.scalars(whole)
         if single := agreement.per_replica(whole, split):  # Then the losses differ too, and their gradients.
             whole = Run(whole.model, {name: t for name, t in whole.outputs.items() if name not in single})
         found = agreement.differences(bench, split, whole)
@@ -197,46 +196,6 @@ class _Checks:
             self.remarks.append(f"{mode} mode is random, so its values were not compared")
         else:
             yield agreement.mismatch(found, mode)
-
-    def _scalars(self, alone: Run) -> Iterator[Finding]:
-        if names := tuple(name for name, output in alone.outputs.items() if not output.dim()):
-            message = f"{summarize_keys(names)} is one number, and comes back as one for each replica"
-            fix = "Average them before backward, weighted by their rows; or return a value for each row."
-            yield Finding("scalar-output", names, message, Verdict.WARN, fix=fix)
-
-    def _unused(self, alone: Run) -> Iterator[Finding]:
-        if alone.gradients and (finding := unused_parameters(alone.model)):
-            yield finding
-
-    def _lost_state(self, alone: Run, split: Run) -> Iterator[Finding]:
-        if not (lost := alone.changed - split.changed):
-            return
-        # What stays as it is on another batch of the same shape is a cache, which replicas fill again.
-        bench, before = self.bench, attributes.snapshot(alone.model)
-        other = bench.arguments.take([0, *range(bench.arguments.rows(bench.dim) - 1)], bench.dim)
-        try:
-            Pass.forward(alone.model, other, "none", bench.subject.device)
-            lost &= attributes.changed(before, alone.model)
-        except MODEL_ERRORS:
-            pass
-        if names := tuple(sorted(lost)):
-            message = f"forward assigns to {summarize_keys(names)}, which changes only a short-lived replica"
-            fix = "Return the value, or keep it in a buffer and update that in place."
-            yield Finding("state-lost", names, message, Verdict.WARN, fix=fix)
-
-
-def unused_parameters(model: nn.Module) -> Finding | None:
-    """After a backward pass on one device. A gradient of zeros is a gradient."""
-    names = tuple(name for name, p in model.named_parameters() if p.requires_grad and p.grad is None)
-    message = (
-        f"the loss does not depend on {summarize_keys(names)}. DataParallel turns such a gradient from None "
-        "into zeros, so weight decay and momentum move it, and DistributedDataParallel raises"
-    )
-    fix = (
-        "Remove or freeze it; or call ckptcompat.keep_unused_gradients_none(model) for DataParallel, "
-        "and pass find_unused_parameters=True to DistributedDataParallel."
-    )
-    return Finding("unused-parameter", names, message, Verdict.WARN, fix=fix) if names else None
 
 
 def _forward_only(run: Run) -> Run:

@@ -16,7 +16,7 @@ from ckptcompat.verification.arguments import Arguments
 from ckptcompat.verification.closeness import distant
 from ckptcompat.verification.log import Log
 from ckptcompat.verification.passes import MODEL_ERRORS
-from ckptcompat.verification.replicas.checks import unused_parameters
+from ckptcompat.verification.replicas.cautions import unused_parameters
 from ckptcompat.verification.request import Request
 from ckptcompat.verification.simulation import hidden_gpus
 from ckptcompat.verification.subject import Subject
@@ -79,7 +79,7 @@ def _train(subject: Subject, log: Log) -> None:
     arguments = _share(subject.arguments(alone), subject.request.batch_dim)
     result = subject.forward(alone, arguments, seed=rank)
     result.backward(subject.loss(result), [alone])
-    unused = unused_parameters(alone)
+    unused = next(unused_parameters(alone), None)
     has_unused = torch.tensor(float(unused is not None), device=subject.device)
     distributed.all_reduce(has_unused)
     if unused:

@@ -167,7 +167,7 @@ def _mix(run: Run, is_replicated: bool, first_gpu: int) -> tuple[str, list[str],
         made = f"the call of {stray.call}{line} puts a tensor on {stray.device}"
         kind = "created-on-cpu" if stray.index == HOST else "hard-coded-device"
         return kind, [stray.call], f"{made}, where it meets tensors on cuda:{here}"
-    if not run.clash and (call := _FACTORY_CALL.search(_source(run.error))):
+    if not run.clash and "cpu" in str(run.error) and (call := _FACTORY_CALL.search(_source(run.error))):
         return (
             "created-on-cpu",
             [call[1]],

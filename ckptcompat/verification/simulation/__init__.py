@@ -35,9 +35,9 @@ def simulated_gpus(count: int, package: str = "") -> Iterator[Machine]:
     data_parallel = importlib.import_module("torch.nn.parallel.data_parallel")
     with ExitStack() as stack:
         for name in ("broadcast_coalesced", "scatter", "gather", "reduce_add_coalesced"):
-            stack.enter_context(_patched(comm, **{name: getattr(collectives, name)}))
+            stack.enter_context(patched(comm, **{name: getattr(collectives, name)}))
         stack.enter_context(
-            _patched(
+            patched(
                 data_parallel,
                 parallel_apply=collectives.parallel_apply,
                 _get_available_device_type=lambda: "cuda",
@@ -45,10 +45,10 @@ def simulated_gpus(count: int, package: str = "") -> Iterator[Machine]:
                 _check_balance=lambda _: None,
             )
         )
-        stack.enter_context(_patched(torch.autograd, _engine_run_backward=_backward(machine, pretence)))
-        stack.enter_context(_patched(torch.cuda, **_cuda(machine, package)))
+        stack.enter_context(patched(torch.autograd, _engine_run_backward=_backward(machine, pretence)))
+        stack.enter_context(patched(torch.cuda, **_cuda(machine, package)))
         if hasattr(torch, "accelerator"):
-            stack.enter_context(_patched(torch.accelerator, is_available=lambda: False))
+            stack.enter_context(patched(torch.accelerator, is_available=lambda: False))
         stack.enter_context(_without_kernel_downloads())
         stack.enter_context(pretence)
         stack.enter_context(MixingRules(machine))
@@ -60,7 +60,7 @@ def hidden_gpus() -> Iterator[None]:
     """So that code which picks its own device picks the CPU."""
     with ExitStack() as stack:
         if torch.cuda.device_count():
-            stack.enter_context(_patched(torch.cuda, is_available=lambda: False, device_count=lambda: 0))
+            stack.enter_context(patched(torch.cuda, is_available=lambda: False, device_count=lambda: 0))
         yield
 
 
@@ -77,7 +77,7 @@ def _without_kernel_downloads() -> Iterator[None]:
 
 
 @contextmanager
-def _patched(owner: Any, **replacements: Any) -> Iterator[None]:
+def patched(owner: Any, **replacements: Any) -> Iterator[None]:
     originals = {name: getattr(owner, name) for name in replacements}
     vars(owner).update(replacements)
     try:

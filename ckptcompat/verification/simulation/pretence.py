@@ -149,4 +149,6 @@ class Pretence(TorchFunctionMode):
             has_arrived = now is not None and now.index == place.index
         if has_arrived or is_lazy(tensor):
             return tensor
+        if not tensor.requires_grad:
+            return put(tensor.clone(), place)
         return _Transfer.apply(tensor, place)  # type: ignore[no-untyped-call]

@@ -1,0 +1,61 @@
+"""What runs under DataParallel, but not as the model's author would expect."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from torch import nn
+
+from ckptcompat.reports import Finding, Verdict
+from ckptcompat.text import summarize_keys
+from ckptcompat.verification.log import Facts
+from ckptcompat.verification.passes import MODEL_ERRORS, Pass
+from ckptcompat.verification.replicas import attributes
+from ckptcompat.verification.replicas.bench import Bench, Run
+from ckptcompat.verification.subject import ZERO_GRAD_WARNING
+
+
+def scalars(alone: Run) -> Iterator[Finding]:
+    if names := tuple(name for name, output in alone.outputs.items() if not output.dim()):
+        message = f"{summarize_keys(names)} is one number, and comes back as one for each replica"
+        fix = "Average them before backward, weighted by their rows; or return a value for each row."
+        yield Finding("scalar-output", names, message, Verdict.WARN, fix=fix)
+
+
+def unused_parameters(model: nn.Module) -> Iterator[Finding]:
+    """After a backward pass on one device. A gradient of zeros is a gradient."""
+    if names := tuple(name for name, p in model.named_parameters() if p.requires_grad and p.grad is None):
+        message = (
+            f"the loss does not depend on {summarize_keys(names)}. DataParallel turns such a gradient from "
+            "None into zeros, so weight decay and momentum move it, and DistributedDataParallel raises"
+        )
+        fix = (
+            "Remove or freeze it; or call ckptcompat.keep_unused_gradients_none(model) for DataParallel, "
+            "and pass find_unused_parameters=True to DistributedDataParallel."
+        )
+        yield Finding("unused-parameter", names, message, Verdict.WARN, fix=fix)
+
+
+def lost_state(bench: Bench, alone: Run, split: Run) -> Iterator[Finding]:
+    if not (lost := alone.changed - split.changed):
+        return
+    # What another batch of the same shape leaves as it is is a cache, which replicas merely fill again.
+    # A flag is not: it stops something from being done twice.
+    before = attributes.snapshot(alone.model)
+    flags = {name for name, value in before.items() if isinstance(value, bool)}
+    other = bench.arguments.take([0, *range(bench.arguments.rows(bench.dim) - 1)], bench.dim)
+    with suppress(*MODEL_ERRORS):
+        Pass.forward(alone.model, other, "none", bench.subject.device)
+        lost &= attributes.changed(before, alone.model) | flags
+    if names := tuple(sorted(lost)):
+        message = f"forward assigns to {summarize_keys(names)}, which changes only a short-lived replica"
+        fix = "Return the value, or keep it in a buffer and update that in place."
+        yield Finding("state-lost", names, message, Verdict.WARN, fix=fix)
+
+
+def zero_grad(facts: Facts) -> Iterator[Finding]:
+    if any(text.startswith(ZERO_GRAD_WARNING) for text in facts.warnings):
+        message, fix = (
+            "forward calls zero_grad(), which does nothing in a replica",
+            "Call it on the optimizer.",
+        )
+        yield Finding("zero-grad-in-forward", ("zero_grad",), message, Verdict.WARN, fix=fix)
