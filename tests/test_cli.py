@@ -154,6 +154,20 @@ def test_a_model_may_import_its_neighbours_and_print_without_spoiling_the_json()
     assert "hello" in done.stderr
 
 
+def test_verify_takes_its_options():
+    Path("net.py").write_text(
+        "import torch\ndef make(width, kind): return getattr(torch.nn, kind)(4, width)\n"
+        "def loss(output): return output[0].square()\n"
+    )
+    model = "--model", "net.py:make", "--model-arg", "width=3", "--model-arg", "kind=GRU", "--input", "3x5x4"
+    options = "--loss", "net.py:loss", "--devices", "sim:2", "--timeout", "300"
+    assert cli_json("verify", *model, *options, "--batch-dim", "1")["verdict"] == "pass"
+    text = cli("verify", *model, *options).stdout
+    assert all(part in text for part in ("wrong-batch-dimension", "--batch-dim 1", "simulated"))
+    assert cli("verify", *model, "--require-gpus", "99").exit_code == 4
+    assert "names no argument" in cli("verify", *model, "--model-arg", "3").stderr
+
+
 def test_rules_lists_and_explains():
     listing = cli("rules").stdout
     for rule in cli_json("rules")["rules"]:

@@ -78,6 +78,21 @@ def test_a_parameter_that_is_left_out_from_the_second_call_on():
     assert summary(verify(net(forward, calls=0, extra=lambda: nn.Linear(4, 4)))) == ("fail", {"ddp-error"})
 
 
+def test_a_hidden_state_is_detached_between_steps():
+    def forward(self, x):
+        self.hidden = self.cell(self.fc(x), self.hidden)
+        return self.hidden[0]
+
+    assert summary(verify(net(forward, cell=lambda: nn.LSTMCell(4, 4), hidden=None))) == ("pass", set())
+
+
+@pytest.mark.parametrize(
+    ("factory", "kind"), [(nn.Tanh, "ddp-unavailable"), (lambda: nn.SyncBatchNorm(4), "gpus-unavailable")]
+)
+def test_what_cannot_train_here_is_neither_a_pass_nor_a_fault(factory, kind):
+    assert summary(verify(factory)) == ("inconclusive", {kind})
+
+
 def test_ranks_that_drift_apart():
     report = verify(on_rank_1(lambda self: self.fc.bias.data.add_(1)))
     assert [(f.kind, f.names) for f in report.findings] == [("ranks-diverge", ("fc.bias",))]

@@ -37,6 +37,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:None of the inputs have", "ignor
 def test_a_healthy_model_passes(name, devices):
     factory, inputs, *options = HEALTHY[name]
     report = verified(factory, inputs=inputs, **{"devices": devices, **dict(*options)})
+    if name in ("lazy", "fourier") and torch.__version__ < (2, 4) and report.verdict == "inconclusive":
+        pytest.skip("the dispatch modes of this torch cannot run it")
     assert report.findings == ()
     assert check(report, "replicas").status == "passed"
     if devices == "sim:2":
@@ -119,7 +121,12 @@ def test_cpu_runs_no_replica():
 
 
 @pytest.mark.parametrize(
-    "options", [{"devices": f"cuda:0,cuda:{GPUS}"}, {"devices": "auto", "require_gpus": GPUS + 1}]
+    "options",
+    [
+        {"devices": f"cuda:0,cuda:{GPUS}"},
+        {"devices": f"cuda:{GPUS}"},
+        {"devices": "auto", "require_gpus": GPUS + 1},
+    ],
 )
 def test_missing_gpus_are_not_simulated(options):
     report = verified(models.mlp, inputs=["5x6"], **options)

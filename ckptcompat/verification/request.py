@@ -18,7 +18,7 @@ from ckptcompat.pipeline import Source
 
 DEFAULT_TIMEOUT = 600.0
 
-_DEVICES = re.compile(r"auto|cpu|sim:([2-9]|[1-5]\d|6[0-4])|cuda:\d+(,cuda:\d+)+")
+_DEVICES = re.compile(r"auto|cpu|sim:([2-9]|[1-5]\d|6[0-4])|cuda:\d+(,cuda:\d+)*")
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,9 @@ class Request:
 
     @property
     def gpus(self) -> list[int]:
-        """The real GPUs that were named."""
-        return [int(index) for index in re.findall(r"cuda:(\d+)", self.devices)]
+        """The real GPUs that were named. A single one holds two replicas."""
+        named = [int(index) for index in re.findall(r"cuda:(\d+)", self.devices)]
+        return named * 2 if len(named) == 1 else named
 
     @property
     def package(self) -> str:
@@ -74,7 +75,7 @@ class Request:
         if not (isinstance(self.devices, str) and _DEVICES.fullmatch(self.devices.replace(" ", ""))):
             raise UsageError(
                 f"--devices {self.devices!r} is not a list of devices",
-                "Give auto, cpu, sim:N (2 to 64), or GPUs: cuda:0,cuda:1, or cuda:0,cuda:0 if there is one.",
+                "Give auto, cpu, sim:N (2 to 64), or GPUs such as cuda:0,cuda:1.",
             )
         object.__setattr__(self, "devices", self.devices.replace(" ", ""))
         _check_whole("--require-gpus", self.require_gpus, 0)

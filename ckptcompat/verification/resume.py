@@ -24,6 +24,9 @@ def check(subject: Subject, log: Log) -> None:
     if not saved_states:
         log.skipped("resume", "the file holds no optimizer state")
         return
+    if (backward := log.check("backward")) and backward.status != "passed":
+        log.skipped("resume", "there is no gradient to take a step with")
+        return
     stepped, misfits, unknown = [], {}, []
     for located in saved_states:
         name = dotted(located[0])

@@ -12,7 +12,7 @@ from torch.distributed.rendezvous import rendezvous
 
 from ckptcompat.text import describe_exception, summarize_keys
 from ckptcompat.verification import locations
-from ckptcompat.verification.arguments import Arguments
+from ckptcompat.verification.arguments import Arguments, mapped, tensors_in
 from ckptcompat.verification.closeness import distant
 from ckptcompat.verification.log import Log
 from ckptcompat.verification.passes import MODEL_ERRORS
@@ -46,6 +46,8 @@ def check(request: Request, log: Log, rank: int, meeting: str, gpu: int | None) 
     subject = Subject(request, log.facts, device)
     try:
         with hidden_gpus() if gpu is None else nullcontext(), subject.running():
+            if not _can_train(subject, log):
+                return
             _train(subject, log)
         distributed.barrier()
     except MODEL_ERRORS as error:
@@ -73,6 +75,21 @@ def _join(backend: str, meeting: str, rank: int, size: int, seconds: float | Non
     distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=patience)
 
 
+def _can_train(subject: Subject, log: Log) -> bool:
+    model = subject.build()
+    if subject.facts.gradients == "none" or not any(
+        parameter.requires_grad for parameter in model.parameters()
+    ):
+        log.undecided("ddp", "ddp-unavailable", ["ddp"], "the model has nothing to train")
+    elif subject.device == "cpu" and any(isinstance(layer, nn.SyncBatchNorm) for layer in model.modules()):
+        log.undecided(
+            "ddp", "gpus-unavailable", ["SyncBatchNorm"], "SyncBatchNorm needs a real GPU for each rank"
+        )
+    else:
+        return True
+    return False
+
+
 def _train(subject: Subject, log: Log) -> None:
     rank, training = distributed.get_rank(), subject.facts.trains
     alone = subject.fresh(training=training)
@@ -92,6 +109,7 @@ def _train(subject: Subject, log: Log) -> None:
     for step in range(STEPS):
         result = subject.forward(parallel, arguments, seed=rank)
         result.backward(subject.loss(result), [model])
+        _cut_history(model)
         gradients = _gradients(model)
         if not step and (wrong := distant(gradients, expected, are_gradients=True)):
             message = f"the gradient is not the mean of the ranks' own for {summarize_keys(wrong)}"
@@ -114,6 +132,17 @@ def _share(arguments: Arguments, dim: int) -> Arguments:
         return arguments.take([(row + rank) % rows for row in range(rows)], dim) if rows else arguments
     own = max(rows // size, 2)
     return arguments.take([(rank * own + row % own) % rows for row in range(rows)], dim)
+
+
+def _cut_history(model: nn.Module) -> None:
+    """As a training loop does between steps, for a model that keeps its hidden state."""
+    for layer in model.modules():
+        for holder in (vars(layer), layer._buffers):
+            for key, value in list(holder.items()):
+                if key != "_buffers" and any(tensor.grad_fn for _, tensor in tensors_in(value, key)):
+                    holder[key] = mapped(
+                        value, key, lambda _, tensor: tensor.detach() if tensor.grad_fn else tensor
+                    )
 
 
 def _gradients(model: nn.Module) -> dict[str, torch.Tensor]:
