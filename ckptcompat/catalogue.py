@@ -39,6 +39,9 @@ _STEPS = (
     RuleInfo(
         "optimizer/class", "A state that could be Adam's or AdamW's goes into the class given", Grade.ASSUMED
     ),
+    RuleInfo(
+        "optimizer/rate", "A scheduler that is resumed without its optimizer is flagged", Grade.UNDECIDED
+    ),
     RuleInfo("optimizer/scaler", "The empty state of a disabled GradScaler is skipped", Grade.ASSUMED),
     RuleInfo("load/cast", "Loading casts to the model's dtype, and refuses an overflow", Grade.LOSSY),
     RuleInfo("load/meta", "Meta tensors that the file cannot fill are named", Grade.UNDECIDED),

@@ -23,6 +23,8 @@ class Slot:
     dtype: DType | None = None
     # A copy of what the model holds now, if it has data.
     value: Callable[[], Tensor] | None = None
+    # The class of an object that only torch itself can make, such as the packed weights of a quantized RNN.
+    opaque: type | None = None
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,8 @@ class Target:
         slot = self.slots.get(key)
         if slot is None:
             return False
+        if slot.opaque:
+            return isinstance(value, slot.opaque)
         return not slot.is_tensor or (isinstance(value, Tensor) and slot.shape in (None, value.shape))
 
     def layer(self, path: str) -> ModelLayer:

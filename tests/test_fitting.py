@@ -278,3 +278,67 @@ def test_what_stays_on_the_meta_device_is_named():
     model.register_buffer("table", torch.ones(2, device="meta"), persistent=False)
     with pytest.warns(MigrationWarning, match="stay on the meta device: table"):
         ckptcompat.load_state_dict(model, nn.Linear(2, 2).state_dict())
+
+
+def test_a_hook_that_closes_over_the_model_cannot_reach_it_before_the_load():
+    model = models.mlp()
+    model.fc1._register_load_state_dict_pre_hook(lambda *_: model.fc2.bias.data.add_(1))
+    before = snapshot(model)
+    with pytest.raises(IncompatibleError):
+        ckptcompat.load_state_dict(model, before | {"fc1.extra": torch.ones(1)})
+    assert_same(snapshot(model), before)
+
+
+def test_a_librarys_own_hook_comes_before_a_rule_for_its_drift():
+    def convert(state, prefix, *_):
+        if f"{prefix}gamma" in state:
+            state[f"{prefix}weight"] = state.pop(f"{prefix}gamma") + 1
+            state[f"{prefix}bias"] = state.pop(f"{prefix}beta")
+
+    model = Named(("LayerNorm", nn.LayerNorm(2)))
+    model.LayerNorm._register_load_state_dict_pre_hook(convert)
+    ckptcompat.load_state_dict(model, {"LayerNorm.gamma": torch.ones(2), "LayerNorm.beta": torch.ones(2)})
+    assert model.LayerNorm.weight.tolist() == [2, 2]
+
+
+def stepped(model, parameters):
+    optimizer = optim.Adam(parameters)
+    train_step(model, optimizer, torch.randn(2, 6))
+    return {"model": model.state_dict(), "optimizer": optimizer.state_dict()}, optimizer
+
+
+def test_moments_find_their_parameter_among_keys_that_strict_false_lets_pass():
+    old, new = (Named(*((name, nn.Linear(6, 6)) for name in names)) for names in (["old", "z"], ["z", "new"]))
+    (checkpoint, old_optimizer), optimizer = stepped(old, old.parameters()), optim.Adam(new.parameters())
+    quietly(ckptcompat.load_state_dict, new, checkpoint, optimizer=optimizer, strict=False)
+    assert_same(optimizer.state[new.z.weight], old_optimizer.state[old.z.weight])
+    assert new.new.weight not in optimizer.state
+
+
+def test_moments_of_keys_that_a_hook_renames_are_only_assumed_to_fit():
+    old, new = Named(("fc", nn.Linear(6, 6))), Named(("fc", Renovated(6, 6)))
+    checkpoint, _ = stepped(old, old.parameters())
+    checkpoint["model"] = {
+        key.replace("weight", "kernel"): value for key, value in checkpoint["model"].items()
+    }
+    with pytest.warns(MigrationWarning, match="only go by position"):
+        ckptcompat.load_state_dict(new, checkpoint, optimizer=optim.Adam(new.parameters()))
+
+
+def test_a_new_head_takes_the_place_of_the_old_in_its_own_group():
+    def groups(model):
+        return [{"params": layer.parameters()} for layer in model]
+
+    old, new = classifier(7), classifier(3)
+    (checkpoint, _), optimizer = stepped(old, groups(old)), optim.Adam(groups(new))
+    result, _ = migrated(checkpoint, model=new, drop="head", allow_missing="head")
+    optimizer.load_state_dict(result["optimizer"])
+    train_step(new, optimizer, torch.randn(2, 6))
+
+
+def test_a_student_resumes_without_its_teacher():
+    pair, new = Named(("model", models.mlp()), ("teacher", models.mlp())), models.mlp()
+    checkpoint, old_optimizer = stepped(pair.model, pair.model.parameters())
+    checkpoint["model"], optimizer = pair.state_dict(), optim.Adam(new.parameters())
+    quietly(ckptcompat.load_state_dict, new, checkpoint, optimizer=optimizer, drop="teacher")
+    assert_same(optimizer.state[new.fc2.bias], old_optimizer.state[pair.model.fc2.bias])

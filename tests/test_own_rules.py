@@ -188,3 +188,36 @@ def test_a_python_transform_comes_through_an_entry_point():
         ckptcompat.load(state, rules=rule('verb = "shift", keys = "*.w", to = "*.w", bye = 1'))
     with pytest.raises(UsageError, match="Did you mean 'shift'"):
         ckptcompat.load(state, rules=rule('verb = "shfit"'))
+
+
+@pytest.mark.parametrize("as_file", [False, True])
+def test_one_rename_does_not_feed_another(as_file):
+    cases = 'verb = "rename", key = "1.*", to = "2.*"', 'verb = "rename", key = "0.*", to = "1.*"'
+    options = {"rules": rule(*cases)} if as_file else {"rename": ["0=1", "1=2"]}
+    with pytest.warns(MigrationWarning, match="matched nothing"):
+        assert list(ckptcompat.load({"0.w": W}, **options)) == ["1.w"]
+
+
+@pytest.mark.parametrize("model", [None, nn.Linear(3, 3)])
+def test_a_typo_in_a_pattern_is_flagged(model):
+    with pytest.warns(MigrationWarning, match="wieght matched nothing"):
+        ckptcompat.load(
+            nn.Linear(3, 3).state_dict(), model=model, rules=rule('verb = "transpose", key = "wieght"')
+        )
+
+
+def test_a_square_matrix_is_spared_when_its_neighbours_are_converted_already():
+    model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 2))
+    with pytest.warns(MigrationWarning, match="as the model needs them already"):
+        state = ckptcompat.load(
+            model.state_dict(), model=model, rules=rule('verb = "transpose", key = "*.weight"')
+        )
+    assert state["0.weight"].equal(model[0].weight)
+
+
+def test_an_average_of_the_parameters_alone_follows_the_weights():
+    model = models.critic()
+    checkpoint = {"model": model.state_dict(), "ema": dict(model.named_parameters())}
+    renamed = Named(*((name.replace("embed", "first"), layer) for name, layer in model.named_children()))
+    result = ckptcompat.load(checkpoint, model=renamed, rename="embed=first")
+    assert list(result["ema"]) == [name for name, _ in renamed.named_parameters()]

@@ -1,5 +1,7 @@
 """Quantized layers and observers, against what 1.4.0 and 1.6.0 computed."""
 
+import io
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +10,7 @@ from torch.ao import quantization
 import ckptcompat
 
 import models
-from helpers import fixture, migrated, quietly, reference
+from helpers import fixture, migrated, quietly, reference, saved
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 RELEASES = pytest.mark.parametrize("release", ["1.4.0", "1.6.0"])
@@ -79,3 +81,12 @@ def test_a_downgrade_has_the_keys_that_1_4_wrote():
         written = torch.load(fixture(f"1.4.0/{name}"), weights_only=False)
         keys = {key for key in written if not key.startswith("5.")}
         assert set(quietly(ckptcompat.load, today.state_dict(), to="1.4")) == keys
+
+
+def test_a_quantized_rnn_loads_from_memory_and_is_refused_from_a_file():
+    old, new = (quantization.quantize_dynamic(torch.nn.Sequential(torch.nn.LSTM(3, 3))) for _ in range(2))
+    with pytest.raises(ckptcompat.IncompatibleError, match="cannot be rebuilt"):
+        ckptcompat.load_state_dict(new, io.BytesIO(saved(old.state_dict())))
+    ckptcompat.load_state_dict(new, old.state_dict())
+    x = torch.randn(2, 1, 3)
+    assert new(x)[0].equal(old(x)[0])

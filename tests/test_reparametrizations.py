@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn, optim
-from torch.nn.utils import parametrizations, prune
+from torch.nn.utils import parametrizations, parametrize, prune
 
 import ckptcompat
 from ckptcompat import IncompatibleError, MigrationWarning, UsageError
@@ -222,3 +222,42 @@ def test_moments_follow_a_pruned_weight_to_its_new_place():
 def test_folding_without_a_model_says_that_the_optimizer_no_longer_fits():
     _, report = migrated(trained(net(nn.utils.weight_norm)), form="plain")
     assert ("optimizer/order", "undecided") in grades(report)
+
+
+class Doubled(nn.Module):
+    def forward(self, weight):
+        return 2 * weight
+
+
+@pytest.mark.parametrize("form", [parametrizations.weight_norm, parametrizations.spectral_norm])
+def test_a_parametrization_with_another_on_top_is_left_alone(form):
+    stacked = net(lambda layer: parametrize.register_parametrization(form(layer), "weight", Doubled()))
+    assert migrated(stacked.state_dict(), form="plain")[1].changes == ()
+    for source, model in ((stacked, net(plain)), (net(getattr(nn.utils, form.__name__)), stacked)):
+        with pytest.raises(IncompatibleError):
+            ckptcompat.load_state_dict(model, source.state_dict())
+
+
+def test_a_spectral_norm_is_not_renamed_into_one_along_another_axis():
+    state = trained(net(nn.utils.spectral_norm, dim=1))["model"]
+    with pytest.raises(IncompatibleError, match="another dim"):
+        ckptcompat.load_state_dict(net(parametrizations.spectral_norm, dim=0), state)
+
+
+def test_a_scripted_model_shows_its_transposed_convolutions():
+    old, new = net(nn.utils.spectral_norm), torch.jit.script(net(plain))
+    assert_loads_alike(migrated(trained(old)["model"], model=new)[0], new, old)
+
+
+@pytest.mark.parametrize("form", ["plain", "parametrized"])
+def test_pruning_on_top_of_weight_norm(form):
+    old = net(lambda layer: prune.random_unstructured(nn.utils.weight_norm(layer), "weight_v", 0.3))
+    new = net(WEIGHT_NORMS[form])
+    old(X)
+    assert_loads_alike(migrated(old.state_dict(), model=new)[0], new, old)
+
+
+def test_a_shared_layer_is_folded_into_one_parameter():
+    old, new = (nn.Sequential(*[form(nn.Conv1d(4, 4, 1))] * 2) for form in (nn.utils.weight_norm, plain))
+    quietly(ckptcompat.load_state_dict, new, trained(old), optimizer=optim.Adam(new.parameters()))
+    torch.testing.assert_close(new(X), old(X))

@@ -394,3 +394,20 @@ def test_averages_that_are_listed_by_position_follow_their_parameters():
     assert all(map(torch.equal, result["ema"]["shadow_params"], new.parameters()))
     _, report = migrated({"m": old.state_dict(), "ema": {"shadow_params": shadows}}, model=models.Mixer(6))
     assert ("optimizer/reset", "undecided") in grades(report)
+
+
+def test_the_state_of_another_models_optimizer_is_refused_by_its_names():
+    generator, critic = Named(("g", nn.Linear(6, 6))), Named(("d", nn.Linear(6, 6)))
+    checkpoint = trained(generator, optim.Adam(generator.parameters())) | {"critic": critic.state_dict()}
+    checkpoint["optimizer"]["param_groups"][0]["param_names"] = ["g.weight", "g.bias"]
+    with pytest.raises(IncompatibleError, match="those of 'model'"):
+        ckptcompat.load_state_dict(critic, checkpoint, optimizer=optim.Adam(critic.parameters()))
+
+
+def test_a_scheduler_that_is_resumed_alone_is_flagged():
+    model = models.mlp()
+    old, new = (optim.lr_scheduler.StepLR(optim.SGD(model.parameters(), lr=0.1), 1) for _ in range(2))
+    old.optimizer.step()
+    old.step()
+    with pytest.warns(MigrationWarning, match="optimizer/rate"):
+        ckptcompat.load_state_dict(model, {"model": model.state_dict(), "s": old.state_dict()}, scheduler=new)

@@ -62,8 +62,8 @@ def _is_state_dict(node: dict[Any, Any]) -> bool:
     if not all(isinstance(key, str) for key in node):
         return False
     names = [key for key, value in node.items() if isinstance(value, Tensor)]
-    if not names:
-        return False
+    if not names:  # A quantized RNN has packed objects only.
+        return hasattr(node, "_metadata") and any("._all_weight_values." in f".{key}" for key in node)
     if hasattr(node, "_metadata") or any("." in name for name in names):
         return True
     # Not a training checkpoint that keeps a loss tensor beside its state dict.

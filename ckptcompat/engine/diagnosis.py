@@ -32,7 +32,10 @@ def misfit(closest: Rewritten, fit: Fit, tried: int) -> IncompatibleError:
     questions = [change for change in closest.changes if not change.applied]
     findings += [Finding("undecided-change", change.keys, str(change)) for change in questions]
     steps = [str(change) for change in questions]
-    if pairs := propose({key: entries[key] for key in fit.unexpected}, fit.missing, target):
+    in_question = {key for change in questions for key in change.keys}
+    if pairs := propose(
+        {key: entries[key] for key in fit.unexpected if key not in in_question}, fit.missing, target
+    ):
         shown = ", ".join(f"{pair.old} to {pair.new}" for pair in pairs[:3]) + ", ..." * (len(pairs) > 3)
         steps.append(f"Going by shapes alone, {count(len(pairs), 'rename')} would pair up keys: {shown}.")
         steps.append(

@@ -106,5 +106,7 @@ class Fit:
 
 
 def _difference(key: str, value: Any, slot: Slot) -> str:
+    if slot.opaque:
+        return f"{key} is a {slot.opaque.__name__}, which cannot be rebuilt without running the file's code"
     found = list(value.shape) if isinstance(value, Tensor) else f"a {type(value).__name__}"
     return f"{key} is {found} in the file and {list(slot.shape or ())} in the model"

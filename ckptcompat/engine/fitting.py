@@ -21,6 +21,7 @@ from ckptcompat.target import Slot, Target
 class Trial:
     rewritten: Rewritten
     fit: Fit
+    options: Options
     shift: Shift | None = None
 
 
@@ -31,6 +32,16 @@ class Fitter:
     target: Target
 
     def attempt(self, located: Located) -> Trial:
+        trial = self._placed(located)
+        drift = {rule.id for rule in self.options.rules if rule.library}
+        if self.target.hooked and any(change.rule in drift for change in trial.rewritten.changes):
+            # A library's own hook knows its drift better than a rule does, and may convert values too.
+            rules = tuple(rule for rule in self.options.rules if not rule.library)
+            unaided = replace(self, options=replace(self.options, rules=rules))._placed(located)
+            return unaided if unaided.fit.is_exact and unaided.fit.by_hooks else trial
+        return trial
+
+    def _placed(self, located: Located) -> Trial:
         trial = self._through_hooks(self._try(located, None))
         if trial.fit.is_exact or 2 * trial.fit.filled >= len(self.target.slots):
             return trial
@@ -53,7 +64,7 @@ class Fitter:
 
     def _try(self, located: Located, shift: Shift | None) -> Trial:
         rewritten = rewrite_weights(Section(*located), self.origin, self.options, self.target, shift)
-        return Trial(rewritten, Fit.of(rewritten.section, self.target, self.options), shift)
+        return Trial(rewritten, Fit.of(rewritten.section, self.target, self.options), self.options, shift)
 
     def _through_hooks(self, trial: Trial) -> Trial:
         return replace(trial, fit=trial.fit.through_hooks(trial.rewritten.section, self.target))
@@ -85,8 +96,10 @@ def target_for_copy(
         {without_segments(k, wrappers): getattr(v, "shape", None) for k, v in node.items() if k != AVERAGED}
         for node in (copy, original)
     )
-    if shapes != original_shapes:
+    if not shapes.items() <= original_shapes.items() or 2 * len(shapes) < len(original_shapes):
         return None
+    if shapes != original_shapes:  # Of the parameters only, each under one name.
+        target = replace(target, slots={key: replace(slot, tie=key) for key, slot in target.slots.items()})
     if AVERAGED not in copy or AVERAGED in target.slots:
         return target
     # It stays the state of an AveragedModel, around today's model.

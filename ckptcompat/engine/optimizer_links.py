@@ -69,6 +69,12 @@ def link(
             continue
         # One optimizer usually serves one model, but may serve several in a row.
         readings = [found for model in models if (found := _in_order(links, model))]
+        if len(readings) == 1 and any(len(candidates) > 1 for candidates in readings[0]):
+            # A frozen teacher or average that was dropped is far less likely to be the one that was trained.
+            kept = [
+                p for p in everything if p.new_key and any(p.section is q.section for q in readings[0][0])
+            ]
+            readings = [exact] if len(kept) == len(links) and (exact := _in_order(links, kept)) else readings
         readings = readings or [found for found in [_in_order(links, everything)] if found]
         for index, entry in enumerate(links):
             entry.possible, entry.is_in_file_order = by_shape.get(entry.shape, []), bool(readings)

@@ -80,6 +80,20 @@ class _Follower:
         yield from self._reshape(path, [entry for links in groups for entry in links])
         for group, links in zip(optimizer["param_groups"], groups, strict=True):
             yield from self._rearrange(path, optimizer, group, links)
+        linked = {parameter for links in groups for entry in links for parameter in entry.likely}
+        for model in self.models:
+            new = tuple(successor.key for successor in model.successors if not successor.origins)
+            if new and len(groups) > 1 and model.parameters and linked.issuperset(model.parameters):
+                message = (
+                    "the model has new parameters, and the file does not show in which group they belong"
+                )
+                yield Change(
+                    RESET_STEP, Grade.UNDECIDED, message, path, new, "Add them with add_param_group."
+                )
+            if unnamed := tuple(p.old_key for p in model.unnamed if p in linked):
+                message = "the model's own hooks rename these, so their moments can only go by position"
+                grade = Grade.ASSUMED if model.is_in_step else Grade.UNDECIDED
+                yield Change(ORDER_STEP, grade, message, path, unnamed, _CHECK_ORDER)
 
     def follow_shadows(self, path: str, holder: dict[Any, Any]) -> Iterator[Change]:
         """A list of averages is like an optimizer with one moment, except that none can start afresh."""
@@ -97,10 +111,15 @@ class _Follower:
         found: dict[tuple[str, Grade], dict[str, None]] = {}
         for entry in links:
             changed = [p for p in entry.likely if p.new_shape != p.old_shape]
-            if entry.shape is None or not changed:
+            if not changed or not moments(entry.state) or "n_iter" in entry.state:
+                continue
+            if entry.shape is None and len(entry.likely) == 1:
+                entry.state.clear()
+                message = "left out factored moments, which cannot be reshaped with their parameter"
+                yield Change(RESET_STEP, Grade.LOSSY, message, path, tuple(_names(changed)))
                 continue
             grade = Grade.UNDECIDED
-            if _agree(entry.likely):
+            if _agree(entry.likely) and entry.shape is not None:
                 entry.state.update(
                     {k: reshaped(v, changed[0].new_shape) for k, v in moments(entry.state).items()}
                 )

@@ -43,32 +43,38 @@ class Model:
     successors: list[Successor] = field(default_factory=list)
     # The model's order, where the file's may differ from it only because its keys were shuffled.
     doubtful_order: dict[str, int] = field(default_factory=dict)
+    # Those that the model's own hooks take under other names, and whether their places can be the same.
+    unnamed: list[Parameter] = field(default_factory=list)
+    is_in_step: bool = True
 
     @classmethod
     def of(cls, done: Rewritten) -> Model:
-        section, slots = done.section, done.target.slots if done.target else {}
+        slots = done.target.slots if done.target else {}
         by_key = _parameters(done)
-        parameters = list(dict.fromkeys(by_key.values()))
-        successors = []
-        for key, value in section.entries.items():
-            lineage = section.lineage(key)
-            origins = [by_key[origin] for origin in lineage.origins if origin in by_key]
-            if origins and (origins[0].new_key == key or not lineage.is_direct):
-                successors.append(Successor(key, value.shape, lineage, origins))
+        parameters, successors = list(dict.fromkeys(by_key.values())), _successors(done, by_key)
+        first_of_tie = {slot.tie: key for key, slot in reversed(list(slots.items())) if slot.is_parameter}
         order = {key: index for index, key in enumerate(slots)}
-        if not all(successor.key in order for successor in successors):
-            return cls(parameters, successors, order)
-        # Those of the model's that the file does not fill. Tied ones count once.
-        ties = {slots[successor.key].tie for successor in successors}
-        fresh = {slot.tie: key for key, slot in reversed(list(slots.items())) if slot.is_parameter}
+        position = {key: order[first_of_tie.get(slot.tie, key)] for key, slot in slots.items()}
+        if unnamed := [p for p in parameters if p.new_key in done.for_hooks and p.new_key not in slots]:
+            keys = sorted(first_of_tie.values(), key=order.__getitem__)
+            pairs = zip(successors, keys, strict=False)
+            is_in_step = len(keys) == len(successors) and all(
+                s.key == k or s.key not in slots for s, k in pairs
+            )
+            return cls(parameters, successors, {}, unnamed, is_in_step)
+        if not slots or not all(successor.key in slots for successor in successors):
+            return cls(parameters, successors, position)
+
+        by_position = {position[s.key]: s for s in reversed(successors)}  # A shared layer counts once.
+        successors = [s for s in successors if by_position[position[s.key]] is s]
+        used = {origin for successor in successors for origin in successor.origins}
+        gone = [parameter for parameter in parameters if parameter not in used]
         added = [
-            Successor(key, slots[key].shape or (), NEW, []) for tie, key in fresh.items() if tie not in ties
+            _fresh(key, slots[key].shape or (), gone)
+            for key in first_of_tie.values()
+            if position[key] not in by_position
         ]
-        first_of_tie = {slot.tie: order[key] for key, slot in reversed(list(slots.items()))}
-        position = {
-            key: first_of_tie[slot.tie] if slot.is_tensor else order[key] for key, slot in slots.items()
-        }
-        if _is_in_saved_order(section.node):
+        if _is_in_saved_order(done.section.node):
             return cls(parameters, sorted(successors + added, key=lambda s: position[s.key]))
         for new in added:
             later = (index for index, s in enumerate(successors) if position[s.key] > position[new.key])
@@ -76,11 +82,33 @@ class Model:
         return cls(parameters, successors, position)
 
 
+def _successors(done: Rewritten, by_key: dict[str, Parameter]) -> list[Successor]:
+    successors = []
+    for key, value in done.section.entries.items():
+        lineage = done.section.lineage(key)
+        origins = [by_key[origin] for origin in lineage.origins if origin in by_key]
+        if origins and key not in done.left_over and (origins[0].new_key == key or not lineage.is_direct):
+            successors.append(Successor(key, value.shape, lineage, origins))
+    return successors
+
+
+def _fresh(key: str, shape: Shape, gone: list[Parameter]) -> Successor:
+    """A parameter that the file does not fill. It takes the place of a dropped one of its name."""
+    namesakes = [
+        p for p in gone if f".{p.old_key}".endswith(f".{key}") or f".{key}".endswith(f".{p.old_key}")
+    ]
+    return Successor(key, shape, NEW, namesakes[:1] if len(namesakes) == 1 else [])
+
+
 def _parameters(done: Rewritten) -> dict[str, Parameter]:
     """The entries that may be parameters, in their order in the file. Tied keys share one."""
     section, slots = done.section, done.target.slots if done.target else {}
     lineages = {key: section.lineage(key) for key in section.entries}
-    new_keys = {lineage.origins[0]: key for key, lineage in lineages.items() if lineage.is_direct}
+    new_keys = {
+        lineage.origins[0]: key
+        for key, lineage in lineages.items()
+        if lineage.is_direct and key not in done.left_over
+    }
     rules = {key: change.rule for change in done.changes if change.applied for key in change.keys}
     last_rule = next((change.rule for change in reversed(done.changes) if change.applied), "")
     found: dict[Any, Parameter] = {}

@@ -14,11 +14,12 @@ from ckptcompat.engine.optimizers import follow_parameters
 from ckptcompat.engine.options import ALLOW_MISSING, DROP, RENAME, Options
 from ckptcompat.engine.prefixes import Shift
 from ckptcompat.engine.provenance import Provenance
+from ckptcompat.engine.requests import idle_rule
 from ckptcompat.engine.section import Section
 from ckptcompat.engine.selection import Select, choose, locate, only
 from ckptcompat.engine.training import rewrite_training
 from ckptcompat.engine.weights import Rewritten, rewrite_weights
-from ckptcompat.engine.wrappers import seen_through_wrappers
+from ckptcompat.engine.wrappers import AVERAGED, seen_through_wrappers
 from ckptcompat.errors import UsageError
 from ckptcompat.reports import Change, Evidence, Grade, Origin
 from ckptcompat.target import Target
@@ -79,12 +80,12 @@ class Planner:
         today = replace(self.options, to=max(self.options.to, releases.NEWEST))
         trial = choose(candidates, Fitter(self.provenance.age, today, target).attempt, strict)
         chosen = trial.rewritten
-        if not all(rule.holds_in(self.options.to) for rule in (*self.options.rules, *self.options.own_rules)):
+        options = replace(trial.options, to=self.options.to)
+        if not all(rule.holds_in(options.to) for rule in (*options.rules, *options.own_rules)):
             met = chosen.section.requests_met
-            chosen = self._rewrite(
-                (chosen.section.path, chosen.section.node), self.options, target, trial.shift
-            )
+            chosen = self._rewrite((chosen.section.path, chosen.section.node), options, target, trial.shift)
             chosen.section.requests_met |= met
+        chosen.left_over, chosen.for_hooks = set(trial.fit.unexpected), set(trial.fit.for_hooks)
         state_dicts = [chosen]
         # What the user says about the model's keys is not meant for another model in the file.
         requests = tuple(request for request in self.options.requests if request.id not in (DROP, RENAME))
@@ -92,9 +93,8 @@ class Planner:
         for located in () if weights_only else self.contents.state_dicts:
             if located[1] is not chosen.section.node:
                 alike = target_for_copy(located[1], chosen.section.node, target, self.options)
-                is_same = alike is target
-                options = self.options if alike else for_others
-                state_dicts.append(self._rewrite(located, options, alike, trial.shift if is_same else None))
+                shift = trial.shift if alike and AVERAGED not in located[1] else None
+                state_dicts.append(self._rewrite(located, options if alike else for_others, alike, shift))
         plan = self._finish(state_dicts, weights_only)
         return replace(plan, selected=chosen.section, fit=trial.fit, target=target)
 
@@ -128,6 +128,10 @@ class Planner:
             for request in self.options.requests
             if request not in met
         ]
+        has_model = any(done.target for done in state_dicts)
+        for rule in self.options.own_rules:
+            if rule not in met and rule.id not in origin.rules:
+                changes += idle_rule(rule, has_model)
         provenance = self._provenance_after(changes, state_dicts)
         return Plan(self.root, self.options.to, origin, changes, provenance, self.contents, weights_only)
 

@@ -55,14 +55,19 @@ class Rewriter:
             rule, [(edit, self._reverse_action(rule, edit)) for edit in edits], forward=False
         )
 
-    def apply_own(self, rule: Rule) -> list[Change]:
+    def own_edits(self, rule: Rule) -> list[Edit]:
+        return self._edits(rule, forward=rule.holds_in(self.options.to))
+
+    def apply_own(self, rule: Rule, edits: list[Edit]) -> list[Change]:
         """A user's rule applies wherever it matches, unless the model is better off without it."""
         if not rule.holds_in(self.options.to):
-            return self.undo(rule)
-        edits = self._edits(rule, forward=True)
-        for edit in edits if rule.id in self.origin.rules else ():
-            if _leaves_no_trace(edit):
+            return self._carry_out(rule, [(e, self._reverse_action(rule, e)) for e in edits], forward=False)
+        is_needless = self.target and any(_is_harmful(edit, self.target) for edit in edits)
+        for edit in filter(_leaves_no_trace, edits):
+            if rule.id in self.origin.rules:
                 edit.doubt = "an earlier migration applied it already"
+            elif is_needless:
+                edit.doubt = "the other keys that it matches are as the model needs them already"
         age = self._age(rule)
         return self._carry_out(
             rule, [(e, self._decide(rule, e, age, is_eager=True)) for e in edits], forward=True
@@ -194,7 +199,10 @@ def _is_needed(rule: Rule, edit: Edit, target: Target) -> bool:
 def _is_harmful(edit: Edit, target: Target) -> bool:
     """Whether the model takes what the edit replaces, but not what it makes."""
     replaced = {key for key in (*edit.removed, *edit.written) if key in edit.entries}
-    takes_old = bool(replaced) and all(target.takes(key, edit.entries[key]) for key in replaced)
+    takes_old = bool(replaced) and all(
+        target.takes(key, edit.entries[key]) if key in edit.written else key in target.slots
+        for key in replaced
+    )
     return takes_old and not all(target.takes(key, value) for key, value in edit.written.items())
 
 

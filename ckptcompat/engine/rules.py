@@ -115,8 +115,8 @@ class Rule:
     @cached_property
     def _anchors(self) -> dict[bool, Pattern | None]:
         first, last = (
-            [*(s.subject for s in steps if s.subject), *self.keys]
-            for steps in (self.transforms, self.inverses)
+            [*(s.subject for s in steps if s.subject and not (is_back and isinstance(s, Guard))), *self.keys]
+            for is_back, steps in enumerate((self.transforms, self.inverses))
         )
         # Backwards, only a pattern that gives every capture a value will do.
         complete = (

@@ -44,12 +44,12 @@ class Section:
         return not isinstance(found, Lineage) or bool(found.origins)
 
     def scene(self, target: Target | None) -> Scene:
-        return Scene(self.entries, self.lineage, self.metadata or {}, target)
+        return Scene(self.entries, self.lineage, self.mentions, self.metadata or {}, target)
 
     def mentions(self, text: str) -> bool:
         """Whether any key has this in it: a quick way to rule a pattern out."""
         if self._all_keys is None:
-            self._all_keys = "\n".join(key for key in self.entries if isinstance(key, str))
+            self._all_keys = "\n" + "\n".join(key for key in self.entries if isinstance(key, str))
         return text in self._all_keys
 
     def move_layers(self, new_path: Callable[[str], str]) -> None:

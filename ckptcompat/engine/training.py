@@ -20,7 +20,10 @@ def rewrite_training(
         section = Section(path, node)
         rewriter = Rewriter(section, scope, origin, options, dated_by=whole)
         found = [
-            change for rule in options.own_rules if rule.scope is scope for change in rewriter.apply_own(rule)
+            change
+            for rule in options.own_rules
+            if rule.scope is scope
+            for change in rewriter.apply_own(rule, rewriter.own_edits(rule))
         ]
         found += rewriter.upgrade() + rewriter.downgrade()
         if found:

@@ -1,10 +1,12 @@
 """The order in which one state dict is rewritten."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from ckptcompat.engine import prefixes, wrappers
-from ckptcompat.engine.options import DROP, RENAME, Options, Request
+from ckptcompat.engine.options import Options
 from ckptcompat.engine.prefixes import Shift
+from ckptcompat.engine.requests import Requests
 from ckptcompat.engine.rewrite import Rewriter, merged
 from ckptcompat.engine.rules import Scope
 from ckptcompat.engine.section import Section
@@ -24,6 +26,9 @@ class Rewritten:
     target: Target | None = None
     # Its keys when the model was first consulted.
     own_keys: list[str] = field(default_factory=list)
+    # Those that the model lacks, and those that only its own hooks take.
+    left_over: Collection[str] = ()
+    for_hooks: Collection[str] = ()
 
 
 def rewrite_weights(
@@ -34,9 +39,9 @@ def rewrite_weights(
     shift: Shift | None = None,
     is_settled: bool = False,
 ) -> Rewritten:
-    """What the user asks for is tried on the file's names, and failing that on those that a refusal shows."""
     rewriter = Rewriter(section, Scope.WEIGHTS, origin, options, target, is_settled)
-    changes = _requests(rewriter)
+    requests = Requests(rewriter)
+    changes = requests.carry_out_pending()
     own_keys = list(section.entries)
     layers = set(section.metadata or ())
     changes += wrappers.reveal_metadata(section, options)
@@ -47,7 +52,7 @@ def rewrite_weights(
     elif not is_settled or any(options.asking(rule.id) for rule in options.rules if rule.wrapper):
         changes += wrappers.strip_wrappers(section, options)
     is_averaged = wrappers.AVERAGED in section.entries
-    changes += _requests(rewriter) + rewriter.upgrade() + _requests(rewriter)
+    changes += requests.carry_out_pending() + rewriter.upgrade() + requests.carry_out_pending()
     if is_averaged and not (target or wrappers.AVERAGED in section.entries):
         changes += wrappers.strip_wrappers(section, options)
     if target:
@@ -55,53 +60,8 @@ def rewrite_weights(
         section.order_like(target)
         if wrappers.hide_metadata(section, target, options) and layers <= set(section.metadata or ()):
             changes = [change for change in changes if change.message != wrappers.REVEALED]
-    changes += rewriter.downgrade()
-    if not target:
-        changes += _misfires(rewriter)
+    changes += rewriter.downgrade() + requests.misfires()
     return Rewritten(section, merged(changes), target, own_keys)
-
-
-def _requests(rewriter: Rewriter) -> list[Change]:
-    section, options = rewriter.section, rewriter.options
-    changes = _drop(section, [drop for drop in options.asking(DROP) if drop not in section.requests_met])
-    changes += _rename(
-        section, [rename for rename in options.asking(RENAME) if rename not in section.requests_met]
-    )
-    for rule in options.own_rules:
-        is_pending = rule.scope is Scope.WEIGHTS and rule not in section.requests_met
-        if is_pending and (found := rewriter.apply_own(rule)):
-            section.requests_met.add(rule)
-            changes += found
-    return changes
-
-
-def _drop(section: Section, requests: list[Request]) -> list[Change]:
-    edit = Edit(section.scene(None), {})
-    for request in requests:
-        for key in filter(request.where.covers, section.entries):
-            section.requests_met.add(request)
-            edit.remove(key)
-    if not edit.removed:
-        return []
-    section.accept([edit])
-    return [Change(DROP, Grade.LOSSY, "dropped, as asked", section.name, tuple(edit.keys))]
-
-
-def _rename(section: Section, requests: list[Request]) -> list[Change]:
-    """All at once, so that two layers can swap their names. The first request that covers a key takes it."""
-    scene, edits, changes = section.scene(None), [], []
-    for key in section.entries if requests else ():
-        for request in requests:
-            if request.to and (new := request.where.replace_start(key, request.to)):
-                section.requests_met.add(request)
-                edits.append(Edit(scene, {}))
-                edits[-1].move(key, new)
-                message = f"renamed, as {request.spelling} asks"
-                changes.append(Change(RENAME, Grade.EXACT, message, section.name, (key,)))
-                break
-    if edits:
-        section.accept(edits)
-    return changes
 
 
 def _restore_ties(section: Section, target: Target) -> list[Change]:
@@ -121,18 +81,3 @@ def _restore_ties(section: Section, target: Target) -> list[Change]:
             TIE_STEP, Grade.EXACT, "restored keys that the model ties to others", section.name, (*edit.keys,)
         )
     ]
-
-
-def _misfires(rewriter: Rewriter) -> list[Change]:
-    """Without a model, nothing else would show that a user's rule found its key but could not be applied."""
-    section, changes = rewriter.section, []
-    for rule in rewriter.options.own_rules:
-        anchor = rule.anchor(forward=True)
-        is_idle = rule not in section.requests_met and rule.id not in rewriter.origin.rules
-        is_unconditional = rule.scope is Scope.WEIGHTS and not (rule.keys or rule.without)
-        if not (anchor and is_idle and is_unconditional) or any(rule.edits(section, None, forward=True)):
-            continue
-        if keys := tuple(anchor.fill(place) for place in rule.places(section, None, forward=True)):
-            message = "its first key matches, but its transforms do not fit the keys or shapes there"
-            changes.append(Change(rule.id, Grade.UNDECIDED, message, section.name, keys))
-    return changes

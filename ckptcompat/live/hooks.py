@@ -7,6 +7,7 @@ import copy
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from types import CellType, FunctionType
 from typing import Any
 
 import torch
@@ -71,7 +72,30 @@ def _stand_in(model: nn.Module) -> nn.Module:
                 memo[id(value)] = (
                     nn.Parameter(light, value.requires_grad) if isinstance(value, nn.Parameter) else light
                 )
-    return copy.deepcopy(model, memo)
+    twin = copy.deepcopy(model, memo)
+    for module in twin.modules():
+        for wrapped in module._load_state_dict_pre_hooks.values():
+            vars(wrapped)["hook"] = _rebound(getattr(wrapped, "hook", None), memo)
+        hooks = module._load_state_dict_post_hooks
+        hooks.update({number: _rebound(hook, memo) for number, hook in hooks.items()})
+    return twin
+
+
+def _rebound(hook: Any, copies: Mapping[int, Any]) -> Any:
+    """`deepcopy` leaves a function as it is, still holding the real model in its closure or its globals."""
+
+    def copied(value: Any) -> Any:
+        return copies.get(id(value), value) if isinstance(value, nn.Module | torch.Tensor) else value
+
+    if not isinstance(hook, FunctionType):
+        return hook
+    cells = tuple(CellType(copied(cell.cell_contents)) for cell in hook.__closure__ or ())
+    names = {name: copied(value) for name, value in hook.__globals__.items()}
+    function = FunctionType(
+        hook.__code__, names, hook.__name__, tuple(map(copied, hook.__defaults__ or ())), cells
+    )
+    function.__kwdefaults__ = {name: copied(value) for name, value in (hook.__kwdefaults__ or {}).items()}
+    return function
 
 
 def _state(

@@ -1,6 +1,7 @@
 """Loads into live objects in two steps: read and check everything, then copy."""
 
 from collections import OrderedDict
+from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,15 +13,16 @@ from torch import nn
 from ckptcompat.engine.options import Options
 from ckptcompat.engine.section import Section
 from ckptcompat.engine.selection import Select
-from ckptcompat.errors import PartialLoadError, UnreadableError, UsageError
+from ckptcompat.errors import IncompatibleError, PartialLoadError, UnreadableError, UsageError
 from ckptcompat.keys import is_below
 from ckptcompat.live import meta, streaming
+from ckptcompat.live.models import state_of
 from ckptcompat.live.resume import Training as Training
 from ckptcompat.live.resume import training_states
 from ckptcompat.live.tensors import Materializer
 from ckptcompat.live.values import check_values
 from ckptcompat.pipeline import Opened, Source, open_source
-from ckptcompat.reports import Change, Grade, LoadReport
+from ckptcompat.reports import Change, Finding, Grade, LoadReport
 from ckptcompat.target import Target
 from ckptcompat.text import describe_exception, summarize_keys
 
@@ -108,6 +110,7 @@ def prepare(
     assert fit is not None
     assert selected is not None
     assert target is not None
+    _refuse_shards(model, fit.matched)
     changes = check_values(fit.matched, model, lambda tensor: Materializer().tensor(tensor), selected.name)
     reader = Materializer()
     states, assumptions = training_states(model, plan, training, reader)
@@ -135,6 +138,21 @@ def prepare(
     result = LoadReport([*fit.missing, *fit.waived], fit.unexpected, report)
     handled = {*fit.by_hooks, *_converted(selected, target)}
     return PreparedLoad(model, state, states, result, handled, on_meta, list(direct.values()))
+
+
+def _refuse_shards(model: nn.Module, entries: Mapping[str, Any]) -> None:
+    def is_sharded(value: object) -> bool:
+        return type(value).__name__ == "DTensor"
+
+    slots = state_of(model)
+    if keys := [
+        k for k, v in entries.items() if is_sharded(slots[k]) and not is_sharded(getattr(v, "value", v))
+    ]:
+        cause = f"the model holds only this rank's shards of {summarize_keys(keys)}"
+        next_step = (
+            "Load before you shard it, or give ckptcompat.load(..., model=model) to set_model_state_dict."
+        )
+        raise IncompatibleError(cause, next_step, [Finding("layout-mismatch", tuple(keys), cause)])
 
 
 def _converted(section: Section, target: Target) -> list[str]:

@@ -44,12 +44,16 @@ def state_of(model: nn.Module) -> dict[str, Any]:
 
 
 def _layer(module: nn.Module) -> ModelLayer:
-    classes = {cls.__name__ for cls in type(module).__mro__} | {vars(module).get("original_name", "")}
+    classes = {cls.__name__ for cls in type(module).__mro__} | {
+        getattr(module, "original_name", "") if isinstance(module, torch.jit.ScriptModule) else ""
+    }
     features = vars(module).get("num_features")
     return ModelLayer(frozenset(classes), module._version, features if isinstance(features, int) else None)
 
 
 def _slot(key: str, value: Any, layer: ModelLayer | None) -> Slot:
+    if isinstance(value, torch.ScriptObject):
+        return Slot(is_tensor=False, opaque=torch.ScriptObject)
     if not isinstance(value, torch.Tensor) or key.endswith("_extra_state"):
         return Slot(is_tensor=False)
     is_parameter = isinstance(value, nn.Parameter) or value.requires_grad

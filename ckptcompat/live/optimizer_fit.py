@@ -12,6 +12,7 @@ from torch import nn
 from ckptcompat.engine.contents import Located
 from ckptcompat.engine.optimizer_links import SCALAR_STATE, names_of
 from ckptcompat.engine.optimizers import ORDER_STEP
+from ckptcompat.engine.plan import Plan
 from ckptcompat.engine.rule_files import builtin_rules
 from ckptcompat.keys import without_segments
 from ckptcompat.reports import Change, Grade
@@ -32,11 +33,15 @@ _SECOND_MOMENTS = {
 
 
 class OptimizerFit:
-    def __init__(self, optimizer: torch.optim.Optimizer, model: nn.Module, changes: list[Change]) -> None:
-        self.optimizer, self.changes = optimizer, changes
+    def __init__(self, optimizer: torch.optim.Optimizer, model: nn.Module, plan: Plan) -> None:
+        self.optimizer, self.changes = optimizer, plan.changes
         self.names = {id(parameter): name for name, parameter in model.named_parameters()}
         self._wrappers = {rule.wrapper for rule in builtin_rules()}
         bare = {name: without_segments(name, self._wrappers) for name in self.names.values()}
+        self._other_models = {
+            dotted(path): {without_segments(key, self._wrappers) for key in node}
+            for path, node in plan.contents.state_dicts
+        }
         uses = Counter(bare.values())
         self._spelling = {short: name for name, short in bare.items() if uses[short] == 1}
 
@@ -106,6 +111,10 @@ class OptimizerFit:
         if (saved := self._saved_names(group)) and all(self._live_names(live)):
             others = summarize_keys(name for name in saved if name not in self._live_names(live))
             return f"a group of it is for {others}, which the same group of the optimizer lacks"
+        names = {without_segments(name, self._wrappers) for name in names_of(group) or ()}
+        owners = [owner for owner, keys in self._other_models.items() if names <= keys]
+        if names and owners and not self._saved_names(group):
+            return f"its parameters are those of {owners[0]!r}"
         about_order = [change for change in self.changes if change.rule == ORDER_STEP and change.path == path]
         if undecided := [change for change in about_order if not change.applied]:
             return undecided[0].message

@@ -18,6 +18,7 @@ from ckptcompat.reports import Change, Finding, Grade
 from ckptcompat.text import dotted
 from ckptcompat.tree import TreeCopier, walk
 
+RATE_STEP = "optimizer/rate"
 SCALER_STEP = "optimizer/scaler"
 
 # Fields that some releases of a scheduler have and others lack. Its constructor sets them.
@@ -61,7 +62,7 @@ def training_states(
     states: list[tuple[Any, dict[str, Any]]] = []
     changes: list[Change] = []
     if training.optimizer is not None:
-        fit = OptimizerFit(training.optimizer, model, plan.changes)
+        fit = OptimizerFit(training.optimizer, model, plan)
         found = _pick(
             "optimizer", _selected(plan.contents.optimizers, training.select_optimizer), fit.objection
         )
@@ -72,7 +73,14 @@ def training_states(
         objection = partial(
             _scheduler_objection, type(training.scheduler).__name__, training.scheduler.state_dict()
         )
-        states.append((training.scheduler, read(_pick("scheduler", candidates, lambda x: objection(x[1])))))
+        path, saved = found = _pick("scheduler", candidates, lambda located: objection(located[1]))
+        states.append((training.scheduler, read(found)))
+        if training.optimizer is None and _is_elsewhere(training.scheduler, saved):
+            message = (
+                "the scheduler has moved the learning rate, but the rate itself is the optimizer's state"
+            )
+            hint = "Pass optimizer= too, or load it yourself."
+            changes.append(Change(RATE_STEP, Grade.UNDECIDED, message, dotted(path), hint=hint))
     if training.scaler is not None and training.scaler.state_dict():  # A disabled one takes nothing.
         empty = [
             path
@@ -85,6 +93,17 @@ def training_states(
         else:
             states.append((training.scaler, read(_pick("scaler", plan.contents.scalers, lambda _: ""))))
     return states, changes
+
+
+def _is_elsewhere(scheduler: Any, saved: dict[Any, Any]) -> bool:
+    """Whether the live optimizer has other rates than the saved scheduler had reached."""
+    rates = [group["lr"] for group in getattr(getattr(scheduler, "optimizer", None), "param_groups", ())]
+    reached = saved.get("_last_lr")
+    return (
+        reached != rates
+        if isinstance(reached, list) and all(type(r) is float for r in rates)
+        else bool(saved.get("last_epoch"))
+    )
 
 
 def _selected(candidates: list[Located], select: Select | None) -> list[Located]:

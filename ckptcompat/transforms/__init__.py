@@ -51,6 +51,8 @@ VERBS: dict[str, type[Transform]] = {
     "expect-tensor": guards.ExpectTensor,
     "expect-missing": guards.ExpectMissing,
     "expect-constant": guards.ExpectConstant,
+    "expect-alone": guards.ExpectAlone,
+    "expect-spectral-axis": spectral_norm.ExpectAxis,
     "expect-norm": guards.ExpectNorm,
     "expect-only": guards.ExpectOnly,
 }

@@ -88,6 +88,18 @@ class ExpectMissing(Guard):
 
 
 @dataclass(frozen=True)
+class ExpectAlone(Guard):
+    """No second parametrization may follow the first of this list, in the file or in the model."""
+
+    layer: Pattern
+
+    def apply(self, edit: Edit) -> bool:
+        second = f"{edit.key(self.layer)}.1"
+        in_model = edit.target is not None and second in edit.target.layers
+        return not (in_model or second in edit.scene.metadata or edit.scene.mentions(f"\n{second}."))
+
+
+@dataclass(frozen=True)
 class ExpectConstant(Guard, OfKey):
     """A buffer must hold what the model's code makes anew, so that dropping it loses nothing."""
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from ckptcompat.errors import IncompatibleError
 from ckptcompat.keys import layer_of, leaf_of
 from ckptcompat.target import Form
-from ckptcompat.transforms.base import Transform
+from ckptcompat.transforms.base import Guard, Transform
 from ckptcompat.transforms.edit import Edit
 from ckptcompat.transforms.lazy import computed, is_real, values
 from ckptcompat.transforms.patterns import Bindings, Pattern
@@ -53,8 +53,8 @@ class _Parts(Transform):
         if edit.target is None:
             return None
         if found := edit.target.reparametrizations.get(key := edit.key(self.weight)):
-            return found.axis
-        return int("_ConvTransposeNd" in edit.target.layer(layer_of(key)).classes)
+            return found.axis % max(len(getattr(edit.get(self.original) or edit.get(key), "shape", ())), 1)
+        return int(any("ConvTranspose" in name for name in edit.target.layer(layer_of(key)).classes))
 
     def _axis(self, edit: Edit, axes: list[int]) -> int:
         """The one that the model uses, unless the values of u and v speak for another."""
@@ -74,6 +74,18 @@ class _Parts(Transform):
         original, u, v = edit.get(self.original), edit.get(self.u), edit.get(self.v)
         formula = partial(_fold, self._axis(edit, axes))
         return computed(result_dtype(edit, self.weight, original), original.shape, formula, original, u, v)
+
+
+@dataclass(frozen=True)
+class ExpectAxis(_Parts, Guard):
+    """The tensors must be a spectral norm's, along the axis that the model's has."""
+
+    def apply(self, edit: Edit) -> bool:
+        axes, u = self._axes(edit), edit.key(self.u)
+        changes_form = edit.target is not None and (u in edit.target.slots) != (u in edit.entries)
+        if axes and changes_form and model_has(edit, Form.SPECTRAL_NORM, self.weight):
+            self._axis(edit, axes)
+        return bool(axes)
 
 
 @dataclass(frozen=True)
@@ -103,7 +115,7 @@ class _SplitSpectralNorm(_Parts):
             return False
         if self.u in edit or self.v in edit or not model_has(edit, Form.SPECTRAL_NORM, self.weight):
             return False
-        axis = (self._model_axis(edit) or 0) % len(weight.shape)
+        axis = self._model_axis(edit) or 0
         rows = weight.shape[axis]
         u = computed(result_dtype(edit, self.u, weight), (rows,), partial(_top_vector, axis), weight)
         edit.derive([self.weight], {self.original: weight})
