@@ -92,6 +92,7 @@ class _Job:
             context = Path.cwd(), environment, sys.path, self.timeout
             arguments = pickle.dumps(self.call.arguments)
             (self.folder / CALL).write_bytes(pickle.dumps((*context, self.call.function, arguments)))
+            (self.folder / STATUS).touch()
             stack.callback(self._stop)
             if launching.CAN_FORK:
                 self.server = Server.shared()
@@ -140,8 +141,9 @@ class _Job:
         if self.process:
             return self.process.poll()
         assert self.server is not None
-        status: int | None = self._read(STATUS)
-        return self.server.status() if status is None and self.started else status
+        if status := (self.folder / STATUS).read_text():
+            return int(status)
+        return self.server.status() if self.started else None
 
     def _read(self, name: str) -> Any:
         path = self.folder / name

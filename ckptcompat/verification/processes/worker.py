@@ -128,8 +128,9 @@ def _reap(running: dict[str, int]) -> None:
         ended, status = os.waitpid(pid, os.WNOHANG)
         if ended:
             _kill(running.pop(folder))  # What the model started.
-            with suppress(OSError):
-                _publish(Path(folder, STATUS), os.waitstatus_to_exitcode(status))
+            # The caller made the file. A new one would keep it from removing the folder.
+            with suppress(OSError), Path(folder, STATUS).open("r+") as file:
+                file.write(str(os.waitstatus_to_exitcode(status)))
 
 
 def _kill(group: int) -> None:
