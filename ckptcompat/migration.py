@@ -34,6 +34,7 @@ def migrate(
     model_args: Mapping[str, Any] | None = None,
     select: Select | None = None,
     overwrite: bool = False,
+    in_place: bool = False,
     dry_run: bool = False,
     extract: bool = False,
     dtype: str | torch.dtype | None = None,
@@ -58,8 +59,10 @@ def migrate(
     """Write `source` as a file that default `torch.load` accepts, fit for the release `to` and for `model`.
 
     `old.pth` becomes `old.migrated.pth` unless `destination` is given; one that ends in `.safetensors`
-    picks that format. The output appears whole or not at all. `extract` keeps one state dict only, and
-    `dtype` casts the weights. With `verify`, `model` must be a factory, and the written file has to pass
+    picks that format. The output appears whole or not at all. `in_place` replaces the source, and keeps it
+    as `old.pth.bak`. `extract` keeps one state dict only, and `dtype` casts the weights.
+
+    With `verify`, `model` must be a factory, and the written file has to pass
     `ckptcompat.verify` before it takes its name. `progress` gets the bytes done and in all.
     """
     choices = Choices.of(apply, skip_rules, rules, rename, drop, allow_missing)
@@ -69,8 +72,13 @@ def migrate(
     checks |= {"model_args": model_args, "batch_dim": batch_dim, "timeout": timeout}
     if model_args and (model is None or (hasattr(model, "state_dict") and not isinstance(model, type))):
         raise UsageError("--model-arg is for a factory", "Give one with --model.")
+    if in_place and (destination is not None or max_shard_size is not None):
+        raise UsageError("--in-place names the output already", "Leave out -o and --max-shard-size.")
     with open_source(source, as_file=True) as opened:
-        output = Output.choose(source, opened, destination, options.to, max_shard_size)
+        if in_place:
+            output = Output.replacing(source, opened, options.to)
+        else:
+            output = Output.choose(source, opened, destination, options.to, max_shard_size)
         if not dry_run:
             output.check(overwrite)
         extract = extract or output.container == "safetensors"
@@ -79,7 +87,7 @@ def migrate(
         root, losses = output.adapt(root)
         report = opened.report(plan, output.new_container(root))
         report = replace(report, changes=(*report.changes, *changes, *losses))
-        if dry_run:
+        if dry_run or (in_place and not (report.needs_migration or verify)):
             return report
 
         provenance = plan.provenance.of_extracted(report.selected or "") if extract else plan.provenance
@@ -96,7 +104,11 @@ def migrate(
                     **checks,
                 )
                 report = replace(report, verification=_accepted(result))
-        return replace(report, destination=str(staged.parent.with_name(staged.name)))
+        assert output.path is not None
+        destination = output.path.with_name(staged.name)
+        return replace(
+            report, destination=str(destination), backup=str(output.backup) if output.backup else None
+        )
 
 
 def _plan(

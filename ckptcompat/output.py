@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ _PACKING = re.compile(
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Output:
     # None for a stream or mapping without a destination, which only a dry run allows.
     path: Path | None
@@ -33,6 +34,19 @@ class Output:
     dialect: Dialect
     max_shard_bytes: int | None
     opened: Opened
+    in_place: bool = False
+    # Where the input went, once it has been replaced.
+    backup: Path | None = None
+
+    @classmethod
+    def replacing(cls, source: Source, opened: Opened, to: Version) -> Output:
+        is_file = isinstance(source, str | os.PathLike) and Path(source).is_file()
+        is_packed = any(change.message.startswith("unpacked it") for change in opened.checkpoint.conversions)
+        if not is_file or is_packed or opened.checkpoint.container.startswith("sharded"):
+            raise UsageError(
+                "--in-place replaces one plain file, which this is not", "Name an output with -o."
+            )
+        return replace(cls.choose(source, opened, source, to, None), in_place=True)
 
     @classmethod
     def choose(
@@ -75,7 +89,8 @@ class Output:
         """Refuse before the work what would be refused after it."""
         if self.path is None:
             raise UsageError("there is no path to name the output after", "Give a destination.")
-        self._check_paths([self.path, *self._superseded()], overwrite)
+        if not self.in_place:
+            self._check_paths([self.path, *self._superseded()], overwrite)
 
     @contextmanager
     def written(
@@ -93,9 +108,19 @@ class Output:
             else:
                 writing.write_pickled(staged[0], root, self.dialect, origin_record, progress)
             yield staged[-1]
-            superseded = self._superseded()
-            self._check_paths([*(self.path.with_name(file.name) for file in staged), *superseded], overwrite)
-            atomic.publish(staged, self.path.parent, overwrite, superseded)
+            self.opened.files.check_unchanged()
+            if self.in_place:
+                self.opened.files.release()
+                shutil.copymode(self.path, staged[0])
+                self.backup = atomic.back_up(self.path, folder.with_name("backup"))
+                atomic.publish(staged, self.path.parent, overwrite=True, superseded=[])
+                return
+            with atomic.exclusively(self.path) if self.container == "safetensors" else nullcontext():
+                superseded = self._superseded()
+                self._check_paths(
+                    [*(self.path.with_name(file.name) for file in staged), *superseded], overwrite
+                )
+                atomic.publish(staged, self.path.parent, overwrite, superseded)
 
     def _superseded(self) -> list[Path]:
         return writing.earlier_safetensors(self.path) if self.path and self.container == "safetensors" else []
@@ -103,7 +128,10 @@ class Output:
     def _check_paths(self, paths: list[Path], overwrite: bool) -> None:
         for path in paths:
             if self.opened.files.includes(path):
-                raise UsageError("the output would replace the input", "Name another output with -o.")
+                raise UsageError(
+                    "the output would replace the input",
+                    "Name another output with -o, or ask for --in-place, which keeps a backup.",
+                )
         for path in paths:
             atomic.check_destination(path, overwrite)
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import IO, TYPE_CHECKING, Any
 
+from ckptcompat.engine.dating import PICKLED_OPTIMIZER
 from ckptcompat.engine.options import Options
 from ckptcompat.engine.plan import Plan, Planner
 from ckptcompat.engine.selection import Select
@@ -18,7 +19,7 @@ from ckptcompat.formats.checkpoint import CONTAINERS, Checkpoint
 from ckptcompat.formats.files import Files
 from ckptcompat.reports import Change, MigrationReport
 from ckptcompat.text import describe_exception
-from ckptcompat.tree import Tensor, tensors_in
+from ckptcompat.tree import StoredTensor, Tensor, tensors_in
 
 if TYPE_CHECKING:
     from torch import nn
@@ -37,7 +38,9 @@ class Opened:
 
     def planner(self, options: Options) -> Planner:
         checkpoint = self.checkpoint
-        return Planner(checkpoint.root, checkpoint.evidence, checkpoint.origin_record, options)
+        is_pickled = any(change.rule == conversions.OPTIMIZER.id for change in checkpoint.conversions)
+        evidence = checkpoint.evidence + [PICKLED_OPTIMIZER] * is_pickled
+        return Planner(checkpoint.root, evidence, checkpoint.origin_record, options)
 
     def plan(
         self,
@@ -119,7 +122,7 @@ def _name_of(source: Source) -> str:
 
 def _total_bytes(tensors: list[Tensor]) -> int:
     storages = {part.storage for tensor in tensors for part in tensor.parts}
-    others = {t.identity: t.nbytes for t in tensors if not t.parts and t.layout == "dense"}
+    others = {t.identity: t.nbytes for t in tensors if type(t) is not StoredTensor and t.layout == "dense"}
     return sum(storage.nbytes for storage in storages) + sum(others.values())
 
 

@@ -122,6 +122,8 @@ class MigrationReport(Record):
     missing_keys: tuple[str, ...] = ()
     # None unless a file was written.
     destination: str | None = None
+    # Where the input is kept, if it was replaced.
+    backup: str | None = None
     verification: VerificationReport | None = None
 
     _derived = ("needs_migration",)

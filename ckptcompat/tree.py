@@ -179,30 +179,36 @@ def contiguous_stride(shape: Shape) -> Shape:
     return tuple(reversed(stride))
 
 
-def walk(root: Any) -> Iterator[tuple[TreePath, Any]]:
+def walk(root: Any, kinds: tuple[type[Any], ...] = _WALKED) -> Iterator[tuple[TreePath, Any]]:
     """Yield each container and tensor once, in file order, with the first path that leads to it."""
     seen: set[int] = set()
     pending: list[tuple[TreePath, Any]] = [((), root)]
     while pending:
         path, node = pending.pop()
-        if not isinstance(node, _WALKED) or id(node) in seen:
+        if not isinstance(node, kinds) or id(node) in seen:
             continue
         seen.add(id(node))
         yield path, node
         if not isinstance(node, Tensor):
             items = node.items() if isinstance(node, dict) else enumerate(node)
-            pending += reversed([((*path, key), item) for key, item in items if isinstance(item, _WALKED)])
+            pending += reversed([((*path, key), item) for key, item in items if isinstance(item, kinds)])
+
+
+def containers(root: Any) -> Iterator[tuple[TreePath, Any]]:
+    return walk(root, (dict, list, tuple))
 
 
 def tensors_in(root: Any) -> Iterator[Tensor]:
-    return (node for _, node in walk(root) if isinstance(node, Tensor))
+    """Each once, in no particular order."""
+    members = (node.values() if isinstance(node, dict) else node for _, node in containers([root]))
+    return iter({item: None for items in members for item in items if isinstance(item, Tensor)})
 
 
 def leaves(root: Any) -> dict[str, Any]:
     """Everything but the containers, by dotted name. What is shared appears under each of its names."""
     found: dict[str, Any] = {}
     pending: list[tuple[str, Any]] = [("", root)]
-    budget = MOST_LEAVES + 2 * sum(len(node) for _, node in walk(root) if not isinstance(node, Tensor))
+    budget = MOST_LEAVES + 2 * sum(len(node) for _, node in containers(root))
     while pending:
         name, node = pending.pop()
         budget -= 1 + len(name) // 256

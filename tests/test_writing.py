@@ -10,7 +10,7 @@ import torch
 
 import ckptcompat
 from ckptcompat import UsageError, WriteError
-from ckptcompat.formats import torch_zip
+from ckptcompat.formats import zip_writer
 
 from helpers import MAIN, assert_same, fixture, migrated, old_file, rezipped, saved
 
@@ -31,9 +31,8 @@ def files():
 @pytest.mark.parametrize("zip64", [False, True])
 def test_records_are_stored_and_aligned(zip64, monkeypatch):
     if zip64:
-        monkeypatch.setattr(torch_zip, "_ZIP64_FROM", 0)
-        monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 1000)
-    tensors = [torch.arange(length, dtype=torch.uint8) for length in range(0, 200, 7)]
+        monkeypatch.setattr(zip_writer, "_ZIP64_FROM", 1000)
+    tensors = [torch.arange(length, dtype=torch.uint8) for length in (*range(0, 200, 7), 3 << 20)]
     migrated(saved(tensors))
     assert {offset % 64 for offset in data_offsets("new.pth")} == {0}
     assert (b"PK\x06\x06" in Path("new.pth").read_bytes()) == zip64
@@ -102,7 +101,7 @@ def test_data_that_does_not_read_back_is_not_kept(monkeypatch):
     marker = torch.full((4,), 1234.5)
 
     def corrupt_on_sync(descriptor):
-        (temporary,) = Path().glob("*/new.pth")
+        (temporary,) = Path().glob("*/*/new.pth")
         temporary.write_bytes(temporary.read_bytes().replace(marker.numpy().tobytes(), bytes(16)))
 
     monkeypatch.setattr(os, "fsync", corrupt_on_sync)

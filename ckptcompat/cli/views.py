@@ -35,6 +35,8 @@ def migration(report: MigrationReport, checks: Sequence[Line]) -> Iterator[Line]
     tally = ", ".join(f"{grades[grade]} {grade}" for grade in Grade if grades[grade]) or "no changes"
     if report.destination:
         yield Line(f"Wrote {report.destination} ({tally})", "bold green")
+        if report.backup:
+            yield Line(f"The original is kept as {report.backup}")
     else:
         state = "The file needs migrating" if report.needs_migration else "Migrating would change nothing"
         yield Line(f"{state} ({tally}). Nothing was written.", "bold")

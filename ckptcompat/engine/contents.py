@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ckptcompat.tree import Tensor, TreePath, walk
+from ckptcompat.tree import Tensor, TreePath, containers
 
 Located = tuple[TreePath, dict[Any, Any]]
 
@@ -25,17 +25,17 @@ def survey(root: Any) -> Contents:
     # What lies inside these only looks like a state dict: a parameter's moments, a layer's extra state.
     opaque: set[int] = set()
     inner: set[int] = set()
-    for path, node in walk(root):
+    for path, node in containers(root):
         if not isinstance(node, dict) or id(node) in opaque:
             continue
         if is_optimizer(node):
             contents.optimizers.append((path, node))
-            opaque.update(id(part) for _, part in walk([node["state"], node["param_groups"]]))
+            opaque.update(id(part) for _, part in containers([node["state"], node["param_groups"]]))
         elif _is_scheduler(node):
             (contents.inner_schedulers if id(node) in inner else contents.schedulers).append((path, node))
-            inner.update(id(part) for _, part in walk(node.get("_schedulers")))
+            inner.update(id(part) for _, part in containers(node.get("_schedulers")))
             # A saved method drags in a copy of its scheduler and of the optimizer.
-            opaque.update(id(part) for _, part in walk([node.get("scale_fn"), node.get("anneal_func")]))
+            opaque.update(id(part) for _, part in containers([node.get("scale_fn"), node.get("anneal_func")]))
         elif "_growth_tracker" in node and "scale" in node:
             contents.scalers.append((path, node))
         elif isinstance(node.get("shadow_params"), list):
@@ -43,7 +43,7 @@ def survey(root: Any) -> Contents:
         elif _is_state_dict(node):
             contents.state_dicts.append((path, node))
             extra = [value for key, value in node.items() if key.endswith("_extra_state")]
-            opaque.update(id(part) for _, part in walk(extra))
+            opaque.update(id(part) for _, part in containers(extra))
     return contents
 
 

@@ -21,13 +21,17 @@ _COMPILED = _of_contents("keys come from torch.compile", "2.0")
 _ADDRESSES = _of_contents("an optimizer names parameters by memory address", latest="1.5")
 _INDICES = _of_contents("an optimizer numbers its parameters", "1.6")
 _NO_COUNTER = Evidence("norm layers have no num_batches_tracked", latest="0.4.0")
+# Reading numbers the parameters of such an optimizer, so there its numbers say nothing.
+PICKLED_OPTIMIZER = _of_contents("an optimizer or a scheduler was pickled whole")
 _SMALLEST_ADDRESS = 1 << 20
 
 
 def date(container_evidence: Iterable[Evidence], contents: Contents) -> Origin:
     evidence = list(dict.fromkeys([*container_evidence, *_content_evidence(contents)]))
+    if PICKLED_OPTIMIZER in evidence:
+        evidence = [seen for seen in evidence if seen not in (_INDICES, PICKLED_OPTIMIZER)]
     earliest, latest = _bounds(evidence)
-    leaves = {leaf_of(key) for _, node in contents.state_dicts for key in node}
+    leaves = (leaf_of(key) for _, node in contents.state_dicts for key in node)
     # Only within 0.4: in later files, frozen BatchNorm classes of authors' own look the same.
     if (earliest, latest) == ("0.4.0", "0.4.1") and "running_mean" in leaves:
         evidence.append(_NO_COUNTER)
@@ -41,9 +45,11 @@ def age_of(node: dict[Any, Any], origin: Origin, release: Version | None) -> Age
         return Age.OLDER
     # A new container proves nothing here: old weights are often loaded and saved again.
     evidence = _optimizer_evidence(node) if is_optimizer(node) else _state_dict_evidence(node)
-    floors = [Version(seen.earliest) for seen in evidence if seen.earliest]
-    # Evidence that contradicts the container was made by reading it, as a pickled optimizer's numbers are.
-    floors = [floor for floor in floors if not origin.latest or floor <= Version(origin.latest)]
+    floors = (
+        Version(seen.earliest)
+        for seen in evidence
+        if seen.earliest and (seen is not _INDICES or seen in origin.evidence)
+    )
     return Age.NEWER if any(floor >= release for floor in floors) else Age.UNDATED
 
 
@@ -74,10 +80,10 @@ def _optimizer_evidence(node: dict[Any, Any]) -> Iterator[Evidence]:
 
 
 def _state_dict_evidence(node: dict[Any, Any]) -> Iterator[Evidence]:
-    keys = [key for key in node if isinstance(key, str)]
+    keys = "".join([f"{key}\n" for key in node if isinstance(key, str)])
     if hasattr(node, "_metadata"):
         yield _METADATA
-    if any(key.endswith("num_batches_tracked") for key in keys):
+    if "num_batches_tracked\n" in keys:
         yield _COUNTER
-    if any("_orig_mod." in key for key in keys):
+    if "_orig_mod." in keys:
         yield _COMPILED

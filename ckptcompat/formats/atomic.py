@@ -1,13 +1,21 @@
 """Puts finished files in place, or leaves nothing."""
 
 import os
-import secrets
 import shutil
+import signal
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
 from ckptcompat.errors import WriteError
+from ckptcompat.formats.locks import locked, only_one
+
+_STAGING_SUFFIX = ".ckptcompat-partial"
+_LOCK = ".lock"
+# A run has this long between making its folder and locking it.
+_GRACE_SECONDS = 600
 
 
 def check_destination(destination: Path, overwrite: bool) -> None:
@@ -23,13 +31,44 @@ def check_destination(destination: Path, overwrite: bool) -> None:
 @contextmanager
 def staging(destination: Path) -> Iterator[Path]:
     """Yield a temporary folder beside `destination`, in which files have their final names."""
-    folder = destination.parent / f".{destination.name[:50]}.{secrets.token_hex(4)}.partial"
+    folder = destination.parent / f".{destination.name[:40]}.{os.urandom(4).hex()}{_STAGING_SUFFIX}"
     try:
         with _writing(destination):
+            _remove_abandoned(destination.parent)
             folder.mkdir()
-            yield folder
+            with locked(folder / _LOCK, wait=True):
+                (folder / "files").mkdir()
+                yield folder / "files"
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _remove_abandoned(parent: Path) -> None:
+    """A run that was killed could not clean up, but its lock went with it."""
+    with suppress(OSError):
+        for name in (name for name in os.listdir(parent) if name.endswith(_STAGING_SUFFIX)):  # noqa: PTH208
+            with suppress(OSError):
+                folder = parent / name
+                if (folder / "files").is_dir():
+                    with locked(folder / _LOCK, wait=False) as lock:
+                        is_abandoned = lock is not None
+                else:
+                    is_abandoned = time.time() - folder.stat().st_mtime > _GRACE_SECONDS
+                if is_abandoned:
+                    shutil.rmtree(folder)
+
+
+@contextmanager
+def exclusively(destination: Path) -> Iterator[None]:
+    """While several files change names, no other run may, and Ctrl-C waits."""
+    with only_one(destination.with_name(f".{destination.name[:40]}.ckptcompat-lock")):
+        can_mask = hasattr(signal, "pthread_sigmask")  # Windows cannot.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM}) if can_mask else ()
+        try:
+            yield
+        finally:
+            if can_mask:
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def publish(staged: list[Path], folder: Path, overwrite: bool, superseded: list[Path]) -> None:
@@ -37,7 +76,10 @@ def publish(staged: list[Path], folder: Path, overwrite: bool, superseded: list[
     final = [folder / file.name for file in staged]
     if len(staged) > 1 and final[-1] in superseded:
         final[-1].unlink()  # The old index must not outlive its shards.
+        _sync_folder(folder)
     for file, destination in zip(staged, final, strict=True):
+        if len(staged) > 1 and file is staged[-1]:
+            _sync_folder(folder)
         if overwrite:
             file.replace(destination)
         else:
@@ -46,6 +88,21 @@ def publish(staged: list[Path], folder: Path, overwrite: bool, superseded: list[
         if old not in final:
             old.unlink(missing_ok=True)
     _sync_folder(folder)
+
+
+def back_up(path: Path, scratch: Path) -> Path:
+    """Give a file a second name that was free. No earlier backup is ever replaced."""
+    names = (path.with_name(f"{path.name}.bak{number or ''}") for number in count())
+    backup = next(name for name in names if not os.path.lexists(name))
+    try:
+        os.link(path.resolve(), scratch)
+    except OSError:  # A file system without hard links.
+        shutil.copy2(path, scratch)
+        with scratch.open("rb+") as file:
+            os.fsync(file.fileno())
+    _claim(scratch, backup)
+    _sync_folder(path.parent)
+    return backup
 
 
 def _claim(temporary: Path, destination: Path) -> None:

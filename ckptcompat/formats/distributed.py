@@ -22,7 +22,7 @@ from ckptcompat.formats.pickles.parser import parse
 from ckptcompat.formats.pickles.records import fields_of, name_of, pairs_of
 from ckptcompat.formats.pickles.storages import checked_shape, is_size
 from ckptcompat.reports import Change, Evidence
-from ckptcompat.tree import StoredTensor, walk
+from ckptcompat.tree import StoredTensor, containers
 
 METADATA = ".metadata"
 _NUMBER = re.compile(r"0|[1-9][0-9]{0,18}")
@@ -124,7 +124,7 @@ def _place(root: dict[Any, Any], path: tuple[Any, ...], value: Any, budget: int)
 def _restore_training_state(root: Any) -> list[Change]:
     """Flattening drops empty dicts, and turns keys into text, which torch would then silently ignore."""
     log = conversions.ConversionLog()
-    for path, node in walk(root):
+    for path, node in containers(root):
         match node:
             case {"param_groups": [{"params": [first, *_]}, *_]}:
                 if "state" not in node:

@@ -21,9 +21,10 @@ _MOST_OPEN = 4
 class Files(ExitStack):
     def __init__(self) -> None:
         super().__init__()
-        self._open: dict[Path, IO[bytes]] = {}
+        self._open: dict[str, IO[bytes]] = {}
         self._seen: list[os.stat_result] = []
-        self.callback(self._close_down_to, 0)
+        self._fetched: dict[str, os.stat_result] = {}
+        self.callback(self.release)
 
     def includes(self, path: Path) -> bool:
         """Whether a path is one of the inputs, under any name."""
@@ -38,7 +39,7 @@ class Files(ExitStack):
             self._seen.append(status := path.stat())
             if not stat.S_ISREG(status.st_mode):
                 return self.adopt(self.enter_context(path.open("rb")))
-        return ByteSource(partial(self._fetch, path, status), status.st_size)
+        return ByteSource(partial(self._fetch, os.fspath(path), status), status.st_size)
 
     def open_inside(self, folder: Path, name: str) -> ByteSource:
         """Open a file that a checkpoint names. The name cannot lead outside the checkpoint's folder."""
@@ -83,15 +84,24 @@ class Files(ExitStack):
             raise UnreadableError(cause, "Free some space there, or set TMPDIR to another folder.") from error
         return ByteSource(partial(_read, file), file.tell())
 
-    def _fetch(self, path: Path, status: os.stat_result, offset: int, length: int) -> bytes:
-        if path not in self._open:
+    def check_unchanged(self) -> None:
+        """A writer that was still at work may have left a mix that no checksum shows."""
+        for path, status in self._fetched.items():
+            with concerning(path), reading():
+                _require_same(Path(path).stat(), status)
+
+    def release(self) -> None:
+        """Close the inputs for now. Windows cannot replace a file that is open."""
+        self._close_down_to(0)
+
+    def _fetch(self, path: str, status: os.stat_result, offset: int, length: int) -> bytes:
+        if (file := self._open.get(path)) is None:
             self._close_down_to(_MOST_OPEN - 1)
-            with concerning(str(path)), reading():
-                self._open[path] = path.open("rb")
-                now = os.fstat(self._open[path].fileno())
-                if (now.st_size, now.st_mtime_ns) != (status.st_size, status.st_mtime_ns):
-                    raise UnreadableError("it changed while it was being read", "Wait until it is written.")
-        return _read(self._open[path], offset, length)
+            with concerning(path), reading():
+                file = self._open[path] = Path(path).open("rb")  # noqa: SIM115
+                _require_same(os.fstat(file.fileno()), status)
+            self._fetched[path] = status
+        return _read(file, offset, length)
 
     def _close_down_to(self, number: int) -> None:
         while len(self._open) > number:
@@ -106,6 +116,11 @@ def reading() -> Iterator[None]:
         raise UnreadableError("no such file", "Check the path.") from None
     except OSError as error:
         raise _unreadable(error) from error
+
+
+def _require_same(now: os.stat_result, before: os.stat_result) -> None:
+    if (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
+        raise UnreadableError("it changed while it was being read", "Wait until it is written.")
 
 
 def _read(file: IO[bytes], offset: int, length: int) -> bytes:

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from ckptcompat.errors import UnreadableError
-from ckptcompat.tree import walk
+from ckptcompat.tree import containers
 
 _FSDP_KEY = re.compile(r"(^|\.)(_flat_param|flat_param_\d+|_fsdp_wrapped_module\.flat_param)$")
 _ZERO_KEYS = frozenset({"fp32_flat_groups", "single_partition_of_fp32_groups", "fp32_groups_flat_partition"})
@@ -25,7 +25,7 @@ def zero_refusal() -> UnreadableError:
 
 
 def check(root: Any) -> None:
-    for path, node in walk(root):
+    for path, node in containers(root):
         if isinstance(node, dict) and len(path) < 3:
             if not _ZERO_KEYS.isdisjoint(node) or _has_zero3_placeholders(node):
                 raise zero_refusal()

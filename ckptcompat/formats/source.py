@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import array
 import io
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import IO, Any
@@ -38,7 +37,8 @@ class ByteSource:
         return ByteSource(self.fetch, length, self.start + offset)
 
     def read_at(self, offset: int, length: int) -> bytes:
-        data = self.fetch(self.window(offset, length).start, length)
+        is_inside = 0 <= offset <= offset + length <= self.size
+        data = self.fetch(self.start + offset if is_inside else self.window(offset, length).start, length)
         if len(data) != length:
             raise truncated("it shrank while it was being read")
         return data
@@ -115,12 +115,3 @@ def rechunk(chunks: Iterable[bytes], size: int) -> Iterator[bytes]:
         rest = data[whole:]
     if rest:
         yield rest
-
-
-def with_crc_check(chunks: Iterator[bytes], expected: int, what: str) -> Iterator[bytes]:
-    crc = 0
-    for chunk in chunks:
-        crc = zlib.crc32(chunk, crc)
-        yield chunk
-    if crc != expected:
-        raise damaged(f"{what} fails its CRC check")

@@ -4,13 +4,11 @@ All records sit in one folder: `data.pkl`, `version`, and `data/<key>` for each 
 """
 
 import io
-import struct
-import zipfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import IO
 
 from ckptcompat.errors import damaged
-from ckptcompat.formats import conversions, fingerprints, limits, zip_archive
+from ckptcompat.formats import conversions, fingerprints, limits
 from ckptcompat.formats.checkpoint import Checkpoint
 from ckptcompat.formats.pickles.interpreter import Interpreter
 from ckptcompat.formats.pickles.parser import Pickle, parse
@@ -18,17 +16,13 @@ from ckptcompat.formats.pickles.storages import StorageId
 from ckptcompat.formats.pickles.writer import Pickled
 from ckptcompat.formats.source import SwappedStorage
 from ckptcompat.formats.zip_archive import ZipArchive
+from ckptcompat.formats.zip_writer import ZipWriter
 from ckptcompat.reports import Evidence
 from ckptcompat.tree import Storage
 
 _ORIGIN_RECORD = "ckptcompat/origin.json"
 _SETTINGS = "version", ".data/version", "byteorder", ".format_version", ".storage_alignment"
 _KNOWN_RECORDS = {"data.pkl", ".data/serialization_id", _ORIGIN_RECORD, *_SETTINGS}
-_ALIGNMENT = 64
-_PADDING_FIELD = struct.Struct("<2sH")
-_ZIP64_FIELD_BYTES = 20
-# Where `zipfile` would switch to zip64 by itself, the header's size must already be known here.
-_ZIP64_FROM = 1 << 30
 
 
 class Records:
@@ -49,7 +43,7 @@ class Records:
     def size(self, name: str) -> int:
         if name not in self.names:
             raise damaged(f"its zip lacks the record {name}")
-        return self.archive.members[self.folder + name].file_size
+        return self.archive.members[self.folder + name].size
 
     def parse(self, name: str) -> Pickle:
         data = self.read(name, limits.PICKLE_BYTES)
@@ -59,18 +53,21 @@ class Records:
         return fingerprints.of_zip(self.names, self._setting("version"))
 
     def storage(self, name: str, stored: StorageId) -> Storage:
-        if self.size(name) != stored.nbytes:
-            raise damaged(f"the record {name} has another length than its index says")
-        if name not in self._storages:
-            record = self._storages[name] = self.archive.storage(self.folder + name)
+        if (storage := self._storages.get(name)) is None and name in self.names:
+            storage = record = self.archive.storage(self.folder + name)
             if record.is_compressed:
                 self.log.note(
                     conversions.CONTAINER, "decompressed the tensors, which mmap=True would misread"
                 )
             if self.is_big_endian:
                 self.log.note(conversions.CONTAINER, "turned big-endian data into little-endian")
-                self._storages[name] = SwappedStorage(record, stored.dtype.word_size)
-        return self._storages[name]
+                storage = SwappedStorage(record, stored.dtype.word_size)
+            self._storages[name] = storage
+        if storage is None:
+            raise damaged(f"its zip lacks the record {name}")
+        if storage.nbytes != stored.nbytes:
+            raise damaged(f"the record {name} has another length than its index says")
+        return storage
 
     def _setting(self, name: str) -> str:
         return self.read(name, 100).decode("latin-1").strip() if name in self.names else ""
@@ -109,27 +106,9 @@ def write(file: IO[bytes], pickled: Pickled, origin_record: bytes, advance: Call
         "byteorder": b"little",
         _ORIGIN_RECORD: origin_record,
     }
-    with zipfile.ZipFile(file, "w") as archive:
-
-        def add(name: str, nbytes: int, chunks: Iterable[bytes], advance: Callable[[int], None]) -> None:
-            is_zip64 = nbytes >= _ZIP64_FROM
-            info = _aligned_info(f"archive/{name}", file.tell(), is_zip64)
-            with archive.open(info, "w", force_zip64=is_zip64) as record:
-                for chunk in chunks:
-                    record.write(chunk)
-                    advance(len(chunk))
-            info.extra = b""  # The directory needs no padding.
-
-        for name, data in small.items():
-            add(name, len(data), [data], lambda _: None)
-        for key, storage in enumerate(pickled.storages):
-            add(f"data/{key}", storage.nbytes, storage.chunks(), advance)
-
-
-def _aligned_info(name: str, position: int, is_zip64: bool) -> zipfile.ZipInfo:
-    info = zipfile.ZipInfo(name)  # Stored, and dated 1980.
-    info.create_system = 3  # The same bytes on Windows too.
-    header = zip_archive.LOCAL_HEADER.size + len(name) + _PADDING_FIELD.size + _ZIP64_FIELD_BYTES * is_zip64
-    padding = -(position + header) % _ALIGNMENT
-    info.extra = _PADDING_FIELD.pack(b"FB", padding) + bytes(padding)
-    return info
+    archive = ZipWriter(file, advance)
+    for name, data in small.items():
+        archive.add(f"archive/{name}".encode(), len(data), [data])
+    for key, storage in enumerate(pickled.storages):
+        archive.add(b"archive/data/%d" % key, storage.nbytes, storage.chunks())
+    archive.close()

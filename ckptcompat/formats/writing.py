@@ -1,27 +1,27 @@
 """Streams a tree into new files, syncs them, and reads them back."""
 
-import io
 import json
 import os
 import re
-import zlib
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-from ckptcompat.errors import UnreadableError, WriteError
+from ckptcompat.errors import UnreadableError
 from ckptcompat.formats import legacy, read_checkpoint, safetensors_file, sharded, sparse, torch_zip
 from ckptcompat.formats.files import Files
 from ckptcompat.formats.pickles.dialect import Dialect
 from ckptcompat.formats.pickles.writer import dump
-from ckptcompat.formats.source import CHUNK_BYTES
+from ckptcompat.formats.sink import checked_file, unsound
 from ckptcompat.tree import SparseTensor, StoredTensor, tensors_in
 
 # Called with the bytes done so far and the bytes in all.
 Progress = Callable[[int, int], None]
+
+# Some thousands of tensors. Beyond that, parsing the output again would double the time that it takes.
+_LARGEST_INDEX_PARSED_AGAIN = 256 << 10
 
 
 @dataclass
@@ -33,8 +33,8 @@ class _Meter:
     done: int = 0
 
     def advance(self, nbytes: int) -> None:
-        self.done = min(self.done + nbytes, 2 * self.nbytes)
         if self.progress:
+            self.done = min(self.done + nbytes, 2 * self.nbytes)
             self.progress(self.done, 2 * self.nbytes)
 
 
@@ -46,22 +46,17 @@ def write_pickled(
             sparse.check_indices(tensor)
     pickled = dump(root, dialect)
     meter = _Meter(sum(storage.nbytes for storage in pickled.storages), progress)
-    if dialect.is_legacy:
-        with _checksummed(path, meter) as file:
-            legacy.write(file, pickled, origin_record, meter.advance)
-    else:
-        with _synced(path) as file:
-            torch_zip.write(file, pickled, origin_record, meter.advance)
+    with checked_file(path, meter.advance) as file:
+        (legacy if dialect.is_legacy else torch_zip).write(file, pickled, origin_record, meter.advance)
+    if len(pickled.data) > _LARGEST_INDEX_PARSED_AGAIN:
+        return
     try:
         with Files() as files:
             again = dump(read_checkpoint(path, files).root, dialect)
-            for storage in () if dialect.is_legacy else again.storages:  # Reading checks the zip's CRCs.
-                for chunk in storage.chunks():
-                    meter.advance(len(chunk))
     except UnreadableError as error:
-        raise _unsound(error.cause) from error
+        raise unsound(error.cause) from error
     if again.data != pickled.data:
-        raise _unsound("its index differs")
+        raise unsound("its index differs")
 
 
 def write_safetensors(
@@ -86,14 +81,14 @@ def write_safetensors(
     meter = _Meter(sum(tensor.nbytes for tensor in stored.values()), progress)
     for shard_path, shard in zip(paths, shards, strict=True):
         first_only = ties | {safetensors_file.OWN_KEY: own} if shard is shards[0] else {}
-        with _checksummed(shard_path, meter) as file:
+        with checked_file(shard_path, meter.advance) as file:
             safetensors_file.write(file, shard, first_only | shared, meter.advance)
         _check_with_library(shard_path, shard)
     if len(shards) == 1:
         return paths
     weight_map = {key: name for name, shard in zip(names, shards, strict=True) for key in shard}
     index = {"metadata": {"total_size": meter.nbytes}, "weight_map": weight_map}
-    with _checksummed(index_of(path), meter) as file:
+    with checked_file(index_of(path), meter.advance) as file:
         file.write(json.dumps(index, indent=2).encode() + b"\n")
     return [*paths, index_of(path)]
 
@@ -136,43 +131,6 @@ def _check_with_library(path: Path, tensors: Mapping[str, StoredTensor]) -> None
         with safe_open(path, "numpy") as opened:
             keys = set(opened.keys())
     except SafetensorError as error:
-        raise _unsound(f"the safetensors library says: {error}") from error
+        raise unsound(f"the safetensors library says: {error}") from error
     if keys != tensors.keys():
-        raise _unsound("its keys differ")
-
-
-@contextmanager
-def _synced(path: Path, wrap: Callable[[io.FileIO], IO[bytes]] = io.BufferedWriter) -> Iterator[IO[bytes]]:
-    with wrap(io.FileIO(path, "x")) as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-
-
-class _Checksumming(io.BufferedWriter):
-    crc = 0
-
-    def write(self, data: Any) -> int:
-        self.crc = zlib.crc32(data, self.crc)
-        return super().write(data)
-
-
-@contextmanager
-def _checksummed(path: Path, meter: _Meter) -> Iterator[IO[bytes]]:
-    """For the formats that have no checksums of their own."""
-    with _synced(path, _Checksumming) as file:
-        yield file
-    assert isinstance(file, _Checksumming)
-    crc = 0
-    with path.open("rb") as written:
-        for chunk in iter(partial(written.read, CHUNK_BYTES), b""):
-            crc = zlib.crc32(chunk, crc)
-            meter.advance(len(chunk))
-    if crc != file.crc:
-        raise _unsound("its bytes differ")
-
-
-def _unsound(detail: str) -> WriteError:
-    return WriteError(
-        f"the output does not read back: {detail}", "Nothing was kept. Check the disk and try again."
-    )
+        raise unsound("its keys differ")

@@ -1,66 +1,43 @@
 """The records of a zip, as storages that check their CRC while they are read. torch itself never does."""
 
 import struct
-import zipfile
 import zlib
 from collections.abc import Iterator
 
-from ckptcompat.errors import UnreadableError, damaged, truncated
+from ckptcompat.errors import UnreadableError, damaged
 from ckptcompat.formats import limits
-from ckptcompat.formats.source import CHUNK_BYTES, ByteSource, with_crc_check
+from ckptcompat.formats.checksum import crc32
+from ckptcompat.formats.source import CHUNK_BYTES, ByteSource
+from ckptcompat.formats.zip_directory import END, LOCAL, Member, read_directory
 from ckptcompat.tree import Storage
 
-SIGNATURE = b"PK\x03\x04"
-LOCAL_HEADER = struct.Struct("<4s22xHH")
-_END_SIGNATURE = b"PK\x05\x06"
+# Of a local header, the signature and the lengths of the name and the extra field.
+_HEADER = struct.Struct("<4s22xHH")
 _ENCRYPTED = 1
-_ZIP_ERRORS = (
-    zipfile.BadZipFile,
-    zlib.error,
-    EOFError,
-    NotImplementedError,
-    OSError,
-    OverflowError,
-    ValueError,
-)
+_STORED, _DEFLATED = 0, 8
+# A small record is read at one go with its header, whose extra field is seldom longer than this.
+_SMALL, _USUAL_EXTRA = 4096, 128
 
 
 def recognises(head: bytes) -> bool:
-    return head.startswith((SIGNATURE, _END_SIGNATURE))
+    return head.startswith((LOCAL[0], END[0]))
 
 
 class ZipArchive:
     def __init__(self, source: ByteSource, outer_size: int) -> None:
-        self.source = source
-        try:
-            listed = zipfile.ZipFile(source.stream()).infolist()
-        except _ZIP_ERRORS as error:
-            tail = min(source.size, 1 << 16)
-            if _END_SIGNATURE not in source.read_at(source.size - tail, tail)[:-18]:
-                raise truncated("the directory at the end of its zip is missing") from error
-            raise damaged("the directory of its zip cannot be read") from error
-        members = [info for info in listed if not info.filename.endswith("/")]
-        self.members = {info.filename: info for info in members}
-        if len(self.members) != len(members):
-            raise damaged("its zip has two records of one name")
-        if members and min(info.header_offset for info in listed) != 0:
-            # `zipfile` finds the last of several zips in a row, and would pass it off as the whole file.
-            raise damaged("its zip directory describes only the end of the file")
-        limits.check_expansion(outer_size, sum(info.file_size for info in members))
+        self.source, self.members = source, read_directory(source)
+        limits.check_expansion(outer_size, sum(member.size for member in self.members.values()))
         # torch.serialization.set_crc32_options(False) writes zero for every CRC.
-        self.has_crcs = any(info.CRC for info in members)
+        self.has_crcs = any(member.crc for member in self.members.values())
 
     def storage(self, name: str) -> "ZipRecord":
-        info = self.members[name]
-        if info.flag_bits & _ENCRYPTED or info.compress_type not in (
-            zipfile.ZIP_STORED,
-            zipfile.ZIP_DEFLATED,
-        ):
+        member = self.members[name]
+        if member.flags & _ENCRYPTED or member.method not in (_STORED, _DEFLATED):
             raise UnreadableError(
                 f"the zip record {name} is encrypted or has a compression that torch does not use",
                 "Unpack the zip and pack it again without either.",
             )
-        return ZipRecord(self, info)
+        return ZipRecord(self, member)
 
     def read(self, name: str, limit: int) -> bytes:
         record = self.storage(name)
@@ -70,13 +47,10 @@ class ZipArchive:
 
 
 class ZipRecord(Storage):
-    def __init__(self, archive: ZipArchive, info: zipfile.ZipInfo) -> None:
-        self.archive, self.info, self.nbytes = archive, info, info.file_size
+    def __init__(self, archive: ZipArchive, member: Member) -> None:
+        self.archive, self.member, self.nbytes = archive, member, member.size
+        self.is_compressed = member.method != _STORED
         self._is_checked = not archive.has_crcs
-
-    @property
-    def is_compressed(self) -> bool:
-        return self.info.compress_type != zipfile.ZIP_STORED
 
     def head(self) -> bytes:
         if not self.is_compressed:
@@ -87,11 +61,12 @@ class ZipRecord(Storage):
             raise damaged(f"{self._name} cannot be decompressed") from error
 
     def chunks(self) -> Iterator[bytes]:
-        chunks = self._stored().chunks()
-        if self.is_compressed:
-            chunks = _inflate(chunks, self.nbytes, self._name)
-        yield from with_crc_check(chunks, self.info.CRC, self._name) if self.archive.has_crcs else chunks
-        self._is_checked = True
+        if self.nbytes <= _SMALL and not self.is_compressed:
+            start, read = self._header(_USUAL_EXTRA + self.nbytes)
+            data = read[start : start + self.nbytes]
+            if len(data) == self.nbytes and crc32(data) == self.member.crc:
+                return iter((data,))
+        return self._checked_chunks()
 
     def part(self, start: int, length: int) -> Iterator[bytes]:
         # The CRC covers the whole record, so the first part to be read pays for checking all of it.
@@ -101,20 +76,39 @@ class ZipRecord(Storage):
 
     @property
     def _name(self) -> str:
-        return f"the data of {self.owner}" if self.owner else f"the record {self.info.filename}"
+        return (
+            f"the data of {self.owner}"
+            if self.owner
+            else f"the record {self.member.raw_name.decode(errors='replace')}"
+        )
+
+    def _checked_chunks(self) -> Iterator[bytes]:
+        chunks, crc = self._stored().chunks(), 0
+        for chunk in _inflate(chunks, self.nbytes, self._name) if self.is_compressed else chunks:
+            crc = crc32(chunk, crc)
+            yield chunk
+        if self.archive.has_crcs and crc != self.member.crc:
+            raise damaged(f"{self._name} fails its CRC check")
+        self._is_checked = True
 
     def _stored(self) -> ByteSource:
-        source, offset = self.archive.source, self.info.header_offset
-        if not 0 <= offset <= source.size - LOCAL_HEADER.size:
+        return self.archive.source.window(self.member.offset + self._header(0)[0], self.member.stored_size)
+
+    def _header(self, more: int) -> tuple[int, bytes]:
+        """The header's length, and the bytes from its start to `more` beyond its name."""
+        source, member = self.archive.source, self.member
+        name_end = _HEADER.size + len(member.raw_name)
+        if member.offset > source.size - name_end:
             raise damaged(f"{self._name} lies outside the file")
-        signature, name_length, extra_length = LOCAL_HEADER.unpack(source.read_at(offset, LOCAL_HEADER.size))
+        read = source.read_at(member.offset, min(name_end + more, source.size - member.offset))
+        signature, name_length, extra_length = _HEADER.unpack_from(read)
         # No CRC covers the directory, so a damaged name shows only against its second copy.
-        name = source.read_at(offset + LOCAL_HEADER.size, name_length)
-        is_named = self.info.orig_filename in (name.decode(errors="replace"), name.decode("cp437"))
-        is_sized = self.is_compressed or self.info.compress_size == self.nbytes
-        if not (signature == SIGNATURE and is_named and is_sized):
+        is_named = read[_HEADER.size : name_end] == member.raw_name and name_length == len(member.raw_name)
+        if not (
+            signature == LOCAL[0] and is_named and (self.is_compressed or member.stored_size == self.nbytes)
+        ):
             raise damaged(f"{self._name} has no valid header")
-        return source.window(offset + LOCAL_HEADER.size + name_length + extra_length, self.info.compress_size)
+        return name_end + extra_length, read
 
 
 def _inflate(chunks: Iterator[bytes], nbytes: int, what: str) -> Iterator[bytes]:

@@ -16,7 +16,7 @@ from ckptcompat.live.optimizer_fit import OptimizerFit
 from ckptcompat.live.tensors import Materializer
 from ckptcompat.reports import Change, Finding, Grade
 from ckptcompat.text import dotted
-from ckptcompat.tree import TreeCopier, walk
+from ckptcompat.tree import TreeCopier, containers
 
 RATE_STEP = "optimizer/rate"
 SCALER_STEP = "optimizer/scaler"
@@ -84,7 +84,7 @@ def training_states(
     if training.scaler is not None and training.scaler.state_dict():  # A disabled one takes nothing.
         empty = [
             path
-            for path, node in walk(plan.root)
+            for path, node in containers(plan.root)
             if isinstance(node, dict) and not node and "scaler" in dotted(path[-1:]).lower()
         ]
         if empty and not plan.contents.scalers:

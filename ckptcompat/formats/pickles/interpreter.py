@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -32,6 +33,7 @@ from ckptcompat.formats.pickles.records import (
     name_of,
 )
 from ckptcompat.formats.pickles.storages import StorageId
+from ckptcompat.formats.pickles.tensor_runs import PlainTensor
 from ckptcompat.reports import EmbeddedSource, Evidence, Layer
 from ckptcompat.text import dotted
 from ckptcompat.tree import Storage, Tensor, TorchValue, TreePath
@@ -75,7 +77,9 @@ class Interpreter:
         sources = [
             EmbeddedSource(name_of(reference), reference.value[3])
             for reference in self.saved.persistent_ids
-            if isinstance(reference.value, tuple) and [*map(type, reference.value)] == [str, Global, str, str]
+            if isinstance(reference.value, tuple)
+            and len(reference.value) == 4
+            and [*map(type, reference.value)] == [str, Global, str, str]
         ]
         dated = [*evidence, *fingerprints.of_pickle(self.saved)]
         return Checkpoint(
@@ -107,6 +111,9 @@ class Interpreter:
             return done[1]
         if self._depth > limits.NESTING:
             raise limits.too_deep()
+        if kind is PlainTensor and (tensor := torch_values.quick_tensor(self, record, path)):
+            self._done[id(record)] = record, tensor
+            return tensor
         self._done[id(record)] = record, _IN_PROGRESS
         self._depth += 1
         try:
@@ -133,19 +140,20 @@ class Interpreter:
 
     def convert_pairs(self, pairs: Iterable[tuple[Any, Any]], path: TreePath) -> dict[Any, Any]:
         converted: dict[Any, Any] = {}
-        hashes: set[int] = set()
+        hashes: Counter[int] = Counter()
         for index, (record, value) in enumerate(pairs):
-            key = self.convert_key(record, path, index, hashes)
+            is_simple = type(record) is str and len(record) < 64
+            key = record if is_simple else self.convert_key(record, path, index, hashes)
             if key in converted:
                 raise UnreadableError(
                     f"two entries of {dotted(path) or 'its root'} would share the key {label(key)!r}",
                     "Keeping one would lose the other. Save the checkpoint again with distinct keys.",
                 )
-            converted[key] = self.convert(value, (*path, label(key, index)))
+            converted[key] = self.convert(value, (*path, key if is_simple else label(key, index)))
         self.spend(len(converted))
         return converted
 
-    def convert_key(self, record: Any, path: TreePath, index: int, hashes: set[int]) -> Any:
+    def convert_key(self, record: Any, path: TreePath, index: int, hashes: Counter[int]) -> Any:
         """`hashes` gathers those of one dict or set, which keys chosen to collide would make quadratic."""
         key = record if type(record) is str else self.convert(record, (*path, f"<key {index}>"))
         if not (type(key) is str or _is_hashable(key)):
@@ -153,8 +161,8 @@ class Interpreter:
             self.note(conversions.LEFT_OUT, "replaced an object used as a key with a name", (*path, key))
         if type(key) is str:
             self.spend(len(key) // 64)  # Rules search each use of a shared key anew.
-        hashes.add(hash(key))
-        if index - len(hashes) > limits.COLLIDING_KEYS:
+        hashes[hash(key)] += 1
+        if hashes[hash(key)] > limits.COLLIDING_KEYS:
             raise limits.exceeded("keys with one hash", limits.COLLIDING_KEYS)
         return key
 

@@ -13,6 +13,7 @@ from typing import IO, Any
 
 from ckptcompat.errors import damaged, truncated
 from ckptcompat.formats import limits
+from ckptcompat.formats.pickles import tensor_runs
 from ckptcompat.formats.pickles.records import DICT, FROZENSET, SET, Call, Global, PersistentId, Python2Text
 
 
@@ -28,9 +29,15 @@ class Pickle:
 
 def parse(file: IO[bytes], end: int) -> Pickle:
     """Parse the pickle at the file's position, and leave the position just after it."""
-    parser = _Parser(file, end)
+    parser = _Parser(file, end, takes_shortcuts=True)
     try:
-        root = parser.run()
+        try:
+            root = parser.run()
+        except KeyError:
+            if not parser.took_shortcut:
+                raise
+            file.seek(parser.start)  # It asked for something that the shortcut did not remember.
+            root = (parser := _Parser(file, end, takes_shortcuts=False)).run()
     except EOFError:
         raise truncated("it ends in the middle of its index") from None
     except (IndexError, KeyError, TypeError, ValueError) as error:
@@ -40,8 +47,9 @@ def parse(file: IO[bytes], end: int) -> Pickle:
 
 
 class _Parser:
-    def __init__(self, file: IO[bytes], end: int) -> None:
+    def __init__(self, file: IO[bytes], end: int, takes_shortcuts: bool) -> None:
         self.file, self.start, self.end = file, file.tell(), end
+        self.takes_shortcuts, self.took_shortcut = takes_shortcuts, False
         self.stack: list[Any] = []
         self.outer_stacks: list[list[Any]] = []
         self.memo: dict[int, Any] = {}
@@ -59,7 +67,14 @@ class _Parser:
                 if opcode in _OBJECTS and (objects := objects + 1) > limits.PICKLE_OBJECTS:
                     raise limits.exceeded("objects in its index", limits.PICKLE_OBJECTS)
                 value = make(self)  # May switch stacks, so it comes before the lookup of `self.stack`.
-                self.stack.append(value)
+                if (
+                    opcode in _GET_BYTES
+                    and tensor_runs.starts_a_run(value)
+                    and (run := self.tensor_run(opcode, objects))
+                ):
+                    objects += run * _OBJECTS_PER_TENSOR
+                else:
+                    self.stack.append(value)
             elif opcode == pickle.STOP:
                 return self.stack.pop()
             elif opcode:
@@ -67,6 +82,20 @@ class _Parser:
             else:
                 raise EOFError
         raise limits.exceeded("operations in its index", limits.PICKLE_OPERATIONS)
+
+    def tensor_run(self, opcode: bytes, objects: int) -> int:
+        if not (self.takes_shortcuts and self.protocol == 2):
+            return 0
+        start, most = (
+            self.file.tell() - _GET_BYTES[opcode],
+            (limits.PICKLE_OBJECTS - objects) // _OBJECTS_PER_TENSOR,
+        )
+        references = tensor_runs.read_run(self.file, start, self.stack, self.memo, most)
+        if len(references) > most:
+            raise limits.exceeded("objects in its index", limits.PICKLE_OBJECTS)
+        self.persistent_ids += references
+        self.took_shortcut |= bool(references)
+        return len(references)
 
     # Arguments.
 
@@ -162,6 +191,11 @@ class _Parser:
         if len(self.memo) >= limits.PICKLE_MEMO:
             raise limits.exceeded("remembered values in its index", limits.PICKLE_MEMO)
         self.memo[index] = self.stack[-1]
+
+    def remember_next(self) -> None:
+        if self.took_shortcut:  # It counts on every value having been remembered.
+            raise KeyError
+        self.remember(len(self.memo))
 
     def extend(self, items: list[Any]) -> None:
         target = self.stack[-1]
@@ -267,7 +301,10 @@ _VALUES: dict[bytes, Callable[[_Parser], Any]] = {
     pickle.DUP: lambda p: p.stack[-1],
 }
 
-# Those of them that make a container or an object. A tensor takes about nine.
+_GET_BYTES = {pickle.BINGET: 2, pickle.LONG_BINGET: 5}
+
+# Those of them that make a container or an object.
+_OBJECTS_PER_TENSOR = 9
 _OBJECTS = frozenset(
     getattr(pickle, name)
     for name in (
@@ -286,7 +323,7 @@ _ACTIONS: dict[bytes, Callable[[_Parser], object]] = {
     pickle.PUT: lambda p: p.remember(int(p.line())),
     pickle.BINPUT: lambda p: p.remember(p.take(1)[0]),
     pickle.LONG_BINPUT: lambda p: p.remember(p.unsigned(4)),
-    pickle.MEMOIZE: lambda p: p.remember(len(p.memo)),
+    pickle.MEMOIZE: _Parser.remember_next,
     pickle.APPEND: lambda p: p.extend([p.stack.pop()]),
     pickle.APPENDS: lambda p: p.extend(p.pop_marked()),
     pickle.ADDITEMS: lambda p: p.extend(p.pop_marked()),

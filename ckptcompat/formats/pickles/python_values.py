@@ -56,7 +56,7 @@ def _set(reader: Interpreter, call: Call, path: TreePath) -> set[Any]:
     if call.name.endswith("frozenset"):
         reader.note(conversions.PLAIN, "turned a frozenset into a set", path)
     reader.spend(len(members := _members(call)))
-    hashes: set[int] = set()
+    hashes: Counter[int] = Counter()
     return {reader.convert_key(member, path, index, hashes) for index, member in enumerate(members)}
 
 

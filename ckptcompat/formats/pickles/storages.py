@@ -1,8 +1,8 @@
 """The persistent ids by which a checkpoint's pickle refers to tensor data."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from ckptcompat.dtypes import BY_STORAGE_NAME, DTYPES, DType
 from ckptcompat.errors import UnreadableError, damaged
@@ -13,8 +13,7 @@ from ckptcompat.tree import Shape
 _UNTYPED = {"torch.storage.UntypedStorage", "torch.storage._UntypedStorage", "torch.UntypedStorage"}
 
 
-@dataclass(frozen=True, slots=True)
-class StorageId:
+class StorageId(NamedTuple):
     key: str
     dtype: DType
     length: int
@@ -59,6 +58,7 @@ def parse_storage_id(record: PersistentId) -> StorageId:
     raise damaged("a reference to tensor data is malformed")
 
 
+@lru_cache(maxsize=64)
 def storage_dtype(cls: str) -> DType:
     if cls in _UNTYPED:
         return DTYPES["uint8"]

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import struct
 from dataclasses import replace
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from ckptcompat.dtypes import BY_STORAGE_NAME, DTYPES, STRUCT_CODES, DType
@@ -19,10 +21,12 @@ from ckptcompat.formats.pickles.storages import (
     parse_storage_id,
     storage_dtype,
 )
+from ckptcompat.formats.pickles.tensor_runs import PlainTensor
 from ckptcompat.formats.source import ByteSource, SwappedStorage
 from ckptcompat.text import dotted
 from ckptcompat.tree import (
     MemoryStorage,
+    Shape,
     Storage,
     StoredTensor,
     Tensor,
@@ -88,6 +92,26 @@ def view(reader: Interpreter, layout: Any, path: TreePath, dtype: DType | None =
     if not all(shape):
         return StoredTensor(dtype, shape, storage, 0, contiguous_stride(shape))
     return StoredTensor(dtype, shape, storage, start + offset, stride)
+
+
+def quick_tensor(reader: Interpreter, call: PlainTensor, path: TreePath) -> StoredTensor | None:
+    """What `view` would give, without the checks that its types settle. None if anything is unusual."""
+    reference, offset, shape, stride, _, _ = call.args
+    _, cls, key, location, length = reference.value[:5]
+    dtype, span = storage_dtype(cls.name), _span(shape, stride)
+    if not span or offset + span > length or location != "cpu" or dtype.is_quantized or reference.target:
+        return None
+    storage = reader.storage_for(StorageId(key, dtype, length, location))
+    storage.owner = storage.owner or (path[0] if len(path) == 1 and type(path[0]) is str else dotted(path))
+    return StoredTensor(dtype, shape, storage, offset, stride)
+
+
+@lru_cache(maxsize=4096)
+def _span(shape: Shape, stride: Shape) -> int:
+    """How many elements a view reaches over. Zero if it is empty or malformed."""
+    if len(shape) != len(stride) or not 0 < math.prod(shape) < 1 << 58:
+        return 0
+    return 1 + sum((length - 1) * step for length, step in zip(shape, stride, strict=True))
 
 
 def _plain_view(reader: Interpreter, layout: Any, path: TreePath, dtype: DType | None = None) -> StoredTensor:

@@ -9,9 +9,10 @@ import struct
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
-from ckptcompat.dtypes import DType
+from ckptcompat.dtypes import DTYPES, DType
 from ckptcompat.formats.pickles.dialect import Dialect
 from ckptcompat.tree import (
     QuantizedTensor,
@@ -34,6 +35,8 @@ class Pickled:
 
 
 _TODAY = Dialect()
+# An opcode and its argument.
+_SHORT, _LONG = struct.Struct("<cB"), struct.Struct("<cI")
 
 
 def dump(root: Any, dialect: Dialect = _TODAY) -> Pickled:
@@ -41,7 +44,9 @@ def dump(root: Any, dialect: Dialect = _TODAY) -> Pickled:
     writer.write(root)
     data = pickle.PROTO + b"\x02" + bytes(writer.out) + pickle.STOP
     return Pickled(
-        data, [storage for storage, _ in writer.storage_keys], [_length(*key) for key in writer.storage_keys]
+        data,
+        [storage for storage, _ in writer.storage_keys],
+        [_length(storage, DTYPES[name]) for storage, name in writer.storage_keys],
     )
 
 
@@ -60,13 +65,22 @@ class _Writer:
     def __init__(self, dialect: Dialect) -> None:
         self.dialect = dialect
         self.out = bytearray()
-        self.storage_keys: dict[tuple[Storage, DType], str] = {}
+        self.storage_keys: dict[tuple[Storage, str], int] = {}
         # Strings, bytes and names are remembered by value, and everything else by identity.
         self._memo: dict[Hashable, int] = {}
         self._kept_alive: list[Any] = []
+        # For each kind of dense tensor, its opcodes before and after the key of its storage.
+        self._templates: dict[Hashable, tuple[bytes, bytes]] = {}
+        self._key_span = 0, 0
 
     def write(self, value: Any) -> None:
         match value:
+            case str():
+                self._text(value)
+            case StoredTensor() if id(value) not in self._memo and not value.is_parameter:
+                self._dense(value)
+                self._remember(id(value))
+                self._kept_alive.append(value)
             case None:
                 self.out += pickle.NONE
             case bool():
@@ -75,8 +89,6 @@ class _Writer:
                 self._integer(value)
             case float():
                 self.out += pickle.BINFLOAT + struct.pack(">d", value)
-            case str():
-                self._text(value)
             case complex():
                 self._call("builtins.complex", value.real, value.imag)
             case bytes():
@@ -156,6 +168,23 @@ class _Writer:
         self.out += pickle.TUPLE + pickle.REDUCE
 
     def _dense(self, tensor: StoredTensor) -> None:
+        """Most tensors of a large file differ from an earlier one in nothing but their storage."""
+        storage, dtype = tensor.storage, tensor.dtype
+        kind = dtype.name, storage.nbytes, tensor.offset, tensor.shape, tensor.stride, tensor.requires_grad
+        if not tensor.pending and (template := self._templates.get(kind)):
+            self.out += template[0] + self._storage_key(storage, dtype) + template[1]
+            return
+        start, remembered = len(self.out), len(self._memo)
+        self._spell_out(tensor)
+        if len(self._memo) == remembered and not tensor.pending:
+            key_start, key_end = self._key_span
+            self._templates[kind] = bytes(self.out[start:key_start]), bytes(self.out[key_end:])
+
+    def _storage_key(self, storage: Storage, dtype: DType) -> bytes:
+        key = b"%d" % self.storage_keys.setdefault((storage, dtype.name), len(self.storage_keys))
+        return b"%b%c\0\0\0%b" % (pickle.BINUNICODE, len(key), key)
+
+    def _spell_out(self, tensor: StoredTensor) -> None:
         if not self.dialect.has("0.4"):
             self._name("torch._utils._rebuild_tensor")
             # There were no 0-dim tensors, and rank 0 meant empty.
@@ -175,11 +204,16 @@ class _Writer:
     def _layout(self, tensor: StoredTensor) -> None:
         """Open the tuple of arguments with those that every kind of tensor starts with."""
         storage, dtype = tensor.storage, tensor.dtype
-        key = self.storage_keys.setdefault((storage, dtype), str(len(self.storage_keys)))
         cls = f"torch.{dtype.storage_name}Storage" if dtype.storage_name else "torch.storage.UntypedStorage"
-        no_view = (None,) if self.dialect.is_legacy else ()
-        self.out += pickle.MARK
-        self._tuple(("storage", TorchValue(cls), key, "cpu", _length(storage, dtype), *no_view))
+        self.out += pickle.MARK + pickle.MARK
+        self._text("storage")
+        self._name(cls)
+        key = self._storage_key(storage, dtype)
+        self._key_span = len(self.out), len(self.out) + len(key)
+        self.out += key
+        self._text("cpu")
+        self._integer(_length(storage, dtype))
+        self.out += pickle.NONE * self.dialect.is_legacy + pickle.TUPLE  # It is no slice of another.
         self.out += pickle.BINPERSID
         self._integer(tensor.offset)
         self._tuple(tensor.shape)
@@ -204,7 +238,7 @@ class _Writer:
     def _text(self, value: str) -> None:
         if not self._recall(value):
             data = value.encode("utf-8", "surrogatepass")
-            self.out += pickle.BINUNICODE + len(data).to_bytes(4, "little") + data
+            self.out += _LONG.pack(pickle.BINUNICODE, len(data)) + data
             self._remember(value)
 
     def _bytes(self, value: bytes) -> None:
@@ -231,7 +265,7 @@ class _Writer:
             self.out += pickle.EMPTY_TUPLE
 
     def _entries(self, mapping: dict[Any, Any]) -> None:
-        self._batch((part for entry in mapping.items() for part in entry), pickle.SETITEMS)
+        self._batch(chain.from_iterable(mapping.items()), pickle.SETITEMS)
 
     def _batch(self, items: Iterable[Any], opcode: bytes) -> None:
         self.out += pickle.MARK
@@ -242,11 +276,13 @@ class _Writer:
     def _recall(self, key: Hashable) -> bool:
         index = self._memo.get(key)
         if index is not None:
-            self._index(index, pickle.BINGET, pickle.LONG_BINGET)
+            self.out += (
+                _SHORT.pack(pickle.BINGET, index) if index < 1 << 8 else _LONG.pack(pickle.LONG_BINGET, index)
+            )
         return index is not None
 
     def _remember(self, key: Hashable) -> None:
-        self._index(self._memo.setdefault(key, len(self._memo)), pickle.BINPUT, pickle.LONG_BINPUT)
-
-    def _index(self, index: int, short: bytes, long: bytes) -> None:
-        self.out += short + index.to_bytes(1) if index < 1 << 8 else long + index.to_bytes(4, "little")
+        index = self._memo[key] = len(self._memo)
+        self.out += (
+            _SHORT.pack(pickle.BINPUT, index) if index < 1 << 8 else _LONG.pack(pickle.LONG_BINPUT, index)
+        )
