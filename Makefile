@@ -3,12 +3,17 @@ BIN := .venv/bin
 READY := .venv/.installed
 OLD := fixtures/0.3.1/train_adam_weight_norm_dim_none
 
-.PHONY: demo test lint lock
+.PHONY: demo zoo test lint lock
 
 demo: $(READY)
 	mkdir -p build
 	$(BIN)/ckptcompat migrate $(OLD).pth --to 2.x -o build/vocoder.pth --force
 	$(BIN)/ckptcompat verify build/vocoder.pth --model fixtures/models.py:vocoder --reference $(OLD).npz
+
+zoo: $(READY)
+	$(BIN)/ckptcompat zoo examples/zoo/zoo.toml --baseline examples/zoo/baseline.json \
+	  --junit build/zoo.xml --markdown build/zoo.md --html build/zoo.html --cache-dir build/zoo-cache
+	CKPTCOMPAT_CACHE=build/zoo-cache $(BIN)/python -m pytest examples/zoo
 
 test: $(READY)
 	$(BIN)/python -m pytest

@@ -3,6 +3,7 @@
 The names exported here are the public interface. Every submodule is private.
 """
 
+from ckptcompat.batch import BatchReport, Refusal, migrate_all
 from ckptcompat.catalogue import RuleInfo, rules
 from ckptcompat.comparison import Difference, DiffReport, Rename, diff
 from ckptcompat.errors import (
@@ -38,10 +39,13 @@ from ckptcompat.reports import (
 )
 from ckptcompat.training import find_unused_parameters, keep_unused_gradients_none
 from ckptcompat.verification import verify
+from ckptcompat.zoo import check_zoo, init_zoo, list_zoo
+from ckptcompat.zoo.results import ModelResult, ZooInterrupted, ZooReport
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "BatchReport",
     "Change",
     "Check",
     "CheckpointError",
@@ -59,11 +63,13 @@ __all__ = [
     "LoadReport",
     "MigrationReport",
     "MigrationWarning",
+    "ModelResult",
     "Origin",
     "Part",
     "PartialLoadError",
     "RecordingError",
     "RecordingReport",
+    "Refusal",
     "Rename",
     "RuleInfo",
     "TensorInfo",
@@ -73,13 +79,19 @@ __all__ = [
     "VerificationError",
     "VerificationReport",
     "WriteError",
+    "ZooInterrupted",
+    "ZooReport",
+    "check_zoo",
     "diff",
     "find_unused_parameters",
+    "init_zoo",
     "inspect",
     "keep_unused_gradients_none",
+    "list_zoo",
     "load",
     "load_state_dict",
     "migrate",
+    "migrate_all",
     "migrate_state_dict",
     "record",
     "rules",

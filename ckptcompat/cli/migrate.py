@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import ckptcompat
-from ckptcompat.cli import verify_views, views
+from ckptcompat.batch import names_many
+from ckptcompat.cli import batch_views, verify_views, views
 from ckptcompat.cli.options import (
     MODEL_HELP,
     AllowMissing,
@@ -36,7 +37,10 @@ from ckptcompat.verification.request import DEFAULT_TIMEOUT
 
 
 def migrate(
-    source: Annotated[str, typer.Argument(metavar="SRC", help="The checkpoint. It is never changed.")],
+    sources: Annotated[
+        list[str],
+        typer.Argument(metavar="SRC...", help="A checkpoint, several, or a folder of them."),
+    ],
     to: Annotated[
         str, typer.Option(metavar="RELEASE", help="A release (1.13, 2.0.1) or a series (2.x).")
     ] = "2.x",
@@ -46,10 +50,13 @@ def migrate(
             "--output",
             "-o",
             metavar="OUT",
-            help="By default old.migrated.pth; x.safetensors picks that format.",
+            help="By default old.migrated.pth; x.safetensors picks that format. For many, a folder.",
         ),
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the output if it exists.")] = False,
+    in_place: Annotated[
+        bool, typer.Option("--in-place", help="Replace the input, and keep it as old.pth.bak.")
+    ] = False,
     model: Annotated[str | None, typer.Option(metavar="SPEC", help=MODEL_HELP)] = None,
     model_args: ModelArgs = None,
     select: Select = None,
@@ -93,38 +100,47 @@ def migrate(
 ) -> None:
     """Rewrite a checkpoint for a PyTorch release and, if given, a model."""
     output = Output("migrate", as_json)
+    options: dict[str, Any] = {
+        "to": to,
+        "model": model,
+        "select": select,
+        "overwrite": force,
+        "in_place": in_place,
+        "dry_run": dry_run or check,
+        "extract": extract,
+        "dtype": dtype,
+        "max_shard_size": max_shard_size,
+        "apply": apply or (),
+        "skip_rules": skip_rules or (),
+        "rules": rules or (),
+        "rename": rename or (),
+        "drop": drop or (),
+        "allow_missing": allow_missing or (),
+        "form": form,
+        "verify": verify,
+        "inputs": inputs or None,
+        "reference": reference,
+        "batch_dim": batch_dim,
+        "loss": loss,
+        "timeout": timeout,
+        "rtol": rtol,
+        "atol": atol,
+    }
     with output.working("Migrating") as progress, _saving_proposal(propose):
-        report = ckptcompat.migrate(
-            source,
-            destination,
-            to=to,
-            model=model,
-            model_args=parse_model_args(model_args),
-            select=select,
-            overwrite=force,
-            dry_run=dry_run or check,
-            extract=extract,
-            dtype=dtype,
-            max_shard_size=max_shard_size,
-            apply=apply or (),
-            skip_rules=skip_rules or (),
-            rules=rules or (),
-            rename=rename or (),
-            drop=drop or (),
-            allow_missing=allow_missing or (),
-            form=form,
-            verify=verify,
-            inputs=inputs or None,
-            reference=reference,
-            batch_dim=batch_dim,
-            loss=loss,
-            timeout=timeout,
-            rtol=rtol,
-            atol=atol,
-            progress=progress,
+        options |= {"model_args": parse_model_args(model_args), "progress": progress}
+        is_batch = names_many(sources, destination)
+        if is_batch and propose:
+            raise ckptcompat.UsageError("--propose is for a single checkpoint", "Name one of them.")
+        report = (
+            ckptcompat.migrate_all(sources, destination, **options)
+            if is_batch
+            else ckptcompat.migrate(sources[0], destination, **options)
         )
+    exit_code = int(check and report.needs_migration)
+    if isinstance(report, ckptcompat.BatchReport):
+        output.finish(report.to_dict(), batch_views.batch(report), report.exit_code or exit_code)
     checks = list(verify_views.checks(report.verification)) if report.verification else []
-    output.finish(report.to_dict(), views.migration(report, checks), int(check and report.needs_migration))
+    output.finish(report.to_dict(), views.migration(report, checks), exit_code)
 
 
 @contextmanager

@@ -23,8 +23,9 @@ class Output:
         self.command, self.as_json = command, as_json
 
     @contextmanager
-    def working(self, activity: str) -> Iterator[Progress | None]:
-        bar = _progress_bar(activity) if sys.stderr.isatty() else nullcontext()
+    def working(self, activity: str | None) -> Iterator[Progress | None]:
+        """Without an activity there is no progress bar."""
+        bar = _progress_bar(activity) if activity and sys.stderr.isatty() else nullcontext()
         try:
             with bar as progress, _stdout_to_stderr(), warnings.catch_warnings():
                 # Old models use deprecated APIs as a matter of course.

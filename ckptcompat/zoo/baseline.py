@@ -1,0 +1,72 @@
+"""The failures that a zoo has accepted for now. A model is excused only for failing in the same way."""
+
+import json
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from ckptcompat.engine.tables import read_text
+from ckptcompat.errors import UsageError, concerning
+from ckptcompat.reports import Verdict
+from ckptcompat.zoo.results import ModelResult
+
+FORMAT = 1
+
+# By model and kind of finding, the names at fault.
+Known = dict[str, dict[str, list[str]]]
+
+# After these nothing is known of the model, so they excuse nothing and leave its entry as it is.
+_NOT_CHECKED = {"download-failed", "cluster-error", "interrupted", "gpus-unavailable", "write-failed"}
+_RENEW = "Write it anew with --update-baseline."
+
+
+def read(path: Path, is_updated: bool) -> Known:
+    if not path.exists():
+        if is_updated:
+            return {}
+        raise UsageError("there is no such baseline", "Make it with --update-baseline.", file=str(path))
+    with concerning(str(path)):
+        try:
+            values = json.loads(read_text(path, "baseline"))
+            if values["format"] != FORMAT:
+                raise UsageError(f"baseline format {values['format']!r} is unknown", "Upgrade ckptcompat.")
+            return {
+                model: {kind: sorted(names) for kind, names in kinds.items()}
+                for model, kinds in values["known_failures"].items()
+            }
+        except UsageError:
+            raise
+        except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+            detail = f": {error}" if isinstance(error, json.JSONDecodeError) else ""
+            raise UsageError(f"this is not a baseline{detail}", f"Mend or delete it. {_RENEW}") from None
+
+
+def judged(result: ModelResult, known: Known) -> ModelResult:
+    if result.name not in known:
+        return result
+    accepted, failures = known[result.name], _failures(result)
+    if not failures:
+        return replace(result, baseline="fixed")
+    is_known = not failures.keys() & _NOT_CHECKED and all(
+        kind in accepted and set(names) <= set(accepted[kind]) for kind, names in failures.items()
+    )
+    return replace(result, baseline="known" if is_known else None)
+
+
+def updated(known: Known, results: Iterable[ModelResult], names: Collection[str]) -> Known:
+    """Models that this run left out keep their entries, so that shards can share one file."""
+    found = {result.name: _failures(result) for result in results}
+    merged = known | {name: kinds for name, kinds in found.items() if not kinds.keys() & _NOT_CHECKED}
+    return {name: merged[name] for name in sorted(merged) if merged[name] and name in names}
+
+
+def as_text(known: Known) -> str:
+    return json.dumps({"format": FORMAT, "known_failures": known}, indent=2) + "\n"
+
+
+def _failures(result: ModelResult) -> dict[str, list[str]]:
+    failures: dict[str, set[str]] = {}
+    for finding in result.findings:
+        if finding.severity is not Verdict.WARN:
+            failures.setdefault(finding.kind, set()).update(finding.names)
+    return {kind: sorted(failures[kind]) for kind in sorted(failures)}

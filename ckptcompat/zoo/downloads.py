@@ -1,0 +1,201 @@
+"""Fetches a checkpoint into a cache. This runs in a process of its own, which can be ended at any time."""
+
+import json
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+from urllib.parse import quote, unquote, urljoin, urlsplit
+
+from ckptcompat.discovery import shard_names
+from ckptcompat.formats.sharded import INDEX_SUFFIX
+from ckptcompat.text import describe_exception
+from ckptcompat.zoo.observations import digest, observe
+from ckptcompat.zoo.settings import HUB_ADDRESS
+
+FORMAT = 1
+
+# The pause before each further attempt.
+_PAUSES = 0.5, 2.0
+_PASSING_STATUSES = 408, 425, 429, 500, 502, 503, 504
+_HUB_NAMES = "model.safetensors", "pytorch_model.bin"
+
+
+@dataclass(frozen=True)
+class Wanted:
+    address: str
+    sha256: str | None
+    cache: Path
+    is_offline: bool
+    # How long the server may stay silent.
+    timeout: float
+
+
+@dataclass
+class Fetched:
+    path: str = ""
+    # Why there is no path; or, with one, why the copy could not be compared with the server's.
+    trouble: str = ""
+
+
+class _Failure(Exception):
+    def __init__(self, reason: str, is_passing: bool = False) -> None:
+        super().__init__(reason)
+        self.is_passing = is_passing
+
+
+def at_hand(wanted: Wanted) -> Fetched | None:
+    """A copy that needs no word with its server."""
+    if wanted.address.startswith("hf://") or not (wanted.sha256 or wanted.is_offline):
+        return None
+    path = _place(wanted)
+    is_whole = path.is_file() and all((path.parent / name).is_file() for name in shard_names(path))
+    if is_whole and (wanted.is_offline or observe(f"file:{path}") == wanted.sha256):
+        return Fetched(str(path))
+    return Fetched(trouble="it is not in the cache, and this run is offline") if wanted.is_offline else None
+
+
+def fetch(_publish: object, wanted: Wanted) -> Fetched:
+    try:
+        return _from_hub(wanted) if wanted.address.startswith("hf://") else _from_url(wanted)
+    except _Failure as failure:
+        return Fetched(trouble=str(failure))
+    except OSError as error:
+        return Fetched(trouble=f"cannot write to the cache {wanted.cache}: {error.strerror or error}")
+
+
+def _place(wanted: Wanted) -> Path:
+    name = PurePosixPath(unquote(urlsplit(wanted.address).path)).name
+    name = "".join(c if c.isalnum() or c in "-_." else "_" for c in name)[-60:].lstrip(".") or "checkpoint"
+    return wanted.cache / f"downloads-{FORMAT}" / digest((wanted.address, wanted.sha256))[:32] / name
+
+
+def _from_url(wanted: Wanted) -> Fetched:
+    from filelock import FileLock
+
+    path = _place(wanted)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.parent / ".lock"):  # Several models may share one file.
+        if fetched := at_hand(wanted):
+            return fetched
+        troubles = [_refresh(wanted.address, path, wanted.timeout, is_doubted=bool(wanted.sha256))]
+        for name in shard_names(path):
+            if name != Path(name).name or name.startswith(".") or name == path.name:
+                raise _Failure(f"its index names the shard {name!r}, which does not lie beside it")
+            troubles.append(
+                _refresh(urljoin(wanted.address, quote(name)), path.parent / name, wanted.timeout)
+            )
+    return Fetched(str(path), next(filter(None, troubles), ""))
+
+
+def _refresh(url: str, path: Path, timeout: float, is_doubted: bool = False) -> str:
+    """Bring the copy up to date. If there is one and the server is out of reach, say so and keep it."""
+    is_usable = path.is_file() and not is_doubted
+    try:
+        _retrying(lambda: _download(url, path, timeout, is_usable))
+    except _Failure as failure:
+        if not (is_usable and failure.is_passing):
+            raise
+        return str(failure)
+    return ""
+
+
+def _retrying(attempt: Callable[[], None]) -> None:
+    for pause in (*_PAUSES, None):
+        try:
+            attempt()
+            return
+        except _Failure as failure:
+            if not failure.is_passing:
+                raise
+            if pause is None:
+                raise _Failure(f"{failure}, in {len(_PAUSES) + 1} attempts", is_passing=True) from None
+            time.sleep(pause)
+
+
+def _download(url: str, path: Path, timeout: float, is_usable: bool) -> None:
+    import requests
+
+    note, staged = path.with_name(f".{path.name}.json"), path.with_name(".partial")
+    headers = {"Accept-Encoding": "identity"}
+    with suppress(LookupError, OSError, TypeError, ValueError):
+        known = json.loads(note.read_bytes())
+        # Only an ETag will do: Last-Modified stays the same within a second, and goes back with a rollback.
+        if is_usable and known["etag"] and known["sha256"] == observe(f"file:{path}"):
+            headers["If-None-Match"] = known["etag"]
+    with _explaining(timeout), requests.get(url, headers=headers, stream=True, timeout=timeout) as response:
+        if response.status_code == 304 and "If-None-Match" in headers:
+            return
+        if response.status_code != 200:
+            reason = f"the server answered {response.status_code} {response.reason}"
+            raise _Failure(reason, response.status_code in _PASSING_STATUSES)
+        try:
+            with staged.open("wb") as file:
+                file.writelines(response.iter_content(1 << 20))
+            with staged.open("rb") as file:
+                if file.read(512).lstrip().lower().startswith((b"<!doctype html", b"<html")):
+                    raise _Failure("the server sent a web page, such as a login or an error page")
+            found = observe(f"file:{staged}")
+            if found != observe(f"file:{path}"):  # Another model may be reading it.
+                staged.replace(path)
+            note.write_text(json.dumps({"etag": response.headers.get("ETag"), "sha256": found}))
+        finally:
+            staged.unlink(missing_ok=True)
+
+
+@contextmanager
+def _explaining(timeout: float) -> Iterator[None]:
+    """In our own words, since those of requests quote the URL's query."""
+    from requests import exceptions
+
+    try:
+        yield
+    except exceptions.SSLError:
+        raise _Failure("the server's TLS certificate or handshake was refused") from None
+    except (exceptions.Timeout, exceptions.ConnectionError) as error:
+        is_late = isinstance(error, exceptions.Timeout) or "timed out" in str(error)
+        reason = f"the server was silent for {timeout:g} s" if is_late else "the connection failed"
+        raise _Failure(reason, is_passing=True) from None
+    except exceptions.ChunkedEncodingError:
+        raise _Failure("the transfer broke off", is_passing=True) from None
+    except exceptions.RequestException as error:
+        raise _Failure(f"the request failed ({type(error).__name__})") from None
+
+
+def _from_hub(wanted: Wanted) -> Fetched:
+    """huggingface_hub keeps its own cache, token and retries."""
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    if wanted.is_offline:  # `local_files_only` alone still lets it make requests of its own.
+        os.environ["HF_HUB_OFFLINE"] = "1"
+    os.environ.setdefault("HF_HUB_DOWNLOAD_TIMEOUT", str(max(round(wanted.timeout), 1)))
+    from huggingface_hub import errors, hf_hub_download
+
+    found = HUB_ADDRESS.fullmatch(wanted.address)
+    assert found is not None
+    options: dict[str, Any] = {"local_files_only": wanted.is_offline, "etag_timeout": wanted.timeout}
+
+    def download(name: str, revision: str | None) -> Path:
+        return Path(hf_hub_download(found["repo"], name, revision=revision, **options))
+
+    names = [found["file"]] if found["file"] else [n + end for n in _HUB_NAMES for end in ("", INDEX_SUFFIX)]
+    for name in names:
+        try:
+            path = download(name, found["revision"] and unquote(found["revision"]))
+            # The cache's folder is named after the commit, and the shards must come from the same one.
+            commit = path.parents[name.count("/")].name
+            for shard in shard_names(path):
+                download(str(PurePosixPath(name).parent / shard), commit)
+            return Fetched(str(path))
+        except errors.LocalEntryNotFoundError:
+            reason = "this run is offline" if wanted.is_offline else "the hub did not serve it"
+            failure = f"it is not in the cache, and {reason}"
+            if not wanted.is_offline:
+                break
+        except errors.EntryNotFoundError:
+            failure = f"the repository lacks {' or '.join(names)}, or one of its shards"
+        except Exception as error:
+            raise _Failure(describe_exception(error)) from None
+    raise _Failure(failure)

@@ -1,0 +1,132 @@
+"""Checks one model. This runs in the model's own process."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import torch
+
+from ckptcompat.batch import default_output, make_folder
+from ckptcompat.engine import releases
+from ckptcompat.errors import CheckpointError, IncompatibleError, UnreadableError, UsageError, WriteError
+from ckptcompat.formats.checkpoint import CONTAINERS
+from ckptcompat.inspection import inspect
+from ckptcompat.live.factories import build
+from ckptcompat.migration import migrate
+from ckptcompat.reports import Finding, Verdict, VerificationReport
+from ckptcompat.text import count
+from ckptcompat.verification import locations
+from ckptcompat.verification.simulation import hidden_gpus, simulated_gpus
+from ckptcompat.verification.stages import verify_here
+from ckptcompat.zoo.entries import Entry
+from ckptcompat.zoo.levels import Notes
+from ckptcompat.zoo.observations import observe
+from ckptcompat.zoo.witness import Witness
+
+_KINDS = {
+    IncompatibleError: "incompatible",
+    UnreadableError: "unreadable",
+    UsageError: "setup-error",
+    WriteError: "write-failed",
+}
+
+
+def examine(
+    publish: Callable[[Notes], object], entry: Entry, output: Path | None, threads: int, is_cached: bool
+) -> Notes:
+    """`output` is the path of the migrated file, less its suffix."""
+    os.chdir(entry.folder)
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(threads)
+    witness = Witness() if is_cached else None
+    if witness:
+        witness.start()
+        witness.file(entry.checkpoint)
+        witness.files_named_by(entry.checks.values(), entry.folder)
+    examination = _Examination(entry, publish)
+    notes = examination.notes
+    try:
+        if examination.read() and examination.verify():
+            examination.migrate(output)
+    except CheckpointError as error:
+        notes.stop(_finding(error, entry))
+    notes.read = witness.finish() if witness else None
+    return notes
+
+
+class _Examination:
+    def __init__(self, entry: Entry, publish: Callable[[Notes], object]) -> None:
+        self.entry, self.publish, self.notes = entry, publish, Notes()
+
+    def read(self) -> bool:
+        entry, notes = self.entry, self.notes
+        if entry.sha256 and entry.sha256 != (found := observe(f"file:{entry.checkpoint}")):
+            fix = "Fetch the file again. If it was replaced on purpose, update the manifest."
+            message = f"its SHA-256 is {found}, and the manifest expects {entry.sha256}"
+            notes.stop(Finding("sha256-mismatch", (), message, fix=fix))
+            return False
+        report = inspect(entry.checkpoint, check_data=True)
+        notes.summary = f"{CONTAINERS[report.container]}, {count(len(report.tensors), 'tensor')}"
+        notes.data_findings = report.findings
+        # These stand in until the whole file has been planned for the model.
+        notes.changes = tuple(change for change in report.changes if change.rule.startswith("read/"))
+        return True
+
+    def verify(self) -> bool:
+        if self.entry.factory:
+            self._begin("weights", None)
+            self.notes.verification = verify_here(self.entry.request(), self._begin)
+        return not self.notes.verification or self.notes.verification.migration is not None
+
+    def migrate(self, output: Path | None) -> None:
+        """Verifying looks at the weights alone, but anything in a file can make `torch.load` refuse it."""
+        entry, notes, verification = self.entry, self.notes, self.notes.verification
+        self._begin("migrate", verification)
+        to = releases.of_version(torch.__version__)
+        has_failed = verification.exit_code if verification else _is_failure(notes.data_findings)
+        destination = None
+        if output and not has_failed:
+            suffix = default_output(Path(entry.checkpoint), to).suffix
+            destination = output.with_name(output.name + suffix)
+            make_folder(destination.parent)
+        report = migrate(
+            entry.checkpoint,
+            destination,
+            to=str(to),
+            model=self._model() if entry.factory else None,
+            select=entry.select,
+            overwrite=True,
+            dry_run=destination is None,
+            **asdict(entry.choices),
+        )
+        notes.changes, notes.destination, notes.is_planned = report.changes, report.destination, True
+
+    def _model(self) -> torch.nn.Module:
+        assert self.notes.verification is not None
+        request = self.entry.request()
+        insists_on_cuda = "cpu" not in self.notes.verification.devices
+        with simulated_gpus(1, request.package) if insists_on_cuda else hidden_gpus():
+            return build(request.factory, request.model_args)
+
+    def _begin(self, check: str, report: VerificationReport | None) -> None:
+        self.notes.running, self.notes.verification = check, report
+        self.publish(self.notes)
+
+
+def _is_failure(findings: tuple[Finding, ...]) -> bool:
+    return any(finding.severity is Verdict.FAIL for finding in findings)
+
+
+def _finding(error: CheckpointError, entry: Entry) -> Finding:
+    kind = next((name for known, name in _KINDS.items() if isinstance(error, known)), "setup-error")
+    is_elsewhere = error.file not in (None, entry.checkpoint)
+    message = f"{error.file}: {error.cause}" if is_elsewhere else error.cause
+    finding = Finding(kind, (), message, fix=error.next_step)
+    if error.file and error.file == entry.reference:
+        return replace(finding, kind="unreadable-reference")
+    if kind == "setup-error" and error.__cause__:  # The model's code raised, so advice on options is no help.
+        return replace(finding, location=locations.of_error(error.__cause__), fix="")
+    return finding

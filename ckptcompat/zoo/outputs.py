@@ -1,0 +1,142 @@
+"""The files that a run writes: reports, the migrated zoo and manifests. Each is checked before the work."""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from ckptcompat.batch import make_folder
+from ckptcompat.errors import UsageError, WriteError
+from ckptcompat.zoo import manifest
+from ckptcompat.zoo.entries import Entry, is_remote
+from ckptcompat.zoo.observations import observe
+from ckptcompat.zoo.results import ModelResult
+
+MIGRATED_MANIFEST = "zoo.toml"
+
+_SUFFIXES = re.compile(r"(\.(pth|pt|th|ckpt|bin|safetensors|index|json|tar|zip|tgz|gz|bz2|xz|pkl))+$", re.I)
+_STARTING_ADVICE = """\
+# Without a factory, a model is only read. To load and run it, give it one, and an input or a reference:
+#
+#   factory = "models.py:conv_net"
+#   inputs = ["5x3x8x8"]
+#   reference = "conv_net.npz"
+#
+# What several models share can go in a table [defaults].
+"""
+
+
+def check_reports(paths: Sequence[Path], source: Path, entries: Sequence[Entry]) -> None:
+    taken = {os.path.realpath(path) for path in (source, *_inputs(entries))}
+    for path in paths:
+        if os.path.realpath(path) in taken:
+            cause = "this would replace an input, or another report"
+            raise UsageError(cause, "Name another file.", file=str(path))
+        taken.add(os.path.realpath(path))
+    for path in paths:
+        make_folder(path.parent)
+        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise WriteError(
+                "cannot write a file here", "Check the path and its permissions.", file=str(path)
+            )
+
+
+def write(path: Path, text: str) -> None:
+    try:
+        path.write_bytes(text.encode(errors="backslashreplace"))
+    except OSError as error:
+        cause = f"cannot write it: {error.strerror or error}"
+        raise WriteError(cause, "Check the folder's permissions and free space.", file=str(path)) from error
+
+
+def plan_migrated(folder: Path, source: Path, entries: Sequence[Entry], overwrite: bool) -> dict[str, Path]:
+    """By model, the path of its migrated file less the suffix."""
+    root = folder.resolve()
+    if inside := [path for path in (source, *_inputs(entries)) if path.resolve().is_relative_to(root)]:
+        cause = f"the output folder holds {inside[0]}, which is an input"
+        raise UsageError(cause, "Name another folder.", file=str(folder))
+    stems = {entry.name: _stem(entry.name) for entry in entries}
+    claimed: dict[str, str] = {}
+    for name in stems:
+        # Such as a.pt and a.pth, which differ only in what `_stem` cuts off.
+        while claimed.setdefault(stems[name].casefold(), name) != name:
+            stems[name] += "_"
+    make_folder(folder)
+    if any(folder.iterdir()) and not overwrite:
+        next_step = "Replace its files with --force (overwrite=True), or name another folder."
+        raise WriteError("the output folder is not empty", next_step, file=str(folder))
+    return {name: root / stem for name, stem in stems.items()}
+
+
+def write_migrated_manifest(folder: Path, entries: Sequence[Entry], results: Sequence[ModelResult]) -> None:
+    root, tables = folder.resolve(), []
+    for entry, result in zip(entries, results, strict=True):
+        if result.destination:
+            table = _file_table(entry.name, Path(result.destination), root) | _moved_settings(entry, root)
+            tables.append(table)
+    write(folder / MIGRATED_MANIFEST, _manifest_text(tables))
+
+
+def write_starting_manifest(path: Path, entries: Sequence[Entry], overwrite: bool) -> None:
+    if os.path.lexists(path) and not overwrite:
+        next_step = "Replace it with --force (overwrite=True), or name another file."
+        raise WriteError("the manifest already exists", next_step, file=str(path))
+    root = path.absolute().parent.resolve()
+    tables = [_file_table(entry.name, entry.folder / entry.checkpoint, root) for entry in entries]
+    write(path, _STARTING_ADVICE + "\n" + _manifest_text(tables))
+
+
+def _inputs(entries: Sequence[Entry]) -> Iterable[Path]:
+    for entry in entries:
+        code = (entry.factory or "").rpartition(":")[0]
+        for name in (entry.checkpoint, entry.reference, code, *entry.choices.rules):
+            if name and not is_remote(name):
+                yield entry.folder / name
+
+
+def _stem(name: str) -> str:
+    parts = (re.sub(r"[^\w.+ -]", "_", part).strip(". ")[:60] for part in _SUFFIXES.sub("", name).split("/"))
+    return "/".join(filter(None, parts)) or "model"
+
+
+def _relative(path: Path, root: Path) -> str:
+    try:
+        return Path(os.path.relpath(path, root)).as_posix()
+    except ValueError:  # On another drive.
+        return path.as_posix()
+
+
+def _file_table(name: str, path: Path, root: Path) -> dict[str, Any]:
+    table = {"name": name, "checkpoint": _relative(path, root)}
+    return table | {"sha256": observe(f"file:{path}")} if path.is_file() else table
+
+
+def _moved_settings(entry: Entry, root: Path) -> dict[str, Any]:
+    """What still holds for the migrated file. Its rules and renames have done their work."""
+
+    def moved(text: str) -> str:
+        found = re.fullmatch(r"(\w+=)?(.+?)(:[A-Za-z_][\w.]*)?", text)
+        assert found is not None
+        keyword, place, function = found.groups("")
+        for file in (place, f"{place}.py") if function else (place,):
+            if os.path.isfile(entry.folder / file):  # noqa: PTH113 - it never raises.
+                return keyword + _relative(entry.folder / file, root) + function
+        return text
+
+    values: dict[str, Any] = {"factory": entry.factory, "reference": entry.reference, "select": entry.select}
+    values.update(entry.checks if entry.factory else {})
+    for key in ("factory", "reference", "loss", "inputs"):
+        if isinstance(value := values.get(key), str | list):
+            values[key] = moved(value) if isinstance(value, str) else list(map(moved, value))
+    values |= {"timeout": entry.timeout, "memory": entry.memory}
+    values |= {key: list(getattr(entry.choices, key)) or None for key in ("skip_rules", "allow_missing")}
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _manifest_text(tables: list[dict[str, Any]]) -> str:
+    # A table at a time, since tomli-w would put short ones into one inline array.
+    texts = (re.sub(r"(?m)^\[(?=\w)", "[model.", tomli_w.dumps(table)) for table in tables)
+    return f"format = {manifest.FORMAT}\n" + "".join(f"\n[[model]]\n{text}" for text in texts)

@@ -1,0 +1,97 @@
+"""What checking a zoo returns, and what `--json` prints."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ckptcompat.reports import Change, Check, Finding, LayerComparison, Record, Verdict
+
+# The levels by id, with the words that reports use.
+LEVELS = {
+    "readable": "readable",
+    "as-is": "loads as it is",
+    "migrated": "loads after migration",
+    "finite": "finite",
+    "gradients": "gradients",
+    "reference": "matches the reference",
+    "replicas": "replicas agree",
+    "resume": "resumes",
+}
+INTERRUPTED = 130
+
+
+@dataclass(frozen=True)
+class ModelResult(Record):
+    name: str
+    checkpoint: str
+    # None if only the file was checked.
+    factory: str | None
+    # One for each level, as "passed", "simulated", "unmet" (which is allowed), "failed" or "not run".
+    levels: tuple[Check, ...]
+    findings: tuple[Finding, ...] = ()
+    changes: tuple[Change, ...] = ()
+    layers: tuple[LayerComparison, ...] = ()
+    devices: tuple[str, ...] = ()
+    # The migrated file, if one was written.
+    destination: str | None = None
+    # The end of what the model printed.
+    output: str = ""
+    seconds: float = 0.0
+    cached: bool = False
+    # "known" if the baseline excuses its failure; "fixed" if the baseline lists it and it passes.
+    baseline: str | None = None
+
+    _derived = ("verdict", "needs_migration")
+
+    @property
+    def verdict(self) -> Verdict:
+        severities = {finding.severity for finding in self.findings}
+        worst_first = Verdict.FAIL, Verdict.INCONCLUSIVE, Verdict.WARN
+        return next((verdict for verdict in worst_first if verdict in severities), Verdict.PASS)
+
+    @property
+    def needs_migration(self) -> bool:
+        return any(change.applied for change in self.changes)
+
+    @property
+    def exit_code(self) -> int:
+        return 0 if self.baseline == "known" else {"fail": 1, "inconclusive": 4}.get(self.verdict, 0)
+
+
+@dataclass(frozen=True)
+class ZooReport(Record):
+    # The manifest or the folder.
+    source: str
+    models: tuple[ModelResult, ...]
+    # The releases of torch that did the checking. A cluster may have several.
+    torch: tuple[str, ...]
+    seconds: float
+    interrupted: bool = False
+    # The baseline's entries for models that the zoo no longer has.
+    obsolete: tuple[str, ...] = ()
+
+    _derived = ("verdict",)
+
+    @property
+    def verdict(self) -> Verdict:
+        codes = {model.exit_code for model in self.models}
+        if 1 in codes:
+            return Verdict.FAIL
+        if 4 in codes or not codes:
+            return Verdict.INCONCLUSIVE
+        return Verdict.PASS if all(model.verdict is Verdict.PASS for model in self.models) else Verdict.WARN
+
+    @property
+    def exit_code(self) -> int:
+        return INTERRUPTED if self.interrupted else {"fail": 1, "inconclusive": 4}.get(self.verdict, 0)
+
+    def __getitem__(self, name: str) -> ModelResult:
+        return {model.name: model for model in self.models}[name]
+
+
+class ZooInterrupted(KeyboardInterrupt):
+    """Ctrl-C ended the run. `report` holds what was finished."""
+
+    def __init__(self, report: ZooReport) -> None:
+        super().__init__()
+        self.report = report
