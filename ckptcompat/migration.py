@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ckptcompat import extraction, verification
+from ckptcompat import extraction
 from ckptcompat.engine import releases
 from ckptcompat.engine.options import Choices, Names, Options, Renames, RuleFiles
 from ckptcompat.engine.plan import Plan
@@ -18,7 +18,6 @@ from ckptcompat.formats.writing import Progress
 from ckptcompat.output import Output
 from ckptcompat.pipeline import Opened, Source, open_source
 from ckptcompat.reports import Change, MigrationReport, VerificationReport
-from ckptcompat.verification.request import DEFAULT_TIMEOUT
 
 if TYPE_CHECKING:
     import torch
@@ -51,7 +50,7 @@ def migrate(
     reference: str | os.PathLike[str] | None = None,
     batch_dim: int = 0,
     loss: str | Callable[[Any], Any] | None = None,
-    timeout: float | None = DEFAULT_TIMEOUT,
+    timeout: float | None = None,
     rtol: float | None = None,
     atol: float | None = None,
     progress: Progress | None = None,
@@ -69,7 +68,9 @@ def migrate(
     options = Options.parse(releases.resolve(to), choices, form)
     checks = {"inputs": inputs, "reference": reference, "loss": loss, "rtol": rtol, "atol": atol}
     _check_verify_arguments(verify, dry_run, model, checks)
-    checks |= {"model_args": model_args, "batch_dim": batch_dim, "timeout": timeout}
+    checks |= {"model_args": model_args, "batch_dim": batch_dim} | (
+        {} if timeout is None else {"timeout": timeout}
+    )
     if model_args and (model is None or (hasattr(model, "state_dict") and not isinstance(model, type))):
         raise UsageError("--model-arg is for a factory", "Give one with --model.")
     if in_place and (destination is not None or max_shard_size is not None):
@@ -93,6 +94,8 @@ def migrate(
         provenance = plan.provenance.of_extracted(report.selected or "") if extract else plan.provenance
         with output.written(root, provenance.encode(), overwrite, progress) as staged:
             if verify and model is not None and plan.selected:
+                from ckptcompat import verification
+
                 skipped = [rule.id for rule in builtin_rules() if rule.id in choices.skip_rules]
                 where = () if extract else plan.selected.path
                 result = verification.verify(

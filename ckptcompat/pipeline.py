@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -101,6 +100,8 @@ def open_source(source: Source, *, as_file: bool = False) -> Iterator[Opened]:
 
 def _through_a_file(mapping: Mapping[Any, Any], files: Files) -> Checkpoint:
     """Reading what torch saves turns the caller's objects into plain values just as a file's are."""
+    import tempfile
+
     import torch
 
     try:

@@ -13,13 +13,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import dill
-import samples
 import torch
 from safetensors.torch import save as as_safetensors
 from torch.distributed import checkpoint as dcp
 
 import ckptcompat
 
+import samples
 from helpers import FIXTURES, saved
 
 # Offsets and checksums stop most mutations of an archive, so an input may list the members instead.

@@ -10,6 +10,8 @@ from torch.nn import functional
 from torch.nn.utils import parametrizations, prune, rnn
 from torch.utils.checkpoint import checkpoint
 
+from helpers import jit
+
 ROWS, SEQUENCES, IMAGES, WORDS = ["5x4"], ["5x3x4"], ["5x3x8x8"], ["5x6:int64"]
 Heads = namedtuple("Heads", "main extra")
 
@@ -205,7 +207,7 @@ HEALTHY = {
     "orthogonal": (lambda: parametrizations.orthogonal(nn.Linear(4, 4)), ROWS),
     "no parameters": (nn.Tanh, ROWS),
     "frozen": (lambda: nn.Linear(4, 2).requires_grad_(False), ROWS),
-    "scripted": (lambda: torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.Tanh())), ROWS),
+    "scripted": (lambda: jit().script(nn.Sequential(nn.Linear(4, 4), nn.Tanh())), ROWS),
     "wrapped": (lambda: nn.DataParallel(nn.Linear(4, 2)), ROWS),
     "inner wrapper": (_inner_wrapper, ROWS),
     "functional wrapper": (net(lambda s, x: nn.parallel.data_parallel(s.fc, x, [0, 1])), ROWS),

@@ -9,6 +9,7 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from typer.testing import CliRunner
 
@@ -18,6 +19,12 @@ from ckptcompat.cli.commands import app
 ROOT = Path(__file__).resolve().parent.parent
 FIXTURES = ROOT / "fixtures"
 MAIN = "0.3.1/train_adam_weight_norm_dim_none"
+
+
+def jit():
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this torch can no longer make TorchScript")
+    return torch.jit
 
 
 def fixture(name):

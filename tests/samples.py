@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from helpers import jit
+
 
 def named(report, rule):
     """The places at which a report says that a step changed something."""
@@ -74,9 +76,7 @@ def scripted(module):
     buffer = io.BytesIO()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        torch.jit.save(
-            module if isinstance(module, torch.jit.ScriptModule) else torch.jit.script(module), buffer
-        )
+        jit().save(module if isinstance(module, torch.jit.ScriptModule) else torch.jit.script(module), buffer)
     return buffer.getvalue()
 
 

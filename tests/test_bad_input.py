@@ -14,16 +14,16 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-import samples
 import torch
 from safetensors.torch import save as as_safetensors
-from samples import archived, tarred
 
 import ckptcompat
 from ckptcompat import UnreadableError, tree
 from ckptcompat.formats import limits
 
+import samples
 from helpers import assert_same, cli, fixture, migrated, saved, zipped
+from samples import archived, tarred
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

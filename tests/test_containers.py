@@ -12,18 +12,18 @@ from pathlib import Path
 import dill
 import numpy as np
 import pytest
-import samples
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from samples import archived, named, tarred
-from strategies import trees
 
 import ckptcompat
 from ckptcompat import UnreadableError
 
 import models
+import samples
 from helpers import MAIN, assert_computes_as_recorded, assert_same, fixture, migrated, saved
+from samples import archived, named, tarred
+from strategies import trees
 
 WEIGHTS = {"a.weight": torch.arange(6.0).view(2, 3).t(), "a.bias": torch.ones(2)}
 PACKERS = {

@@ -128,7 +128,7 @@ def test_an_optimizer_without_state_still_loads():
     from torch.distributed import checkpoint as dcp
 
     optimizer = torch.optim.SGD([torch.ones(1)], lr=0.5)
-    dcp.save({"optimizer": optimizer.state_dict()}, checkpoint_id="folder", no_dist=True)
+    dcp.save({"optimizer": optimizer.state_dict()}, checkpoint_id="folder")
     assert_same(unordered(migrated("folder")[0]["optimizer"]), unordered(optimizer.state_dict()))
 
 

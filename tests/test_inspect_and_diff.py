@@ -5,18 +5,18 @@ import pickle
 from pathlib import Path
 
 import pytest
-import samples
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save as as_safetensors
-from strategies import DTYPES, tensors, trees
 
 import ckptcompat
 from ckptcompat import Layer, Rename, UnreadableError
 
 import models
+import samples
 from helpers import MAIN, cli, cli_json, fixture, migrated, python, saved, zipped
+from strategies import DTYPES, tensors, trees
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

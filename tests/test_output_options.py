@@ -6,18 +6,18 @@ import zipfile
 from pathlib import Path
 
 import pytest
-import samples
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from samples import named
-from strategies import DTYPES, tensors, trees_of
 
 import ckptcompat
 from ckptcompat import IncompatibleError, UsageError
 
 import models
+import samples
 from helpers import MAIN, assert_computes_as_recorded, assert_same, cli, fixture, grades, migrated, saved
+from samples import named
+from strategies import DTYPES, tensors, trees_of
 
 OLD_DTYPES = [dtype for dtype in DTYPES[1:10] if dtype is not torch.bfloat16]
 
@@ -49,7 +49,7 @@ def test_the_legacy_stream_carries_the_origin_and_suits_python2():
     [
         (torch.ones(1, dtype=torch.bool), "1.0", "bool needs"),
         (torch.ones(1, dtype=torch.complex64), "1.4", "complex64 needs"),
-        (torch.ones(1, dtype=torch.uint16), "1.13", "uint16 needs"),
+        (torch.ones(1).to(torch.float8_e4m3fn), "1.13", "float8_e4m3fn needs"),
         (samples.special_tensors()["csc"], "1.13", "sparse_csc needs"),
         (samples.special_tensors()["per_tensor"], "1.1", "per_tensor_affine needs"),
         (samples.special_tensors()["coo"], "1.5", "sparse_coo needs"),

@@ -5,16 +5,16 @@ import io
 import pickle
 
 import pytest
-import samples
 import torch
-from samples import archived, named, network, scripted
 from torch import nn
 from torch.optim import lr_scheduler
 
 import ckptcompat
 from ckptcompat import UnreadableError
 
-from helpers import assert_same, migrated, saved, zipped
+import samples
+from helpers import assert_same, jit, migrated, saved, zipped
+from samples import archived, named, network, scripted
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::UserWarning", "ignore::DeprecationWarning", "ignore::FutureWarning"
@@ -175,7 +175,7 @@ def test_torchscript_gives_the_state_dict_and_names_other_tensors():
     assert_weights(result, model.state_dict())
     assert (report.container, named(report, "read/left-out")) == ("torchscript", {"shift"})
 
-    result, report = migrated(scripted(torch.jit.trace(model, torch.ones(2, 2))))
+    result, report = migrated(scripted(jit().trace(model, torch.ones(2, 2))))
     assert_weights(result, model.state_dict())
     assert named(report, "read/left-out") == {"CONSTANTS.c0"}
 
@@ -188,7 +188,7 @@ def test_torchscript_without_weights_loses_no_tensor_in_silence():
 
 def test_frozen_torchscript_gives_its_constants():
     layer = nn.Linear(2, 3).eval()
-    result, _ = migrated(scripted(torch.jit.freeze(torch.jit.script(layer))))
+    result, _ = migrated(scripted(jit().freeze(torch.jit.script(layer))))
     assert_weights(result, {"CONSTANTS.c0": layer.weight, "CONSTANTS.c1": layer.bias})
 
 

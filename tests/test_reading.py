@@ -13,13 +13,13 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from strategies import trees
 from torch import nn
 
 import ckptcompat
 
 import models
 from helpers import assert_same, grades, migrated, quietly, rezipped, saved, zipped
+from strategies import tensors, trees
 
 BOTH = pytest.mark.parametrize("legacy", [False, True], ids=["zip", "legacy"])
 
@@ -64,7 +64,8 @@ def test_torch_values_and_newer_dtypes_are_kept():
         torch.strided,
         collections.Counter("aab"),
     ]
-    tree += [torch.randn(3).to(torch.float8_e4m3fn), torch.tensor([1, 2], dtype=torch.uint16)]
+    tree += [torch.randn(3).to(torch.float8_e4m3fn)]
+    tree += [torch.tensor([1, 2], dtype=torch.uint16)] * (torch.__version__ >= "2.6")
     tree += [torch.randn(2, dtype=torch.complex64).conj(), 2j, bytearray(b"\xff"), b""]
     assert_same(migrated(saved(tree))[0], tree)
     assert_same(ckptcompat.load(io.BytesIO(saved(tree))), tree)
@@ -196,3 +197,43 @@ def test_a_stream_need_not_be_seekable():
 
 def test_loaded_tensors_can_be_resized_like_torchs():
     assert ckptcompat.load(io.BytesIO(saved(torch.ones(2)))).resize_(100).shape == (100,)
+
+
+@given(
+    values=st.lists(tensors(), min_size=3, max_size=30),
+    picks=st.lists(st.integers(0, 29)),
+    legacy=st.booleans(),
+    device=st.sampled_from(["cpu", "cuda:1"]),
+)
+def test_long_runs_of_tensors_with_ties_and_shared_keys_come_back_equal(values, picks, legacy, device):
+    state = {f"layer.{index}.é": value for index, value in enumerate(values)}
+    tied = [values[pick % len(values)] for pick in picks]
+    tree = [state, values[::-1], tied, [tensor.detach()[...] for tensor in tied], dict(state)]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.serialization, "location_tag", lambda _: device[:-1] + device[-1])
+        result, _ = migrated(saved(tree, legacy=legacy))
+    assert_same(result, tree)
+    assert all(one is other for one, other in zip(result[0].values(), result[1][::-1], strict=True))
+    assert_same(ckptcompat.load("new.pth"), tree)
+
+
+def test_a_pickle_may_refer_back_to_any_part_of_a_tensor():
+    data = saved([torch.ones(2), torch.ones(7)])
+    index = zipfile.ZipFile(io.BytesIO(data)).read("archive/data.pkl")
+    shape = index[index.index(b"K\x07\x85q") + 4]
+    edited = rezipped(
+        data, lambda name, record: record[:-2] + b"h%ce." % shape if name == "data.pkl" else record
+    )
+    assert_same(migrated(edited)[0], torch.load(io.BytesIO(edited)))
+    assert migrated(edited)[0][2] == (7,)
+
+
+def test_more_records_than_a_plain_zip_can_count():
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(io.BytesIO(saved(torch.ones(2)))) as old, zipfile.ZipFile(buffer, "w") as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name))
+        for number in range(1, 1 << 16):
+            new.writestr(f"archive/data/{number}", b"")
+        new.comment = b"a comment"
+    assert_same(migrated(buffer.getvalue())[0], torch.ones(2))

@@ -13,7 +13,16 @@ import ckptcompat
 from ckptcompat import IncompatibleError, MigrationWarning, UsageError
 
 import models
-from helpers import assert_computes_as_recorded, assert_same, fixture, grades, migrated, quietly, train_step
+from helpers import (
+    assert_computes_as_recorded,
+    assert_same,
+    fixture,
+    grades,
+    jit,
+    migrated,
+    quietly,
+    train_step,
+)
 from models import Named
 
 
@@ -245,7 +254,7 @@ def test_a_spectral_norm_is_not_renamed_into_one_along_another_axis():
 
 
 def test_a_scripted_model_shows_its_transposed_convolutions():
-    old, new = net(nn.utils.spectral_norm), torch.jit.script(net(plain))
+    old, new = net(nn.utils.spectral_norm), jit().script(net(plain))
     assert_loads_alike(migrated(trained(old)["model"], model=new)[0], new, old)
 
 

@@ -6,23 +6,23 @@ from collections import OrderedDict
 from pathlib import Path
 
 import pytest
-import samples
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.torch import load_file, load_model, save_file, save_model
-from samples import named
-from strategies import DTYPES, tensors
 
 import ckptcompat
 from ckptcompat import IncompatibleError, UnreadableError, UsageError, WriteError
 
 import models
+import samples
 from helpers import MAIN, assert_same, cli, fixture, grades, migrated, quietly, saved
+from samples import named
+from strategies import DTYPES, tensors
 
 HELD = [dtype for dtype in DTYPES if dtype is not torch.complex128]
-HELD += [torch.float8_e4m3fn, torch.float8_e5m2, torch.uint16, torch.uint64]
+HELD += [torch.float8_e4m3fn, torch.float8_e5m2] + [torch.uint16, torch.uint64] * (torch.__version__ >= "2.6")
 state_dicts = st.dictionaries(
     st.text('ab."é', min_size=1, max_size=4), tensors(HELD).map(torch.detach), min_size=1
 )

@@ -38,7 +38,7 @@ def trained(model, optimizer):
 def as_before_scalars(checkpoint):
     for holder in (checkpoint["model"], *checkpoint["optimizer"]["state"].values()):
         for key, value in holder.items():
-            if value.shape == () and key not in ("step", "mu_product") and value.is_floating_point():
+            if key not in ("step", "mu_product") and value.shape == () and value.is_floating_point():
                 holder[key] = value.reshape(1)
     return checkpoint
 

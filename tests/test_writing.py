@@ -1,4 +1,5 @@
 import errno
+import io
 import os
 import stat
 import struct
@@ -130,3 +131,12 @@ def test_a_newer_record_of_origin_is_not_misread():
     )
     with pytest.raises(ckptcompat.UnreadableError, match="Upgrade"):
         migrated(newer)
+
+
+def test_more_tensors_than_a_plain_zip_can_count():
+    buffer = io.BytesIO()
+    archive = zip_writer.ZipWriter(buffer, lambda _: None)
+    for number in range(70_000):
+        archive.add(b"%d" % number, 1, [b"x"])
+    archive.close()
+    assert zipfile.ZipFile(buffer).read("69999") == b"x"

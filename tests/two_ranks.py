@@ -5,13 +5,14 @@ import sys
 from datetime import timedelta
 from pathlib import Path
 
-import samples
 import torch
 import torch.distributed as dist
 from torch.distributed import checkpoint as dcp
 from torch.distributed._shard.sharded_tensor import Shard, init_from_local_shards
 from torch.distributed._tensor import DTensor, distribute_tensor, init_device_mesh
 from torch.distributed._tensor import Shard as Along
+
+import samples
 
 
 def split(value, mesh):

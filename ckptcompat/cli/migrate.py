@@ -57,6 +57,9 @@ def migrate(
     in_place: Annotated[
         bool, typer.Option("--in-place", help="Replace the input, and keep it as old.pth.bak.")
     ] = False,
+    in_place: Annotated[
+        bool, typer.Option("--in-place", help="Replace the input, and keep it as SRC.bak.")
+    ] = False,
     model: Annotated[str | None, typer.Option(metavar="SPEC", help=MODEL_HELP)] = None,
     model_args: ModelArgs = None,
     select: Select = None,
@@ -106,6 +109,7 @@ def migrate(
         "select": select,
         "overwrite": force,
         "in_place": in_place,
+        "in_place": in_place,
         "dry_run": dry_run or check,
         "extract": extract,
         "dtype": dtype,
@@ -126,6 +130,10 @@ def migrate(
         "rtol": rtol,
         "atol": atol,
     }
+    if verify:
+        from ckptcompat.verification.processes.launching import share_torch
+
+        share_torch()
     with output.working("Migrating") as progress, _saving_proposal(propose):
         options |= {"model_args": parse_model_args(model_args), "progress": progress}
         is_batch = names_many(sources, destination)

@@ -8,8 +8,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from typing import Any, NoReturn
 
-import typer
-
 from ckptcompat.cli import views
 from ckptcompat.cli.lines import Line, show
 from ckptcompat.errors import CheckpointError, IncompatibleError, VerificationError
@@ -40,7 +38,7 @@ class Output:
             print(json.dumps(header | document, indent=2))
         else:
             show(lines, sys.stdout)
-        raise typer.Exit(exit_code)
+        sys.exit(exit_code)
 
     def _fail(self, error: CheckpointError) -> NoReturn:
         show(views.error(error), sys.stderr)

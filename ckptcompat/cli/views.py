@@ -1,15 +1,20 @@
 """What each report looks like as text."""
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
-from ckptcompat.catalogue import RuleInfo
 from ckptcompat.cli.lines import Line
 from ckptcompat.engine.releases import describe_range
 from ckptcompat.errors import CheckpointError
 from ckptcompat.formats.checkpoint import CONTAINERS
 from ckptcompat.reports import Change, Grade, MigrationReport, Origin
 from ckptcompat.text import count, size, summarize_keys
+
+if TYPE_CHECKING:
+    from ckptcompat.catalogue import RuleInfo
 
 COLOURS = {
     **dict.fromkeys(("exact", "passed", "pass"), "green"),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import tomllib
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -63,6 +62,8 @@ class Table:
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
+    import difflib
+
     choices = list(choices)
     close = difflib.get_close_matches(word, choices, n=1)
     return f"Did you mean {close[0]!r}?" if close else f"The choices are: {', '.join(choices)}."

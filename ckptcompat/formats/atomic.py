@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -62,13 +63,23 @@ def _remove_abandoned(parent: Path) -> None:
 def exclusively(destination: Path) -> Iterator[None]:
     """While several files change names, no other run may, and Ctrl-C waits."""
     with only_one(destination.with_name(f".{destination.name[:40]}.ckptcompat-lock")):
-        can_mask = hasattr(signal, "pthread_sigmask")  # Windows cannot.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM}) if can_mask else ()
+        # Signals go to the main thread alone, and only it may change their handlers.
+        deferred = (
+            (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        )
+        arrived: list[int] = []
+        handlers = {
+            number: signal.signal(number, lambda number, _: arrived.append(number))
+            for number in deferred
+            if signal.getsignal(number) is not None
+        }
         try:
             yield
         finally:
-            if can_mask:
-                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+            for received in arrived:
+                signal.raise_signal(received)
 
 
 def publish(staged: list[Path], folder: Path, overwrite: bool, superseded: list[Path]) -> None:

@@ -2,7 +2,6 @@
 
 import os
 import stat
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -75,6 +74,8 @@ class Files(ExitStack):
 
     def spool(self, chunks: Iterable[bytes]) -> ByteSource:
         """Keep bytes that can only be read in order in a temporary file."""
+        import tempfile
+
         try:
             file = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
             file.writelines(chunks)

@@ -89,7 +89,7 @@ class OptimizerFit:
     def _class_objection(self, group: dict[str, Any], states: dict[Any, Any]) -> str:
         own = type(self.optimizer)
         late = _LATE_OPTIONS | ({"momentum"} if own is torch.optim.RMSprop and "alpha" in group else set())
-        if "maximize" in group:  # From a release that had them all.
+        if "maximize" in group or "foreach" in group:  # From a release that had them all.
             late -= {"amsgrad", "centered", "nesterov"}
         if lacking := sorted(self.optimizer.defaults.keys() - group.keys() - late):
             return f"it lacks {', '.join(lacking)}, which {own.__name__} needs"

@@ -2,13 +2,18 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import dataclass_transform
 
 from ckptcompat.transforms.edit import Edit
 from ckptcompat.transforms.patterns import Bindings, Pattern
 
 
+@dataclass_transform(eq_default=False)
 class Transform(ABC):
-    """A frozen dataclass whose fields are the keys of its table in a rule file."""
+    """Each subclass is a dataclass, whose fields are the keys of its table in a rule file."""
+
+    def __init_subclass__(cls) -> None:
+        dataclass(cls, eq=False, repr=False)  # More methods would slow every start.
 
     @abstractmethod
     def apply(self, edit: Edit) -> bool:
@@ -28,7 +33,6 @@ class Transform(ABC):
         return None
 
 
-@dataclass(frozen=True)
 class OfKey(Transform):
     key: Pattern
 

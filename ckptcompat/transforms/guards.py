@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 from ckptcompat.transforms.base import Guard, OfKey
@@ -12,7 +11,6 @@ from ckptcompat.transforms.patterns import Pattern
 from ckptcompat.tree import Shape, Tensor
 
 
-@dataclass(frozen=True)
 class ExpectNorm(Guard):
     """`key` must have a shape that weight norm could give to the norm of `of`."""
 
@@ -39,7 +37,6 @@ def is_norm_shape(norm: Shape, direction: Shape) -> bool:
     return len(kept) <= 1 and all(n == length for n, length in kept)
 
 
-@dataclass(frozen=True)
 class ExpectOnly(Guard):
     """Any key besides `keys` suggests that another class wrote the dict, and leaves the rule undecided."""
 
@@ -51,7 +48,6 @@ class ExpectOnly(Guard):
         return True
 
 
-@dataclass(frozen=True)
 class ExpectValue(Guard, OfKey):
     value: Any
 
@@ -59,7 +55,6 @@ class ExpectValue(Guard, OfKey):
         return type(found := edit.get(self.key)) is type(self.value) and found == self.value
 
 
-@dataclass(frozen=True)
 class ExpectTensor(Guard):
     key: Pattern
     rank: int | None = None
@@ -77,7 +72,6 @@ class ExpectTensor(Guard):
         )
 
 
-@dataclass(frozen=True)
 class ExpectMissing(Guard):
     """The model must have `key`, and the file lack it."""
 
@@ -87,7 +81,6 @@ class ExpectMissing(Guard):
         return edit.target is not None and edit.key(self.key) in edit.target.slots and self.key not in edit
 
 
-@dataclass(frozen=True)
 class ExpectAlone(Guard):
     """No second parametrization may follow the first of this list, in the file or in the model."""
 
@@ -99,7 +92,6 @@ class ExpectAlone(Guard):
         return not (in_model or second in edit.scene.metadata or edit.scene.mentions(f"\n{second}."))
 
 
-@dataclass(frozen=True)
 class ExpectConstant(Guard, OfKey):
     """A buffer must hold what the model's code makes anew, so that dropping it loses nothing."""
 

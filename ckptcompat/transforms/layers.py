@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from ckptcompat.dtypes import DTYPES
 from ckptcompat.keys import join
 from ckptcompat.transforms.base import Transform
@@ -12,7 +10,6 @@ from ckptcompat.transforms.lazy import filled
 from ckptcompat.transforms.patterns import Bindings, Pattern
 
 
-@dataclass(frozen=True)
 class SetVersion(Transform):
     """Sets a layer's version in `_metadata`. torch's loader acts on it."""
 
@@ -30,7 +27,6 @@ class SetVersion(Transform):
         return SetVersion(self.layer, self.to, self.version, self.needed)
 
 
-@dataclass(frozen=True)
 class RestoreVersion(Transform):
     """Gives a layer whose version was lost that of the model's layer, or else `to`."""
 
@@ -49,7 +45,6 @@ class RestoreVersion(Transform):
         return "restored the layer's version in _metadata"
 
 
-@dataclass(frozen=True)
 class FromModel(Transform):
     """Adds a tensor with the value that the model was built with."""
 
@@ -66,7 +61,6 @@ class FromModel(Transform):
         return f"added {self.key.label(bindings)} with the model's own value"
 
 
-@dataclass(frozen=True)
 class DropNormStatistics(Transform):
     # The running mean. The other statistics lie beside it.
     key: Pattern
@@ -92,7 +86,6 @@ class DropNormStatistics(Transform):
         return self.key
 
 
-@dataclass(frozen=True)
 class _AddNormStatistics(Transform):
     dropped_by: DropNormStatistics
 
@@ -123,7 +116,6 @@ class Declaration(Transform):
         return self
 
 
-@dataclass(frozen=True)
 class Unwrap(Declaration):
     """A key segment is a wrapper's. Wrappers stack in any order, so `engine.wrappers` takes them together."""
 
@@ -132,6 +124,5 @@ class Unwrap(Declaration):
     hidden: bool = False
 
 
-@dataclass(frozen=True)
 class Reroot(Declaration):
     """The model may be a part of what was saved, or the other way round. See `engine.prefixes`."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 from ckptcompat.transforms.base import Transform
@@ -46,7 +45,6 @@ def _as_number(value: Any) -> Any:
     return numbers(value)[0] if is_real(value) and value.shape == () else value
 
 
-@dataclass(frozen=True)
 class MoveState(Transform):
     to_parameter: bool = True
 
@@ -65,7 +63,6 @@ class MoveState(Transform):
         return f"moved the state {'from' if self.to_parameter else 'to'} the key {_GLOBAL}"
 
 
-@dataclass(frozen=True)
 class OrderHistory(Transform):
     """Puts the gradients' changes, y, into `old_dirs` and the steps, s, into `old_stps`, or the reverse.
 
@@ -99,7 +96,6 @@ class OrderHistory(Transform):
         return "swapped old_dirs and old_stps"
 
 
-@dataclass(frozen=True)
 class ComputeRo(Transform):
     """Makes `ro` one number for each pair of the history, or else a scratch list of the full length."""
 

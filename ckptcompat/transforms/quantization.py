@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from ckptcompat.dtypes import DTYPES, DType
 from ckptcompat.transforms.base import OfKey, Transform
 from ckptcompat.transforms.edit import Edit
@@ -12,7 +10,6 @@ from ckptcompat.transforms.patterns import Bindings, Pattern
 from ckptcompat.tree import Shape, Tensor
 
 
-@dataclass(frozen=True)
 class Pack(Transform):
     """Puts entries into one tuple."""
 
@@ -40,7 +37,6 @@ class Pack(Transform):
         return self.keys[0]
 
 
-@dataclass(frozen=True)
 class _Unpack(OfKey):
     to: tuple[Pattern, ...]
 
@@ -60,7 +56,6 @@ class _Unpack(OfKey):
         return f"unpacked the tuple into {' and '.join(key.label(bindings) for key in self.to)}"
 
 
-@dataclass(frozen=True)
 class FillUnset(OfKey):
     """Replaces None, or an empty tensor, with the value that stands for "nothing seen yet" today."""
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -37,7 +36,6 @@ def model_has(edit: Edit, form: Form, key: Pattern) -> bool:
     return edit.target is None or (found is not None and found.form is form)
 
 
-@dataclass(frozen=True)
 class FoldWeightNorm(Transform):
     g: Pattern
     v: Pattern
@@ -75,7 +73,6 @@ class FoldWeightNorm(Transform):
         return slot.shape if slot and fits and model_has(edit, Form.WEIGHT_NORM, self.to) else None
 
 
-@dataclass(frozen=True)
 class _SplitWeightNorm(Transform):
     fold: FoldWeightNorm
 
@@ -100,7 +97,6 @@ class _SplitWeightNorm(Transform):
         return self.fold.to
 
 
-@dataclass(frozen=True)
 class ResplitWeightNorm(Transform):
     """Takes the norm over the model's axes. Without a model, one along the last axis becomes the whole's."""
 
@@ -148,7 +144,6 @@ def _direction(shape: Shape, weight: torch.Tensor) -> torch.Tensor:
     return weight.masked_fill(_norm(shape, weight) == 0, 1)
 
 
-@dataclass(frozen=True)
 class FoldPruning(Transform):
     key: Pattern
     mask: Pattern
@@ -174,7 +169,6 @@ class FoldPruning(Transform):
         return self.mask
 
 
-@dataclass(frozen=True)
 class _SplitPruning(Transform):
     fold: FoldPruning
 

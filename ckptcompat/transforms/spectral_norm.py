@@ -5,7 +5,6 @@ M has one axis of the tensor for its rows and the others for its columns. No fil
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -28,7 +27,6 @@ _POWER_ITERATIONS = 50
 _UNKNOWN_AXIS = "the file does not show which axis of the weight u belongs to"
 
 
-@dataclass(frozen=True)
 class _Parts(Transform):
     original: Pattern
     u: Pattern
@@ -76,7 +74,6 @@ class _Parts(Transform):
         return computed(result_dtype(edit, self.weight, original), original.shape, formula, original, u, v)
 
 
-@dataclass(frozen=True)
 class ExpectAxis(_Parts, Guard):
     """The tensors must be a spectral norm's, along the axis that the model's has."""
 
@@ -88,7 +85,6 @@ class ExpectAxis(_Parts, Guard):
         return bool(axes)
 
 
-@dataclass(frozen=True)
 class FoldSpectralNorm(_Parts):
     def apply(self, edit: Edit) -> bool:
         is_kept = edit.target is not None and edit.key(self.weight) not in edit.target.slots
@@ -107,7 +103,6 @@ class FoldSpectralNorm(_Parts):
         return f"folded the spectral norm into a plain {self.weight.label(bindings)}"
 
 
-@dataclass(frozen=True)
 class _SplitSpectralNorm(_Parts):
     def apply(self, edit: Edit) -> bool:
         weight = edit.get(self.weight)
@@ -135,7 +130,6 @@ class _SplitSpectralNorm(_Parts):
         return self.weight
 
 
-@dataclass(frozen=True)
 class SolveSpectralNorm(_Parts):
     """From the layout of 0.4.1, which kept the weight that eval mode used, and no v."""
 
@@ -157,7 +151,6 @@ class SolveSpectralNorm(_Parts):
         return f"replaced the stored {self.weight.label(bindings)} with a vector v that gives it"
 
 
-@dataclass(frozen=True)
 class _StoreWeight(_Parts):
     def apply(self, edit: Edit) -> bool:
         if self.v not in edit or self.weight in edit or not (axes := self._axes(edit)):
@@ -173,7 +166,6 @@ class _StoreWeight(_Parts):
         return f"stored the normalised {self.weight.label(bindings)} in place of the vector v"
 
 
-@dataclass(frozen=True)
 class MarkSpectralNorm(Transform):
     """Notes in `_metadata` whether the hook has v. Releases 1.0 and 1.1 cannot load it without that."""
 

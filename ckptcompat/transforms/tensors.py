@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 from typing import TYPE_CHECKING
@@ -21,7 +20,6 @@ if TYPE_CHECKING:
     import torch
 
 
-@dataclass(frozen=True)
 class Reshape(OfKey):
     # One length may be -1.
     to: tuple[int, ...]
@@ -61,7 +59,6 @@ class Reshape(OfKey):
         return shape if math.prod(shape) == numel else None
 
 
-@dataclass(frozen=True)
 class MatchShape(OfKey):
     """Adds and removes axes of length 1, as the model's shape has them."""
 
@@ -81,7 +78,6 @@ class MatchShape(OfKey):
         return "added or removed axes of length 1, as the model has them"
 
 
-@dataclass(frozen=True)
 class Transpose(OfKey):
     # The old axes in their new order.
     axes: Shape = (1, 0)
@@ -108,7 +104,6 @@ class Transpose(OfKey):
         return computed(tensor.dtype, shape, lambda whole: whole.permute(self.axes), tensor)
 
 
-@dataclass(frozen=True)
 class Split(OfKey):
     to: tuple[Pattern, ...]
     axis: int = 0
@@ -142,7 +137,6 @@ class Split(OfKey):
         return computed(tensor.dtype, shape, lambda whole: whole.narrow(self.axis, start, size), tensor)
 
 
-@dataclass(frozen=True)
 class Concatenate(Transform):
     keys: tuple[Pattern, ...]
     to: Pattern
@@ -195,7 +189,6 @@ def _with_length(shape: Shape, axis: int, length: int) -> Shape:
     return tuple(length if index == axis % len(shape) else old for index, old in enumerate(shape))
 
 
-@dataclass(frozen=True)
 class Cast(OfKey):
     to: DType
     # The only dtype that it applies to.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
 from typing import Any
 
 from ckptcompat.dtypes import DTYPES
@@ -15,7 +14,6 @@ from ckptcompat.transforms.patterns import Bindings, Pattern
 _MOST_COUNTED = 1_000_000
 
 
-@dataclass(frozen=True)
 class ToCounter(OfKey):
     def apply(self, edit: Edit) -> bool:
         listed = _listed_numbers(edit.get(self.key))
@@ -30,7 +28,6 @@ class ToCounter(OfKey):
         return f"turned {self.key.label(bindings)} from a list into a Counter"
 
 
-@dataclass(frozen=True)
 class ToList(OfKey):
     def apply(self, edit: Edit) -> bool:
         counter = edit.get(self.key)
@@ -60,7 +57,6 @@ def _listed_numbers(value: Any) -> list[Any] | None:
     return None
 
 
-@dataclass(frozen=True)
 class ToTensor(OfKey):
     """Turns a number into a float32 scalar."""
 
@@ -80,7 +76,6 @@ class ToTensor(OfKey):
         return f"turned {self.key.label(bindings)} from a number into a tensor"
 
 
-@dataclass(frozen=True)
 class _ToNumber(OfKey):
     integer: bool
 
@@ -99,7 +94,6 @@ class _ToNumber(OfKey):
         return f"turned {self.key.label(bindings)} from a tensor into a number"
 
 
-@dataclass(frozen=True)
 class NameFunction(OfKey):
     """Replaces a saved function with the word that stands for it. One of the author's own is dropped."""
 
@@ -130,7 +124,6 @@ def _function_name(value: Any) -> str:
 _PHASES = "_schedule_phases"
 
 
-@dataclass(frozen=True)
 class OneCyclePhases(Transform):
     """Lists the two phases of a OneCycleLR, or with `listed` false, gives their lengths."""
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import struct
-from dataclasses import dataclass
 from typing import Any
 
 from ckptcompat.dtypes import DTYPES, DType
@@ -15,7 +14,6 @@ from ckptcompat.transforms.patterns import Bindings, Pattern
 from ckptcompat.tree import Shape, Tensor, TorchValue
 
 
-@dataclass(frozen=True)
 class Rename(OfKey):
     to: Pattern
 
@@ -32,7 +30,6 @@ class Rename(OfKey):
         return f"renamed {self.key.label(bindings)} to {self.to.label(bindings)}"
 
 
-@dataclass(frozen=True)
 class Drop(OfKey):
     optional: bool = False
 
@@ -50,7 +47,6 @@ class Drop(OfKey):
         return None if self.optional else self.key
 
 
-@dataclass(frozen=True)
 class Add(Transform):
     """Adds a tensor that holds one value throughout."""
 
@@ -78,7 +74,6 @@ class Add(Transform):
         return f"added {self.key.label(bindings)} = {self.value:g}"
 
 
-@dataclass(frozen=True)
 class SetValue(Transform):
     """Adds a value that is no tensor: None, unless `value` or `dtype` is given."""
 
@@ -103,7 +98,6 @@ class SetValue(Transform):
         return f"added {self.key.label(bindings)} = {self.dtype.name if self.dtype else self.value}"
 
 
-@dataclass(frozen=True)
 class Tie(Transform):
     """Adds `key` as a second name of the tensor `to`."""
 
@@ -127,7 +121,6 @@ class Tie(Transform):
         return self.to
 
 
-@dataclass(frozen=True)
 class _Unadd(OfKey):
     added_by: Add | SetValue | Tie
 
