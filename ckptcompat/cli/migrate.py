@@ -57,9 +57,6 @@ def migrate(
     in_place: Annotated[
         bool, typer.Option("--in-place", help="Replace the input, and keep it as old.pth.bak.")
     ] = False,
-    in_place: Annotated[
-        bool, typer.Option("--in-place", help="Replace the input, and keep it as SRC.bak.")
-    ] = False,
     model: Annotated[str | None, typer.Option(metavar="SPEC", help=MODEL_HELP)] = None,
     model_args: ModelArgs = None,
     select: Select = None,
@@ -108,7 +105,6 @@ def migrate(
         "model": model,
         "select": select,
         "overwrite": force,
-        "in_place": in_place,
         "in_place": in_place,
         "dry_run": dry_run or check,
         "extract": extract,
