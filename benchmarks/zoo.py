@@ -6,6 +6,7 @@ The models are the fixtures, copied so that each has a file of its own. All get 
 """
 
 import argparse
+import compileall
 import json
 import os
 import shutil
@@ -62,6 +63,7 @@ def main() -> None:
     def show(label: str, seconds: float, remark: str) -> None:
         print(f"{label:<28}{seconds:8.2f} s  load {os.getloadavg()[0]:.1f}  {remark}", flush=True)
 
+    compileall.compile_dir(FIXTURES.parent / "ckptcompat", quiet=1)  # As installing does.
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         commands = make_zoo(folder, options.models)

@@ -13,7 +13,7 @@ from ckptcompat.formats.recognition import promise_of
 
 _NAME = re.compile(
     r"\.(pth|pt|th|ckpt|safetensors)(\.tar|\.zip|\.tgz)?(\.gz|\.bz2|\.xz)?$"
-    r"|\.(safetensors|bin)\.index\.json$|model.*\.bin$",
+    r"|\.(safetensors|bin)\.index\.json$|model.*\.(bin|tar|tar\.gz|tgz)$",
     re.IGNORECASE,
 )
 # Hidden files, and the backups that --in-place leaves.

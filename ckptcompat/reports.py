@@ -164,6 +164,12 @@ class Finding(Record):
     fix: str = ""
 
 
+def verdict_of(findings: tuple[Finding, ...]) -> Verdict:
+    severities = {finding.severity for finding in findings}
+    worst_first = Verdict.FAIL, Verdict.INCONCLUSIVE, Verdict.WARN
+    return next((verdict for verdict in worst_first if verdict in severities), Verdict.PASS)
+
+
 @dataclass(frozen=True)
 class Check(Record):
     name: str
@@ -202,9 +208,7 @@ class VerificationReport(Record):
 
     @property
     def verdict(self) -> Verdict:
-        severities = {finding.severity for finding in self.findings}
-        worst_first = Verdict.FAIL, Verdict.INCONCLUSIVE, Verdict.WARN
-        return next((verdict for verdict in worst_first if verdict in severities), Verdict.PASS)
+        return verdict_of(self.findings)
 
     @property
     def exit_code(self) -> int:

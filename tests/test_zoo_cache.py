@@ -145,6 +145,11 @@ def test_what_cannot_be_looked_at_again_is_never_cached():
             assert [(result.verdict, result.cached) for result in results] == [("pass", False)] * 2
 
 
+def test_ddp_runs_and_is_never_cached():
+    assert zoos.levels(checked(model(ddp=2))["net"])["replicas"] == "simulated"
+    assert not list(Path("cache").rglob("*.json"))
+
+
 def test_a_file_that_changes_during_the_check_is_not_vouched_for():
     Path("width").write_text("7")
     table = with_width(

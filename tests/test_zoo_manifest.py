@@ -59,7 +59,7 @@ def test_a_mistake_is_told_with_its_place_before_any_work(keys, line, phrase):
         ("", "lists no model"),
         (GOOD.replace("[[model]]", "[model]"), "[[model]]"),
         (GOOD.replace("model]", "models]"), "Did you mean 'model'?"),
-        ("format = 2\n" + GOOD, "Upgrade"),
+        ("format = 2\n" + GOOD, "upgrade"),
         ("timeout = 2\n" + GOOD, "outside any table"),
         ("[defaults]\ntimout = 2\n" + GOOD, "line 2: [defaults] has the unknown key"),
         ('[defaults]\ndevices = "x"\n' + GOOD, "line 2, model 'a'"),

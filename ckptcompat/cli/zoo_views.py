@@ -4,7 +4,7 @@ import shutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TextIO
 
 from ckptcompat.cli.lines import Line, show
 from ckptcompat.cli.views import COLOURS
@@ -24,15 +24,18 @@ _STYLES = {
     "not run": "dim",
 }
 _LABEL_WIDTH = 13
-_HEADING = " ".join(word.ljust(4) for word in wording.COLUMNS.values())
+_SHORT = {"migrated": "migr", "reference": "ref", "replicas": "repl", "resumes": "resume"}
 _FINDINGS_PER_MODEL, _OUTPUT_LINES = 5, 4
 
 
 def zoo(report: ZooReport) -> Iterator[Line]:
-    yield Line("model", "bold", f"{'result':<{_LABEL_WIDTH}}{_HEADING}  ", "bold")
+    columns = _columns(sys.stdout)
+    yield Line("model", "bold", f"{'result':<{_LABEL_WIDTH}}{' '.join(columns)}  ", "bold")
     for model in report.models:
         word = wording.standing(model)
-        yield Line(model.name, "", f"{word:<{_LABEL_WIDTH}}{' '.join(_cells(model))}  ", _STYLES[word])
+        yield Line(
+            model.name, "", f"{word:<{_LABEL_WIDTH}}{' '.join(_cells(model, columns))}  ", _STYLES[word]
+        )
     yield Line(wording.LEGEND, "dim")
     for model in wording.worst_first(report):
         if model.baseline != "known" and any(finding.kind != "interrupted" for finding in model.findings):
@@ -45,10 +48,15 @@ def zoo(report: ZooReport) -> Iterator[Line]:
     yield Line(f"Verdict: {report.verdict}", f"bold {COLOURS[report.verdict]}")
 
 
-def _cells(model: ModelResult) -> list[str]:
-    return [
-        wording.CELLS[level.status].ljust(max(len(wording.COLUMNS[level.name]), 4)) for level in model.levels
-    ]
+def _columns(stream: TextIO) -> list[str]:
+    """A narrow terminal must leave room for the names."""
+    is_narrow = stream.isatty() and shutil.get_terminal_size().columns < 100
+    return [(_SHORT.get(word, word) if is_narrow else word).ljust(4) for word in wording.COLUMNS.values()]
+
+
+def _cells(model: ModelResult, columns: list[str]) -> list[str]:
+    pairs = zip(model.levels, columns, strict=True)
+    return [wording.CELLS[level.status].ljust(len(column)) for level, column in pairs]
 
 
 def _findings(model: ModelResult) -> Iterator[Line]:
@@ -101,15 +109,17 @@ def _table(finished: list[ModelResult]) -> Iterator[Any]:
     """The latest rows that fit, under which failures stay in view."""
     from rich.text import Text
 
+    columns = _columns(sys.stderr)
     room = max(shutil.get_terminal_size().lines - 4, 2)
     failing = [model for model in finished if model.exit_code][-(room // 2) :]
     rows = [model for model in finished[-room:] if not model.exit_code][len(failing) - room :] + failing
     if rows:
-        yield Text(f"{'result':<{_LABEL_WIDTH}}{_HEADING}  model", "bold", no_wrap=True)
+        yield Text(f"{'result':<{_LABEL_WIDTH}}{' '.join(columns)}  model", "bold", no_wrap=True)
     for model in rows:
         word = wording.standing(model)
         cells = (
-            (f"{cell} ", _STYLES[lv.status]) for cell, lv in zip(_cells(model), model.levels, strict=True)
+            (f"{cell} ", _STYLES[lv.status])
+            for cell, lv in zip(_cells(model, columns), model.levels, strict=True)
         )
         name = f" {printable(model.name)}"
         yield Text.assemble(

@@ -16,7 +16,7 @@ from ckptcompat.formats.checkpoint import CONTAINERS
 from ckptcompat.inspection import inspect
 from ckptcompat.live.factories import build
 from ckptcompat.migration import migrate
-from ckptcompat.reports import Finding, Verdict, VerificationReport
+from ckptcompat.reports import Finding, Verdict, VerificationReport, verdict_of
 from ckptcompat.text import count
 from ckptcompat.verification import locations
 from ckptcompat.verification.simulation import hidden_gpus, simulated_gpus
@@ -86,7 +86,9 @@ class _Examination:
         entry, notes, verification = self.entry, self.notes, self.notes.verification
         self._begin("migrate", verification)
         to = releases.of_version(torch.__version__)
-        has_failed = verification.exit_code if verification else _is_failure(notes.data_findings)
+        has_failed = (
+            verification.exit_code if verification else verdict_of(notes.data_findings) is Verdict.FAIL
+        )
         destination = None
         if output and not has_failed:
             suffix = default_output(Path(entry.checkpoint), to).suffix
@@ -114,10 +116,6 @@ class _Examination:
     def _begin(self, check: str, report: VerificationReport | None) -> None:
         self.notes.running, self.notes.verification = check, report
         self.publish(self.notes)
-
-
-def _is_failure(findings: tuple[Finding, ...]) -> bool:
-    return any(finding.severity is Verdict.FAIL for finding in findings)
 
 
 def _finding(error: CheckpointError, entry: Entry) -> Finding:

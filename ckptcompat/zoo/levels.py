@@ -20,6 +20,7 @@ _LEVEL_OF_STEP = {
     "backward": "gradients",
     "ddp": "replicas",
 }
+_BREAKDOWNS = "model-error", "crash", "timeout"
 _BAD_VALUES = "non-finite-weight", "negative-variance"
 
 
@@ -51,6 +52,7 @@ def unchecked(entry: Entry, kind: str, message: str, fix: str = "") -> ModelResu
 
 
 def result_of(entry: Entry, notes: Notes) -> ModelResult:
+    notes = replace(notes, verification=notes.verification and _hardened(notes.verification))
     report, changes = notes.verification, notes.changes
     if report and not notes.is_planned:
         changes = tuple(dict.fromkeys((*changes, *report.migration.changes))) if report.migration else ()
@@ -90,6 +92,21 @@ def requiring_no_migration(result: ModelResult) -> ModelResult:
         levels=tuple(replace(lv, status="failed") if lv.name == "as-is" else lv for lv in result.levels),
         findings=(*result.findings, Finding("needs-migration", rules, message, fix=fix)),
     )
+
+
+def _hardened(report: VerificationReport) -> VerificationReport:
+    """To `verify`, an input or a time limit may be a bad guess. In a manifest they are requirements."""
+    findings = (
+        replace(finding, severity=Verdict.FAIL)
+        if finding.kind in _BREAKDOWNS and finding.severity is Verdict.INCONCLUSIVE
+        else finding
+        for finding in report.findings
+    )
+    checks = (
+        replace(check, status="failed") if check.detail.replace(" ", "-").startswith(_BREAKDOWNS) else check
+        for check in report.checks
+    )
+    return replace(report, findings=tuple(findings), checks=tuple(checks))
 
 
 def _tidied(finding: Finding) -> Finding:

@@ -79,7 +79,10 @@ class _Manifest:
         values = read_toml(path, "manifest")
         self.lines = read_text(path, "manifest").split("\n")
         if values.get("format", FORMAT) != FORMAT:
-            raise UsageError(f"manifest format {values['format']!r} is unknown", "Upgrade ckptcompat.")
+            raise UsageError(
+                f"manifest format {values['format']!r} is unknown",
+                f"Write format = {FORMAT}, or upgrade ckptcompat.",
+            )
         if stray := [key for key in values if key in settings.KEYS]:
             next_step = "Put it below [defaults], or below a line [[model]]."
             raise UsageError(f"the key {stray[0]!r} stands outside any table", next_step)

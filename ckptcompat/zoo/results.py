@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ckptcompat.reports import Change, Check, Finding, LayerComparison, Record, Verdict
+from ckptcompat.reports import Change, Check, Finding, LayerComparison, Record, Verdict, verdict_of
 
 # The levels by id, with the words that reports use.
 LEVELS = {
@@ -45,9 +45,7 @@ class ModelResult(Record):
 
     @property
     def verdict(self) -> Verdict:
-        severities = {finding.severity for finding in self.findings}
-        worst_first = Verdict.FAIL, Verdict.INCONCLUSIVE, Verdict.WARN
-        return next((verdict for verdict in worst_first if verdict in severities), Verdict.PASS)
+        return verdict_of(self.findings)
 
     @property
     def needs_migration(self) -> bool:

@@ -80,10 +80,12 @@ class Station:
             checkpoint=copies.get(entry.checkpoint, entry.checkpoint),
             reference=entry.reference and copies.get(entry.reference, entry.reference),
         )
-        slot = self.cache.slot(local, check_stop) if self.cache and not task.output else None
+        # A cached result writes no file, and nobody sees what the ranks of DDP read.
+        is_reusable = not (task.output or entry.checks.get("ddp"))
+        slot = self.cache.slot(local, check_stop) if self.cache and is_reusable else None
         found = self.cache.get(slot, check_stop) if self.cache and slot else None
         if found is None:
-            found, read = self._examine(replace(task, entry=local), should_stop)
+            found, read = self._examine(replace(task, entry=local), slot is not None, should_stop)
             if self.cache and slot and read is not None:
                 self.cache.put(slot, found, read)
         return replace(found, checkpoint=shown(entry.checkpoint), findings=(*found.findings, *warnings))
@@ -101,7 +103,7 @@ class Station:
         return downloads.Fetched(trouble=f"the download {outcome.cause}") if outcome.ending else outcome.value
 
     def _examine(
-        self, task: Task, should_stop: Callable[[], bool]
+        self, task: Task, is_cached: bool, should_stop: Callable[[], bool]
     ) -> tuple[ModelResult, dict[str, str] | None]:
         entry = task.entry
         with self._warming:
@@ -110,7 +112,7 @@ class Station:
                 warm_up(should_stop)
         outcome, printed = run_isolated(
             "ckptcompat.zoo.examination:examine",
-            (entry, task.output, self.threads, bool(self.cache and not task.output)),
+            (entry, task.output, self.threads, is_cached),
             entry.timeout,
             entry.memory or self.memory,
             should_stop,

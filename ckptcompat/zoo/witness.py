@@ -110,7 +110,7 @@ class Witness:
                 self.file(arguments[0] or ".", "folder")
         elif event in _SPAWNS:  # Libraries run `uname` and the like as they are imported.
             caller = next(filter(_is_outside_python, _callers()), "")
-            self.is_complete &= not locations.is_users(caller) or _is_installed(Path(caller).parent)
+            self.is_complete &= locations.is_torchs(caller) or _is_installed(Path(caller).parent)
         elif locations.of_caller():
             self.is_complete = False
 
