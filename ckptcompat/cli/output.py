@@ -28,6 +28,7 @@ class Output:
             with bar as progress, _stdout_to_stderr(), warnings.catch_warnings():
                 # Old models use deprecated APIs as a matter of course.
                 warnings.simplefilter("ignore", FutureWarning)
+                warnings.filterwarnings("ignore", ".*weight_norm is deprecated")
                 yield progress
         except CheckpointError as error:
             self._fail(error)
