@@ -101,6 +101,16 @@ def test_a_pickled_optimizer_and_scheduler_become_their_state_dicts(optimizer_cl
     assert_same(result["scheduler"], scheduler.state_dict())
 
 
+def test_the_numbers_that_reading_gives_a_pickled_optimizer_do_not_date_the_file():
+    _, optimizer, _ = samples.trained()
+
+    def evidence(value):
+        return " ".join(item.seen for item in ckptcompat.inspect(saved({"optimizer": value})).origin.evidence)
+
+    assert "numbers its parameters" in evidence(optimizer.state_dict())
+    assert "numbers its parameters" not in evidence(optimizer)
+
+
 def test_weights_that_only_the_optimizer_holds_are_kept():
     model, _, scheduler = samples.trained()
     result, _ = migrated(saved(scheduler))
