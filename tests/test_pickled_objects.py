@@ -105,7 +105,8 @@ def test_the_numbers_that_reading_gives_a_pickled_optimizer_do_not_date_the_file
     _, optimizer, _ = samples.trained()
 
     def evidence(value):
-        return " ".join(item.seen for item in ckptcompat.inspect(saved({"optimizer": value})).origin.evidence)
+        origin = ckptcompat.inspect(io.BytesIO(saved({"optimizer": value}))).origin
+        return " ".join(item.seen for item in origin.evidence)
 
     assert "numbers its parameters" in evidence(optimizer.state_dict())
     assert "numbers its parameters" not in evidence(optimizer)

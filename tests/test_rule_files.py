@@ -89,3 +89,17 @@ def test_to_takes_a_release_or_a_series(text, release):
 def test_to_refuses_what_is_no_release(text):
     with pytest.raises(UsageError, match="--to"):
         releases.resolve(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "hint"),
+    [
+        (RULE.replace("id =", "id\u00a0="), "no-break space in column 3"),
+        (f"```toml{RULE}```\n", "lines of Markdown"),
+        (RULE.replace('"t"', "\u201ct\u201d"), "straight quotes"),
+    ],
+)
+def test_what_copying_from_a_web_page_brings_along_is_named(text, hint):
+    Path("r.toml").write_text(text, encoding="utf-8")
+    with pytest.raises(UsageError, match=hint):
+        ckptcompat.rules(rules="r.toml")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 import tomllib
+import unicodedata
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -29,11 +31,23 @@ def read_text(path: Path, noun: str) -> str:
 
 
 def read_toml(path: Path, noun: str) -> dict[str, Any]:
+    text = read_text(path, noun)
     try:
-        return tomllib.loads(read_text(path, noun))
+        return tomllib.loads(text)
     except (RecursionError, tomllib.TOMLDecodeError) as error:
-        next_step = f'{noun.capitalize()}s are TOML: text goes in straight quotes, as in key = "a.b".'
+        next_step = f"{noun.capitalize()}s are TOML: {_likely_mistake(text, str(error))}."
         raise UsageError(f"cannot read this {noun}: {error}", next_step) from None
+
+
+def _likely_mistake(text: str, error: str) -> str:
+    """Text copied from a web page brings along things that are hard to see."""
+    place = re.search(r"at line (\d+)", error)
+    line = text.split("\n")[int(place[1]) - 1] if place else ""
+    if line.lstrip().startswith("```"):
+        return "remove the ``` lines of Markdown"
+    if blank := re.search("[\u00a0\u2000-\u200d\u202f\u3000]", line):
+        return f"remove the {unicodedata.name(blank[0]).lower()} in column {blank.start() + 1} of that line"
+    return 'text goes in straight quotes, as in key = "a.b"'
 
 
 class Table:
