@@ -1,11 +1,14 @@
 """Idioms that go wrong under DataParallel. The verdicts are model-labelled, from torch's source."""
 
+from collections import deque
 from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 from torch import nn
+from torch.nn import functional
 
 from healthy_models import ROWS, SEQUENCES, Net, net
 
@@ -85,6 +88,42 @@ def _stacking(model):
     model.stack = [model.fc]
 
 
+def _stacked_skip(self, x):
+    self.skips.append(x)
+    return self.fc(x) + self.skips.pop()
+
+
+def _hooking(model):
+    model.seen = {}
+    model.fc.register_forward_hook(lambda layer, inputs, output: model.seen.update(fc=output))
+
+
+def _cached(self, x):
+    if not self.cache:
+        self.cache["mask"] = torch.ones(4, device=x.device)
+    return self.fc(x) * self.cache["mask"]
+
+
+def _remembering(self, x):
+    self.history = [*self.history, len(x)]
+    return self.fc(x)
+
+
+def _moving(self, x):
+    return self.stack[0].to(x.device)(self.fc(x))
+
+
+def _first_weight(self, x):
+    weights = list(self.parameters())
+    return self.fc(x.to(weights[0].dtype))
+
+
+def holding(forward, **members):
+    """For members that no two models may share."""
+    return changed(forward, lambda model: vars(model).update((k, make()) for k, make in members.items()))
+
+
+NO_PARAMETERS = "fail", "parameters-in-forward", "parameters"
 SHARED = "fail", "shared-across-replicas"
 ON_CPU = "fail", "created-on-cpu"
 UNGATHERABLE = "fail", "output-not-gatherable"
@@ -184,6 +223,42 @@ FAULTY = {
         "parameters-in-forward",
         "parameters",
     ),
+    "list of parameters": (net(_first_weight), ROWS, *NO_PARAMETERS),
+    "unpacked parameters": (net(lambda s, x: functional.linear(x, *s.fc.parameters())), ROWS, *NO_PARAMETERS),
+    "state dict": (net(lambda s, x: s.fc(x) + s.state_dict()["fc.bias"]), ROWS, *NO_PARAMETERS),
+    "small penalty": (
+        net(lambda s, x: s.fc(x) + 1e-4 * sum(p.square().sum() for p in s.parameters())),
+        ROWS,
+        "fail",
+        "replica-mismatch",
+        "output",
+    ),
+    "integer output": (
+        net(lambda s, x: (s.fc(x), x.argmax(1) + len([*s.parameters()]))),
+        ROWS,
+        "fail",
+        "replica-mismatch",
+        "output.1",
+    ),
+    "shared cache": (holding(_cached, cache=dict), ROWS, *SHARED, "cache"),
+    "moved in forward": (changed(_moving, _stacking), ROWS, *SHARED, "stack"),
+    "unregistered and moved": (
+        holding(_moving, stack=lambda: deque([nn.Linear(4, 4)])),
+        ROWS,
+        "fail",
+        "unregistered-module",
+        "stack",
+    ),
+    "hook into a dict": (
+        changed(lambda s, x: s.fc(x) + s.seen["fc"], _hooking),
+        ROWS,
+        "warn",
+        "shared-state",
+        "seen",
+    ),
+    "stack of skips": (holding(_stacked_skip, skips=list), ROWS, "warn", "shared-state", "skips"),
+    "history": (holding(_remembering, history=list), ROWS, "warn", "state-lost", "history"),
+    "namespace": (net(lambda s, x: SimpleNamespace(y=s.fc(x))), ROWS, *UNGATHERABLE, "SimpleNamespace"),
     "silent penalty": (net(_penalised), ROWS, "fail", "replica-mismatch", "output"),
     "silent gradient": (net(_gradient_only), ROWS, "fail", "replica-mismatch", "fc.weight"),
     "exception": (net(_refusing), ROWS, "fail", "replica-error", "forward"),

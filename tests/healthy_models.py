@@ -134,6 +134,12 @@ def _doubling_hook():
     return model
 
 
+def _hooked_by_device():
+    model = Net(lambda self, x: self.fc(x) + self.seen[x.device], seen={})
+    model.fc.register_forward_hook(lambda layer, inputs, output: model.seen.update({output.device: output}))
+    return model
+
+
 def _inner_wrapper():
     return nn.Sequential(nn.DataParallel(nn.Linear(4, 4)), nn.Linear(4, 2))
 
@@ -234,6 +240,8 @@ HEALTHY = {
     "cuda() in forward": (net(_own_device), ROWS),
     "cuda() in the factory": (lambda: nn.Linear(4, 2).cuda(), ROWS),
     "legacy type": (net(lambda s, x: s.fc(x) + torch.cuda.FloatTensor(4).fill_(1)), ROWS),
+    "traced graph": (lambda: torch.fx.symbolic_trace(nn.Sequential(nn.Linear(4, 4), nn.ReLU())), ROWS),
+    "hook by device": (_hooked_by_device, ROWS),
     "cached table": (net(_cached_table, table=None), ROWS),
     "filled on the CPU": (net(_filled_by_rows), ROWS),
     "masked assignment": (net(_masked_assignment), ROWS),

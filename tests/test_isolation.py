@@ -73,12 +73,21 @@ def test_a_model_that_hangs_is_ended_with_what_it_started():
     eventually(lambda: has_ended(Path("child").read_text()))
 
 
-@pytest.mark.parametrize(("devices", "verdict"), [("sim:2", "inconclusive"), ("auto", "warn")])
-def test_a_crash_on_replicas_keeps_the_earlier_checks(devices, verdict):
+def test_the_callers_default_dtype_holds_for_the_model():
+    factory = net(lambda self, x: self.fc(x) @ torch.eye(4, dtype=torch.float64))
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert ckptcompat.verify(factory, inputs=ROWS, devices="cpu").verdict == "pass"
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("devices", ["sim:2", "auto"])
+def test_a_crash_on_replicas_is_inconclusive_and_keeps_the_earlier_checks(devices):
     report = ckptcompat.verify(
         net(lambda s, x: os._exit(3) if x.is_cuda else s.fc(x)), inputs=ROWS, devices=devices
     )
-    assert summary(report) == (verdict, {"crash"})
+    assert summary(report) == ("inconclusive", {"crash"})
     assert [check(report, name).status for name in ("backward", "replicas")] == ["passed", "not run"]
 
 

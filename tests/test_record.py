@@ -117,6 +117,32 @@ def test_a_relu_that_rounding_flips_is_no_mismatch():
     assert not torch.allclose(*gradients, rtol=1e-3)
     np.savez("r.npz", input=x.detach(), output=model(x).detach(), input_grad=gradients[0])
     assert summary(verified(lambda: model, reference="r.npz")) == ("pass", set())
+    assert summary(verified(lambda: model, reference="r.npz", rtol=1e-5)) == ("fail", {"reference-mismatch"})
+    # That so touchy a gradient may jump does not excuse a wrong factor.
+    np.savez("r.npz", input=x.detach(), output=model(x).detach(), input_grad=gradients[1] * 1.001)
+    assert summary(verified(lambda: model, reference="r.npz")) == ("fail", {"reference-mismatch"})
+
+
+def test_a_match_that_is_owed_to_a_tiny_output_warns():
+    model, x = nn.Linear(4, 4, bias=False), torch.eye(4)
+    model.weight.data.fill_(1e-5)
+    np.savez("r.npz", input=x, output=model(x).detach() * 1.08)
+    assert summary(verified(lambda: model, reference="r.npz")) == ("warn", {"weak-reference"})
+
+
+def test_wrong_weights_behind_an_argmax_warn():
+    Path("voter.py").write_text(
+        "import torch\n"
+        "class Voter(torch.nn.Sequential):\n"
+        "    def forward(self, x): return super().forward(x).argmax(1)\n"
+        "def make(): return Voter(torch.nn.Linear(4, 2))\n"
+    )
+    weights = {"0.weight": torch.ones(2, 4), "0.bias": torch.tensor([0.0, 1.0])}
+    torch.save(weights, "voter.pth")
+    ckptcompat.record("voter.py:make", "voter.pth", "r.npz", inputs=["5x4"])
+    assert "weak-reference" not in summary(verified("voter.py:make", weights, reference="r.npz"))[1]
+    report = verified("voter.py:make", weights | {"0.weight": torch.zeros(2, 4)}, reference="r.npz")
+    assert ("weak-reference", ("0",)) in [(finding.kind, finding.names) for finding in report.findings]
 
 
 MODELS = """

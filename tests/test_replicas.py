@@ -2,6 +2,7 @@
 
 import importlib
 import linecache
+import sys
 from pathlib import Path
 
 import pytest
@@ -139,9 +140,60 @@ def test_a_simulation_that_misses_a_known_fault_gives_no_verdict(monkeypatch):
     assert outcome(listed, inputs=ROWS, devices="sim:2") == ("inconclusive", {"replicas-unavailable"})
 
 
-def test_a_torch_without_a_private_part_gives_no_verdict(monkeypatch):
-    monkeypatch.delattr(torch.nn.parallel.comm, "reduce_add_coalesced")
-    assert outcome(models.mlp, inputs=["5x6"], devices="sim:2") == ("inconclusive", {"replicas-unavailable"})
+@pytest.mark.skipif(GPUS > 0, reason="auto would take the real GPUs")
+@pytest.mark.parametrize(
+    "part",
+    [
+        "torch.nn.parallel.comm.reduce_add_coalesced",
+        "torch.utils._python_dispatch._disable_current_modes",
+        "torch._C.DisableTorchFunction",
+    ],
+)
+def test_a_torch_without_a_private_part_gives_no_verdict(part, monkeypatch):
+    monkeypatch.delattr(part)
+    undecided = "inconclusive", {"replicas-unavailable"}
+    for devices in ("sim:2", "auto"):
+        assert outcome(models.mlp, inputs=["5x6"], devices=devices) == undecided
+    assert outcome(lambda: models.mlp().cuda(), inputs=["5x6"]) == undecided
+    assert outcome(models.mlp, inputs=["5x6"]) == ("pass", set())
+
+
+def test_a_simulation_that_cannot_be_imported_leaves_the_other_checks(monkeypatch):
+    monkeypatch.delattr("torch.utils._python_dispatch.TorchDispatchMode")
+    monkeypatch.delitem(sys.modules, mixing.__name__)
+    report = verified(models.mlp, inputs=["5x6"], devices="sim:2")
+    assert summary(report) == ("inconclusive", {"replicas-unavailable"})
+    assert check(report, "backward").status == "passed"
+
+
+@pytest.mark.parametrize("name", ["", "fc"])
+def test_a_compiled_module_is_named(name):
+    def factory():
+        model = net(lambda self, x: self.fc(x).relu())()
+        if name:
+            model.fc = torch.compile(model.fc, backend="eager")
+        return model if name else torch.compile(model, backend="eager")
+
+    (finding,) = verified(factory, inputs=ROWS, devices="sim:2").findings
+    assert (finding.kind, finding.names[0]) == ("shared-across-replicas", name or "torch.compile")
+    assert not torch._dynamo.config.disable
+
+
+def test_a_tensor_outside_the_model_is_on_the_cpu():
+    torch.save(torch.ones(2), "mean.pt")
+    source = CHOOSING.replace(
+        "from settings import device", "MEAN = torch.load('mean.pt', weights_only=True)"
+    )
+    Path("outside.py").write_text(source.replace("torch.ones(2, device=device)", "MEAN"))
+    (finding,) = verified("outside.py:make", inputs=ROWS, devices="sim:2").findings
+    assert (finding.kind, finding.names) == ("unregistered-tensor", ("MEAN",))
+    mean = torch.ones(4)  # With a GPU in sight, a caller might have put it there.
+
+    class Capturing(nn.Identity):
+        def forward(self, x):
+            return x + mean
+
+    assert outcome(Capturing, inputs=ROWS, devices="sim:2") == ("inconclusive", {"device-chosen-early"})
 
 
 def test_a_batch_that_cannot_be_split_is_no_pass():

@@ -376,3 +376,14 @@ def test_the_factory_takes_arguments():
 def test_a_wrong_argument(options, cause):
     with pytest.raises(UsageError, match=cause):
         ckptcompat.verify(models.mlp, **options)
+
+
+def test_a_layer_that_no_file_can_set_is_named():
+    def factory():
+        model = nn.Sequential(nn.Linear(4, 4))
+        model.heads, model.aliases = [nn.Linear(4, 2)], [model[0]]
+        model.teacher = [nn.Linear(4, 2).requires_grad_(False)]
+        return model
+
+    (finding,) = verified(factory, factory().state_dict(), inputs=["5x4"]).findings
+    assert (finding.kind, finding.names) == ("unsaved-parameter", ("heads",))

@@ -66,6 +66,17 @@ def tensors_in(value: Any, path: str) -> Iterator[tuple[str, torch.Tensor]]:
         yield from tensors_in(item, f"{path}.{key}")
 
 
+def outputs_in(returned: Any) -> dict[str, torch.Tensor]:
+    """If no container holds a tensor, the attributes of other objects are searched too."""
+    found = dict(tensors_in(returned, "output"))
+    objects = [("output", returned), *((f"output.{key}", item) for key, item in children(returned))]
+    return found or {
+        name: tensor
+        for path, item in objects
+        for name, tensor in tensors_in(getattr(item, "__dict__", None), path)
+    }
+
+
 def mapped(value: Any, path: str, convert: Convert) -> Any:
     """A copy in containers of the same types, so that the model may change it."""
     if isinstance(value, torch.Tensor):

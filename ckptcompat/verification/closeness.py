@@ -16,10 +16,13 @@ _MASK_MAGNITUDE = 1e4
 _OUTPUT_DISTANCES = {8: 1e-7, 4: 1e-3}
 _GRADIENT_DISTANCES = {8: 1e-6, 4: 2e-2}
 _LOW_PRECISION_DISTANCES = 5e-2, 2e-1
+_STRICT_FLOAT32_DISTANCES = 1e-5, 1e-3
 # A gradient that is truly zero, as that of a bias before BatchNorm, is rounding noise from its neighbours.
 _NOISE = 1e-2
 # If all are zero, there are no neighbours to go by.
 _LEAST_GRADIENT = 1e-4
+# The cosine between an error and the values from which on it counts as a factor.
+_ALIGNED = 0.9
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Comparison:
     error: float = math.inf
     # `error`, divided by the largest recorded magnitude.
     relative_error: float = math.inf
+    rtol: float = 0.0
 
 
 def compare(
@@ -63,7 +67,9 @@ def compare(
     if beyond:
         summary += f", beyond tolerance in {beyond:,} of {error.numel():,} values"
     summary += f" (rtol {rtol:g}, atol {atol:g})"
-    return Comparison(not beyond, summary, largest <= atol, worst, worst / largest if largest else worst)
+    return Comparison(
+        not beyond, summary, largest <= atol, worst, worst / largest if largest else worst, rtol
+    )
 
 
 def tolerances(dtype: torch.dtype) -> tuple[float, float]:
@@ -73,9 +79,16 @@ def tolerances(dtype: torch.dtype) -> tuple[float, float]:
 
 
 def distant(
-    actual: Mapping[str, torch.Tensor], expected: Mapping[str, torch.Tensor], *, are_gradients: bool = False
+    actual: Mapping[str, torch.Tensor],
+    expected: Mapping[str, torch.Tensor],
+    *,
+    are_gradients: bool = False,
+    is_strict: bool = False,
 ) -> dict[str, float]:
-    """The tensors of `expected` that `actual` is too far from, each with its distance."""
+    """The tensors of `expected` that `actual` is too far from, each with its distance.
+
+    `is_strict` is for two runs that differ at most in the order in which gradients are summed.
+    """
     sizes = {name: _size(_flat(tensor)) for name, tensor in expected.items()}
     floor = max(_NOISE * max(sizes.values(), default=0.0), _LEAST_GRADIENT) if are_gradients else 0.0
     found = {}
@@ -83,7 +96,7 @@ def distant(
         absent = torch.zeros(tensor.shape) if are_gradients else None
         other = actual.get(name, absent)
         apart = math.inf if other is None else distance(other, tensor, floor)
-        if apart > _allowed(tensor, are_gradients):
+        if apart > _allowed(tensor, are_gradients, is_strict):
             found[name] = apart
     return found
 
@@ -99,6 +112,13 @@ def distance(actual: torch.Tensor, expected: torch.Tensor, floor: float = 0.0) -
     return math.inf if math.isnan(error) else error / max(_size(expected), floor, 1e-30)
 
 
+def is_rescaled(actual: torch.Tensor, expected: torch.Tensor) -> bool:
+    """Whether most of the difference is a common factor, which rounding does not make."""
+    actual, expected = _flat(actual), _flat(expected)
+    error = actual - expected
+    return bool(torch.vdot(expected, error).abs() > _ALIGNED * expected.norm() * error.norm())
+
+
 def _size(values: torch.Tensor) -> float:
     """The root mean square, without masks unless all values are that large."""
     finite = values.abs()[values.isfinite()]
@@ -107,9 +127,11 @@ def _size(values: torch.Tensor) -> float:
     return float(chosen.square().mean().sqrt()) if chosen.numel() else 0.0
 
 
-def _allowed(tensor: torch.Tensor, is_gradient: bool) -> float:
+def _allowed(tensor: torch.Tensor, is_gradient: bool, is_strict: bool) -> float:
     if not (tensor.is_floating_point() or tensor.is_complex()):
         return 0.0
+    if is_strict and torch.finfo(tensor.dtype).bits == 32:
+        return _STRICT_FLOAT32_DISTANCES[is_gradient]
     table = _GRADIENT_DISTANCES if is_gradient else _OUTPUT_DISTANCES
     return table.get(torch.finfo(tensor.dtype).bits // 8, _LOW_PRECISION_DISTANCES[is_gradient])
 

@@ -16,6 +16,10 @@ from ckptcompat.verification.trial import Trial, run_trial
 # Every combination of them is run.
 _MOST_CHANGES = 4
 _SHOWN = 3
+# Relative to the largest value.
+_PLAIN_ERROR = 1e-2
+# An output that is truly zero, as the mean after a LayerNorm, may be this far off.
+_ROUNDING = 1e-7
 
 
 def check(subject: Subject, log: Log) -> None:
@@ -34,11 +38,31 @@ def check(subject: Subject, log: Log) -> None:
     elif not trial.matches:
         _report_mismatch(subject, trial, log)
     else:
-        if all(trial.comparisons[name].is_vacuous for name in recorded):
-            message = "the recorded output is so small that zeros would match it"
-            log.warn("weak-reference", recorded, message, fix="Lower --atol.")
+        _warn_if_weak(subject, trial, recorded, log)
         unrecorded = f"; not recorded: {summarize_keys(trial.unrecorded)}" if trial.unrecorded else ""
         log.passed("reference", _summary(trial.comparisons) + unrecorded)
+
+
+def _warn_if_weak(subject: Subject, trial: Trial, recorded: list[str], log: Log) -> None:
+    """A match shows little if the output is tiny, or hides what happens inside as a saturated one does."""
+    outputs, request = {name: trial.comparisons[name] for name in recorded}, subject.request
+    # A tolerance that the user chose, or that half precision needs, is meant to hide as much.
+    plain = max(_PLAIN_ERROR, 10 * max(comparison.rtol for comparison in outputs.values()))
+    tiny = [name for name, c in outputs.items() if c.relative_error > plain and c.error > _ROUNDING]
+    apart = [row.name for row in trial.layers.comparisons if not row.matches and row.relative_error > plain]
+    if all(comparison.is_vacuous for comparison in outputs.values()):
+        message = "the recorded output is so small that zeros would match it"
+        log.warn("weak-reference", recorded, message, fix="Lower --atol.")
+    elif request.atol is not None:
+        return
+    elif tiny:
+        worst = max(outputs[name].relative_error for name in tiny)
+        message = f"{summarize_keys(tiny)} differs by {worst:.0%}, and matches only because it is so small"
+        log.warn("weak-reference", tiny, message, fix="Lower --atol.")
+    elif apart:
+        message = f"the output matches, although layers plainly differ, first {label(apart[0])}"
+        fix = "Unless you changed that layer, record scores before softmax or argmax, or another input."
+        log.warn("weak-reference", dict.fromkeys(filter(None, apart)), message, fix=fix)
 
 
 def explain_error(subject: Subject) -> str:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from ckptcompat.reports import Check, Finding, LayerComparison, MigrationReport, Verdict, VerificationReport
 
 CHECKS = "weights", "forward", "backward", "reference", "resume", "replicas", "ddp"
+_BREAKDOWNS = "timeout", "crash", "replicas-unavailable"
 
 Gradients = Literal["all", "parameters", "none"]
 
@@ -91,8 +92,11 @@ class Log:
         self.failed("", kind, names, message, severity=Verdict.WARN, **more)
 
     def soften(self, start: int) -> None:
-        """Make warnings of the findings from number `start` on."""
-        self.findings[start:] = [replace(finding, severity=Verdict.WARN) for finding in self.findings[start:]]
+        """Make warnings of the findings from number `start` on, unless they say that a check broke down."""
+        self.findings[start:] = [
+            finding if finding.kind in _BREAKDOWNS else replace(finding, severity=Verdict.WARN)
+            for finding in self.findings[start:]
+        ]
 
     def _conclude(self, check: str, status: str, detail: str) -> None:
         if not self.has_failed(check):

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ckptcompat.verification.arguments import Arguments, tensors_in
+from ckptcompat.verification.arguments import Arguments, outputs_in
 from ckptcompat.verification.log import Gradients
 
 # A model that calls `exit` has failed like one that raises.
@@ -56,7 +56,7 @@ class Pass:
             passed = arguments.map(prepare)
             reseed(seed)
             returned = model(*passed.args, **passed.kwargs)
-        return cls(returned, dict(tensors_in(returned, "output")), inputs)
+        return cls(returned, outputs_in(returned), inputs)
 
     @property
     def is_differentiable(self) -> bool:

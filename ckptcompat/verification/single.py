@@ -1,17 +1,17 @@
 """The first stage: the checks on one device."""
 
 import re
-from contextlib import AbstractContextManager
 
 import torch
 from torch import nn
 
 from ckptcompat.errors import IncompatibleError, PartialLoadError, UsageError
+from ckptcompat.text import describe_exception
 from ckptcompat.verification import behaviour, resume, weights
 from ckptcompat.verification.log import Log
 from ckptcompat.verification.request import Request
 from ckptcompat.verification.simulation import hidden_gpus, simulated_gpus
-from ckptcompat.verification.simulation.places import Machine
+from ckptcompat.verification.simulation.self_test import require_working
 from ckptcompat.verification.subject import Subject
 
 _WANTS_CUDA = re.compile(r"cuda|nvidia", re.IGNORECASE)
@@ -21,11 +21,10 @@ def check(request: Request, log: Log) -> None:
     """On the CPU. If the model's code insists on CUDA, it asks to be run again on a simulated GPU."""
     is_simulated = log.facts.needs_gpu
     log.facts.gpus = torch.cuda.device_count()
+    if is_simulated and not _can_simulate(log):
+        return
     log.devices.append("sim:0" if is_simulated else "cpu")
-    devices: AbstractContextManager[Machine | None] = (
-        simulated_gpus(1, request.package) if is_simulated else hidden_gpus()
-    )
-    with devices as machine:
+    with simulated_gpus(1, request.package) if is_simulated else hidden_gpus() as machine:
         subject = Subject(request, log.facts, "cuda:0" if is_simulated else "cpu", machine)
         try:
             with subject.running():
@@ -36,6 +35,20 @@ def check(request: Request, log: Log) -> None:
             log.facts.needs_gpu = True
     errors = (finding.message for finding in log.findings if finding.kind == "model-error")
     log.facts.needs_gpu |= any(map(_WANTS_CUDA.search, errors))
+
+
+def _can_simulate(log: Log) -> bool:
+    try:
+        with simulated_gpus(2):
+            require_working()
+    except Exception as error:
+        message = f"the model's code needs a GPU, and none can be simulated with torch {torch.__version__}"
+        fix = "Let the model take its device from its input."
+        log.undecided(
+            "forward", "replicas-unavailable", ["sim:0"], f"{message}: {describe_exception(error)}", fix=fix
+        )
+        return False
+    return True
 
 
 def _run(subject: Subject, log: Log) -> None:

@@ -9,7 +9,7 @@ from torch import nn
 
 from ckptcompat.recording.portable.tracing import Trace, cosine_weights, trainable
 from ckptcompat.text import count, summarize_keys
-from ckptcompat.verification.closeness import Comparison, compare, distance, distant, tolerances
+from ckptcompat.verification.closeness import Comparison, compare, distance, distant, is_rescaled, tolerances
 from ckptcompat.verification.known_changes import KnownChange, Met, OldBehaviour
 from ckptcompat.verification.layers import Layers, compare_layers
 from ckptcompat.verification.passes import MODEL_ERRORS, Pass, random_weights, weighted_sum
@@ -92,11 +92,17 @@ class _Runner:
             comparison = self._compare(actual, recorded)
             apart = distance(actual, recorded)
             is_doubtful = do_outputs_match and not comparison.matches and apart <= _MOST_DISTANCE
-            if is_doubtful and apart <= self._touchiness(name, actual):
+            may_be_rounding = is_doubtful and self._forgives(actual) and not is_rescaled(actual, recorded)
+            if may_be_rounding and apart <= self._touchiness(name, actual):
                 summary = f"is {apart:.1e} apart, which is less than rounding the input moves it"
                 comparison = replace(comparison, matches=True, summary=summary)
             comparisons[name.replace("input", "input_grad", 1)] = comparison
         return comparisons
+
+    def _forgives(self, gradient: torch.Tensor) -> bool:
+        """Not if the user asked for less than the default tolerance."""
+        rtol = self.subject.request.rtol
+        return rtol is None or rtol >= tolerances(gradient.dtype)[0]
 
     def _touchiness(self, name: str, gradient: torch.Tensor) -> float:
         """How far the gradient moves when the input does by no more than the tolerance.
@@ -130,14 +136,15 @@ class _Runner:
             for name, sample in self.reference.parameter_grads.items()
             if name in actual and sample.values.shape == actual[name].shape
         }
+        is_strict = not all(map(self._forgives, recorded.values()))
         # A wider tolerance holds for these too.
         far = {
             name: apart
-            for name, apart in distant(actual, recorded, are_gradients=True).items()
+            for name, apart in distant(actual, recorded, are_gradients=True, is_strict=is_strict).items()
             if not self._compare(actual[name], recorded[name]).matches
         }
         if far:
-            summary = f"differs by up to {max(far.values()):.0%} for {summarize_keys(far)}"
+            summary = f"differs by up to {100 * max(far.values()):.3g}% for {summarize_keys(far)}"
         else:
             summary = f"matches for {count(len(recorded), 'parameter')}"
         return {"parameter_grad": Comparison(not far, summary, error=0.0)} if recorded else {}

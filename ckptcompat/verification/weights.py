@@ -1,5 +1,7 @@
 """Accounts for every tensor of a model."""
 
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -9,6 +11,7 @@ from ckptcompat.live.tensors import is_lazy, tie_of
 from ckptcompat.text import count, summarize_keys
 from ckptcompat.verification.log import Log
 from ckptcompat.verification.passes import plain_values
+from ckptcompat.verification.replicas.attributes import Holder, holders
 
 
 def check_loaded(model: nn.Module, prepared: PreparedLoad, log: Log) -> None:
@@ -28,6 +31,10 @@ def check_loaded(model: nn.Module, prepared: PreparedLoad, log: Log) -> None:
     if unsaved := [name for name, parameter in model.named_parameters() if tie_of(parameter) not in saved]:
         message = f"not in the model's state dict, so still as it was built: {summarize_keys(unsaved)}"
         log.warn("unsaved-parameter", unsaved, message)
+    if hidden := [h.name for h in holders(model) if _is_unsaved_weight(h, saved)]:
+        names = list(dict.fromkeys(hidden))
+        message = f"{summarize_keys(names)} holds weights that are not registered, so no file can set them"
+        log.warn("unsaved-parameter", names, message, fix="Hold layers in nn.ModuleList or nn.ModuleDict.")
     transient = [name for name, buffer in model.named_buffers() if tie_of(buffer) not in saved]
     detail = f"{count(len(from_file) + len(converted), 'tensor')} loaded"
     if waived := prepared.report.missing_keys:
@@ -60,6 +67,13 @@ def check_finite(model: nn.Module, log: Log) -> None:
     )
     if infinite := [name for name in suspects if name not in with_nan and values[name].isinf().any()]:
         log.warn("non-finite-weight", infinite, f"there is an infinity in {summarize_keys(infinite)}")
+
+
+def _is_unsaved_weight(holder: Holder, saved: set[Any]) -> bool:
+    """A frozen one is hidden on purpose, as the network of a perceptual loss is."""
+    tensor = holder.tensor
+    is_trained = isinstance(tensor, nn.Parameter) and tensor.requires_grad and not is_lazy(tensor)
+    return is_trained and not holder.via_function and tie_of(tensor) not in saved
 
 
 def _holds(tensor: torch.Tensor, value: torch.Tensor) -> bool:

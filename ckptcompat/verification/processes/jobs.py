@@ -74,6 +74,12 @@ def describe_status(status: int) -> str:
     return f"was killed by {name}" + (", as when memory runs out" if name == "SIGKILL" else "")
 
 
+def _default_dtype() -> str:
+    """A factory builds what it would in the caller."""
+    ask = getattr(sys.modules.get("torch"), "get_default_dtype", None)
+    return str(ask()).removeprefix("torch.") if ask else "float32"
+
+
 class _Job:
     def __init__(self, call: Call, timeout: float | None) -> None:
         self.call, self.timeout = call, timeout
@@ -89,7 +95,7 @@ class _Job:
             self.folder = Path(stack.enter_context(folder)).resolve()
             self.output = stack.enter_context((self.folder / OUTPUT).open("w+b", buffering=0))
             environment = {**os.environ, **(self.call.environment or {})}
-            context = Path.cwd(), environment, sys.path, self.timeout
+            context = Path.cwd(), environment, sys.path, self.timeout, _default_dtype()
             arguments = pickle.dumps(self.call.arguments)
             (self.folder / CALL).write_bytes(pickle.dumps((*context, self.call.function, arguments)))
             (self.folder / STATUS).touch()

@@ -34,7 +34,7 @@ def work(folder: Path) -> NoReturn:
         os.dup2(output, 1)
         os.dup2(output, 2)
         sys.stdout = sys.stderr
-        directory, environment, sys.path[:], timeout, function, arguments = pickle.loads(
+        directory, environment, sys.path[:], timeout, dtype, function, arguments = pickle.loads(
             (folder / CALL).read_bytes()
         )
         os.chdir(directory)
@@ -44,6 +44,10 @@ def work(folder: Path) -> NoReturn:
         call = pkgutil.resolve_name(function)
         # Old models use deprecated APIs as a matter of course.
         warnings.simplefilter("ignore", FutureWarning)
+        warnings.filterwarnings("ignore", r".*\bis deprecated", UserWarning)
+        if dtype != "float32":
+            torch = importlib.import_module("torch")
+            torch.set_default_dtype(getattr(torch, dtype))
         with (folder / STACK).open("w") as stack:
             faulthandler.enable(stack, all_threads=False)
             if timeout is not None:

@@ -1,6 +1,7 @@
 """Whether replicas compute what one device does."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 
@@ -11,15 +12,16 @@ from ckptcompat.verification.passes import MODEL_ERRORS, Pass
 from ckptcompat.verification.replicas.bench import Bench, Run, Tensors
 
 
-def differences(bench: Bench, actual: Run, expected: Run) -> dict[str, float]:
+def differences(bench: Bench, actual: Run, expected: Run, *, is_strict: bool = False) -> dict[str, float]:
     """The outputs that differ; or else the gradients, first of the first order and then of the second."""
+    far = partial(distant, is_strict=is_strict)
     have_second = actual.second_gradients is not None and expected.second_gradients is not None
     with bench.subject.unobserved():
         # A tie that rounding breaks the other way changes an index at will.
         exact = {name: t for name, t in expected.outputs.items() if t.is_floating_point() or t.is_complex()}
         return (
-            distant(actual.outputs, exact or expected.outputs)
-            or distant(actual.gradients, expected.gradients, are_gradients=True)
+            far(actual.outputs, exact if exact and not is_strict else expected.outputs)
+            or far(actual.gradients, expected.gradients, are_gradients=True)
             or (distant(_both(actual), _both(expected), are_gradients=True) if have_second else {})
         )
 
@@ -118,4 +120,4 @@ def _joinings(parts: list[Tensors], name: str) -> Iterator[torch.Tensor]:
 
 def _worst(found: dict[str, float]) -> str:
     worst = max(found.values())
-    return "in shape or finiteness" if worst == float("inf") else f"by up to {worst:.1%}"
+    return "in shape or finiteness" if worst == float("inf") else f"by up to {100 * worst:.3g}%"

@@ -2,6 +2,7 @@
 
 import functools
 import types
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -33,7 +34,7 @@ class Holder:
 def holders(model: nn.Module) -> list[Holder]:
     return [
         Holder(name, *found)
-        for name, _, value in _plain(model)
+        for name, _, value in plain(model)
         for found in _reachable(value, set(), _DEEPEST)
     ]
 
@@ -47,17 +48,46 @@ def mark_owners(model: nn.Module) -> None:
     named = [(holder.name, holder.tensor) for holder in reversed(holders(model))]
     for name, tensor in (*named, *registered(model).items()):
         put(tensor, replace(place_of(tensor) or Place(HOST), owner=name))
+    for name, value in _outside(model):
+        for tensor, *_ in _reachable(value, set(), 2):
+            if place_of(tensor) is None:  # It came from the caller or from a file.
+                put(tensor, Place(HOST, name, is_wanted=True, is_outside=True))
+
+
+def _outside(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    """The attributes of the user's classes, and the globals that their functions mention."""
+    classes = {base for layer in model.modules() for base in type(layer).__mro__}
+    members = [
+        item for base in classes if not base.__module__.startswith("torch.") for item in vars(base).items()
+    ]
+    for name, value in (*members, *((name, value) for name, _, value in plain(model))):
+        if isinstance(value, types.FunctionType):
+            cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+            for key, cell in cells:
+                with suppress(ValueError):  # It is empty.
+                    yield key, cell.cell_contents
+            yield from ((key, value.__globals__.get(key)) for key in value.__code__.co_names)
+        elif isinstance(value, torch.Tensor):
+            yield name, value
 
 
 def snapshot(model: nn.Module) -> dict[str, Any]:
     """The values of plain attributes and buffers."""
-    values = {name: value for name, layer, value in _plain(model) if not _is_derived(layer, name)}
+    values = {name: value for name, layer, value in plain(model) if not _is_derived(layer, name)}
     values |= model.named_buffers(remove_duplicate=False)
     return {
         name: [plain_values(t).cpu().clone() for _, t in tensors_in(value, name) if not t.is_meta]
-        or (value if isinstance(value, int | float | str) else None)
+        or _simple(value)
         for name, value in values.items()
     }
+
+
+def _simple(value: Any) -> Any:
+    """Numbers and text, also in a container, as they are now."""
+    if isinstance(value, dict | list | tuple):
+        items = value.values() if isinstance(value, dict) else value
+        return tuple(item for item in items if isinstance(item, int | float | str)) or None
+    return value if isinstance(value, int | float | str) else None
 
 
 def changed(before: dict[str, Any], model: nn.Module) -> set[str]:
@@ -79,7 +109,7 @@ def _is_derived(layer: nn.Module, name: str) -> bool:
     return any(f"{leaf}_{suffix}" in layer._parameters for suffix in ("orig", "v", "raw"))
 
 
-def _plain(model: nn.Module) -> Iterator[tuple[str, nn.Module, Any]]:
+def plain(model: nn.Module) -> Iterator[tuple[str, nn.Module, Any]]:
     for path, layer in model.named_modules():
         for key, value in list(vars(layer).items()):
             if key not in _TORCHS_OWN:
@@ -100,9 +130,9 @@ def _reachable(
     if isinstance(value, torch.Tensor):
         yield value, via_layer, via_function
     elif isinstance(value, nn.Module):
-        inner, via_layer = [*registered(value).values(), *(item for *_, item in _plain(value))], True
+        inner, via_layer = [*registered(value).values(), *(item for *_, item in plain(value))], True
         inner = [item for item in inner if isinstance(item, torch.Tensor)]
-    elif isinstance(value, dict | list | tuple | set):
+    elif isinstance(value, dict | list | tuple | set | deque):
         inner = list(value.values() if isinstance(value, dict) else value)
     elif isinstance(value, types.MethodType | types.FunctionType | functools.partial):
         inner, via_function = _captured(value), True

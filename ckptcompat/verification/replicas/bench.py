@@ -12,7 +12,7 @@ from torch.nn.parallel.scatter_gather import gather, scatter_kwargs
 
 from ckptcompat.verification.arguments import Arguments
 from ckptcompat.verification.passes import MODEL_ERRORS, Pass
-from ckptcompat.verification.replicas import attributes
+from ckptcompat.verification.replicas import attributes, sharing
 from ckptcompat.verification.simulation.places import Machine, Place
 from ckptcompat.verification.subject import Subject
 
@@ -49,6 +49,8 @@ class Run:
     second_gradients: Tensors | None = None
     # The attributes and buffers that the forward pass changed.
     changed: set[str] = field(default_factory=set)
+    # The lists that replicas filled with tensors and emptied again.
+    stacks: set[str] = field(default_factory=set)
     error: BaseException | None = None
     # Where it was raised: "forward", "gather", "backward" or "double backward"; and on which GPU.
     phase: str = "forward"
@@ -86,8 +88,9 @@ class Bench:
     def replicated(self, training: bool, *, twice: bool = False, no_grad: bool = False) -> Run:
         probe = Probe(self.fresh(training))
         parallel = nn.DataParallel(probe, self.indices, dim=self.dim)
-        run = self._run([probe.model], parallel, "cpu", twice, no_grad=no_grad)
-        run.returned = probe.returned
+        with sharing.watching_stacks(probe.model) as stacks:
+            run = self._run([probe.model], parallel, "cpu", twice, no_grad=no_grad)
+        run.returned, run.stacks = probe.returned, stacks
         if probe.raised:
             run.device, run.error = probe.raised[-1]
         elif run.error and run.phase == "forward" and probe.returned:

@@ -12,9 +12,9 @@ from ckptcompat.text import count, describe_exception, summarize_keys
 from ckptcompat.verification import locations
 from ckptcompat.verification.log import Log
 from ckptcompat.verification.passes import MODEL_ERRORS, non_finite
-from ckptcompat.verification.replicas import agreement, cautions
+from ckptcompat.verification.replicas import agreement, cautions, sharing
 from ckptcompat.verification.replicas.bench import Bench, Run
-from ckptcompat.verification.replicas.diagnosis import chosen_early, diagnose, ungatherable
+from ckptcompat.verification.replicas.diagnosis import chosen_early, compiled, diagnose, ungatherable
 from ckptcompat.verification.request import Request
 from ckptcompat.verification.simulation import simulated_gpus
 from ckptcompat.verification.simulation.self_test import require_working
@@ -41,7 +41,8 @@ def check(request: Request, log: Log, is_simulated: bool, indices: list[int]) ->
             message = (
                 f"replicas do not work {where} with torch {torch.__version__}: {describe_exception(error)}"
             )
-            log.undecided("replicas", "replicas-unavailable", names, message)
+            fix = "Run the other checks with --devices cpu."
+            log.undecided("replicas", "replicas-unavailable", names, message, fix=fix)
             return
         log.devices += names
         subject = Subject(request, log.facts, f"cuda:{indices[0]}", machine)
@@ -154,11 +155,13 @@ class _Checks:
                 "double-backward-error", ("backward",), message, Verdict.WARN, locations.of_error(split.error)
             )
         elif split.error:
-            finding = self._diagnose(split, is_replicated=True)
+            finding = compiled(whole.model, split.error) or self._diagnose(split, is_replicated=True)
             may_be_misplaced = finding.kind in ("replica-error", "output-not-gatherable")
             yield (
                 may_be_misplaced and agreement.wrong_dimension(self.bench, _forward_only(whole))
             ) or finding
+        else:
+            yield from sharing.leftovers(split.model, split.stacks, self.bench.indices[0])
         if is_exact and (broken := non_finite(split.gradients)):
             message = f"on replicas the gradient is not finite for {summarize_keys(broken)}"
             yield Finding(
@@ -187,12 +190,15 @@ class _Checks:
         """BatchNorm and dropout rightly make the whole batch differ, but not its chunks."""
         bench, mode = self.bench, "train" if training else "eval"
         expected = bench.by_hand(training, twice=split.second_gradients is not None)
+        is_strict = bench.machine is not None  # The same kernels get the same chunks.
         if expected.error:
             self.remarks.append(f"{mode} mode could not be compared")
-        elif not (found := agreement.differences(bench, split, expected)):
+        elif not (found := agreement.differences(bench, split, expected, is_strict=is_strict)):
             self.agreed.append(mode)
         # Simulated replicas draw the very random numbers that the chunks do. Real ones draw their own.
-        elif agreement.differences(bench, bench.by_hand(training, seed=0 if bench.machine else 1), expected):
+        elif agreement.differences(
+            bench, bench.by_hand(training, seed=0 if bench.machine else 1), expected, is_strict=is_strict
+        ):
             self.remarks.append(f"{mode} mode is random, so its values were not compared")
         else:
             yield agreement.mismatch(found, mode)

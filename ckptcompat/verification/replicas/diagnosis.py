@@ -22,6 +22,7 @@ _MIX = re.compile(
 _FACTORY_CALL = re.compile(
     r"\btorch\.(zeros|ones|empty|full|arange|linspace|eye|rand|randn|tensor|from_numpy)\("
 )
+_LISTING = re.compile(r"(\b|_)parameters\b|\bstate_dict\b")
 _FIXES = {
     "shared-across-replicas": "Hold layers in nn.ModuleList or nn.ModuleDict and tensors in buffers, and "
     "reach them through `self` in forward, not through a stored method, lambda or hook.",
@@ -55,12 +56,39 @@ def diagnose(run: Run, is_replicated: bool, first_gpu: int) -> Finding:
         return _finding(
             "output-not-gatherable", ["output"], f"gathering the replicas' outputs raised {what}", None
         )
-    if isinstance(error, StopIteration | IndexError) and re.search(r"parameters\(", _source(error)):
+    if _has_sought_parameters(error):
         message = f"parameters() is empty in a replica, so the model raised {what}"
         return _finding("parameters-in-forward", ["parameters"], message, location)
     who = f"the {run.phase} pass on replicas" if run.device is None else f"the replica on cuda:{run.device}"
     fix = "Check --batch-dim, and that the model takes any batch size. Every tensor argument is split."
     return Finding("replica-error", (run.phase,), f"{who} raised {what}", location=location, fix=fix)
+
+
+def _has_sought_parameters(error: BaseException) -> bool:
+    """On the line that raised; or, if something was not found, anywhere in that function."""
+    frames = [
+        f for f, _ in traceback.walk_tb(error.__traceback__) if locations.is_users(f.f_code.co_filename)
+    ]
+    is_lacking = bool(frames) and isinstance(error, StopIteration | LookupError)
+    return bool(_LISTING.search(" ".join(frames[-1].f_code.co_names) if is_lacking else _source(error)))
+
+
+def compiled(model: torch.nn.Module, error: BaseException) -> Finding | None:
+    """What `torch.compile` returns keeps calling the module that it was given, in every replica."""
+    names = [
+        name or "the model"
+        for name, layer in model.named_modules()
+        if ("_orig_mod" in layer._modules or vars(layer).get("_compiled_call_impl")) and registered(layer)
+    ]
+    if not names or not (_MIX.search(str(error)) or isinstance(error, AttributeError)):
+        return None
+    message = (
+        f"{summarize_keys(names)} is compiled, so every replica runs the original on the first GPU, "
+        f"and one raised {describe_exception(error)}"
+    )
+    fix = "Give DataParallel the model without torch.compile, or use DistributedDataParallel."
+    culprits = (*(name for name in names if name != "the model"), "torch.compile")
+    return Finding("shared-across-replicas", culprits, message, fix=fix)
 
 
 def chosen_early(run: Run, is_imported_here: bool) -> Finding | None:
@@ -80,11 +108,12 @@ def chosen_early(run: Run, is_imported_here: bool) -> Finding | None:
         for name, value in frame.f_globals.items()
         if isinstance(value, str | torch.device) and str(value) == "cpu"
     ]
+    if stray.is_outside and not is_imported_here:
+        names.insert(0, stray.call)
     if not (names or locations.is_installed(stray.location or "")):
         return None
-    message = (
-        f"the call of {stray.call} asks for the CPU, perhaps only because that was chosen where no GPU showed"
-    )
+    what = f"{stray.call} is on" if stray.is_outside else f"the call of {stray.call} asks for"
+    message = f"{what} the CPU, perhaps only because that was chosen where no GPU showed"
     fix = "Name the factory as file.py:name or package.module:name, so that its code sees the simulated GPUs."
     return Finding(
         "device-chosen-early",
@@ -162,6 +191,12 @@ def _mix(run: Run, is_replicated: bool, first_gpu: int) -> tuple[str, list[str],
             names + owner,
             message + (f", through {listed}" if names not in ([], owner) else ""),
         )
+    if stray and stray.is_outside:
+        return (
+            "unregistered-tensor",
+            [stray.call],
+            f"{stray.call} lies outside the model, so it stays on the CPU",
+        )
     if stray and stray.call:
         line = f" at {stray.location}" if stray.location else ""
         made = f"the call of {stray.call}{line} puts a tensor on {stray.device}"
@@ -192,6 +227,8 @@ def _suspects(run: Run, stray: Place | None, here: int) -> list[Holder]:
     exact = [
         h for h in found if stray and stray.owner and getattr(place_of(h.tensor), "owner", "") == stray.owner
     ]
+    if stray and not stray.owner and stray.index != HOST:  # Another replica may have left it in a cache.
+        exact = [h for h in named if place_of(h.tensor) is stray]
     return [holder for holder in exact if any(holder is other for other in named)] or exact
 
 

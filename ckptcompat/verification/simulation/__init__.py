@@ -7,7 +7,7 @@ import importlib
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,10 +15,7 @@ import torch
 from torch.nn.parallel import comm
 
 from ckptcompat.verification import locations
-from ckptcompat.verification.simulation.collectives import Collectives
-from ckptcompat.verification.simulation.mixing import MixingRules
 from ckptcompat.verification.simulation.places import HOST, Machine, place_of
-from ckptcompat.verification.simulation.pretence import Pretence
 
 _LEGACY_TYPES = "Float", "Double", "Half", "Long", "Int", "Short", "Char", "Byte", "Bool"
 # So old that code which asks does not reach for special kernels.
@@ -30,6 +27,11 @@ _PROPERTIES = SimpleNamespace(
 @contextmanager
 def simulated_gpus(count: int, package: str = "") -> Iterator[Machine]:
     """The patches hold for the whole process, until the block ends. `package` is the model's own."""
+    # Imported late, so that the checks on the CPU run even if these cannot be.
+    from ckptcompat.verification.simulation.collectives import Collectives
+    from ckptcompat.verification.simulation.mixing import MixingRules
+    from ckptcompat.verification.simulation.pretence import Pretence
+
     machine = Machine(count)
     pretence, collectives = Pretence(machine), Collectives(machine)
     data_parallel = importlib.import_module("torch.nn.parallel.data_parallel")
@@ -49,7 +51,9 @@ def simulated_gpus(count: int, package: str = "") -> Iterator[Machine]:
         stack.enter_context(patched(torch.cuda, **_cuda(machine, package)))
         if hasattr(torch, "accelerator"):
             stack.enter_context(patched(torch.accelerator, is_available=lambda: False))
-        stack.enter_context(_without_kernel_downloads())
+        # transformers fetches GPU kernels as soon as a model moves to a GPU, and none could run here.
+        stack.enter_context(_variable("USE_HUB_KERNELS", "NO"))
+        stack.enter_context(_without_compiler())
         stack.enter_context(pretence)
         stack.enter_context(MixingRules(machine))
         yield machine
@@ -65,10 +69,25 @@ def hidden_gpus() -> Iterator[None]:
 
 
 @contextmanager
-def _without_kernel_downloads() -> Iterator[None]:
-    """transformers fetches GPU kernels as soon as a model moves to a GPU, and none could run here."""
-    name = "USE_HUB_KERNELS"
-    before, os.environ[name] = os.environ.get(name), "NO"
+def _without_compiler() -> Iterator[None]:
+    """It would trace the simulation itself. Importing it takes seconds, so that is left to the model."""
+    variable, name = "TORCH_COMPILE_DISABLE", "torch._dynamo.config"
+    config: Any = sys.modules.get(name)
+    before = config.disable if config else os.environ.get(variable) == "1"
+    if config:
+        config.disable = True
+    try:
+        with _variable(variable, "1"):
+            yield
+    finally:
+        config = sys.modules.get(name)
+        if config:
+            config.disable = before
+
+
+@contextmanager
+def _variable(name: str, value: str) -> Iterator[None]:
+    before, os.environ[name] = os.environ.get(name), value
     try:
         yield
     finally:
@@ -86,7 +105,7 @@ def patched(owner: Any, **replacements: Any) -> Iterator[None]:
         vars(owner).update(originals)
 
 
-def _backward(machine: Machine, pretence: Pretence) -> Callable[..., Any]:
+def _backward(machine: Machine, pretence: AbstractContextManager[Any]) -> Callable[..., Any]:
     """A call of `backward` switches the pretence off, but hooks and custom derivatives need it."""
     run = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
 

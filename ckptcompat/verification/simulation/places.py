@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils import _python_dispatch
 
 HOST = -1
 
@@ -27,6 +26,8 @@ class Place:
     owner: str = ""
     # The call named this device, rather than leaving it to the default.
     is_wanted: bool = False
+    # A global or a class holds it, and `call` is its name there.
+    is_outside: bool = False
 
     @property
     def device(self) -> torch.device:
@@ -96,7 +97,9 @@ def tensors_among(value: Any) -> Iterator[torch.Tensor]:
 @contextmanager
 def paused() -> Iterator[None]:
     """Tensors are what they really are, and no rule holds."""
-    with torch._C.DisableTorchFunction(), _python_dispatch._disable_current_modes():
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
         yield
 
 
