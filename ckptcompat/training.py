@@ -72,10 +72,11 @@ def _sources(node: Any, output: int, model: nn.Module) -> Iterator[_Edge]:
     kind = type(node).__name__
     if kind == _BROADCAST:  # Its outputs are the inputs over again for each device.
         yield node.next_functions[output % node.num_inputs]
-        return
-    yield from node.next_functions
-    if kind == _REENTRANT_CHECKPOINT and hasattr(node, "tensor_indices"):
+    elif kind == _REENTRANT_CHECKPOINT and hasattr(node, "tensor_indices"):
+        # The new graph leads on to those of its inputs that the part really uses.
         yield from ((tensor.grad_fn, tensor.output_nr) for tensor in _run_again(node, model))
+    else:
+        yield from node.next_functions
 
 
 def _run_again(node: Any, model: nn.Module) -> list[torch.Tensor]:
@@ -83,10 +84,10 @@ def _run_again(node: Any, model: nn.Module) -> list[torch.Tensor]:
     import torch
 
     inputs = list(node.inputs)
-    for index, tensor in zip(node.tensor_indices, node.saved_tensors, strict=True):
-        inputs[index] = tensor.detach().requires_grad_(tensor.requires_grad)
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
     with torch.random.fork_rng(getattr(node, "fwd_devices", [])), torch.enable_grad(), ExitStack() as stack:
+        for index, tensor in zip(node.tensor_indices, node.saved_tensors, strict=True):
+            inputs[index] = tensor.clone()
         if node.preserve_rng_state:
             torch.set_rng_state(node.fwd_cpu_state)
         settings = {"cuda": node.device_autocast_kwargs, "cpu": node.cpu_autocast_kwargs}

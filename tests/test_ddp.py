@@ -153,3 +153,12 @@ def test_under_torchrun_the_size_must_be_the_groups(monkeypatch):
         monkeypatch.setenv(name, value)
     with pytest.raises(ckptcompat.UsageError, match="torchrun started 4"):
         verify(models.mlp)
+
+
+def test_a_gradient_that_turns_nan_in_a_later_step_is_named_as_such():
+    def forward(self, x):
+        self.calls += 1
+        return self.fc(x) * (float("nan") if self.calls == 3 else 1)
+
+    report = ckptcompat.verify(net(forward, calls=0), inputs=ROWS, devices="cpu", ddp=2)
+    assert summary(report) == ("fail", {"non-finite-gradient"})

@@ -79,3 +79,11 @@ def test_the_remedy_changes_nothing_on_one_device():
 def test_wrong_arguments(call):
     with pytest.raises(UsageError):
         call()
+
+
+def test_an_input_that_a_checkpointed_part_ignores_is_unused():
+    model, x = nn.ModuleList(nn.Linear(4, 4) for _ in range(3)), torch.ones(2, 4)
+    loss = checkpoint(lambda y, _: model[2](y), model[0](x), model[1](x), use_reentrant=True).sum()
+    found = find_unused_parameters(model, loss)
+    loss.backward()
+    assert found == [name for name, p in model.named_parameters() if p.grad is None] == ["1.weight", "1.bias"]

@@ -15,7 +15,7 @@ from ckptcompat.verification import locations
 from ckptcompat.verification.arguments import Arguments, mapped, tensors_in
 from ckptcompat.verification.closeness import distant
 from ckptcompat.verification.log import Log
-from ckptcompat.verification.passes import MODEL_ERRORS
+from ckptcompat.verification.passes import MODEL_ERRORS, non_finite
 from ckptcompat.verification.replicas.cautions import unused_parameters
 from ckptcompat.verification.request import Request
 from ckptcompat.verification.simulation import hidden_gpus
@@ -119,7 +119,11 @@ def _train(subject: Subject, log: Log) -> None:
                 model.get_parameter(name).sub_(
                     1e-3 * gradient.clamp(-1, 1) if gradient.is_floating_point() else 0
                 )
-    if apart := [name for name, parameter in model.named_parameters() if not _is_shared(parameter)]:
+    apart = [name for name, parameter in model.named_parameters() if not _is_shared(parameter)]
+    if broken := non_finite(_gradients(model)):
+        message = f"after {STEPS} steps the gradient is not finite for {summarize_keys(broken)}"
+        log.failed("ddp", "non-finite-gradient", broken, message)
+    elif apart:
         message = f"after {STEPS} steps the ranks hold different values for {summarize_keys(apart)}"
         fix = "Change parameters only through their gradients, or broadcast what forward changes."
         log.failed("ddp", "ranks-diverge", apart, message, fix=fix)
