@@ -62,7 +62,7 @@ class Output:
         stays_safetensors = opened.checkpoint.container.endswith("safetensors") and not dialect.is_legacy
         path = Path(destination) if destination is not None else _default_path(source, stays_safetensors)
         if path.suffix.lower() == ".safetensors" if path else stays_safetensors:
-            return cls(path, "safetensors", dialect, _parse_size(max_shard_size), opened)
+            return cls(path, "safetensors", dialect, parse_size(max_shard_size), opened)
         if max_shard_size is not None:
             raise UsageError(
                 "--max-shard-size is for safetensors", "Name such an output: -o model.safetensors."
@@ -150,7 +150,7 @@ def _default_path(source: Source, is_safetensors: bool) -> Path | None:
     return given.with_name(f"{bare.stem}.migrated{suffix if is_safetensors else bare.suffix}")
 
 
-def _parse_size(size: int | str | None) -> int | None:
+def parse_size(size: int | str | None) -> int | None:
     if size is None:
         return None
     if found := _SIZE.fullmatch(str(size).strip()):

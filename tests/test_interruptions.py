@@ -147,6 +147,15 @@ def test_a_limit_on_the_size_of_files():
     assert "too large" in done.stderr
 
 
+@posix
+def test_a_manifest_that_cannot_be_written_whole_stays_as_it_was():
+    Path("old.pth").write_bytes(saved(weights(2, 2)))
+    Path("zoo.toml").write_text("mine")
+    script = "import resource as r; r.setrlimit(r.RLIMIT_FSIZE, (100, 100)); import ckptcompat.__main__"
+    done = python("-B", "-c", script, "zoo", ".", "--init", "zoo.toml", "--force")
+    assert (done.returncode, names(), Path("zoo.toml").read_text()) == (3, ["old.pth", "zoo.toml"], "mine")
+
+
 @pytest.mark.skipif(os.name != "posix" or os.geteuid() == 0, reason="permissions do not bind this user")
 def test_a_folder_without_write_permission():
     Path("locked").mkdir(0o555)

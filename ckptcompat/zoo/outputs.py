@@ -10,6 +10,8 @@ import tomli_w
 
 from ckptcompat.batch import make_folder
 from ckptcompat.errors import UsageError, WriteError
+from ckptcompat.formats import atomic
+from ckptcompat.formats.sink import checked_file
 from ckptcompat.zoo import manifest
 from ckptcompat.zoo.entries import Entry, is_remote
 from ckptcompat.zoo.observations import observe
@@ -45,6 +47,16 @@ def check_reports(paths: Sequence[Path], source: Path, entries: Sequence[Entry])
 
 
 def write(path: Path, text: str) -> None:
+    """For a baseline or a manifest, whose old text must outlive a full disk."""
+    path = path.resolve()
+    with atomic.staging(path) as folder:
+        with checked_file(folder / path.name, lambda _: None) as file:
+            file.write(text.encode(errors="backslashreplace"))
+        atomic.publish([folder / path.name], path.parent, overwrite=True, superseded=[])
+
+
+def write_report(path: Path, text: str) -> None:
+    """Straight into the file, which may be a pipe or belong to a CI runner."""
     try:
         path.write_bytes(text.encode(errors="backslashreplace"))
     except OSError as error:

@@ -102,7 +102,7 @@ class Run:
             obsolete=tuple(sorted(known.keys() - set(self.zoo.names))),
         )
         for form, path in self.reports.items():
-            outputs.write(path, documents.render(form, report))
+            outputs.write_report(path, documents.render(form, report))
         if self.output:
             outputs.write_migrated_manifest(self.output, entries, results)
         return report

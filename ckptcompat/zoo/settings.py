@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from ckptcompat.engine.tables import Parser, list_of, of_type
 from ckptcompat.errors import UsageError
-from ckptcompat.output import _parse_size
+from ckptcompat.output import parse_size
 from ckptcompat.zoo.entries import is_remote, shown
 
 HUB_ADDRESS = re.compile(r"hf://(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>[^/]+))?(?:/(?P<file>.+))?/?")
@@ -97,7 +97,7 @@ def _seconds(value: Any) -> float:
 
 def _size(value: Any) -> int:
     try:
-        nbytes = _parse_size(value) or 0
+        nbytes = parse_size(value) or 0
     except UsageError:
         nbytes = 0
     if nbytes < 10**6:
