@@ -195,3 +195,18 @@ def test_a_script_needs_no_guard_and_no_torch_and_leaves_no_process(number, tmp_
         process.send_signal(number)
         assert process.stdout.read().split() == ["started", "pass", "False"]
     eventually(lambda: all(map(has_ended, Path("pids").read_text().split())))
+
+
+@on_linux
+@pytest.mark.parametrize("command", [["verify"], ["record", "-o", "r.npz"]], ids=lambda words: words[0])
+def test_a_cancelled_command_leaves_no_process_and_no_file(command):
+    Path("hanging.py").write_text(HANGING)
+    Path("scratch").mkdir()
+    torch.save({"weight": torch.ones(1)}, "old.pth")
+    words = sys.executable, "-m", "ckptcompat", *command, "old.pth", "--model=hanging.py:make", "--input=5x4"
+    with subprocess.Popen(words, env=os.environ | {"TMPDIR": str(Path("scratch").resolve())}) as process:
+        eventually(lambda: Path("pids").exists() or process.poll() is not None)
+        process.terminate()
+    assert process.returncode == 143
+    eventually(lambda: has_ended(Path("pids").read_text().split()[0]))
+    assert not list(Path().rglob("*ckptcompat-*"))

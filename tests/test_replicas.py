@@ -171,7 +171,7 @@ def test_a_compiled_module_is_named(name):
     def factory():
         model = net(lambda self, x: self.fc(x).relu())()
         if name:
-            model.fc = torch.compile(model.fc, backend="eager")
+            model.fc = torch.compile(model.fc, backend="eager", fullgraph=True)
         return model if name else torch.compile(model, backend="eager")
 
     (finding,) = verified(factory, inputs=ROWS, devices="sim:2").findings

@@ -76,8 +76,13 @@ def _without_compiler() -> Iterator[None]:
     before = config.disable if config else os.environ.get(variable) == "1"
     if config:
         config.disable = True
+    compile_: Any = torch.compile
+
+    def leniently(*args: Any, **kwargs: Any) -> Any:
+        return compile_(*args, **kwargs | {"fullgraph": False})  # Or it raises, since nothing was compiled.
+
     try:
-        with _variable(variable, "1"):
+        with _variable(variable, "1"), patched(torch, compile=leniently):
             yield
     finally:
         config = sys.modules.get(name)
