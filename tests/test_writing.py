@@ -98,16 +98,20 @@ def test_a_failure_midway_keeps_the_old_output(fault, raised):
     assert Path("new.pth").read_text() == "precious"
 
 
-def test_data_that_does_not_read_back_is_not_kept(monkeypatch):
+@pytest.mark.parametrize("zeros_after", [0, 5_000_000], ids=["at the end", "while writing"])
+def test_data_that_does_not_read_back_is_not_kept(monkeypatch, zeros_after):
     marker = torch.full((4,), 1234.5)
 
     def corrupt_on_sync(descriptor):
         (temporary,) = Path().glob("*/*/new.pth")
-        temporary.write_bytes(temporary.read_bytes().replace(marker.numpy().tobytes(), bytes(16)))
+        with temporary.open("r+b") as file:
+            if (place := file.read(4096).find(marker.numpy().tobytes())) >= 0:
+                file.seek(place)
+                file.write(bytes(16))
 
     monkeypatch.setattr(os, "fsync", corrupt_on_sync)
     with pytest.raises(WriteError, match="does not read back"):
-        migrated(saved(marker))
+        migrated(saved([marker, torch.zeros(zeros_after)]))
     assert files() == []
 
 

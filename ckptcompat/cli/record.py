@@ -9,7 +9,6 @@ import ckptcompat
 from ckptcompat.cli.lines import Line
 from ckptcompat.cli.options import Json, Select
 from ckptcompat.cli.output import Output
-from ckptcompat.cli.termination import unwinding_on_sigterm
 from ckptcompat.cli.verify import Inputs, ModelArgs, Timeout, parse_model_args
 from ckptcompat.reports import RecordingReport
 from ckptcompat.text import count, summarize_keys
@@ -40,7 +39,7 @@ def record(
 ) -> None:
     """Run a model under its old PyTorch, and store what each layer computes, for verify --reference."""
     output = Output("record", as_json)
-    with unwinding_on_sigterm(), output.working("Recording"):
+    with output.working("Recording"):
         report = ckptcompat.record(
             model,
             source,

@@ -19,7 +19,6 @@ from ckptcompat.cli.options import (
     SkipRule,
 )
 from ckptcompat.cli.output import Output
-from ckptcompat.cli.termination import unwinding_on_sigterm
 from ckptcompat.errors import UsageError
 from ckptcompat.verification.request import DEFAULT_TIMEOUT
 
@@ -101,7 +100,7 @@ def verify(
 ) -> None:
     """Load a checkpoint into a model, migrating it in memory, and run it alone and on replicas."""
     output = Output("verify", as_json)
-    with unwinding_on_sigterm(), output.working("Verifying"):
+    with output.working("Verifying"):
         report = ckptcompat.verify(
             model,
             source,

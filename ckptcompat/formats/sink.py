@@ -1,11 +1,10 @@
-"""A new file that is synced while it is written, and read back afterwards."""
+"""A new file that is synced and read back while it is written."""
 
 import io
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,57 +13,60 @@ from ckptcompat.formats.checksum import crc32
 from ckptcompat.formats.source import CHUNK_BYTES
 
 # The disk starts on the data after this much, instead of waiting for the end.
-_SYNC_EVERY = 16 << 20
+_SETTLE_EVERY = 8 << 20
 
 
 @contextmanager
-def checked_file(path: Path, advance: Callable[[int], None]) -> Iterator[IO[bytes]]:
+def checked_file(path: Path) -> Iterator[IO[bytes]]:
     with io.BufferedWriter(raw := _File(path), 1 << 16) as file:
         yield file
         file.flush()
-        raw.sync()
-    crc = 0
-    with path.open("rb", buffering=0) as written:
-        for chunk in iter(partial(written.read, CHUNK_BYTES), b""):
-            crc = crc32(chunk, crc)
-            advance(len(chunk))
-    if crc != raw.crc:
-        raise unsound("its bytes differ")
+        raw.finish()
 
 
 class _File(io.FileIO):
     def __init__(self, path: Path) -> None:
-        self.crc = self._unsynced = 0
-        self._syncing: threading.Thread | None = None
+        self._path = path
+        self._written = self._written_crc = 0
+        self._read_back = self._read_back_crc = 0
+        self._settling: threading.Thread | None = None
         self._failure: OSError | None = None
         super().__init__(path, "x")
 
     def write(self, data: Any) -> int:
         length = super().write(data)
-        self.crc = crc32(memoryview(data)[:length], self.crc)
-        self._unsynced += length
-        if self._unsynced >= _SYNC_EVERY and not (self._syncing and self._syncing.is_alive()):
-            self._syncing, self._unsynced = threading.Thread(target=self._sync_now), 0
-            self._syncing.start()
+        self._written_crc = crc32(memoryview(data)[:length], self._written_crc)
+        self._written += length
+        is_busy = self._settling and self._settling.is_alive()
+        if self._written - self._read_back >= _SETTLE_EVERY and not is_busy:
+            self._settling = threading.Thread(target=self._settle, args=[self._written])
+            self._settling.start()
         return length
 
-    def sync(self) -> None:
+    def finish(self) -> None:
         self._wait()
-        self._sync_now()
+        self._settle(self._written)
         if self._failure:
             raise self._failure
+        if (self._read_back, self._read_back_crc) != (self._written, self._written_crc):
+            raise unsound("its bytes differ")
 
     def close(self) -> None:
         self._wait()
         super().close()
 
     def _wait(self) -> None:
-        if self._syncing and self._syncing.is_alive():
-            self._syncing.join()
+        if self._settling and self._settling.is_alive():
+            self._settling.join()
 
-    def _sync_now(self) -> None:
+    def _settle(self, end: int) -> None:
         try:
             os.fsync(self.fileno())
+            with self._path.open("rb", buffering=0) as file:
+                file.seek(self._read_back)
+                while chunk := file.read(min(CHUNK_BYTES, end - self._read_back)):
+                    self._read_back_crc = crc32(chunk, self._read_back_crc)
+                    self._read_back += len(chunk)
         except OSError as error:  # The system reports a failed write only once.
             self._failure = error
 

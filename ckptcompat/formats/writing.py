@@ -26,16 +26,14 @@ _LARGEST_INDEX_PARSED_AGAIN = 256 << 10
 
 @dataclass
 class _Meter:
-    """Every byte counts twice: once written, and once read back."""
-
     nbytes: int
     progress: Progress | None
     done: int = 0
 
     def advance(self, nbytes: int) -> None:
         if self.progress:
-            self.done = min(self.done + nbytes, 2 * self.nbytes)
-            self.progress(self.done, 2 * self.nbytes)
+            self.done = min(self.done + nbytes, self.nbytes)
+            self.progress(self.done, self.nbytes)
 
 
 def write_pickled(
@@ -46,7 +44,7 @@ def write_pickled(
             sparse.check_indices(tensor)
     pickled = dump(root, dialect)
     meter = _Meter(sum(storage.nbytes for storage in pickled.storages), progress)
-    with checked_file(path, meter.advance) as file:
+    with checked_file(path) as file:
         (legacy if dialect.is_legacy else torch_zip).write(file, pickled, origin_record, meter.advance)
     if len(pickled.data) > _LARGEST_INDEX_PARSED_AGAIN:
         return
@@ -81,14 +79,14 @@ def write_safetensors(
     meter = _Meter(sum(tensor.nbytes for tensor in stored.values()), progress)
     for shard_path, shard in zip(paths, shards, strict=True):
         first_only = ties | {safetensors_file.OWN_KEY: own} if shard is shards[0] else {}
-        with checked_file(shard_path, meter.advance) as file:
+        with checked_file(shard_path) as file:
             safetensors_file.write(file, shard, first_only | shared, meter.advance)
         _check_with_library(shard_path, shard)
     if len(shards) == 1:
         return paths
     weight_map = {key: name for name, shard in zip(names, shards, strict=True) for key in shard}
     index = {"metadata": {"total_size": meter.nbytes}, "weight_map": weight_map}
-    with checked_file(index_of(path), meter.advance) as file:
+    with checked_file(index_of(path)) as file:
         file.write(json.dumps(index, indent=2).encode() + b"\n")
     return [*paths, index_of(path)]
 

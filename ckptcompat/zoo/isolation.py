@@ -2,7 +2,6 @@
 
 import os
 import pkgutil
-import sys
 import tempfile
 import threading
 import time
@@ -15,14 +14,12 @@ from typing import Any
 import psutil
 
 from ckptcompat.text import size
-from ckptcompat.verification.processes import launching
 from ckptcompat.verification.processes.jobs import Call, Outcome, run_jobs
 
 _POLL_SECONDS = 0.02
 # Finding a process's children means reading the whole process table.
 _CENSUS_SECONDS = 0.5
 _OUTPUT_BYTES = 4000
-_MOST_WARMING_JOBS = 10
 
 
 class Stopped(Exception):
@@ -60,20 +57,6 @@ def enter(publish: Callable[[Any], None], folder: Path, function: str, arguments
     (folder / "pid.part").write_text(str(os.getpid()))
     (folder / "pid.part").replace(folder / "pid")
     return pkgutil.resolve_name(function)(publish, *arguments)
-
-
-def warm_up(should_stop: Callable[[], bool]) -> None:
-    """The server imports the slow rest of torch after some jobs, in a gap. A zoo would leave it none."""
-    for _ in range(_MOST_WARMING_JOBS if launching.CAN_FORK else 0):
-        pid, is_warm = run_jobs([Call(f"{__name__}:probe", ())], None)[0].value or (0, True)
-        if is_warm or should_stop():
-            return
-        with suppress(psutil.Error):
-            psutil.Process(pid).wait(1)
-
-
-def probe(_publish: object) -> tuple[int, bool]:
-    return os.getpid(), "torch._dynamo" in sys.modules
 
 
 class _Guard(threading.Thread):

@@ -50,7 +50,7 @@ def write(path: Path, text: str) -> None:
     """For a baseline or a manifest, whose old text must outlive a full disk."""
     path = path.resolve()
     with atomic.staging(path) as folder:
-        with checked_file(folder / path.name, lambda _: None) as file:
+        with checked_file(folder / path.name) as file:
             file.write(text.encode(errors="backslashreplace"))
         atomic.publish([folder / path.name], path.parent, overwrite=True, superseded=[])
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,10 +9,11 @@ from pathlib import Path
 
 from ckptcompat.reports import Finding, Verdict
 from ckptcompat.verification.processes.jobs import Outcome
+from ckptcompat.verification.processes.launching import expect_many_jobs
 from ckptcompat.zoo import downloads, machine
 from ckptcompat.zoo.cache import ResultCache
 from ckptcompat.zoo.entries import Entry, is_remote, shown
-from ckptcompat.zoo.isolation import Stopped, run_isolated, warm_up
+from ckptcompat.zoo.isolation import Stopped, run_isolated
 from ckptcompat.zoo.levels import Notes, result_of, unchecked
 from ckptcompat.zoo.results import ModelResult
 
@@ -49,7 +49,6 @@ class Station:
         self.policy, self.folder = policy, machine.cache_folder(policy.cache_folder)
         self.threads, self.memory = max(machine.cores() // jobs, 1), int(machine.memory() * _MEMORY_SHARE)
         self.cache = ResultCache(self.folder) if policy.reuses_results else None
-        self._warming, self._started = threading.Lock(), 0
 
     def do(self, task: Task, should_stop: Callable[[], bool]) -> ModelResult:
         """Raises `Stopped` soon after `should_stop` says so."""
@@ -106,10 +105,8 @@ class Station:
         self, task: Task, is_cached: bool, should_stop: Callable[[], bool]
     ) -> tuple[ModelResult, dict[str, str] | None]:
         entry = task.entry
-        with self._warming:
-            self._started += bool(entry.factory)
-            if entry.factory and self._started == 1 and self.policy.models >= _MODELS_WORTH_WARMING:
-                warm_up(should_stop)
+        if entry.factory and self.policy.models >= _MODELS_WORTH_WARMING:
+            expect_many_jobs()
         outcome, printed = run_isolated(
             "ckptcompat.zoo.examination:examine",
             (entry, task.output, self.threads, is_cached),

@@ -58,6 +58,12 @@ class Server:
             self.status()
 
 
+def expect_many_jobs() -> None:
+    """The server imports the slow rest of torch only in a gap between jobs, which a zoo never leaves."""
+    if CAN_FORK:
+        Server.shared().send("preload", Path())
+
+
 def share_torch() -> None:
     """For a command that needs torch itself and then verifies: import it now, once for both.
 

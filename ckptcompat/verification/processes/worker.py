@@ -105,6 +105,8 @@ def serve() -> NoReturn:
                         if served > _JOBS_BEFORE and not running:
                             importlib.import_module(_PRELOADED_LATER)
                         running[folder] = _fork(Path(folder))
+                    elif order == "preload":
+                        importlib.import_module(_PRELOADED_LATER)
                     elif folder in running:
                         _kill(running[folder])
             if running:
