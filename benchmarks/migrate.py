@@ -113,8 +113,12 @@ ROWS = {
 _ON_REQUEST = "huge", "giant-tensor"
 
 
-def measure(command: Command) -> tuple[float, float]:
+def measure(command: Command, row: Row) -> tuple[float, float]:
     """Seconds, and the peak of resident memory in MiB."""
+    for source in row.inputs:  # So that no contender finds more of its input cached than another.
+        with Path(source).open("rb", buffering=0) as file:
+            while file.read(1 << 20):
+                pass
     shutil.rmtree("out", ignore_errors=True)
     Path("out").mkdir()
     os.sync()
@@ -132,7 +136,7 @@ def run_row(name: str, row: Row, runs: int) -> None:
     for source, recipe in row.inputs.items():
         if not Path(source).exists():
             subprocess.run([*WORK, "make", source, *map(str, recipe)], check=True)
-    rounds = [[measure(command) for command in row.contenders.values()] for _ in range(runs)]
+    rounds = [[measure(command, row) for command in row.contenders.values()] for _ in range(runs)]
     results = list(zip(*rounds, strict=True))
     base = statistics.median(seconds for seconds, _ in results[0])
     print(f"\n| {name} | Median | Range | Ratio | Peak memory |\n|---|---|---|---|---|")
