@@ -37,6 +37,7 @@ def run(number, step, arguments):
 
 if __name__ == "__main__":
     name, template, *arguments = sys.argv[1:]
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
     ckptcompat.rules()  # What every run needs is loaded once, before the forks.
     with suppress(SystemExit):
         ckptcompat.cli.commands.app(["--version"])

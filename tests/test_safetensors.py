@@ -6,9 +6,11 @@ from collections import OrderedDict
 from pathlib import Path
 
 import pytest
+import safetensors
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from packaging.version import Version
 from safetensors import safe_open
 from safetensors.torch import load_file, load_model, save_file, save_model
 
@@ -21,7 +23,8 @@ from helpers import MAIN, assert_same, cli, fixture, grades, migrated, quietly, 
 from samples import named
 from strategies import DTYPES, tensors
 
-HELD = [dtype for dtype in DTYPES if dtype is not torch.complex128]
+KNOWS_COMPLEX = Version(safetensors.__version__) >= Version("0.7")
+HELD = [dtype for dtype in DTYPES if not dtype.is_complex] + [torch.complex64] * KNOWS_COMPLEX
 HELD += [torch.float8_e4m3fn, torch.float8_e5m2] + [torch.uint16, torch.uint64] * (torch.__version__ >= "2.6")
 state_dicts = st.dictionaries(
     st.text('ab."é', min_size=1, max_size=4), tensors(HELD).map(torch.detach), min_size=1
@@ -35,6 +38,13 @@ def in_order(state):
 
 def files():
     return sorted(path.name for path in Path().iterdir())
+
+
+@pytest.mark.skipif(KNOWS_COMPLEX, reason="needs safetensors before 0.7")
+def test_a_dtype_that_the_installed_library_lacks_is_refused_with_the_remedy():
+    with pytest.raises(WriteError, match=r"(?s)holds complex64.*upgrade safetensors"):
+        ckptcompat.migrate({"a": torch.ones(1, dtype=torch.complex64)}, "model.safetensors")
+    assert files() == []
 
 
 @given(state=state_dicts)

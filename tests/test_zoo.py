@@ -134,7 +134,7 @@ def test_needing_migration_fails_on_request_wherever_the_cause_lies():
     model()
     torch.save({"model": torch.load("net.pth"), "args": Namespace(rate=1)}, "run.pth")
     with pytest.raises(Exception, match="Weights only load failed"):
-        torch.load("run.pth", weights_only=True)
+        torch.serialization.load("run.pth", weights_only=True)
     path = manifest(model("current"), model("old", checkpoint="run.pth"))
     assert cli("zoo", path).exit_code == 0
     document = cli_json("zoo", path, "--fail-on-migration")

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ckptcompat.errors import UnreadableError
+from ckptcompat.errors import UnreadableError, WriteError
 from ckptcompat.formats import legacy, read_checkpoint, safetensors_file, sharded, sparse, torch_zip
 from ckptcompat.formats.files import Files
 from ckptcompat.formats.pickles.dialect import Dialect
@@ -123,12 +123,17 @@ def shards_of(weights: Mapping[str, StoredTensor], limit: int | None) -> list[di
 
 
 def _check_with_library(path: Path, tensors: Mapping[str, StoredTensor]) -> None:
-    from safetensors import SafetensorError, safe_open
+    from safetensors import SafetensorError, __version__, safe_open
 
     try:
         with safe_open(path, "numpy") as opened:
             keys = set(opened.keys())
     except SafetensorError as error:
-        raise unsound(f"the safetensors library says: {error}") from error
+        # The bytes have been checked, so the disk is not to blame.
+        dtypes = ", ".join(sorted({tensor.dtype.name for tensor in tensors.values()}))
+        raise WriteError(
+            f"safetensors {__version__} cannot read the output, which holds {dtypes}: {error}",
+            "Nothing was kept. Older releases know fewer dtypes: upgrade safetensors, or write a .pth file.",
+        ) from error
     if keys != tensors.keys():
         raise unsound("its keys differ")
