@@ -23,6 +23,8 @@ HERE = Path(__file__).resolve().parent
 COMMAND = str(Path(sys.executable).with_name("ckptcompat"))
 WORK = sys.executable, str(HERE / "workloads.py")
 GIB = 1 << 30
+OLD = HERE.parent / "fixtures/0.3.1/dp_root"
+CHECKS = "--model", f"{HERE.parent}/fixtures/models.py:conv_net", "--reference", f"{OLD}.npz"
 
 Command = tuple[str, ...]
 
@@ -98,6 +100,14 @@ ROWS = {
             "--form plain": ours("normed", "out/x.pth", "--form", "plain"),
             "--dtype bfloat16": ours("normed", "out/x.pth", "--dtype", "bfloat16"),
             "importing torch alone": (sys.executable, "-c", "import torch"),
+        },
+    ),
+    "verify": Row(
+        {},
+        {
+            "importing torch alone": (sys.executable, "-c", "import torch"),
+            "verify": (COMMAND, "verify", f"{OLD}.pth", *CHECKS),
+            "migrate --verify": ours(f"{OLD}.pth", "out/x.pth", "--verify", *CHECKS),
         },
     ),
     "huge": Row({"huge": (1280, 20 * GIB, "zip")}, {"cp and sync": copy("huge"), "zip to zip": ours("huge")}),
