@@ -4,7 +4,6 @@ import importlib.util
 import os
 import re
 import sys
-import sysconfig
 import traceback
 from collections.abc import Iterable
 from functools import cache
@@ -21,7 +20,8 @@ def _folders() -> tuple[str, str, str]:
     return (
         f"{torch}{os.sep}",
         f"{Path(__file__).parents[1]}{os.sep}",
-        f"{sysconfig.get_path('stdlib')}{os.sep}",
+        # Not from `sysconfig`: this may be called while that is setting itself up.
+        f"{Path(traceback.__file__).parent}{os.sep}",
     )
 
 

@@ -8,6 +8,7 @@ import stat
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, wraps
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -84,17 +85,31 @@ class Witness:
                 self.file(Path(folder, name.rpartition(".")[2]), "module")
 
     def _ask(self, question: str) -> None:
-        if question not in self.answers and not getattr(self._busy, "is_set", False):
-            self._busy.is_set = True
-            try:
+        if question not in self.answers and not self._is_busy:
+            with self._unheard():
                 if question.startswith("file:"):
                     self._versions[question[5:]] = _version(question[5:])
                 self.answers[question] = observe(question)
-            finally:
-                self._busy.is_set = False
+
+    @property
+    def _is_busy(self) -> bool:
+        return getattr(self._busy, "is_set", False)
+
+    @contextmanager
+    def _unheard(self) -> Iterator[None]:
+        """Our own looking reads files and variables too, and would set off more of it."""
+        self._busy.is_set = True
+        try:
+            yield
+        finally:
+            self._busy.is_set = False
+
+    def _is_models_call(self) -> bool:
+        with self._unheard():
+            return locations.of_caller() is not None
 
     def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event not in _EVENTS or getattr(self._busy, "is_set", False):
+        if event not in _EVENTS or self._is_busy:
             return
         if event.startswith("tempfile."):
             self._made.append(f"{Path(os.fsdecode(arguments[0])).absolute()}{os.sep}")
@@ -111,13 +126,13 @@ class Witness:
         elif event in _SPAWNS:  # Libraries run `uname` and the like as they are imported.
             caller = next(filter(_is_outside_python, _callers()), "")
             self.is_complete &= locations.is_torchs(caller) or _is_installed(Path(caller).parent)
-        elif locations.of_caller():
+        elif self._is_models_call():
             self.is_complete = False
 
     def _watching(self, function: Any, note: Callable[..., None]) -> Any:
         @wraps(function)
         def watched(*arguments: Any, **options: Any) -> Any:
-            if arguments and not getattr(self._busy, "is_set", False) and locations.of_caller():
+            if arguments and not self._is_busy and self._is_models_call():
                 note(*arguments)
             return function(*arguments, **options)
 
