@@ -20,6 +20,16 @@ def dynamic():
     return quantization.quantize_dynamic(models.mlp())
 
 
+def without_overflow(layer, inputs, _):
+    """A dynamic Linear's result. Before version 4 it uses 8 bits, which overflow on CPUs without VNNI."""
+    (x,) = inputs
+    levels = 255 if (layer.version or 0) < 4 else 127
+    low, high = min(x.min().item(), 0), max(x.max().item(), 0)
+    scale = (high - low) / levels
+    x = torch.fake_quantize_per_tensor_affine(x, scale, round(-low / scale), 0, levels)
+    return torch.nn.functional.linear(x, layer.weight().dequantize(), layer.bias())
+
+
 def assert_output_as_recorded(model, name):
     recorded = np.load(reference(name))
     np.testing.assert_allclose(
@@ -46,11 +56,12 @@ def test_observers_that_had_seen_no_data_start_like_new_ones(release):
 
 @RELEASES
 @pytest.mark.parametrize("keeps_metadata", [True, False])
-@pytest.mark.skipif("fbgemm" not in torch.backends.quantized.supported_engines, reason="recorded with fbgemm")
 def test_a_dynamically_quantized_model_without_a_target(release, keeps_metadata):
     name, model = f"{release}/quantized_dynamic", dynamic()
     source = fixture(name) if keeps_metadata else dict(torch.load(fixture(name), weights_only=False))
     model.load_state_dict(migrated(source)[0])
+    for layer in (model.fc1, model.fc2):
+        layer.register_forward_hook(without_overflow)
     assert_output_as_recorded(model, name)
 
 
