@@ -16,7 +16,7 @@ zoo: $(READY)
 	CKPTCOMPAT_CACHE=build/zoo-cache $(BIN)/python -m pytest examples/zoo
 
 test: $(READY)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2
 
 lint: $(READY)
 	$(BIN)/ruff check .
