@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
+from ckptcompat.dtypes import DType
 from ckptcompat.formats import limits
 from ckptcompat.formats.dense import dense_chunks
 from ckptcompat.formats.source import rechunk
@@ -14,11 +15,15 @@ from ckptcompat.tree import MetaTensor, SparseTensor, StoredTensor, Tensor
 BLOCK_ELEMENTS = 1 << 18
 
 
+def has_arithmetic(dtype: DType) -> bool:
+    """Packed and raw-bit types have none."""
+    return not dtype.name.startswith(("bits", "float4"))
+
+
 def blocks(tensor: Tensor) -> Iterator[torch.Tensor]:
     """Flat blocks in row order. Sparse and quantized tensors give the numbers that they stand for."""
     if isinstance(tensor, StoredTensor):
-        # Packed and raw-bit types have no arithmetic.
-        is_numeric = not tensor.dtype.name.startswith(("bits", "float4"))
+        is_numeric = has_arithmetic(tensor.dtype)
         dtype = torch_dtype(tensor.dtype) if is_numeric else getattr(torch, f"int{8 * tensor.dtype.itemsize}")
         for chunk in rechunk(dense_chunks(tensor), BLOCK_ELEMENTS * tensor.dtype.itemsize):
             yield torch.frombuffer(bytearray(chunk), dtype=dtype)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ckptcompat.formats.source import FileStorage
-from ckptcompat.live.blocks import blocks
+from ckptcompat.live.blocks import blocks, has_arithmetic
 from ckptcompat.live.models import state_of
 from ckptcompat.live.tensors import Materializer
 from ckptcompat.target import Target
@@ -30,7 +30,8 @@ def transfers(model: nn.Module, target: Target, entries: Mapping[str, Any]) -> d
         and type(slot) in (torch.Tensor, nn.Parameter)
         and not slot.is_meta
         and slot.shape == stored.shape
-        and not (stored.dtype.name.startswith(("bits", "float4")) or target.is_hooked(key))
+        and has_arithmetic(stored.dtype)
+        and not target.is_hooked(key)
     }
 
 

@@ -1,21 +1,23 @@
 """The faults that names and shapes do not show, and that torch would load without a word."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from itertools import pairwise
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from itertools import pairwise, starmap
 from typing import Any
 
 import torch
 from torch import nn
 
 from ckptcompat.errors import IncompatibleError
+from ckptcompat.live.blocks import BLOCK_ELEMENTS, blocks, has_arithmetic
 from ckptcompat.live.models import state_of
 from ckptcompat.live.tensors import BorrowedTensor, is_lazy, tie_of
 from ckptcompat.reports import Change, Finding, Grade
 from ckptcompat.text import summarize_keys
-from ckptcompat.tree import SparseTensor, Tensor
+from ckptcompat.tree import SparseTensor, StoredTensor, Tensor
 
 Read = Callable[[Tensor], torch.Tensor]
 
+_USUAL = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 _PROBLEMS = {
     "tie-conflict": "the model ties these tensors, but the file holds different values for them",
     "dtype-overflow": "these values do not fit the model's dtype",
@@ -44,10 +46,10 @@ def check_values(entries: Mapping[str, Any], model: nn.Module, read: Read, path:
         if not is_lazy(slot) and stored.shape == slot.shape:
             filled[key] = slot
         first = first_of_tie.setdefault(tie_of(slot), key)
-        if entries[first].identity != stored.identity and not _equal(read(entries[first]), read(stored)):
+        if not _holds_the_same(entries[first], stored, read):
             problems.setdefault("tie-conflict", []).extend([first, key])
         if f"torch.{stored.dtype.name}" != str(slot.dtype):
-            outcome = _cast(read(stored), slot)
+            outcome = _cast(stored, slot, read)
             if isinstance(outcome, Grade):
                 message = f"cast {stored.dtype.name} to the model's {str(slot.dtype).removeprefix('torch.')}"
                 casts.setdefault((outcome, message), []).append(key)
@@ -82,6 +84,31 @@ def _has_layout(stored: Tensor, slot: torch.Tensor) -> bool:
     return not value.is_meta and (value.layout, value.is_quantized) == (slot.layout, slot.is_quantized)
 
 
+def _is_divisible(stored: Tensor) -> bool:
+    if isinstance(stored, BorrowedTensor):
+        value = stored.value
+        is_dense = type(value) in (torch.Tensor, nn.Parameter) and value.layout is torch.strided
+    else:
+        is_dense = isinstance(stored, StoredTensor)
+    is_numeric = has_arithmetic(stored.dtype) and not stored.dtype.is_quantized
+    return is_dense and is_numeric and stored.numel > BLOCK_ELEMENTS
+
+
+def _pieces(stored: Tensor) -> Iterable[torch.Tensor]:
+    """Comparing takes several times the memory of the values, so a large tensor comes in blocks."""
+    if isinstance(stored, BorrowedTensor):
+        return torch.split(stored.value.detach().reshape(-1), BLOCK_ELEMENTS)
+    return blocks(stored)
+
+
+def _holds_the_same(one: Tensor, other: Tensor, read: Read) -> bool:
+    if one.identity == other.identity:
+        return True
+    if one.shape == other.shape and _is_divisible(one) and _is_divisible(other):
+        return all(starmap(_equal, zip(_pieces(one), _pieces(other), strict=True)))
+    return _equal(read(one), read(other))
+
+
 def _widened(tensor: torch.Tensor) -> torch.Tensor:
     dense = tensor.detach().dequantize() if tensor.is_quantized else tensor.detach().to_dense()
     return dense.cpu().to(torch.complex128 if tensor.is_complex() else torch.float64)
@@ -92,12 +119,16 @@ def _equal(first: torch.Tensor, second: torch.Tensor) -> bool:
     return bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 
-def _cast(value: torch.Tensor, slot: torch.Tensor) -> Grade | str:
+def _cast(stored: Tensor, slot: torch.Tensor, read: Read) -> Grade | str:
     """The grade of the cast, or the kind of its problem."""
-    is_inexact = value.is_floating_point() or value.is_complex()
+    is_inexact = stored.dtype.is_floating or stored.dtype.is_complex
     if (slot.is_floating_point() or slot.is_complex()) and not is_inexact and isinstance(slot, nn.Parameter):
         return "dtype-mismatch"  # Most likely quantized weights without their scales.
-    return grade_of_cast(value, slot.dtype) or "dtype-overflow"
+    if stored.dtype.is_floating and slot.is_floating_point() and slot.element_size() > stored.dtype.itemsize:
+        return Grade.EXACT
+    pieces = _pieces(stored) if _is_divisible(stored) else [read(stored)]
+    grades = {grade_of_cast(piece, slot.dtype) for piece in pieces}
+    return "dtype-overflow" if None in grades else Grade.LOSSY if Grade.LOSSY in grades else Grade.EXACT
 
 
 def grade_of_cast(value: torch.Tensor, dtype: torch.dtype) -> Grade | None:
@@ -107,6 +138,8 @@ def grade_of_cast(value: torch.Tensor, dtype: torch.dtype) -> Grade | None:
     if value.is_floating_point() and dtype.is_floating_point and dtype.itemsize > value.element_size():
         return Grade.EXACT
     cast = value.detach().to(dtype)
+    if {value.dtype, dtype} <= _USUAL and value.layout is torch.strided and cast.float().sum().isfinite():
+        return Grade.EXACT if torch.equal(cast.to(value.dtype), value) else Grade.LOSSY  # All is finite.
     if _equal(value, cast):
         return Grade.EXACT
     stays_finite = torch.equal(_widened(value).isfinite(), _widened(cast).isfinite())
