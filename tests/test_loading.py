@@ -235,8 +235,8 @@ def test_an_override_of_load_state_dict_sees_the_files_values():
 
 
 def test_a_file_that_shrinks_after_it_was_checked_is_called_a_partial_load():
-    stream = io.BytesIO(saved(models.mlp().state_dict()))
+    stream = io.BytesIO(saved(nn.Linear(100, 100).state_dict()))
     with warnings.catch_warnings(), pytest.raises(PartialLoadError, match="second time"):  # noqa: PT012
         warnings.simplefilter("always")
         warnings.showwarning = lambda *_, **__: stream.truncate(10)  # It is shown between the two passes.
-        ckptcompat.load_state_dict(models.mlp().half(), stream)
+        ckptcompat.load_state_dict(nn.Linear(100, 100).half(), stream)

@@ -26,7 +26,7 @@ def inspect(
     output = Output("inspect", as_json)
     with output.working("Reading") as progress:
         report = ckptcompat.inspect(source, check_data=check_data, progress=progress)
-    output.finish(report.to_dict(), content_views.inspection(report, show_all, show_source), report.exit_code)
+    output.finish(report, content_views.inspection(report, show_all, show_source), report.exit_code)
 
 
 def diff(
@@ -40,4 +40,4 @@ def diff(
     output = Output("diff", as_json)
     with output.working("Comparing") as progress:
         report = ckptcompat.diff(first, second, select=select, progress=progress)
-    output.finish(report.to_dict(), content_views.difference(report, show_all), int(not report.is_same))
+    output.finish(report, content_views.difference(report, show_all), int(not report.is_same))

@@ -142,9 +142,9 @@ def migrate(
         )
     exit_code = int(check and report.needs_migration)
     if isinstance(report, ckptcompat.BatchReport):
-        output.finish(report.to_dict(), batch_views.batch(report), report.exit_code or exit_code)
+        output.finish(report, batch_views.batch(report), report.exit_code or exit_code)
     checks = list(verify_views.checks(report.verification)) if report.verification else []
-    output.finish(report.to_dict(), views.migration(report, checks), exit_code)
+    output.finish(report, views.migration(report, checks), exit_code)
 
 
 @contextmanager

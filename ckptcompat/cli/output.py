@@ -12,6 +12,7 @@ from ckptcompat.cli import views
 from ckptcompat.cli.lines import Line, show
 from ckptcompat.errors import CheckpointError, IncompatibleError, VerificationError
 from ckptcompat.formats.writing import Progress
+from ckptcompat.reports import Record
 
 JSON_FORMAT = 1
 
@@ -33,8 +34,9 @@ class Output:
         except CheckpointError as error:
             self._fail(error)
 
-    def finish(self, document: dict[str, Any], lines: Iterable[Line], exit_code: int) -> NoReturn:
+    def finish(self, result: Record | dict[str, Any], lines: Iterable[Line], exit_code: int) -> NoReturn:
         if self.as_json:
+            document = result.to_dict() if isinstance(result, Record) else result
             header = {"format": JSON_FORMAT, "command": self.command, "exit_code": exit_code}
             print(json.dumps(header | document, indent=2))
         else:

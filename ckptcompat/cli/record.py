@@ -51,7 +51,7 @@ def record(
             overwrite=force,
             timeout=timeout,
         )
-    output.finish(report.to_dict(), _view(report), 0)
+    output.finish(report, _view(report), 0)
 
 
 def _view(report: RecordingReport) -> Iterator[Line]:

@@ -22,7 +22,7 @@ def try_migrate(arguments: list[str]) -> None:
     try:
         with output.working("Migrating") as progress:
             report = ckptcompat.migrate(**options, progress=progress)
-        output.finish(report.to_dict(), views.migration(report, ()), 0)
+        output.finish(report, views.migration(report, ()), 0)
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:

@@ -123,4 +123,4 @@ def verify(
             drop=drop or (),
             allow_missing=allow_missing or (),
         )
-    output.finish(report.to_dict(), verify_views.verification(report), report.exit_code)
+    output.finish(report, verify_views.verification(report), report.exit_code)

@@ -123,7 +123,7 @@ def zoo(
             )
     except ckptcompat.ZooInterrupted as interruption:
         report = interruption.report
-    output.finish(report.to_dict(), zoo_views.zoo(report), report.exit_code)
+    output.finish(report, zoo_views.zoo(report), report.exit_code)
 
 
 def _refuse_with(option: str, is_misused: bool) -> None:

@@ -17,6 +17,7 @@ _ENCRYPTED = 1
 _STORED, _DEFLATED = 0, 8
 # A small record is read at one go with its header, whose extra field is seldom longer than this.
 _SMALL, _USUAL_EXTRA = 4096, 128
+_BLOCK = 8192
 
 
 def recognises(head: bytes) -> bool:
@@ -29,6 +30,15 @@ class ZipArchive:
         limits.check_expansion(outer_size, sum(member.size for member in self.members.values()))
         # torch.serialization.set_crc32_options(False) writes zero for every CRC.
         self.has_crcs = any(member.crc for member in self.members.values())
+        self._block_start, self._block = 0, b""
+
+    def read_ahead(self, offset: int, length: int) -> bytes:
+        """Short only at the end of the file. Small records lie side by side, so one read serves many."""
+        start = offset - self._block_start
+        if start < 0 or start + length > len(self._block):
+            block = self.source.read_at(offset, min(max(length, _BLOCK), self.source.size - offset))
+            self._block_start, self._block, start = offset, block, 0
+        return self._block[start : start + length]
 
     def storage(self, name: str) -> "ZipRecord":
         member = self.members[name]
@@ -100,7 +110,7 @@ class ZipRecord(Storage):
         name_end = _HEADER.size + len(member.raw_name)
         if member.offset > source.size - name_end:
             raise damaged(f"{self._name} lies outside the file")
-        read = source.read_at(member.offset, min(name_end + more, source.size - member.offset))
+        read = self.archive.read_ahead(member.offset, name_end + more)
         signature, name_length, extra_length = _HEADER.unpack_from(read)
         # No CRC covers the directory, so a damaged name shows only against its second copy.
         is_named = read[_HEADER.size : name_end] == member.raw_name and name_length == len(member.raw_name)

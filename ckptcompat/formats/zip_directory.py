@@ -4,7 +4,7 @@
 """
 
 import struct
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from ckptcompat.errors import damaged, truncated
 from ckptcompat.formats import limits
@@ -27,7 +27,8 @@ _UTF8 = 0x800
 _LONGEST_COMMENT = 0xFFFF
 
 
-class Member(NamedTuple):
+@dataclass(slots=True, eq=False, repr=False)
+class Member:
     raw_name: bytes
     flags: int
     method: int
