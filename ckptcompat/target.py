@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import Any
 
 from ckptcompat.dtypes import DType
-from ckptcompat.keys import is_below
+from ckptcompat.keys import layers_above
 from ckptcompat.tree import Shape, Tensor
 
 
@@ -63,7 +63,7 @@ class Target:
     # Torch's own, by the key that the plain tensor would have. Authors' variants are not among them.
     reparametrizations: Mapping[str, Reparametrization] = field(default_factory=dict)
     # The layers that have loading code of their own, and a way to see what it does.
-    hooked: tuple[str, ...] = ()
+    hooked: frozenset[str] = frozenset()
     rehearse: Callable[[Mapping[str, Any], Any], Rehearsal | None] | None = None
 
     def takes(self, key: str, value: Any) -> bool:
@@ -78,4 +78,4 @@ class Target:
         return self.layers.get(path, ModelLayer())
 
     def is_hooked(self, key: str) -> bool:
-        return any(is_below(key, layer) for layer in self.hooked)
+        return bool(self.hooked) and not self.hooked.isdisjoint(layers_above(key))

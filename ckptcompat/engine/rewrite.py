@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import starmap
 from typing import Any
 
 from ckptcompat.engine.dating import age_of
@@ -27,6 +28,8 @@ class Rewriter:
     dated_by: dict[Any, Any] | None = None
     # No rule is applied twice at one place, even if `--apply` asks for it.
     _done: set[tuple[Rule, tuple[str, ...]]] = field(default_factory=set)
+    # The entries that were last found to fit the model. Every change makes new ones.
+    _fitting: dict[Any, Any] | None = None
 
     def upgrade(self) -> list[Change]:
         """Apply the built-in rules that hold in the release asked for."""
@@ -98,13 +101,20 @@ class Rewriter:
             decided = [(edit, self._decide(rule, edit, age, rule.is_eager)) for edit in edits]
             is_guess = age is Age.NEWER and self.scope is Scope.WEIGHTS and not (is_asked_for or self.target)
             changes = self._carry_out(rule, decided, forward=True, is_guess=is_guess)
-        if self.target:
+        if self.target and not self._fits(self.target):
             reverse = self._edits(rule, forward=False)
             needed = [edit for edit in reverse if edit.keys and _is_needed(rule, edit, self.target)]
             changes += self._carry_out(
                 rule, [(e, self._unless_in_doubt(rule, e)) for e in needed], forward=False
             )
         return changes
+
+    def _fits(self, target: Target) -> bool:
+        """Then the model needs no rule undone, and the search for places to undo one can be spared."""
+        entries = self.section.entries
+        if entries is not self._fitting and entries.keys() == target.slots.keys():
+            self._fitting = entries if all(starmap(target.takes, entries.items())) else None
+        return entries is self._fitting
 
     def _is_form_chosen(self, rule: Rule) -> bool:
         return bool(rule.forms) and self.options.form == rule.forms[1]
@@ -190,7 +200,7 @@ def _is_needed(rule: Rule, edit: Edit, target: Target) -> bool:
         return False
     if not all(key in target.slots for key in (*map(edit.key, rule.keys), *edit.written)):
         return False
-    if gone or not edit.written or edit.written.keys() - edit.entries.keys():
+    if gone or not edit.written or any(key not in edit.entries for key in edit.written):
         return True
     is_mended = any(not target.takes(key, edit.entries[key]) for key in edit.written)
     return is_mended and all(target.takes(key, value) for key, value in edit.written.items())

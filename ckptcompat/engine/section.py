@@ -30,6 +30,7 @@ class Section:
         # The layers in which rules changed what there is to put in order.
         self._disturbed: set[str] = set()
         self._all_keys: str | None = None
+        self._all_layers: set[str] | None = None
 
     @property
     def name(self) -> str:
@@ -44,13 +45,19 @@ class Section:
         return not isinstance(found, Lineage) or bool(found.origins)
 
     def scene(self, target: Target | None) -> Scene:
-        return Scene(self.entries, self.lineage, self.mentions, self.metadata or {}, target)
+        return Scene(self.entries, self.lineage, self.has_layer, self.metadata or {}, target)
 
     def mentions(self, text: str) -> bool:
         """Whether any key has this in it: a quick way to rule a pattern out."""
         if self._all_keys is None:
-            self._all_keys = "\n" + "\n".join(key for key in self.entries if isinstance(key, str))
+            self._all_keys = "\n".join(key for key in self.entries if isinstance(key, str))
         return text in self._all_keys
+
+    def has_layer(self, path: str) -> bool:
+        if self._all_layers is None:
+            keys = (key for key in self.entries if isinstance(key, str))
+            self._all_layers = {above for key in keys for above in layers_above(key)}
+        return path in self._all_layers
 
     def move_layers(self, new_path: Callable[[str], str]) -> None:
         """Give layers new paths, in the keys and in `_metadata`."""
@@ -129,7 +136,7 @@ class Section:
             if key in entries:
                 raise self._collision(sources[key] or key, source or key, key)
             entries[key], sources[key] = value, source
-        self.entries, self._all_keys = entries, None
+        self.entries, self._all_keys, self._all_layers = entries, None, None
 
     def _follow_renamed_layers(self, moved: dict[str, str]) -> None:
         """`_metadata` goes with a layer that was renamed whole."""

@@ -156,7 +156,7 @@ def seen_through_wrappers(target: Target, options: Options) -> Target:
         target,
         layers={**target.layers, **{without_segments(p, hidden): x for p, x in target.layers.items()}},
         reparametrizations={without_segments(k, hidden): x for k, x in target.reparametrizations.items()},
-        hooked=tuple(without_segments(path, hidden) for path in target.hooked),
+        hooked=frozenset(without_segments(path, hidden) for path in target.hooked),
     )
 
 

@@ -32,7 +32,7 @@ def describe(model: nn.Module) -> Target:
     layers = {path: _layer(module) for path, module in modules.items()}
     slots = {key: _slot(key, value, layers.get(layer_of(key))) for key, value in state_of(model).items()}
     forms = {join(path, name): form for path, module in modules.items() for name, form in _forms(module)}
-    hooked = tuple(path for path, module in modules.items() if hooks.has_own_loading(module))
+    hooked = frozenset(path for path, module in modules.items() if hooks.has_own_loading(module))
     return Target(slots, layers, forms, hooked, partial(hooks.rehearse, model))
 
 

@@ -14,8 +14,8 @@ class Scene:
 
     entries: Mapping[str, Any]
     lineage: Callable[[str], Lineage]
-    # Whether any key has this text in it. Each key follows a line break.
-    mentions: Callable[[str], bool]
+    # Whether any key lies below this path.
+    has_layer: Callable[[str], bool]
     metadata: Mapping[Any, Any]
     target: Target | None
 

@@ -89,7 +89,7 @@ class ExpectAlone(Guard):
     def apply(self, edit: Edit) -> bool:
         second = f"{edit.key(self.layer)}.1"
         in_model = edit.target is not None and second in edit.target.layers
-        return not (in_model or second in edit.scene.metadata or edit.scene.mentions(f"\n{second}."))
+        return not (in_model or second in edit.scene.metadata or edit.scene.has_layer(second))
 
 
 class ExpectConstant(Guard, OfKey):
