@@ -52,6 +52,7 @@ def against_peers(source: str) -> dict[str, Command]:
     return contenders | {
         "ckptcompat migrate": ours(source),
         "ckptcompat.migrate()": (*WORK, "library", source),
+        "importing typer and copying": (*WORK, "copy", source),
     }
 
 
@@ -91,6 +92,8 @@ ROWS = {
             "torch.load and load_state_dict": (*WORK, "torch-into-model", "zip"),
             "ckptcompat.load_state_dict": (*WORK, "library-into-model", "zip"),
             "building the model alone": (*WORK, "model", "zip"),
+            "torch, into a bfloat16 model": (*WORK, "torch-into-model", "zip", "bfloat16"),
+            "ckptcompat, into a bfloat16 model": (*WORK, "library-into-model", "zip", "bfloat16"),
         },
     ),
     "arithmetic": Row(

@@ -34,32 +34,45 @@ def with_pt_safe_loader(path: str) -> None:
     os.sync()
 
 
+def bare_copy(path: str) -> None:
+    import shutil
+
+    import typer  # noqa: F401
+
+    shutil.copyfile(path, "out/x")
+    os.sync()
+
+
 def with_library(path: str) -> None:
     import ckptcompat
 
     ckptcompat.migrate(path, "out/x.pth")
 
 
-def model(_: str):
+def model(_: str, dtype: str = "float32"):
     import torch
 
-    layers = (torch.nn.Linear(16, 1 << 18, bias=False, device="meta") for _ in range(128))
+    options = {"bias": False, "device": "meta", "dtype": getattr(torch, dtype)}
+    layers = (torch.nn.Linear(16, 1 << 18, **options) for _ in range(128))
     built = torch.nn.DataParallel(torch.nn.Sequential(*layers).to_empty(device="cpu"))
     for parameter in built.parameters():
         parameter.data.zero_()
     return built
 
 
-def torch_into_model(path: str) -> None:
+def torch_into_model(path: str, *dtype: str) -> None:
     import torch
 
-    model(path).load_state_dict(torch.load(path, weights_only=True))
+    model(path, *dtype).load_state_dict(torch.load(path, weights_only=True))
 
 
-def library_into_model(path: str) -> None:
+def library_into_model(path: str, *dtype: str) -> None:
+    import warnings
+
     import ckptcompat
 
-    ckptcompat.load_state_dict(model(path), path)
+    warnings.simplefilter("ignore", ckptcompat.MigrationWarning)
+    ckptcompat.load_state_dict(model(path, *dtype), path)
 
 
 if __name__ == "__main__":
@@ -67,6 +80,7 @@ if __name__ == "__main__":
         "make": make,
         "torch": with_torch,
         "pt-safe-loader": with_pt_safe_loader,
+        "copy": bare_copy,
         "library": with_library,
         "model": model,
         "torch-into-model": torch_into_model,
