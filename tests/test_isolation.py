@@ -67,7 +67,8 @@ def test_a_model_that_hangs_is_ended_with_what_it_started():
         Path("child").write_text(str(subprocess.Popen(["sleep", "600"]).pid))
         time.sleep(600)
 
-    report = ckptcompat.verify(net(forward), inputs=ROWS, timeout=2)
+    # Long enough to reach forward on torch 2.3, which imports SymPy on the way.
+    report = ckptcompat.verify(net(forward), inputs=ROWS, timeout=8)
     assert summary(report) == ("inconclusive", {"timeout"})
     assert "time.sleep(600)" in line_of(report.findings[0])
     eventually(lambda: has_ended(Path("child").read_text()))
