@@ -47,13 +47,14 @@ def test_views_keep_their_strides_and_their_shared_storage(legacy):
 
 @BOTH
 def test_cuda_tags_are_read_to_the_cpu(legacy, monkeypatch):
+    state = {name: torch.ones(2) for name in "abc"}
     with monkeypatch.context() as patch:
         patch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:3")
-        data = saved({"w": torch.ones(2)}, legacy=legacy)
+        data = saved(state, legacy=legacy)
     assert b"cuda:3" in data
     result, report = migrated(data)
-    assert_same(result, {"w": torch.ones(2)})
-    assert ("read/device", "exact") in grades(report)
+    assert_same(result, state)
+    assert [(c.grade, c.keys) for c in report.changes if c.rule == "read/device"] == [("exact", (*state,))]
 
 
 def test_torch_values_and_newer_dtypes_are_kept():

@@ -86,7 +86,7 @@ def view(reader: Interpreter, layout: Any, path: TreePath, dtype: DType | None =
 
     storage.owner = storage.owner or dotted(path)
     if stored.location != "cpu":
-        reader.note(conversions.DEVICE, f"moved from {stored.location[:40]} to the CPU", path)
+        _note_move(reader, stored.location, path)
     if stored.view:
         reader.evidence[fingerprints.STORAGE_SLICE] = None
     if not all(shape):
@@ -99,11 +99,17 @@ def quick_tensor(reader: Interpreter, call: PlainTensor, path: TreePath) -> Stor
     reference, offset, shape, stride, _, _ = call.args
     _, cls, key, location, length = reference.value[:5]
     dtype, span = storage_dtype(cls.name), _span(shape, stride)
-    if not span or offset + span > length or location != "cpu" or dtype.is_quantized or reference.target:
+    if not span or offset + span > length or dtype.is_quantized or reference.target:
         return None
     storage = reader.storage_for(StorageId(key, dtype, length, location))
     storage.owner = storage.owner or (path[0] if len(path) == 1 and type(path[0]) is str else dotted(path))
+    if location != "cpu":
+        _note_move(reader, location, path)
     return StoredTensor(dtype, shape, storage, offset, stride)
+
+
+def _note_move(reader: Interpreter, location: str, path: TreePath) -> None:
+    reader.note(conversions.DEVICE, f"moved from {location[:40]} to the CPU", path)
 
 
 @lru_cache(maxsize=4096)
