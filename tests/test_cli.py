@@ -195,3 +195,16 @@ def test_a_terminal_gets_colour_and_a_progress_bar():
     os.close(ours)
     assert process.returncode == 0
     assert all(part in screen for part in (b"\x1b[32m", b"Migrating", b"100%"))
+
+
+def test_a_file_that_the_models_code_left_open_is_flushed():
+    Path("net.py").write_text(
+        "import torch\n"
+        "log = open('log.txt', 'w')\n"
+        "def build():\n"
+        "    log.write('built')\n"
+        "    return torch.nn.Linear(2, 2)\n"
+    )
+    torch.save(nn.Linear(2, 2).state_dict(), "old.pth")
+    done = python("-m", "ckptcompat", "migrate", "old.pth", "--model", "net.py:build")
+    assert (done.returncode, Path("log.txt").read_text()) == (0, "built")

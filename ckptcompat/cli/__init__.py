@@ -1,6 +1,5 @@
 """The command line: arguments in, reports out. The work is all in the library."""
 
-import atexit
 import gc
 import sys
 
@@ -8,7 +7,6 @@ from ckptcompat.cli.termination import unwinding_on_sigterm
 
 
 def main() -> None:
-    atexit.register(gc.freeze)  # The system takes the memory back far sooner than Python's last collection.
     if sys.argv[1:2] in (["migrate"], ["inspect"], ["diff"]):
         # These build one large tree and end, so collecting often would only cost a third of their time.
         gc.set_threshold(1_000_000)

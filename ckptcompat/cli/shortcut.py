@@ -3,6 +3,8 @@
 Anything else, and any mistake in the arguments, is left to typer.
 """
 
+import atexit
+import gc
 import sys
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,8 @@ def try_migrate(arguments: list[str]) -> None:
     """Exits if the arguments are of that plain kind."""
     if (options := _parse(arguments)) is None:
         return
+    # Skips Python's last collection. Only here, where no model's code can have left a file to flush.
+    atexit.register(gc.freeze)
     output = Output("migrate", options.pop("as_json"))
     try:
         with output.working("Migrating") as progress:
