@@ -9,6 +9,7 @@ import struct
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 from ckptcompat.dtypes import DTYPES, DType
@@ -76,6 +77,10 @@ class _Writer:
         match value:
             case str():
                 self._text(value)
+            case StoredTensor() if id(value) not in self._memo and not value.is_parameter:
+                self._dense(value)
+                self._remember(id(value))
+                self._kept_alive.append(value)
             case None:
                 self.out += pickle.NONE
             case bool():
@@ -231,9 +236,7 @@ class _Writer:
             self.out += pickle.LONG1 + len(data).to_bytes(1) + data
 
     def _text(self, value: str) -> None:
-        if value in self._memo:
-            self._recall(value)
-        else:
+        if not self._recall(value):
             data = value.encode("utf-8", "surrogatepass")
             self.out += _LONG.pack(pickle.BINUNICODE, len(data)) + data
             self._remember(value)
@@ -262,17 +265,7 @@ class _Writer:
             self.out += pickle.EMPTY_TUPLE
 
     def _entries(self, mapping: dict[Any, Any]) -> None:
-        memo = self._memo
-        self.out += pickle.MARK
-        for key, value in mapping.items():
-            (self._text if type(key) is str else self.write)(key)
-            if type(value) is StoredTensor and id(value) not in memo and not value.is_parameter:
-                self._dense(value)  # The usual entry, spared the search through all the other kinds.
-                self._remember(id(value))
-                self._kept_alive.append(value)
-            else:
-                self.write(value)
-        self.out += pickle.SETITEMS
+        self._batch(chain.from_iterable(mapping.items()), pickle.SETITEMS)
 
     def _batch(self, items: Iterable[Any], opcode: bytes) -> None:
         self.out += pickle.MARK
