@@ -1,6 +1,6 @@
 """The dotted keys of a state dict."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator, Set
 
 
 def layer_of(key: str) -> str:
@@ -22,6 +22,10 @@ def layers_above(key: str) -> Iterator[str]:
         yield key
 
 
+def layers_holding(keys: Iterable[str]) -> set[str]:
+    return {layer for key in keys for layer in layers_above(key)}
+
+
 def common_layer(*keys: str) -> str:
     """The innermost layer that holds all the keys."""
     return next(above for above in layers_above(keys[0]) if all(is_below(key, above) for key in keys))
@@ -29,6 +33,10 @@ def common_layer(*keys: str) -> str:
 
 def is_below(key: str, layer: str) -> bool:
     return not layer or key.startswith(f"{layer}.")
+
+
+def is_below_any(key: str, layers: Set[str]) -> bool:
+    return bool(layers) and not layers.isdisjoint(layers_above(key))
 
 
 def without_segments(key: str, segments: Container[str | None]) -> str:

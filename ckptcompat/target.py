@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import Any
 
 from ckptcompat.dtypes import DType
-from ckptcompat.keys import layers_above
+from ckptcompat.keys import is_below_any
 from ckptcompat.tree import Shape, Tensor
 
 
@@ -78,4 +78,4 @@ class Target:
         return self.layers.get(path, ModelLayer())
 
     def is_hooked(self, key: str) -> bool:
-        return bool(self.hooked) and not self.hooked.isdisjoint(layers_above(key))
+        return is_below_any(key, self.hooked)

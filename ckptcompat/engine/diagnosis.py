@@ -8,7 +8,7 @@ from ckptcompat.engine.fit import Fit
 from ckptcompat.engine.proposal import propose, rule_file
 from ckptcompat.engine.weights import Rewritten
 from ckptcompat.errors import IncompatibleError
-from ckptcompat.keys import layer_of, layers_above
+from ckptcompat.keys import layer_of, layers_above, layers_holding
 from ckptcompat.reports import Finding
 from ckptcompat.target import Target
 from ckptcompat.text import count
@@ -109,7 +109,7 @@ def _waivers(closest: Rewritten, fit: Fit, target: Target) -> list[str]:
 
 def _covering(keys: list[str], everything: Iterable[str]) -> list[str]:
     """The fewest layers and keys that cover exactly these keys."""
-    needed = {layer for key in set(everything).difference(keys) for layer in layers_above(key)}
+    needed = layers_holding(set(everything).difference(keys))
     return list(
         dict.fromkeys([key, *(x for x in layers_above(key) if x not in needed and x)][-1] for key in keys)
     )

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from ckptcompat.errors import IncompatibleError
-from ckptcompat.keys import common_layer, join, layer_of, layers_above, leaf_of
+from ckptcompat.keys import common_layer, join, layer_of, layers_above, layers_holding, leaf_of
 from ckptcompat.reports import Finding
 from ckptcompat.target import Target
 from ckptcompat.text import dotted
@@ -55,8 +55,7 @@ class Section:
 
     def has_layer(self, path: str) -> bool:
         if self._all_layers is None:
-            keys = (key for key in self.entries if isinstance(key, str))
-            self._all_layers = {above for key in keys for above in layers_above(key)}
+            self._all_layers = layers_holding(key for key in self.entries if isinstance(key, str))
         return path in self._all_layers
 
     def move_layers(self, new_path: Callable[[str], str]) -> None:

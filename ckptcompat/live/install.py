@@ -14,7 +14,7 @@ from ckptcompat.engine.options import Options
 from ckptcompat.engine.section import Section
 from ckptcompat.engine.selection import Select
 from ckptcompat.errors import IncompatibleError, PartialLoadError, UnreadableError, UsageError
-from ckptcompat.keys import layers_above
+from ckptcompat.keys import is_below_any
 from ckptcompat.live import meta, streaming
 from ckptcompat.live.models import state_of
 from ckptcompat.live.resume import Training as Training
@@ -160,7 +160,7 @@ def _converted(section: Section, target: Target) -> list[str]:
     notes = section.metadata or {}
     versions = {path: entry.get("version") for path, entry in notes.items() if isinstance(entry, dict)}
     dated = {path for path in target.hooked if versions.get(path, 1) != target.layer(path).version}
-    return [key for key in target.slots if dated and not dated.isdisjoint(layers_above(key))]
+    return [key for key in target.slots if is_below_any(key, dated)]
 
 
 def _loadable_metadata(metadata: dict[Any, Any]) -> dict[Any, Any]:
