@@ -34,6 +34,11 @@ class Storage(ABC):
     def chunks(self) -> Iterator[bytes]:
         """Yield all the bytes. Damage raises before the iterator ends, so read it to the end."""
 
+    def check(self) -> None:
+        """Raise if the bytes are damaged, and keep none of them."""
+        for _ in self.chunks():
+            pass
+
     def part(self, start: int, length: int) -> Iterator[bytes]:
         """Like `chunks`, for a range of the bytes."""
         for chunk in self.chunks():

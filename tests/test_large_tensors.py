@@ -1,5 +1,6 @@
 """Tensors of many blocks: every block is checked, and none is kept."""
 
+import io
 import sys
 
 import numpy as np
@@ -10,9 +11,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import ckptcompat
-from ckptcompat import Grade, IncompatibleError
+from ckptcompat import Grade, IncompatibleError, UnreadableError
 
-from helpers import python, quietly
+from helpers import python, quietly, saved
 
 LENGTH = 600_000
 PLACES = pytest.mark.parametrize("place", [0, LENGTH // 2, LENGTH - 1])
@@ -98,3 +99,15 @@ def test_copying_casting_and_loading_hold_less_than_one_tensor(tmp_path):
         file.unlink()
     assert result.returncode == 0, result.stderr
     assert int(result.stdout) < weight.nbytes
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+def test_damage_in_the_last_block_leaves_the_model_untouched(dtype):
+    weight = torch.ones(LENGTH)
+    weight[-1] = 3
+    data = saved({"a": weight})
+    place = data.index(weight[-2:].numpy().tobytes())
+    model = holding(a=torch.zeros(LENGTH, dtype=dtype))
+    with pytest.raises(UnreadableError, match="CRC"):
+        ckptcompat.load_state_dict(model, io.BytesIO(data[:place] + b"\x01" + data[place + 1 :]))
+    assert not model.a.any()

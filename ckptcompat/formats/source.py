@@ -84,6 +84,9 @@ class FileStorage(Storage):
     def chunks(self) -> Iterator[bytes]:
         return self.source.chunks()
 
+    def check(self) -> None:
+        """It has no checksum, and its length is checked already."""
+
     def part(self, start: int, length: int) -> Iterator[bytes]:
         return self.source.window(start, length).chunks()
 

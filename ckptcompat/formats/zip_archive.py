@@ -78,6 +78,10 @@ class ZipRecord(Storage):
                 return iter((data,))
         return self._checked_chunks()
 
+    def check(self) -> None:
+        if not (self.archive.has_crcs and self._is_checked):
+            super().check()
+
     def part(self, start: int, length: int) -> Iterator[bytes]:
         # The CRC covers the whole record, so the first part to be read pays for checking all of it.
         if self.is_compressed or not self._is_checked:

@@ -1,13 +1,11 @@
 """Copies a file's tensors straight into a model's own, so that the weights are never in memory twice."""
 
-from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from ckptcompat.formats.source import FileStorage
 from ckptcompat.live.blocks import blocks, has_arithmetic
 from ckptcompat.live.models import state_of
 from ckptcompat.live.tensors import Materializer
@@ -38,8 +36,7 @@ def transfers(model: nn.Module, target: Target, entries: Mapping[str, Any]) -> d
 def check(pairs: Iterable[Transfer]) -> None:
     """Read everything that can turn out damaged, and keep none of it."""
     for storage in dict.fromkeys(stored.storage for stored, _ in pairs):
-        if not isinstance(storage, FileStorage):  # Those have no checksum, and their length is checked.
-            deque(storage.chunks(), maxlen=0)
+        storage.check()
 
 
 def carry_out(pairs: Iterable[Transfer]) -> None:

@@ -1,16 +1,17 @@
 """The faults that names and shapes do not show, and that torch would load without a word."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from itertools import pairwise, starmap
 from typing import Any
 
 import torch
 from torch import nn
 
+from ckptcompat.dtypes import DType
 from ckptcompat.errors import IncompatibleError
 from ckptcompat.live.blocks import BLOCK_ELEMENTS, blocks, has_arithmetic
 from ckptcompat.live.models import state_of
-from ckptcompat.live.tensors import BorrowedTensor, is_lazy, tie_of
+from ckptcompat.live.tensors import BorrowedTensor, dtype_of, is_lazy, tie_of
 from ckptcompat.reports import Change, Finding, Grade
 from ckptcompat.text import summarize_keys
 from ckptcompat.tree import SparseTensor, StoredTensor, Tensor
@@ -85,6 +86,7 @@ def _has_layout(stored: Tensor, slot: torch.Tensor) -> bool:
 
 
 def _is_divisible(stored: Tensor) -> bool:
+    """Comparing takes several times the memory of the values, so a large dense tensor comes in blocks."""
     if isinstance(stored, BorrowedTensor):
         value = stored.value
         is_dense = type(value) in (torch.Tensor, nn.Parameter) and value.layout is torch.strided
@@ -94,18 +96,11 @@ def _is_divisible(stored: Tensor) -> bool:
     return is_dense and is_numeric and stored.numel > BLOCK_ELEMENTS
 
 
-def _pieces(stored: Tensor) -> Iterable[torch.Tensor]:
-    """Comparing takes several times the memory of the values, so a large tensor comes in blocks."""
-    if isinstance(stored, BorrowedTensor):
-        return torch.split(stored.value.detach().reshape(-1), BLOCK_ELEMENTS)
-    return blocks(stored)
-
-
 def _holds_the_same(one: Tensor, other: Tensor, read: Read) -> bool:
     if one.identity == other.identity:
         return True
     if one.shape == other.shape and _is_divisible(one) and _is_divisible(other):
-        return all(starmap(_equal, zip(_pieces(one), _pieces(other), strict=True)))
+        return all(starmap(_equal, zip(blocks(one), blocks(other), strict=True)))
     return _equal(read(one), read(other))
 
 
@@ -124,18 +119,22 @@ def _cast(stored: Tensor, slot: torch.Tensor, read: Read) -> Grade | str:
     is_inexact = stored.dtype.is_floating or stored.dtype.is_complex
     if (slot.is_floating_point() or slot.is_complex()) and not is_inexact and isinstance(slot, nn.Parameter):
         return "dtype-mismatch"  # Most likely quantized weights without their scales.
-    if stored.dtype.is_floating and slot.is_floating_point() and slot.element_size() > stored.dtype.itemsize:
+    if _widens(stored.dtype, slot.dtype):  # No need to read it.
         return Grade.EXACT
-    pieces = _pieces(stored) if _is_divisible(stored) else [read(stored)]
+    pieces = blocks(stored) if _is_divisible(stored) else [read(stored)]
     grades = {grade_of_cast(piece, slot.dtype) for piece in pieces}
     return "dtype-overflow" if None in grades else Grade.LOSSY if Grade.LOSSY in grades else Grade.EXACT
+
+
+def _widens(old: DType, new: torch.dtype) -> bool:
+    return old.is_floating and new.is_floating_point and new.itemsize > old.itemsize
 
 
 def grade_of_cast(value: torch.Tensor, dtype: torch.dtype) -> Grade | None:
     """None if the values do not fit."""
     if value.is_quantized or (value.is_complex() and not dtype.is_complex):
         return None
-    if value.is_floating_point() and dtype.is_floating_point and dtype.itemsize > value.element_size():
+    if _widens(dtype_of(value), dtype):
         return Grade.EXACT
     cast = value.detach().to(dtype)
     if {value.dtype, dtype} <= _USUAL and value.layout is torch.strided and cast.float().sum().isfinite():
