@@ -13,7 +13,7 @@ from ckptcompat.formats.checksum import crc32
 from ckptcompat.formats.source import CHUNK_BYTES
 
 # The disk starts on the data after this much, instead of waiting for the end.
-_SETTLE_EVERY = 8 << 20
+_SETTLE_EVERY = 4 << 20
 
 
 @contextmanager
@@ -29,6 +29,7 @@ class _File(io.FileIO):
         self._path = path
         self._written = self._written_crc = 0
         self._read_back = self._read_back_crc = 0
+        self._syncing_to = self._synced_to = 0
         self._settling: threading.Thread | None = None
         self._failure: OSError | None = None
         super().__init__(path, "x")
@@ -37,38 +38,46 @@ class _File(io.FileIO):
         length = super().write(data)
         self._written_crc = crc32(memoryview(data)[:length], self._written_crc)
         self._written += length
-        is_busy = self._settling and self._settling.is_alive()
-        if self._written - self._read_back >= _SETTLE_EVERY and not is_busy:
-            self._settling = threading.Thread(target=self._settle, args=[self._written])
+        if self._written - self._syncing_to >= _SETTLE_EVERY and self._synced_to == self._syncing_to:
+            self._syncing_to = self._written
+            self._settling = threading.Thread(target=self._settle, args=[self._written, self._settling])
             self._settling.start()
         return length
 
     def finish(self) -> None:
-        self._wait()
-        self._settle(self._written)
+        self._settle(self._written, self._settling)
         if self._failure:
             raise self._failure
         if (self._read_back, self._read_back_crc) != (self._written, self._written_crc):
             raise unsound("its bytes differ")
 
     def close(self) -> None:
-        self._wait()
+        _wait_for(self._settling)
         super().close()
 
-    def _wait(self) -> None:
-        if self._settling and self._settling.is_alive():
-            self._settling.join()
-
-    def _settle(self, end: int) -> None:
-        try:
+    def _settle(self, end: int, previous: threading.Thread | None) -> None:
+        """One stretch syncs while the one before it is still being read back."""
+        with self._noting_failure():
             os.fsync(self.fileno())
-            with self._path.open("rb", buffering=0) as file:
-                file.seek(self._read_back)
-                while chunk := file.read(min(CHUNK_BYTES, end - self._read_back)):
-                    self._read_back_crc = crc32(chunk, self._read_back_crc)
-                    self._read_back += len(chunk)
+        _wait_for(previous)
+        self._synced_to = end
+        with self._noting_failure(), self._path.open("rb", buffering=0) as file:
+            file.seek(self._read_back)
+            while chunk := file.read(min(CHUNK_BYTES, end - self._read_back)):
+                self._read_back_crc = crc32(chunk, self._read_back_crc)
+                self._read_back += len(chunk)
+
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:  # The system reports a failed write only once.
             self._failure = error
+
+
+def _wait_for(thread: threading.Thread | None) -> None:
+    if thread and thread.is_alive():
+        thread.join()
 
 
 def unsound(detail: str) -> WriteError:

@@ -28,7 +28,7 @@ class ZipWriter:
         if size <= CHUNK_BYTES:
             data = b"".join(chunks)
             flags, crc = 0, crc32(data)
-            self._position += self._write(self._header(name, flags, crc, size, b"") + data)
+            self._position += self._write(self._header(name, flags, crc, size, b"")) + self._write(data)
             self._advance(size)
         else:
             flags, crc = _HAS_DESCRIPTOR, self._stream(name, size, chunks)
