@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ckptcompat.errors import CheckpointError, UnreadableError
-from ckptcompat.formats import distributed, sharded
+from ckptcompat.formats import folders, sharded
 from ckptcompat.formats.files import Files
 from ckptcompat.formats.recognition import promise_of
 
@@ -75,7 +75,7 @@ def _children(folder: Path) -> list[Path]:
 
 def _is_spread(names: list[str]) -> bool:
     """Whether these are the files that the ranks of one run wrote."""
-    return distributed.METADATA in names or any(
+    return folders.DISTRIBUTED_INDEX in names or any(
         name.endswith(".distcp") or "zero_pp_rank_" in name for name in names
     )
 

@@ -1,9 +1,9 @@
 """torch's element types, known without importing torch."""
 
-from dataclasses import dataclass
+from ckptcompat.lean import lean_dataclass
 
 
-@dataclass(frozen=True, slots=True)
+@lean_dataclass(frozen=True, slots=True)
 class DType:
     name: str
     itemsize: int

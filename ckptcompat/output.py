@@ -7,7 +7,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from packaging.version import Version
 from ckptcompat.errors import UsageError
 from ckptcompat.formats import atomic, capacity, conversions, writing
 from ckptcompat.formats.pickles.dialect import Dialect
+from ckptcompat.lean import lean_dataclass
 from ckptcompat.pipeline import Opened, Source
 from ckptcompat.reports import Change
 
@@ -26,7 +27,7 @@ _PACKING = re.compile(
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
-@dataclass
+@lean_dataclass()
 class Output:
     # None for a stream or mapping without a destination, which only a dry run allows.
     path: Path | None

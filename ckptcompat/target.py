@@ -1,16 +1,17 @@
 """What rules know of the model that a state dict is meant for."""
 
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import StrEnum
 from typing import Any
 
 from ckptcompat.dtypes import DType
 from ckptcompat.keys import is_below_any
+from ckptcompat.lean import lean_dataclass
 from ckptcompat.tree import Shape, Tensor
 
 
-@dataclass(frozen=True)
+@lean_dataclass(frozen=True)
 class Slot:
     """One entry of the model's state dict."""
 
@@ -27,7 +28,7 @@ class Slot:
     opaque: type | None = None
 
 
-@dataclass(frozen=True)
+@lean_dataclass(frozen=True)
 class ModelLayer:
     # The names of its class and of that class's bases.
     classes: frozenset[str] = frozenset()
@@ -41,13 +42,13 @@ class Form(StrEnum):
     PRUNING = "pruning"
 
 
-@dataclass(frozen=True)
+@lean_dataclass(frozen=True)
 class Reparametrization:
     form: Form
     axis: int = 0
 
 
-@dataclass(frozen=True)
+@lean_dataclass(frozen=True)
 class Rehearsal:
     """What torch reported when a stand-in for the model loaded a state dict through its own hooks."""
 
@@ -56,7 +57,7 @@ class Rehearsal:
     filled: set[str]
 
 
-@dataclass(frozen=True)
+@lean_dataclass(frozen=True)
 class Target:
     slots: Mapping[str, Slot]
     layers: Mapping[str, ModelLayer]

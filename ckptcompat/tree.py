@@ -11,11 +11,12 @@ import math
 from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any, ClassVar
 
 from ckptcompat.dtypes import DType
 from ckptcompat.errors import UnreadableError
+from ckptcompat.lean import lean_dataclass
 
 Shape = tuple[int, ...]
 TreePath = tuple[Any, ...]
@@ -56,7 +57,7 @@ class MemoryStorage(Storage):
         yield self.data
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@lean_dataclass(frozen=True, eq=False, slots=True)
 class Tensor:
     dtype: DType
     shape: Shape
@@ -89,7 +90,7 @@ class Tensor:
         return None
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@lean_dataclass(frozen=True, eq=False, slots=True)
 class StoredTensor(Tensor):
     """A strided view of a storage. Offset and stride count elements."""
 
@@ -120,7 +121,7 @@ class StoredTensor(Tensor):
         return replace(self, shape=shape, stride=contiguous_stride(shape)) if self.is_contiguous else None
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@lean_dataclass(frozen=True, eq=False, slots=True)
 class SparseTensor(Tensor):
     # "sparse_coo", "sparse_csr" and so on.
     form: str
@@ -135,7 +136,7 @@ class SparseTensor(Tensor):
         return *self.indices, self.values
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@lean_dataclass(frozen=True, eq=False, slots=True)
 class QuantizedTensor(Tensor):
     integers: StoredTensor
     scheme: str
@@ -158,14 +159,14 @@ class QuantizedTensor(Tensor):
         )
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@lean_dataclass(frozen=True, eq=False, slots=True)
 class MetaTensor(Tensor):
     """A shape without data."""
 
     layout = "meta"
 
 
-@dataclass(frozen=True, slots=True)
+@lean_dataclass(frozen=True, slots=True)
 class TorchValue:
     """A dtype, device or the like, which torch pickles by name and its safe loader accepts."""
 

@@ -1,14 +1,15 @@
 """Finds the state dicts and the training state in a tree."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
+from ckptcompat.lean import lean_dataclass
 from ckptcompat.tree import Tensor, TreePath, containers
 
 Located = tuple[TreePath, dict[Any, Any]]
 
 
-@dataclass
+@lean_dataclass()
 class Contents:
     state_dicts: list[Located] = field(default_factory=list)
     optimizers: list[Located] = field(default_factory=list)

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 from ckptcompat.engine.options import ALLOW_MISSING, Options
 from ckptcompat.engine.section import Section
+from ckptcompat.lean import lean_dataclass
 from ckptcompat.reports import Finding
 from ckptcompat.target import Slot, Target
 from ckptcompat.text import count, summarize_keys
 from ckptcompat.tree import Tensor
 
 
-@dataclass(frozen=True)
+@lean_dataclass(frozen=True)
 class Fit:
     matched: dict[str, Any]
     missing: list[str]

@@ -1,23 +1,26 @@
-"""Rewrites one state dict for a model, moving it to another place in that model if only that fits."""
+"""Finds the state dict that fits a model, moving it to another place in that model if only that fits."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from ckptcompat.engine import prefixes
 from ckptcompat.engine.contents import Located
+from ckptcompat.engine.diagnosis import misfit
 from ckptcompat.engine.fit import Fit
 from ckptcompat.engine.options import Options
 from ckptcompat.engine.prefixes import Shift
 from ckptcompat.engine.section import Section
+from ckptcompat.engine.selection import how_to_select, require_any
 from ckptcompat.engine.weights import Rewritten, rewrite_weights
 from ckptcompat.engine.wrappers import AVERAGED
-from ckptcompat.errors import IncompatibleError
+from ckptcompat.errors import IncompatibleError, UsageError
 from ckptcompat.keys import join, without_segments
+from ckptcompat.lean import lean_dataclass
 from ckptcompat.reports import Change, Grade, Origin
 from ckptcompat.target import Slot, Target
 
 
-@dataclass
+@lean_dataclass()
 class Trial:
     rewritten: Rewritten
     fit: Fit
@@ -25,13 +28,40 @@ class Trial:
     shift: Shift | None = None
 
 
-@dataclass
+@lean_dataclass()
 class Fitter:
     origin: Origin
     options: Options
     target: Target
 
-    def attempt(self, located: Located) -> Trial:
+    def choose(self, candidates: list[Located], strict: bool) -> Trial:
+        """The only candidate that fits."""
+        require_any(candidates)
+        trials, collisions = [], []
+        for candidate in candidates:
+            try:
+                trials.append(self._attempt(candidate))
+            except IncompatibleError as error:
+                collisions.append(error)
+        fitting = [trial for trial in trials if trial.fit.is_exact]
+        if not fitting and collisions:
+            raise collisions[0]
+        if not (fitting or strict):
+            # One that shares a key or two by chance must not stand in for the intended one.
+            most = max(trial.fit.overlap for trial in trials)
+            close = [trial for trial in trials if 2 * trial.fit.overlap > most]
+            fitting = close if any(trial.fit.is_loadable for trial in close) else []
+        if len(fitting) > 1:
+            sections = [trial.rewritten.section for trial in fitting]
+            raise UsageError(
+                "several state dicts fit the model", how_to_select([(s.path, s.node) for s in sections])
+            )
+        if not fitting:
+            closest = max(trials, key=lambda trial: (trial.fit.overlap, len(trial.rewritten.changes)))
+            raise misfit(closest.rewritten, closest.fit, len(trials))
+        return fitting[0]
+
+    def _attempt(self, located: Located) -> Trial:
         trial = self._placed(located)
         drift = {rule.id for rule in self.options.rules if rule.library}
         if self.target.hooked and any(change.rule in drift for change in trial.rewritten.changes):

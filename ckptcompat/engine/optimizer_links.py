@@ -8,18 +8,18 @@ two facts allow, so a caller can tell a certain link from a doubtful one.
 from __future__ import annotations
 
 from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from ckptcompat.engine.parameters import Parameter
 from ckptcompat.keys import without_segments
+from ckptcompat.lean import lean_dataclass
 from ckptcompat.tree import Shape, Tensor
 
 # State that is one number, whatever the parameter's shape.
 SCALAR_STATE = frozenset({"step", "eta", "mu", "mu_product"})
 
 
-@dataclass(eq=False)
+@lean_dataclass(eq=False)
 class Link:
     state: dict[Any, Any]
     # None if the state does not show it, as when the parameter was never stepped.

@@ -33,8 +33,6 @@ _RESHAPE_TEXTS = {
 
 
 def follow_parameters(contents: Contents, state_dicts: list[Rewritten], options: Options) -> list[Change]:
-    if not (contents.optimizers or contents.shadows) or not any(d.changes or d.target for d in state_dicts):
-        return []
     follower = _Follower(state_dicts, {rule.wrapper for rule in options.rules})
     changes = [change for path, node in contents.optimizers for change in follower.follow(dotted(path), node)]
     changes += [

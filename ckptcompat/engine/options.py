@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from typing import Any
 
 from packaging.version import Version
@@ -14,6 +14,7 @@ from ckptcompat.engine.rules import FORMS, Rule
 from ckptcompat.engine.section import Section
 from ckptcompat.engine.tables import suggest
 from ckptcompat.errors import UsageError
+from ckptcompat.lean import lean_dataclass
 from ckptcompat.transforms.patterns import Pattern
 
 Names = str | Iterable[str]
@@ -23,7 +24,7 @@ Renames = Names | Mapping[str, str]
 DROP, RENAME, ALLOW_MISSING = "option/drop", "option/rename", "option/allow-missing"
 
 
-@dataclass(frozen=True)
+@lean_dataclass(frozen=True)
 class Choices:
     """The arguments that every entry point takes, as plain text that another process can be given."""
 
@@ -57,7 +58,7 @@ def _texts(argument: str, value: object) -> tuple[str, ...]:
     return () if value is None else tuple(map(os.fspath, items))
 
 
-@dataclass(frozen=True, eq=False)
+@lean_dataclass(frozen=True, eq=False)
 class Request:
     """One use of an option that names keys. It is flagged if it finds none."""
 
@@ -69,7 +70,7 @@ class Request:
     to: Pattern | None = None
 
 
-@dataclass(frozen=True)
+@lean_dataclass(frozen=True)
 class Options:
     to: Version
     rules: tuple[Rule, ...]

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from ckptcompat.engine.section import Section
 from ckptcompat.engine.weights import Rewritten
 from ckptcompat.keys import layer_of, leaf_of
+from ckptcompat.lean import lean_dataclass
 from ckptcompat.transforms.lineage import NEW, Lineage
 from ckptcompat.tree import Shape, Tensor
 
 _BUFFERS = frozenset({"running_mean", "running_var", "_u", "_v"})
 
 
-@dataclass(eq=False)
+@lean_dataclass(eq=False)
 class Parameter:
     section: Section
     old_key: str
@@ -26,7 +27,7 @@ class Parameter:
     rule: str
 
 
-@dataclass(eq=False)
+@lean_dataclass(eq=False)
 class Successor:
     """A parameter after the rules."""
 
@@ -36,7 +37,7 @@ class Successor:
     origins: list[Parameter]
 
 
-@dataclass
+@lean_dataclass()
 class Model:
     parameters: list[Parameter]
     # In the order that a new optimizer will have them.

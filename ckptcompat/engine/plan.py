@@ -1,32 +1,35 @@
 """Applies the rules to a whole checkpoint."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from packaging.version import Version
 
 from ckptcompat.engine import releases
 from ckptcompat.engine.contents import Contents, Located, survey
 from ckptcompat.engine.dating import date
-from ckptcompat.engine.fit import Fit
-from ckptcompat.engine.fitting import Fitter, target_for_copy
-from ckptcompat.engine.optimizers import follow_parameters
 from ckptcompat.engine.options import ALLOW_MISSING, DROP, RENAME, Options
 from ckptcompat.engine.prefixes import Shift
 from ckptcompat.engine.provenance import Provenance
 from ckptcompat.engine.requests import idle_rule
 from ckptcompat.engine.section import Section
-from ckptcompat.engine.selection import Select, choose, locate, only
+from ckptcompat.engine.selection import Select, locate, only
 from ckptcompat.engine.training import rewrite_training
 from ckptcompat.engine.weights import Rewritten, rewrite_weights
 from ckptcompat.engine.wrappers import AVERAGED, seen_through_wrappers
 from ckptcompat.errors import UsageError
+from ckptcompat.lean import lean_dataclass
 from ckptcompat.reports import Change, Evidence, Grade, Origin
 from ckptcompat.target import Target
 from ckptcompat.tree import TreePath
 
+if TYPE_CHECKING:
+    from ckptcompat.engine.fit import Fit
 
-@dataclass
+
+@lean_dataclass()
 class Plan:
     root: Any
     to: Version
@@ -74,11 +77,13 @@ class Planner:
         return replace(plan, selected=state_dicts[0].section) if weights_only or select is not None else plan
 
     def _fit(self, candidates: list[Located], target: Target, strict: bool, weights_only: bool) -> Plan:
+        from ckptcompat.engine.fitting import Fitter, target_for_copy
+
         if self.options.form:
             raise UsageError("the model decides the form of each layer", "Give either --form or --model.")
         # The model is today's, so the fit is judged before any downgrade.
         today = replace(self.options, to=max(self.options.to, releases.NEWEST))
-        trial = choose(candidates, Fitter(self.provenance.age, today, target).attempt, strict)
+        trial = Fitter(self.provenance.age, today, target).choose(candidates, strict)
         chosen = trial.rewritten
         options = replace(trial.options, to=self.options.to)
         if not all(rule.holds_in(options.to) for rule in (*options.rules, *options.own_rules)):
@@ -110,13 +115,7 @@ class Planner:
         changes = [change for done in state_dicts for change in done.changes]
         met = {request for done in state_dicts for request in done.section.requests_met}
         if not weights_only:
-            # Untouched state dicts count too: an optimizer may be theirs.
-            rewritten = {id(done.section.node): done for done in state_dicts}
-            everything = [
-                rewritten.pop(id(node)) if id(node) in rewritten else Rewritten(Section(path, node))
-                for path, node in self.contents.state_dicts
-            ]
-            changes += follow_parameters(self.contents, [*everything, *rewritten.values()], self.options)
+            changes += self._follow_parameters(state_dicts)
             changes += rewrite_training(self.contents, self.provenance.age, self.options, met)
         for section in (done.section for done in state_dicts):
             if (node := section.commit()) is not section.node:
@@ -134,6 +133,20 @@ class Planner:
                 changes += idle_rule(rule, has_model)
         provenance = self._provenance_after(changes, state_dicts)
         return Plan(self.root, self.options.to, origin, changes, provenance, self.contents, weights_only)
+
+    def _follow_parameters(self, state_dicts: list[Rewritten]) -> list[Change]:
+        is_affected = any(done.changes or done.target for done in state_dicts)
+        if not (is_affected and (self.contents.optimizers or self.contents.shadows)):
+            return []
+        from ckptcompat.engine.optimizers import follow_parameters
+
+        # Untouched state dicts count too: an optimizer may be theirs.
+        rewritten = {id(done.section.node): done for done in state_dicts}
+        everything = [
+            rewritten.pop(id(node)) if id(node) in rewritten else Rewritten(Section(path, node))
+            for path, node in self.contents.state_dicts
+        ]
+        return follow_parameters(self.contents, [*everything, *rewritten.values()], self.options)
 
     def _provenance_after(self, changes: list[Change], state_dicts: list[Rewritten]) -> Provenance:
         applied = [change.rule for change in changes if change.applied]

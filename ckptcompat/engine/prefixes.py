@@ -2,19 +2,19 @@
 
 from collections import Counter
 from collections.abc import Container, Iterable
-from dataclasses import dataclass
 
 from ckptcompat.engine.options import Options
 from ckptcompat.engine.rules import Rule
 from ckptcompat.engine.section import Section
 from ckptcompat.keys import is_below, join, layer_of, layers_above, without_segments
+from ckptcompat.lean import lean_dataclass
 from ckptcompat.reports import Change, Grade
 from ckptcompat.transforms.layers import Reroot
 
 _MOST_TRIED = 8
 
 
-@dataclass(frozen=True)
+@lean_dataclass(frozen=True)
 class Shift:
     prefix: str
     is_removal: bool

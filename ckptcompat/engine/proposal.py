@@ -2,15 +2,15 @@
 
 import json
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from ckptcompat.keys import join, layer_of, leaf_of
+from ckptcompat.lean import lean_dataclass
 from ckptcompat.target import Target
 from ckptcompat.tree import Shape, Tensor
 
 
-@dataclass(frozen=True)
+@lean_dataclass(frozen=True)
 class Pair:
     old: str
     new: str

@@ -1,13 +1,14 @@
 """Rebuilds one parameter group of an optimizer's state for the parameters that the rules left."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import field
 from itertools import count
 from typing import Any
 
 from ckptcompat.dtypes import DTYPES
 from ckptcompat.engine.optimizer_links import Link, moments
 from ckptcompat.engine.parameters import Parameter, Successor
+from ckptcompat.lean import lean_dataclass
 from ckptcompat.transforms.lazy import filled, numbers, reshaped
 from ckptcompat.tree import Tensor
 
@@ -16,7 +17,7 @@ _FRESH = "these parameters start without moments, since the file has none that c
 _HISTORY = "left out the history of LBFGS, whose flat vectors do not fit the new parameters"
 
 
-@dataclass
+@lean_dataclass()
 class Outcome:
     # The keys whose moments are now in another place or another form.
     reordered: list[str] = field(default_factory=list)

@@ -1,7 +1,7 @@
 """Decides, place by place, whether a rule applies to one dict, and in which direction."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 from itertools import starmap
 from typing import Any
@@ -10,12 +10,13 @@ from ckptcompat.engine.dating import age_of
 from ckptcompat.engine.options import Options
 from ckptcompat.engine.rules import Action, Age, Rule, Scope
 from ckptcompat.engine.section import Section
+from ckptcompat.lean import lean_dataclass
 from ckptcompat.reports import Change, Grade, Origin
 from ckptcompat.target import Target
 from ckptcompat.transforms.edit import Edit
 
 
-@dataclass
+@lean_dataclass()
 class Rewriter:
     section: Section
     scope: Scope

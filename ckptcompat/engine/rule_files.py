@@ -14,6 +14,12 @@ from ckptcompat.errors import UsageError, concerning
 from ckptcompat.reports import Grade
 from ckptcompat.transforms.patterns import Pattern
 
+try:
+    # Eight times as fast as tomllib, which reads users' files so that their grammar and errors are Python's.
+    from rtoml import loads as _parse_builtin
+except ImportError:  # A platform for which it has no wheel.
+    from tomllib import loads as _parse_builtin  # type: ignore[assignment]
+
 FORMAT = 1
 
 _CASE_KEYS = (
@@ -34,6 +40,7 @@ _FILE_KEYS = "format", "id", "title", "library", "explanation", "source", "cases
 _text = of_type(str)
 _flag = of_type(bool)
 _grade = one_of({grade.value: grade for grade in Grade})
+_scope = one_of({scope.value: scope for scope in Scope})
 _action = one_of({action.value: action for action in Action})
 
 
@@ -45,7 +52,9 @@ def builtin_rules() -> tuple[Rule, ...]:
     paths = list((folder if folder.is_dir() else package.parent / "rules").rglob("*.toml"))
     if not paths:
         raise UsageError("the built-in rules are missing", "Install ckptcompat again.", file=str(folder))
-    rules = [rule for path in paths for rule in read_rules(path)]
+    # The tests hold these to `read_rules`, so that no start pays for its checks.
+    tables = (_cases(_parse_builtin(path.read_bytes().decode()), path.stem) for path in paths)
+    rules = [_rule(table) for cases in tables for table in cases]
     return tuple(sorted(rules, key=_rank))
 
 
@@ -75,18 +84,20 @@ def read_rules(path: Path) -> list[Rule]:
         values = read_toml(path, "rule file")
         if values.get("format", FORMAT) != FORMAT:
             raise UsageError(f"rule format {values['format']!r} is unknown", "Upgrade ckptcompat.")
-        whole = Table(values, "the rule", _FILE_KEYS)
-        shared = {"id": path.stem} | {name: value for name, value in values.items() if name != "cases"}
-        cases: tuple[dict[str, Any], ...] = whole.get("cases", list_of(of_type(dict)), ())
-        if cases and "transforms" in values:
-            raise UsageError("it has both transforms and cases", "Move the transforms into a case.")
-        tables = [
-            Table(shared | Table(case, f"case {number}", _CASE_KEYS).values, f"case {number}", _FILE_KEYS)
-            for number, case in enumerate(cases, 1)
-        ]
-        return [
-            _checked(_rule(table), table.place) for table in tables or [Table(shared, "the rule", _FILE_KEYS)]
-        ]
+        return [_checked(_rule(table), table.place) for table in _cases(values, path.stem)]
+
+
+def _cases(values: dict[str, Any], default_id: str) -> list[Table]:
+    """Each with the keys that the file gives to them all."""
+    whole = Table(values, "the rule", _FILE_KEYS)
+    shared = {"id": default_id} | {name: value for name, value in values.items() if name != "cases"}
+    cases: tuple[dict[str, Any], ...] = whole.get("cases", list_of(of_type(dict)), ())
+    if cases and "transforms" in values:
+        raise UsageError("it has both transforms and cases", "Move the transforms into a case.")
+    return [
+        Table(shared | Table(case, f"case {number}", _CASE_KEYS).values, f"case {number}", _FILE_KEYS)
+        for number, case in enumerate(cases, 1)
+    ] or [Table(shared, "the rule", _FILE_KEYS)]
 
 
 def _rule(table: Table) -> Rule:
@@ -113,7 +124,7 @@ def _rule(table: Table) -> Rule:
         is_eager=table.get("eager", _flag, False),
         is_for_downgrades=table.get("for_downgrades", _flag, False),
         forms=table.get("forms", list_of(one_of({form: form for form in FORMS})), ()),
-        scope=match.get("in", one_of({scope.value: scope for scope in Scope}), Scope.WEIGHTS),
+        scope=match.get("in", _scope, Scope.WEIGHTS),
         keys=match.get("keys", list_of(pattern), ()),
         without=match.get("without", list_of(pattern), ()),
         layers=match.get("layers", _layers, {}),

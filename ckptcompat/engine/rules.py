@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 from packaging.version import Version
 
 from ckptcompat.engine.section import Section
+from ckptcompat.lean import lean_dataclass
 from ckptcompat.reports import Grade
 from ckptcompat.target import Target
 from ckptcompat.transforms.base import Guard, Transform
@@ -45,7 +45,7 @@ class Action(StrEnum):
 FORMS = "hook", "parametrized", "plain"
 
 
-@dataclass(frozen=True, eq=False)
+@lean_dataclass(frozen=True, eq=False)
 class Rule:
     """One case of a rule file. The cases of a file share its id and its texts."""
 

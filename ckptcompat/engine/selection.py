@@ -1,11 +1,8 @@
-"""Chooses the state dict that a model is meant to take."""
+"""Finds the state dict that the user means."""
 
-from collections.abc import Callable
 from typing import Any
 
 from ckptcompat.engine.contents import Contents, Located
-from ckptcompat.engine.diagnosis import misfit
-from ckptcompat.engine.fitting import Trial
 from ckptcompat.errors import IncompatibleError, UsageError
 from ckptcompat.reports import Finding
 from ckptcompat.text import dotted
@@ -27,46 +24,20 @@ def locate(root: Any, select: Select, contents: Contents) -> Located:
     is_known = any(node is known for _, known in contents.state_dicts)
     if path is None or not (is_known or _could_be_state_dict(node)):
         raise UsageError(
-            f"--select {select!r} is not a state dict in this file", _choices(contents.state_dicts)
+            f"--select {select!r} is not a state dict in this file", how_to_select(contents.state_dicts)
         )
     assert isinstance(node, dict)
     return path, node
 
 
-def choose(candidates: list[Located], attempt: Callable[[Located], Trial], strict: bool) -> Trial:
-    """The only candidate that fits."""
-    _require_any(candidates)
-    trials, collisions = [], []
-    for candidate in candidates:
-        try:
-            trials.append(attempt(candidate))
-        except IncompatibleError as error:
-            collisions.append(error)
-    fitting = [trial for trial in trials if trial.fit.is_exact]
-    if not fitting and collisions:
-        raise collisions[0]
-    if not (fitting or strict):
-        # One that shares a key or two by chance must not stand in for the intended one.
-        most = max(trial.fit.overlap for trial in trials)
-        close = [trial for trial in trials if 2 * trial.fit.overlap > most]
-        fitting = close if any(trial.fit.is_loadable for trial in close) else []
-    if len(fitting) > 1:
-        sections = [trial.rewritten.section for trial in fitting]
-        raise UsageError("several state dicts fit the model", _choices([(s.path, s.node) for s in sections]))
-    if not fitting:
-        closest = max(trials, key=lambda trial: (trial.fit.overlap, len(trial.rewritten.changes)))
-        raise misfit(closest.rewritten, closest.fit, len(trials))
-    return fitting[0]
-
-
 def only(candidates: list[Located]) -> Located:
-    _require_any(candidates)
+    require_any(candidates)
     if len(candidates) > 1:
-        raise UsageError("it holds several state dicts, and only one can be kept", _choices(candidates))
+        raise UsageError("it holds several state dicts, and only one can be kept", how_to_select(candidates))
     return candidates[0]
 
 
-def _require_any(candidates: list[Located]) -> None:
+def require_any(candidates: list[Located]) -> None:
     if not candidates:
         cause = "it holds no state dict"
         next_step = "That is a dict of tensors by name. If there is one, name it with --select."
@@ -97,7 +68,7 @@ def _find_path(node: Any, text: str) -> TreePath | None:
     return None
 
 
-def _choices(state_dicts: list[Located]) -> str:
+def how_to_select(state_dicts: list[Located]) -> str:
     names = [repr(dotted(path)) for path, _ in state_dicts]
     if not names:
         return "It holds none."

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import re
-import tomllib
-import unicodedata
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -31,6 +29,8 @@ def read_text(path: Path, noun: str) -> str:
 
 
 def read_toml(path: Path, noun: str) -> dict[str, Any]:
+    import tomllib
+
     text = read_text(path, noun)
     try:
         return tomllib.loads(text)
@@ -41,6 +41,8 @@ def read_toml(path: Path, noun: str) -> dict[str, Any]:
 
 def _likely_mistake(text: str, error: str) -> str:
     """Text copied from a web page brings along things that are hard to see."""
+    import unicodedata
+
     place = re.search(r"at line (\d+)", error)
     line = text.split("\n")[int(place[1]) - 1] if place else ""
     if line.lstrip().startswith("```"):

@@ -1,7 +1,7 @@
 """The order in which one state dict is rewritten."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from ckptcompat.engine import prefixes, wrappers
 from ckptcompat.engine.options import Options
@@ -10,6 +10,7 @@ from ckptcompat.engine.requests import Requests
 from ckptcompat.engine.rewrite import Rewriter, merged
 from ckptcompat.engine.rules import Scope
 from ckptcompat.engine.section import Section
+from ckptcompat.lean import lean_dataclass
 from ckptcompat.reports import Change, Grade, Origin
 from ckptcompat.target import Target
 from ckptcompat.transforms.edit import Edit
@@ -17,7 +18,7 @@ from ckptcompat.transforms.edit import Edit
 TIE_STEP = "fit/tie"
 
 
-@dataclass
+@lean_dataclass()
 class Rewritten:
     """A state dict after the rules, before it is committed."""
 

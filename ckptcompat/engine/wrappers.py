@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import partial
 
 from ckptcompat.engine.options import Options
@@ -17,6 +17,7 @@ from ckptcompat.engine.rules import Rule
 from ckptcompat.engine.section import Section
 from ckptcompat.errors import IncompatibleError
 from ckptcompat.keys import join, without_segments
+from ckptcompat.lean import lean_dataclass
 from ckptcompat.reports import Change, Grade
 from ckptcompat.target import Target
 from ckptcompat.transforms.layers import Unwrap
@@ -30,7 +31,7 @@ AVERAGED = "n_averaged"
 REVEALED = "removed the wrapper's segment from _metadata"
 
 
-@dataclass(eq=False)
+@lean_dataclass(eq=False)
 class _Layer:
     path: str
     leaves: dict[str, str] = field(default_factory=dict)
@@ -72,7 +73,7 @@ class _Layer:
             yield from child.all_keys()
 
 
-@dataclass(frozen=True)
+@lean_dataclass(frozen=True)
 class _Step:
     """One segment removed from, or inserted above, the keys of a layer of the file."""
 
@@ -82,7 +83,7 @@ class _Step:
     is_certain: bool
 
 
-@dataclass
+@lean_dataclass()
 class _Alignment:
     matched_keys: int = 0
     new_paths: dict[str, str] = field(default_factory=dict)

@@ -1,6 +1,7 @@
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
+from ckptcompat.lean import lean_dataclass
 from ckptcompat.reports import Change, EmbeddedSource, Evidence, Layer
 
 # The ids that reports use for containers, and how messages spell them.
@@ -18,7 +19,7 @@ CONTAINERS = {
 }
 
 
-@dataclass
+@lean_dataclass()
 class Checkpoint:
     """What a reader returns. Its tensors can be read for as long as the file is open."""
 

@@ -3,14 +3,13 @@
 They are reported like the changes of rules, but cannot be turned off.
 """
 
-from dataclasses import dataclass
-
+from ckptcompat.lean import lean_dataclass
 from ckptcompat.reports import Change, Grade
 from ckptcompat.text import count, dotted
 from ckptcompat.tree import TreePath
 
 
-@dataclass(frozen=True)
+@lean_dataclass(frozen=True)
 class Conversion:
     id: str
     grade: Grade

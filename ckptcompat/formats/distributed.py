@@ -21,15 +21,14 @@ from ckptcompat.formats.indexes import expecting_sound
 from ckptcompat.formats.pickles.parser import parse
 from ckptcompat.formats.pickles.records import fields_of, name_of, pairs_of
 from ckptcompat.formats.pickles.storages import checked_shape, is_size
+from ckptcompat.formats.source import ByteSource
 from ckptcompat.reports import Change, Evidence
 from ckptcompat.tree import StoredTensor, containers
 
-METADATA = ".metadata"
 _NUMBER = re.compile(r"0|[1-9][0-9]{0,18}")
 
 
-def read(folder: Path, files: Files, read_file: ReadFile) -> Checkpoint:
-    source = files.open_inside(folder, METADATA)
+def read(source: ByteSource, folder: Path, files: Files, read_file: ReadFile) -> Checkpoint:
     saved = parse(source.stream(), source.size)
     whole = Checkpoint(
         {}, "distributed", [Evidence("it is a distributed checkpoint", "1.12")], names=saved.names

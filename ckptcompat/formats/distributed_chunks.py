@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import cache, partial
 from itertools import combinations, pairwise
 
@@ -13,12 +12,13 @@ from ckptcompat.formats.checkpoint import Checkpoint
 from ckptcompat.formats.dense import ComputedStorage, array_chunks, as_array, dense_chunks
 from ckptcompat.formats.indexes import expecting_sound, parse_json
 from ckptcompat.formats.source import ByteSource
+from ckptcompat.lean import lean_dataclass
 from ckptcompat.tree import Shape, StoredTensor, contiguous_stride
 
 ReadFile = Callable[[ByteSource], Checkpoint]
 
 
-@dataclass(frozen=True)
+@lean_dataclass(frozen=True)
 class Place:
     file: str
     source: ByteSource
@@ -26,7 +26,7 @@ class Place:
     rest: ByteSource
 
 
-@dataclass(frozen=True)
+@lean_dataclass(frozen=True)
 class Chunk:
     offsets: Shape
     sizes: Shape

@@ -4,11 +4,12 @@ from functools import partial
 from pathlib import Path
 
 from ckptcompat.errors import UnreadableError, concerning
-from ckptcompat.formats import distributed, flat_shards, sharded
+from ckptcompat.formats import flat_shards, sharded
 from ckptcompat.formats.checkpoint import Checkpoint
 from ckptcompat.formats.files import Files, reading
 from ckptcompat.formats.recognition import only_checkpoint, read_file
 
+DISTRIBUTED_INDEX = ".metadata"
 # What `from_pretrained` would take, in its order.
 _CONVENTIONAL = (
     "model.safetensors",
@@ -26,12 +27,14 @@ def read_path(path: Path, files: Files) -> Checkpoint:
         source = files.open(path)
         if sharded.recognises(source.head()):
             return sharded.read(source, path.parent, files, read_part)
-        if path.suffix == ".distcp" or (path.name == distributed.METADATA and b".metadata" in source.head()):
+        if path.suffix == ".distcp" or (path.name == DISTRIBUTED_INDEX and b".metadata" in source.head()):
             # A rank's file ends in a whole zip, which would pass for the checkpoint.
             raise UnreadableError("this is one file of a distributed checkpoint", "Name its folder.")
         return read_part(source)
-    if distributed.METADATA in names:
-        return distributed.read(path, files, read_part)
+    if DISTRIBUTED_INDEX in names:
+        from ckptcompat.formats import distributed
+
+        return distributed.read(files.open_inside(path, DISTRIBUTED_INDEX), path, files, read_part)
     chosen = path / _choose(path, names, files)
     with concerning(str(chosen)):
         return read_path(chosen, files)

@@ -4,13 +4,12 @@ It is five pickles (magic number, version, system, the saved object, storage key
 key an 8-byte element count and the elements, always little-endian. It has no checksums.
 """
 
-from dataclasses import dataclass
-
 from ckptcompat.errors import damaged, truncated
 from ckptcompat.formats.pickles.parser import Pickle, parse
 from ckptcompat.formats.pickles.records import PersistentId
 from ckptcompat.formats.pickles.storages import StorageId, parse_storage_id
 from ckptcompat.formats.source import ByteSource, FileStorage
+from ckptcompat.lean import lean_dataclass
 from ckptcompat.text import count
 
 MAGIC = 0x1950A86A20F9469CFC6C
@@ -18,7 +17,7 @@ VERSION = 1001
 COUNT_BYTES = 8
 
 
-@dataclass
+@lean_dataclass()
 class Layout:
     system: Pickle
     saved: Pickle

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 
@@ -15,8 +15,6 @@ from ckptcompat.formats import (
     limits,
     plain_pickle,
     safetensors_file,
-    tar_archive,
-    torch_tar,
     torch_zip,
     torchscript,
     zip_archive,
@@ -25,6 +23,7 @@ from ckptcompat.formats.checkpoint import Checkpoint
 from ckptcompat.formats.files import Files
 from ckptcompat.formats.source import ByteSource
 from ckptcompat.formats.zip_archive import ZipArchive
+from ckptcompat.lean import lean_dataclass
 from ckptcompat.text import summarize_keys
 
 _SHARD = re.compile(r"-\d+-of-(?!0*1\.)\d+\.(safetensors|bin)$")
@@ -46,9 +45,11 @@ def promise_of(head: bytes) -> int:
         return 2
     if zip_archive.recognises(head):
         return 2 if any(record in head[:300] for record in (b"/data.pkl", b"/version", b"/data/")) else 1
-    return int(
-        bool(plain_pickle.recognises(head) or tar_archive.recognises(head) or compression.kind_of(head))
-    )
+    return int(bool(plain_pickle.recognises(head) or _is_tar(head) or compression.kind_of(head)))
+
+
+def _is_tar(head: bytes) -> bool:
+    return head[257:262] == b"ustar"
 
 
 def only_checkpoint(heads: Mapping[str, bytes], place: str, next_step: str) -> str:
@@ -74,7 +75,7 @@ def only_checkpoint(heads: Mapping[str, bytes], place: str, next_step: str) -> s
             )
 
 
-@dataclass(frozen=True)
+@lean_dataclass(frozen=True)
 class _Unpacker:
     files: Files
     outer_size: int
@@ -88,13 +89,8 @@ class _Unpacker:
             return safetensors_file.read(source)
         if zip_archive.recognises(head):
             return self._read_zip(ZipArchive(source, self.outer_size))
-        if tar_archive.recognises(head):
-            members = tar_archive.members(source)
-            if torch_tar.recognises(members):
-                return torch_tar.read(members)
-            return self._read_member(
-                "tar", {name: m.head() for name, m in members.items()}, members.__getitem__
-            )
+        if _is_tar(head):
+            return self._read_tar(source)
         if kind := compression.kind_of(head):
             return self._unpack(
                 kind, partial(self._spool, compression.decompress(source, kind, self.outer_size))
@@ -102,6 +98,14 @@ class _Unpacker:
         if plain_pickle.recognises(head):
             return plain_pickle.read(source)
         raise foreign.refusal(source)
+
+    def _read_tar(self, source: ByteSource) -> Checkpoint:
+        from ckptcompat.formats import tar_archive, torch_tar
+
+        members = tar_archive.members(source)
+        if torch_tar.recognises(members):
+            return torch_tar.read(members)
+        return self._read_member("tar", {name: m.head() for name, m in members.items()}, members.__getitem__)
 
     def _read_zip(self, archive: ZipArchive) -> Checkpoint:
         for name in archive.members:

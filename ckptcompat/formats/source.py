@@ -5,16 +5,16 @@ from __future__ import annotations
 import array
 import io
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import IO, Any
 
 from ckptcompat.errors import damaged, truncated
+from ckptcompat.lean import lean_dataclass
 from ckptcompat.tree import Storage
 
 CHUNK_BYTES = 1 << 20
 
 
-@dataclass(frozen=True)
+@lean_dataclass(frozen=True)
 class ByteSource:
     # Takes an offset and a length.
     fetch: Callable[[int, int], bytes]

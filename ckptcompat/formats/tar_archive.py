@@ -9,10 +9,6 @@ from ckptcompat.formats.source import ByteSource
 _LONGEST_HEADER = 1 << 16
 
 
-def recognises(head: bytes) -> bool:
-    return head[257:262] == b"ustar"
-
-
 def members(source: ByteSource) -> dict[str, ByteSource]:
     found: dict[str, ByteSource] = {}
     position = 0

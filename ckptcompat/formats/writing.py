@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from ckptcompat.formats.files import Files
 from ckptcompat.formats.pickles.dialect import Dialect
 from ckptcompat.formats.pickles.writer import dump
 from ckptcompat.formats.sink import checked_file, unsound
+from ckptcompat.lean import lean_dataclass
 from ckptcompat.tree import SparseTensor, StoredTensor, tensors_in
 
 # Called with the bytes done so far and the bytes in all.
@@ -24,7 +24,7 @@ Progress = Callable[[int, int], None]
 _LARGEST_INDEX_PARSED_AGAIN = 256 << 10
 
 
-@dataclass
+@lean_dataclass()
 class _Meter:
     nbytes: int
     progress: Progress | None

@@ -15,6 +15,7 @@ from ckptcompat.dtypes import DTYPES, DType
 from ckptcompat.errors import CheckpointError, UnreadableError, damaged
 from ckptcompat.formats import conversions
 from ckptcompat.formats.checkpoint import Checkpoint
+from ckptcompat.lean import lean_dataclass
 from ckptcompat.text import describe_exception
 from ckptcompat.tree import (
     QuantizedTensor,
@@ -29,7 +30,7 @@ from ckptcompat.tree import (
 )
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@lean_dataclass(frozen=True, eq=False, slots=True)
 class BorrowedTensor(Tensor):
     """One of the caller's tensors, which is never copied or written to."""
 

@@ -1,9 +1,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 from typing import dataclass_transform
 
+from ckptcompat.lean import lean_dataclass
 from ckptcompat.transforms.edit import Edit
 from ckptcompat.transforms.patterns import Bindings, Pattern
 
@@ -13,7 +13,7 @@ class Transform(ABC):
     """Each subclass is a dataclass, whose fields are the keys of its table in a rule file."""
 
     def __init_subclass__(cls) -> None:
-        dataclass(cls, eq=False, repr=False)  # More methods would slow every start.
+        lean_dataclass(eq=False)(cls)
 
     @abstractmethod
     def apply(self, edit: Edit) -> bool:

@@ -1,14 +1,14 @@
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from ckptcompat.lean import lean_dataclass
 from ckptcompat.target import Target
 from ckptcompat.transforms.lineage import NEW, Lineage
 from ckptcompat.transforms.patterns import Bindings, Pattern
 from ckptcompat.tree import Tensor
 
 
-@dataclass(frozen=True)
+@lean_dataclass(frozen=True)
 class Scene:
     """A dict as a rule finds it."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ckptcompat.dtypes import DTYPES, STRUCT_CODES, DType
@@ -13,6 +13,7 @@ from ckptcompat.formats.pickles.python_values import Builder, build_object
 from ckptcompat.formats.pickles.records import Call, Global
 from ckptcompat.formats.pickles.storages import checked_shape
 from ckptcompat.formats.source import swap_bytes
+from ckptcompat.lean import lean_dataclass
 from ckptcompat.tree import Shape, StoredTensor, TreePath, contiguous_stride
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 _NUMBERS = {f"{name[0]}{DTYPES[name].itemsize}": DTYPES[name] for name in STRUCT_CODES}
 
 
-@dataclass(frozen=True)
+@lean_dataclass(frozen=True)
 class _Element:
     code: str
     is_big_endian: bool

@@ -8,16 +8,16 @@ import codecs
 import pickle
 import struct
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import IO, Any
 
 from ckptcompat.errors import damaged, truncated
 from ckptcompat.formats import limits
 from ckptcompat.formats.pickles import tensor_runs
 from ckptcompat.formats.pickles.records import DICT, FROZENSET, SET, Call, Global, PersistentId, Python2Text
+from ckptcompat.lean import lean_dataclass
 
 
-@dataclass
+@lean_dataclass()
 class Pickle:
     root: Any
     protocol: int

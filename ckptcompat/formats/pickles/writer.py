@@ -8,12 +8,13 @@ import pickle
 import struct
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 from ckptcompat.dtypes import DTYPES, DType
 from ckptcompat.formats.pickles.dialect import Dialect
+from ckptcompat.lean import lean_dataclass
 from ckptcompat.tree import (
     QuantizedTensor,
     SparseTensor,
@@ -25,7 +26,7 @@ from ckptcompat.tree import (
 )
 
 
-@dataclass(frozen=True)
+@lean_dataclass(frozen=True)
 class Pickled:
     data: bytes
     # The storage with the key "0" comes first.
