@@ -36,6 +36,7 @@ class Witness:
         self._busy = threading.local()
 
     def start(self) -> None:
+        _installers_folders()  # Found any later, the search would count as the model's.
         sys.addaudithook(self._hear)
         sys.meta_path.insert(0, self)
         self._watch_sources()
