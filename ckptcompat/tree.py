@@ -195,9 +195,15 @@ def walk(root: Any, kinds: tuple[type[Any], ...] = _WALKED) -> Iterator[tuple[Tr
             continue
         seen.add(id(node))
         yield path, node
-        if not isinstance(node, Tensor):
+        if not isinstance(node, Tensor) and _holds_any(node, kinds):
             items = node.items() if isinstance(node, dict) else enumerate(node)
             pending += reversed([((*path, key), item) for key, item in items if isinstance(item, kinds)])
+
+
+def _holds_any(node: Any, kinds: tuple[type[Any], ...]) -> bool:
+    """Far quicker, for a large state dict, than asking each item."""
+    types = set(map(type, node.values() if isinstance(node, dict) else node))
+    return any(issubclass(kind, kinds) for kind in types)
 
 
 def containers(root: Any) -> Iterator[tuple[TreePath, Any]]:

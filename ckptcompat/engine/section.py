@@ -63,9 +63,9 @@ class Section:
         moved = [
             join(new_path(layer), leaf) for layer, _, leaf in (key.rpartition(".") for key in self.entries)
         ]
-        lineages = {new: self._lineages.get(old, old) for old, new in zip(self.entries, moved, strict=True)}
-        self._rebuild(zip(moved, self.entries.values(), self.entries, strict=True))
-        self._lineages = lineages
+        lineages = [self._lineages.get(key, key) for key in self.entries]
+        self._rebuild(moved, self.entries.values(), self.entries)
+        self._lineages = dict(zip(moved, lineages, strict=True))
         self._disturbed = set(map(new_path, self._disturbed))
         self.move_metadata(new_path)
 
@@ -84,7 +84,8 @@ class Section:
             for old, new in edit.collisions:
                 if new not in vacated:
                     raise self._collision(old, new, new)
-        self._rebuild(self._edited(edits))
+        rows = list(self._edited(edits))
+        self._rebuild(*([row[column] for row in rows] for column in range(3)))
         for edit in edits:
             self._lineages |= edit.lineages
         moved = {new: old for edit in edits for new, old in edit.sources.items() if old}
@@ -128,13 +129,14 @@ class Section:
             yield from in_place_of.get(key, ())
         yield from in_place_of.get(None, ())
 
-    def _rebuild(self, rows: Iterator[_Row]) -> None:
-        entries: dict[Any, Any] = {}
-        sources: dict[Any, Any] = {}
-        for key, value, source in rows:
-            if key in entries:
-                raise self._collision(sources[key] or key, source or key, key)
-            entries[key], sources[key] = value, source
+    def _rebuild(self, keys: Sequence[Any], values: Iterable[Any], sources: Iterable[Any]) -> None:
+        entries = dict(zip(keys, values, strict=True))
+        if len(entries) < len(keys):
+            first_source: dict[Any, Any] = {}
+            for key, source in zip(keys, sources, strict=True):
+                if key in first_source:
+                    raise self._collision(first_source[key] or key, source or key, key)
+                first_source[key] = source
         self.entries, self._all_keys, self._all_layers = entries, None, None
 
     def _follow_renamed_layers(self, moved: dict[str, str]) -> None:

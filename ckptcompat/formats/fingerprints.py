@@ -1,6 +1,6 @@
 """What the container and the pickle tell about the release that wrote them."""
 
-from collections.abc import Collection
+from collections.abc import Iterable
 
 from ckptcompat.formats.pickles.parser import Pickle
 from ckptcompat.reports import Evidence
@@ -37,7 +37,7 @@ def of_pickle(parsed: Pickle) -> list[Evidence]:
     return [*found, _PYTHON2] if parsed.is_python2 else found
 
 
-def of_zip(records: Collection[str], version: str) -> list[Evidence]:
+def of_zip(records: Iterable[str], version: str) -> list[Evidence]:
     found = [_ZIP_VERSIONS[version]] if version in _ZIP_VERSIONS else []
     if ".format_version" in records:
         found.append(Evidence("the zip has a .format_version record", "2.7"))

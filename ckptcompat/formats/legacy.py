@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from typing import IO
 
+from ckptcompat.dtypes import DTYPES
 from ckptcompat.formats import conversions, fingerprints
 from ckptcompat.formats.checkpoint import Checkpoint
 from ckptcompat.formats.legacy_layout import COUNT_BYTES, MAGIC, VERSION, locate
 from ckptcompat.formats.pickles.interpreter import Interpreter
 from ckptcompat.formats.pickles.records import fields_of
-from ckptcompat.formats.pickles.writer import Pickled, dump
+from ckptcompat.formats.pickles.writer import Pickled, dump, length_of
 from ckptcompat.formats.source import ByteSource
 
 # torch ignores unknown keys in the dict that describes the system.
@@ -41,8 +42,8 @@ def write(file: IO[bytes], pickled: Pickled, origin_record: bytes, advance: Call
     }
     keys = [str(key) for key in range(len(pickled.storages))]
     file.writelines([dump(MAGIC).data, dump(VERSION).data, dump(system).data, pickled.data, dump(keys).data])
-    for storage, length in zip(pickled.storages, pickled.lengths, strict=True):
-        file.write(length.to_bytes(COUNT_BYTES, "little"))
+    for storage, dtype in pickled.storages:
+        file.write(length_of(storage, DTYPES[dtype]).to_bytes(COUNT_BYTES, "little"))
         for chunk in storage.chunks():
             file.write(chunk)
             advance(len(chunk))

@@ -108,7 +108,7 @@ class _Unpacker:
         return self._read_member("tar", {name: m.head() for name, m in members.items()}, members.__getitem__)
 
     def _read_zip(self, archive: ZipArchive) -> Checkpoint:
-        for name in archive.members:
+        for name in archive.named:
             if kind := _PROGRAMS.get(name.partition("/")[2] or name):
                 raise UnreadableError(
                     f"this is {kind}, which holds a program",

@@ -4,7 +4,7 @@ All records sit in one folder: `data.pkl`, `version`, and `data/<key>` for each 
 """
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import IO
 
 from ckptcompat.errors import damaged
@@ -30,52 +30,49 @@ class Records:
 
     def __init__(self, archive: ZipArchive, folder: str, log: conversions.ConversionLog) -> None:
         self.archive, self.folder, self.log = archive, folder, log
-        self.names = {name.removeprefix(folder) for name in archive.members if name.startswith(folder)}
-        self._storages: dict[str, Storage] = {}
+        self._swapped: dict[Storage, Storage] = {}
         byte_order = self._setting("byteorder") or "little"
         if byte_order not in ("little", "big"):
             raise damaged("its byte order is neither little nor big")
         self.is_big_endian = byte_order == "big"
 
+    def __contains__(self, name: object) -> bool:
+        return f"{self.folder}{name}" in self.archive.members
+
+    def __iter__(self) -> Iterator[str]:
+        return (name[len(self.folder) :] for name in self.archive.members if name.startswith(self.folder))
+
     def read(self, name: str, limit: int) -> bytes:
         return self.archive.read(self.folder + name, limit)
 
     def size(self, name: str) -> int:
-        if name not in self.names:
-            raise damaged(f"its zip lacks the record {name}")
-        return self.archive.members[self.folder + name].size
+        return self.archive.storage(self.folder + name).nbytes
 
     def parse(self, name: str) -> Pickle:
         data = self.read(name, limits.PICKLE_BYTES)
         return parse(io.BytesIO(data), len(data))
 
     def evidence(self) -> list[Evidence]:
-        return fingerprints.of_zip(self.names, self._setting("version"))
+        return fingerprints.of_zip(self, self._setting("version"))
 
-    def storage(self, name: str, stored: StorageId) -> Storage:
-        if (storage := self._storages.get(name)) is None and name in self.names:
-            storage = record = self.archive.storage(self.folder + name)
-            if record.is_compressed:
-                self.log.note(
-                    conversions.CONTAINER, "decompressed the tensors, which mmap=True would misread"
-                )
-            if self.is_big_endian:
-                self.log.note(conversions.CONTAINER, "turned big-endian data into little-endian")
-                storage = SwappedStorage(record, stored.dtype.word_size)
-            self._storages[name] = storage
-        if storage is None:
-            raise damaged(f"its zip lacks the record {name}")
-        if storage.nbytes != stored.nbytes:
-            raise damaged(f"the record {name} has another length than its index says")
-        return storage
+    def storage(self, stored: StorageId, subfolder: str = "data/") -> Storage:
+        record = self.archive.storage(f"{self.folder}{subfolder}{stored.key}")
+        if record.nbytes != stored.nbytes:
+            raise damaged(f"the record {subfolder}{stored.key} has another length than its index says")
+        if record.is_compressed:
+            self.log.note(conversions.CONTAINER, "decompressed the tensors, which mmap=True would misread")
+        if not self.is_big_endian:
+            return record
+        self.log.note(conversions.CONTAINER, "turned big-endian data into little-endian")
+        return self._swapped.setdefault(record, SwappedStorage(record, stored.dtype.word_size))
 
     def _setting(self, name: str) -> str:
-        return self.read(name, 100).decode("latin-1").strip() if name in self.names else ""
+        return self.read(name, 100).decode("latin-1").strip() if name in self else ""
 
 
 def folder_in(archive: ZipArchive) -> str | None:
     """An ordinary zip may hold a data.pkl too, but no version beside it."""
-    folders = (name.removesuffix("data.pkl") for name in archive.members if name.endswith("/data.pkl"))
+    folders = (name.removesuffix("data.pkl") for name in archive.named if name.endswith("/data.pkl"))
     match [f for f in folders if f"{f}version" in archive.members or f"{f}.data/version" in archive.members]:
         case [folder]:
             return folder
@@ -88,12 +85,13 @@ def read(archive: ZipArchive, folder: str) -> Checkpoint:
     saved = records.parse("data.pkl")
     if saved.protocol != 2 or saved.is_python2:
         log.note(conversions.CONTAINER, "wrote the index with pickle protocol 2, which the safe loader needs")
+    storages = f"{folder}data/"
     for name in archive.members:
-        if (record := name.removeprefix(folder)) not in _KNOWN_RECORDS and not record.startswith("data/"):
+        if not name.startswith(storages) and (record := name.removeprefix(folder)) not in _KNOWN_RECORDS:
             log.note(conversions.LEFT_OUT, "left out a zip record that torch.load does not read", (record,))
-    reader = Interpreter(saved, lambda stored: records.storage(f"data/{stored.key}", stored), log)
+    reader = Interpreter(saved, records.storage, log)
     checkpoint = reader.checkpoint("zip", records.evidence())
-    if _ORIGIN_RECORD in records.names:
+    if _ORIGIN_RECORD in records:
         checkpoint.origin_record = records.read(_ORIGIN_RECORD, limits.JSON_BYTES)
     return checkpoint
 
@@ -109,6 +107,6 @@ def write(file: IO[bytes], pickled: Pickled, origin_record: bytes, advance: Call
     archive = ZipWriter(file, advance)
     for name, data in small.items():
         archive.add(f"archive/{name}".encode(), len(data), [data])
-    for key, storage in enumerate(pickled.storages):
+    for key, (storage, _) in enumerate(pickled.storages):
         archive.add(b"archive/data/%d" % key, storage.nbytes, storage.chunks())
     archive.close()

@@ -24,7 +24,7 @@ _CLASS = re.compile(
 def folder_in(archive: ZipArchive) -> str | None:
     folders = (
         name.partition("/")[0] + "/"
-        for name in archive.members
+        for name in archive.named
         if name.endswith(("/constants.pkl", "/model.json"))
     )
     layouts = ("constants.pkl", "data.pkl"), ("model.json", "version")
@@ -42,11 +42,11 @@ def read(archive: ZipArchive, folder: str) -> Checkpoint:
     }
     log = conversions.ConversionLog()
     records = torch_zip.Records(archive, folder, log)
-    if "model.json" in records.names:
+    if "model.json" in records:
         checkpoint = torchscript_json.read(records, log)
     else:
         checkpoint = _read_pickled(records, code, log)
-    for name in sorted(records.names):
+    for name in sorted(records):
         if name.startswith("extra/"):
             checkpoint.conversions.append(conversions.LEFT_OUT.change("left out an extra file", name))
     # Compiling a class a second time only numbers its name.
@@ -67,9 +67,7 @@ def _read_pickled(
                 reference.value = ("storage", cls, f"constants/{key}", *rest)
 
     def storage_for(stored: StorageId) -> Storage:
-        return records.storage(
-            stored.key if stored.key.startswith("constants/") else f"data/{stored.key}", stored
-        )
+        return records.storage(stored, "" if stored.key.startswith("constants/") else "data/")
 
     reader = Interpreter(saved, storage_for, log)
     modules = _Modules(_registered_names(code), reader)

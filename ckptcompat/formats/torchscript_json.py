@@ -20,13 +20,13 @@ _EVIDENCE = Evidence("the TorchScript archive has a model.json", "1.0", "1.3")
 
 def read(records: Records, log: ConversionLog) -> Checkpoint:
     text = records.read("model.json", limits.JSON_BYTES)
-    attributes = records.parse("attributes.pkl").root if "attributes.pkl" in records.names else ()
+    attributes = records.parse("attributes.pkl").root if "attributes.pkl" in records else ()
     with expecting_sound("its model.json"):
         model = parse_json(text)
         tensors = [_tensor(entry, records) for entry in model.get("tensors", ())]
         root = _module(model["mainModule"], tensors, attributes, 0)
     saved = Pickle(root, 2, False, set(), [], len(text))
-    reader = Interpreter(saved, lambda stored: records.storage(stored.key, stored), log)
+    reader = Interpreter(saved, lambda stored: records.storage(stored, subfolder=""), log)
     reader.set_aside += [((f"CONSTANTS.c{index}",), tensor) for index, tensor in enumerate(tensors)]
     return reader.checkpoint("torchscript", [_EVIDENCE])
 

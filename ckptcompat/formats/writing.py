@@ -43,7 +43,7 @@ def write_pickled(
         if isinstance(tensor, SparseTensor):
             sparse.check_indices(tensor)
     pickled = dump(root, dialect)
-    meter = _Meter(sum(storage.nbytes for storage in pickled.storages), progress)
+    meter = _Meter(sum(storage.nbytes for storage, _ in pickled.storages), progress)
     with checked_file(path) as file:
         (legacy if dialect.is_legacy else torch_zip).write(file, pickled, origin_record, meter.advance)
     if len(pickled.data) > _LARGEST_INDEX_PARSED_AGAIN:

@@ -3,16 +3,18 @@
 `zipfile` takes five times as long for each record, which decides the speed of a file with many tensors.
 """
 
+import itertools
 import struct
-from dataclasses import dataclass
+from collections.abc import Callable
+from typing import TypeVar
 
 from ckptcompat.errors import damaged, truncated
 from ckptcompat.formats import limits
 from ckptcompat.formats.source import ByteSource
 
+# The signatures of a record's header and of its entry in the directory.
+LOCAL, CENTRAL = b"PK\x03\x04", b"PK\x01\x02"
 # Each starts with its signature.
-LOCAL = b"PK\x03\x04", struct.Struct("<4sHHHHHIIIHH")
-CENTRAL = b"PK\x01\x02", struct.Struct("<4sHHHHHHIIIHHHHHII")
 END = b"PK\x05\x06", struct.Struct("<4sHHHHIIH")
 END64 = b"PK\x06\x06", struct.Struct("<4sQHHIIQQQQ")
 LOCATOR = b"PK\x06\x07", struct.Struct("<4sIQI")
@@ -27,24 +29,18 @@ _UTF8 = 0x800
 _LONGEST_COMMENT = 0xFFFF
 
 
-@dataclass(slots=True, eq=False, repr=False)
-class Member:
-    raw_name: bytes
-    flags: int
-    method: int
-    crc: int
-    stored_size: int
-    size: int
-    offset: int
+T = TypeVar("T")
+# Takes the raw name, the flags, the method, the CRC, the stored and the full size, and the header's offset.
+_Describe = Callable[[bytes, int, int, int, int, int, int], T]
 
 
-def read_directory(source: ByteSource) -> dict[str, Member]:
+def read_directory(source: ByteSource, describe: _Describe[T]) -> dict[str, T]:
     """The files by name, without the folders."""
     try:
         start, length, count = _locate(source)
         if length > limits.JSON_BYTES:
             raise limits.exceeded("bytes in its zip directory", limits.JSON_BYTES)
-        return _members(source.read_at(start, length), count)
+        return _members(source.read_at(start, length), count, describe)
     except (struct.error, ValueError) as error:
         raise damaged("the directory of its zip cannot be read") from error
 
@@ -71,29 +67,29 @@ def _locate(source: ByteSource) -> tuple[int, int, int]:
     return start, length, count
 
 
-def _members(data: bytes, count: int) -> dict[str, Member]:
-    members: dict[str, Member] = {}
-    position = folders = 0
-    while position < len(data):
-        signature, flags, method, crc, stored, size, name_length, extra, comment, offset = _ENTRY.unpack_from(
+def _members(data: bytes, count: int, describe: _Describe[T]) -> dict[str, T]:
+    members: dict[str, T] = {}
+    position, end, unpack = 0, len(data), _ENTRY.unpack_from
+    for number in itertools.count():
+        if position == end:
+            if (number - count) % 0x10000:  # Some writers let the count wrap around.
+                raise ValueError
+            break
+        signature, flags, method, crc, stored, size, name_length, extra, comment, offset = unpack(
             data, position
         )
         name_end = position + _ENTRY.size + name_length
         raw_name = data[name_end - name_length : name_end]
         position = name_end + extra + comment
-        if signature != CENTRAL[0] or position > len(data):
+        if signature != CENTRAL or position > end:
             raise ValueError
         if OVERFLOW in (size, stored, offset):
             size, stored, offset = _widened(data[name_end : name_end + extra], [size, stored, offset])
         name = raw_name.decode() if flags & _UTF8 or raw_name.isascii() else raw_name.decode("cp437")
         if name in members:
             raise damaged("its zip has two records of one name")
-        if name.endswith("/"):
-            folders += 1
-        else:
-            members[name] = Member(raw_name, flags, method, crc, stored, size, offset)
-    if (len(members) + folders - count) % 0x10000:  # Some writers let the count wrap around.
-        raise ValueError
+        if name[-1:] != "/":
+            members[name] = describe(raw_name, flags, method, crc, stored, size, offset)
     return members
 
 

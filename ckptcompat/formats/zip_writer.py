@@ -8,7 +8,10 @@ from ckptcompat.formats.checksum import crc32
 from ckptcompat.formats.source import CHUNK_BYTES
 from ckptcompat.formats.zip_directory import CENTRAL, END, END64, EXTRA, LOCAL, LOCATOR, OVERFLOW, ZIP64_EXTRA
 
+# What these skip stays zero: the method, which is "stored", the time, a comment and attributes.
+_HEADER, _ENTRY = struct.Struct("<4sHH4xHIIIHH"), struct.Struct("<4sHHH4xHIIIHH10xI")
 _ALIGNMENT = 64
+_FIXED_BYTES = _HEADER.size + EXTRA.size
 _PADDING_FIELD = 0x4246  # As torch's own.
 _PADDINGS = [EXTRA.pack(_PADDING_FIELD, length) + bytes(length) for length in range(_ALIGNMENT)]
 _VERSION, _ZIP64_VERSION = 20, 45
@@ -37,24 +40,8 @@ class ZipWriter:
         if size >= _ZIP64_FROM or offset >= _ZIP64_FROM:
             version, extra = _ZIP64_VERSION, struct.pack("<HHQQQ", ZIP64_EXTRA, 24, size, size, offset)
             size = offset = OVERFLOW
-        entry = CENTRAL[1].pack(
-            CENTRAL[0],
-            version,
-            version,
-            flags,
-            0,
-            0,
-            _FIRST_DAY,
-            crc,
-            size,
-            size,
-            len(name),
-            len(extra),
-            0,
-            0,
-            0,
-            0,
-            offset,
+        entry = _ENTRY.pack(
+            CENTRAL, version, version, flags, _FIRST_DAY, crc, size, size, len(name), len(extra), offset
         )
         self._directory.append(entry + name + extra)
 
@@ -87,10 +74,9 @@ class ZipWriter:
 
     def _header(self, name: bytes, flags: int, crc: int, size: int, extra: bytes) -> bytes:
         version = _ZIP64_VERSION if extra else _VERSION
-        extra += _PADDINGS[
-            -(self._position + LOCAL[1].size + len(name) + len(extra) + EXTRA.size) % _ALIGNMENT
-        ]
-        fields = LOCAL[1].pack(
-            LOCAL[0], version, flags, 0, 0, _FIRST_DAY, crc, size, size, len(name), len(extra)
+        extra += _PADDINGS[-(self._position + _FIXED_BYTES + len(name) + len(extra)) % _ALIGNMENT]
+        return (
+            _HEADER.pack(LOCAL, version, flags, _FIRST_DAY, crc, size, size, len(name), len(extra))
+            + name
+            + extra
         )
-        return fields + name + extra

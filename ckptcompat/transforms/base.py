@@ -1,9 +1,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import dataclass_transform
+from dataclasses import dataclass
+from typing import Any, dataclass_transform
 
-from ckptcompat.lean import lean_dataclass
 from ckptcompat.transforms.edit import Edit
 from ckptcompat.transforms.patterns import Bindings, Pattern
 
@@ -13,7 +13,15 @@ class Transform(ABC):
     """Each subclass is a dataclass, whose fields are the keys of its table in a rule file."""
 
     def __init_subclass__(cls) -> None:
-        lean_dataclass(eq=False)(cls)
+        cls.__doc__ = cls.__doc__ or cls.__name__
+        dataclass(cls, init=False, eq=False, repr=False)  # Compiling methods for each would slow every start.
+
+    def __init__(self, *values: Any, **named: Any) -> None:
+        vars(self).update(zip(vars(type(self))["__match_args__"], values, strict=False), **named)
+        self.__post_init__()
+
+    def __post_init__(self) -> None:  # noqa: B027
+        """Raise ValueError for arguments that make no sense."""
 
     @abstractmethod
     def apply(self, edit: Edit) -> bool:

@@ -73,7 +73,8 @@ class Interpreter:
 
     def checkpoint(self, container: str, evidence: Iterable[Evidence] = ()) -> Checkpoint:
         root = self.convert(self.saved.root, ())
-        leftovers.account_for(self, root, set(self._done))
+        if self.spares or self.set_aside:
+            leftovers.account_for(self, root, set(self._done))
         sources = [
             EmbeddedSource(name_of(reference), reference.value[3])
             for reference in self.saved.persistent_ids
@@ -102,6 +103,9 @@ class Interpreter:
 
     def convert(self, record: Any, path: TreePath) -> Any:
         kind = type(record)
+        if kind is PlainTensor and id(record) not in self._done:
+            self._done[id(record)] = record, (tensor := torch_values.quick_tensor(self, record, path))
+            return tensor
         if kind in _ATOMS or (kind is int and record.bit_length() < INTEGER_BITS):
             return record
         if done := self._done.get(id(record)):
@@ -111,9 +115,6 @@ class Interpreter:
             return done[1]
         if self._depth > limits.NESTING:
             raise limits.too_deep()
-        if kind is PlainTensor and (tensor := torch_values.quick_tensor(self, record, path)):
-            self._done[id(record)] = record, tensor
-            return tensor
         self._done[id(record)] = record, _IN_PROGRESS
         self._depth += 1
         try:

@@ -19,8 +19,6 @@ _HOLDERS = Call, PersistentId, list, tuple
 
 def account_for(reader: Interpreter, root: Any, converted: set[int]) -> None:
     """`converted` has the ids of the records that went into `root`."""
-    if not (reader.spares or reader.set_aside):
-        return
     kept = _identities(root)
     for path, holder, record in reader.spares:
         found = _tensor_records(reader, [(path, record)], converted)

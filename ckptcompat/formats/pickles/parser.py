@@ -216,6 +216,8 @@ class _Parser:
     def top_call(self) -> Call:
         if not isinstance(top := self.stack[-1], Call):
             raise TypeError
+        if isinstance(top, tensor_runs.PlainTensor):  # It has no room for more.
+            raise KeyError
         return top
 
 

@@ -2,18 +2,20 @@
 
 import math
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from ckptcompat.dtypes import BY_STORAGE_NAME, DTYPES, DType
 from ckptcompat.errors import UnreadableError, damaged
 from ckptcompat.formats import limits
 from ckptcompat.formats.pickles.records import Call, Global, PersistentId
+from ckptcompat.lean import lean_dataclass
 from ckptcompat.tree import Shape
 
 _UNTYPED = {"torch.storage.UntypedStorage", "torch.storage._UntypedStorage", "torch.UntypedStorage"}
 
 
-class StorageId(NamedTuple):
+@lean_dataclass(frozen=True, slots=True)
+class StorageId:
     key: str
     dtype: DType
     length: int
@@ -59,10 +61,14 @@ def parse_storage_id(record: PersistentId) -> StorageId:
 
 
 @lru_cache(maxsize=64)
-def storage_dtype(cls: str) -> DType:
+def known_dtype(cls: str) -> DType | None:
     if cls in _UNTYPED:
         return DTYPES["uint8"]
-    if dtype := BY_STORAGE_NAME.get(cls.rpartition(".")[2].removesuffix("Storage")):
+    return BY_STORAGE_NAME.get(cls.rpartition(".")[2].removesuffix("Storage"))
+
+
+def storage_dtype(cls: str) -> DType:
+    if dtype := known_dtype(cls):
         return dtype
     raise UnreadableError(
         f"it holds data of the unknown type {cls}",

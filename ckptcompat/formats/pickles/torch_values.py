@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import struct
 from dataclasses import replace
-from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from ckptcompat.dtypes import BY_STORAGE_NAME, DTYPES, STRUCT_CODES, DType
@@ -26,7 +24,6 @@ from ckptcompat.formats.source import ByteSource, SwappedStorage
 from ckptcompat.text import dotted
 from ckptcompat.tree import (
     MemoryStorage,
-    Shape,
     Storage,
     StoredTensor,
     Tensor,
@@ -94,30 +91,19 @@ def view(reader: Interpreter, layout: Any, path: TreePath, dtype: DType | None =
     return StoredTensor(dtype, shape, storage, start + offset, stride)
 
 
-def quick_tensor(reader: Interpreter, call: PlainTensor, path: TreePath) -> StoredTensor | None:
-    """What `view` would give, without the checks that its types settle. None if anything is unusual."""
+def quick_tensor(reader: Interpreter, call: PlainTensor, path: TreePath) -> StoredTensor:
+    """What `view` would give, without the checks that the parser has made."""
     reference, offset, shape, stride, _, _ = call.args
-    _, cls, key, location, length = reference.value[:5]
-    dtype, span = storage_dtype(cls.name), _span(shape, stride)
-    if not span or offset + span > length or dtype.is_quantized or reference.target:
-        return None
-    storage = reader.storage_for(StorageId(key, dtype, length, location))
+    _, _, key, location, length = reference.value[:5]
+    storage = reader.storage_for(StorageId(key, call.dtype, length, location))
     storage.owner = storage.owner or (path[0] if len(path) == 1 and type(path[0]) is str else dotted(path))
     if location != "cpu":
         _note_move(reader, location, path)
-    return StoredTensor(dtype, shape, storage, offset, stride)
+    return StoredTensor(call.dtype, shape, storage, offset, stride)
 
 
 def _note_move(reader: Interpreter, location: str, path: TreePath) -> None:
     reader.note(conversions.DEVICE, f"moved from {location[:40]} to the CPU", path)
-
-
-@lru_cache(maxsize=4096)
-def _span(shape: Shape, stride: Shape) -> int:
-    """How many elements a view reaches over. Zero if it is empty or malformed."""
-    if len(shape) != len(stride) or not 0 < math.prod(shape) < 1 << 58:
-        return 0
-    return 1 + sum((length - 1) * step for length, step in zip(shape, stride, strict=True))
 
 
 def _plain_view(reader: Interpreter, layout: Any, path: TreePath, dtype: DType | None = None) -> StoredTensor:

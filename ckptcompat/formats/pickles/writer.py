@@ -12,7 +12,7 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from ckptcompat.dtypes import DTYPES, DType
+from ckptcompat.dtypes import DType
 from ckptcompat.formats.pickles.dialect import Dialect
 from ckptcompat.lean import lean_dataclass
 from ckptcompat.tree import (
@@ -29,10 +29,8 @@ from ckptcompat.tree import (
 @lean_dataclass(frozen=True)
 class Pickled:
     data: bytes
-    # The storage with the key "0" comes first.
-    storages: list[Storage]
-    # Their lengths in elements.
-    lengths: list[int]
+    # Each with the name of its dtype. The storage with the key "0" comes first.
+    storages: list[tuple[Storage, str]]
 
 
 _TODAY = Dialect()
@@ -44,14 +42,11 @@ def dump(root: Any, dialect: Dialect = _TODAY) -> Pickled:
     writer = _Writer(dialect)
     writer.write(root)
     data = pickle.PROTO + b"\x02" + bytes(writer.out) + pickle.STOP
-    return Pickled(
-        data,
-        [storage for storage, _ in writer.storage_keys],
-        [_length(storage, DTYPES[name]) for storage, name in writer.storage_keys],
-    )
+    return Pickled(data, list(writer.storage_keys))
 
 
-def _length(storage: Storage, dtype: DType) -> int:
+def length_of(storage: Storage, dtype: DType) -> int:
+    """In the elements that torch counts."""
     return storage.nbytes // dtype.itemsize if dtype.storage_name else storage.nbytes
 
 
@@ -75,13 +70,18 @@ class _Writer:
         self._key_span = 0, 0
 
     def write(self, value: Any) -> None:
+        if isinstance(value, str):
+            self._text(value)
+        elif not isinstance(value, Tensor):
+            self._plain_value(value)
+        elif value in self._memo:
+            self._recall(value)
+        else:
+            self._tensor(value)
+            self._remember(value)
+
+    def _plain_value(self, value: Any) -> None:
         match value:
-            case str():
-                self._text(value)
-            case StoredTensor() if id(value) not in self._memo and not value.is_parameter:
-                self._dense(value)
-                self._remember(id(value))
-                self._kept_alive.append(value)
             case None:
                 self.out += pickle.NONE
             case bool():
@@ -100,15 +100,15 @@ class _Writer:
                 self._call(name, *args)
             case tuple() if len(value) <= 8 and all(type(item) in (int, float, str) for item in value):
                 self._tuple(value)
-            case _ if not self._recall(id(value)):
+            case _ if id(value) in self._memo:
+                self._recall(id(value))
+            case _:
                 self._shareable(value)
                 self._remember(id(value))
                 self._kept_alive.append(value)
 
     def _shareable(self, value: Any) -> None:
         match value:
-            case Tensor():
-                self._tensor(value)
             case tuple():
                 self._tuple(value)
             case list():
@@ -135,6 +135,8 @@ class _Writer:
     def _tensor(self, tensor: Tensor) -> None:
         if tensor.is_parameter:
             self._parameter(tensor)
+        elif isinstance(tensor, StoredTensor):
+            self._dense(tensor)
         elif isinstance(tensor, SparseTensor):
             layout = TorchValue("torch.serialization._get_layout", (f"torch.{tensor.form}",))
             data = *tensor.parts, TorchValue("torch.Size", (tensor.shape,))
@@ -150,8 +152,6 @@ class _Writer:
             self._tuple((TorchValue(f"torch.{tensor.scheme}"), tensor.scale, tensor.zero_point, *axis))
             self._gradient_arguments(False)
             self.out += pickle.TUPLE + pickle.REDUCE
-        elif isinstance(tensor, StoredTensor):
-            self._dense(tensor)
         else:
             dtype, stride = TorchValue(f"torch.{tensor.dtype.name}"), contiguous_stride(tensor.shape)
             arguments = dtype, tensor.shape, stride, tensor.requires_grad
@@ -183,7 +183,7 @@ class _Writer:
 
     def _storage_key(self, storage: Storage, dtype: DType) -> bytes:
         key = b"%d" % self.storage_keys.setdefault((storage, dtype.name), len(self.storage_keys))
-        return b"%b%c\0\0\0%b" % (pickle.BINUNICODE, len(key), key)
+        return _LONG.pack(pickle.BINUNICODE, len(key)) + key
 
     def _spell_out(self, tensor: StoredTensor) -> None:
         if not self.dialect.has("0.4"):
@@ -213,7 +213,7 @@ class _Writer:
         self._key_span = len(self.out), len(self.out) + len(key)
         self.out += key
         self._text("cpu")
-        self._integer(_length(storage, dtype))
+        self._integer(length_of(storage, dtype))
         self.out += pickle.NONE * self.dialect.is_legacy + pickle.TUPLE  # It is no slice of another.
         self.out += pickle.BINPERSID
         self._integer(tensor.offset)
@@ -237,18 +237,24 @@ class _Writer:
             self.out += pickle.LONG1 + len(data).to_bytes(1) + data
 
     def _text(self, value: str) -> None:
-        if not self._recall(value):
+        if value in self._memo:
+            self._recall(value)
+        else:
             data = value.encode("utf-8", "surrogatepass")
             self.out += _LONG.pack(pickle.BINUNICODE, len(data)) + data
             self._remember(value)
 
     def _bytes(self, value: bytes) -> None:
-        if not self._recall((bytes, value)):
+        if (bytes, value) in self._memo:
+            self._recall((bytes, value))
+        else:
             self._call("_codecs.encode", value.decode("latin-1"), "latin1")
             self._remember((bytes, value))
 
     def _name(self, dotted: str) -> None:
-        if not self._recall((dotted,)):
+        if (dotted,) in self._memo:
+            self._recall((dotted,))
+        else:
             module, _, name = dotted.rpartition(".")
             module = "__builtin__" if module == "builtins" else module  # Both Pythons know this spelling.
             self.out += pickle.GLOBAL + f"{module}\n{name}\n".encode()
@@ -274,13 +280,11 @@ class _Writer:
             self.write(item)
         self.out += opcode
 
-    def _recall(self, key: Hashable) -> bool:
-        index = self._memo.get(key)
-        if index is not None:
-            self.out += (
-                _SHORT.pack(pickle.BINGET, index) if index < 1 << 8 else _LONG.pack(pickle.LONG_BINGET, index)
-            )
-        return index is not None
+    def _recall(self, key: Hashable) -> None:
+        index = self._memo[key]
+        self.out += (
+            _SHORT.pack(pickle.BINGET, index) if index < 1 << 8 else _LONG.pack(pickle.LONG_BINGET, index)
+        )
 
     def _remember(self, key: Hashable) -> None:
         index = self._memo[key] = len(self._memo)
