@@ -14,17 +14,15 @@ from typing import Any
 from packaging.version import Version
 
 from ckptcompat.errors import UsageError
-from ckptcompat.formats import atomic, capacity, conversions, writing
+from ckptcompat.formats import atomic, capacity, conversions, shard_sets, writing
 from ckptcompat.formats.pickles.dialect import Dialect
 from ckptcompat.lean import lean_dataclass
 from ckptcompat.pipeline import Opened, Source
 from ckptcompat.reports import Change
 
 _OLDEST = Version("0.3.0")
-_PACKING = re.compile(
-    r"(\.(tar|zip))?(\.(gz|bz2|xz))$|\.(tgz|zip)$|\.(safetensors|bin)\.index\.json$|\.safetensors$"
-)
-_SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE)
+_PACKING = r"(\.(tar|zip))?(\.(gz|bz2|xz))$|\.(tgz|zip)$|\.(safetensors|bin)\.index\.json$|\.safetensors$"
+_SIZE = r"(?i)(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?"
 
 
 @lean_dataclass()
@@ -121,10 +119,10 @@ class Output:
                 self._check_paths(
                     [*(self.path.with_name(file.name) for file in staged), *superseded], overwrite
                 )
-                atomic.publish(staged, self.path.parent, overwrite, superseded)
+                shard_sets.publish(staged, self.path.parent, overwrite, superseded)
 
     def _superseded(self) -> list[Path]:
-        return writing.earlier_safetensors(self.path) if self.path and self.container == "safetensors" else []
+        return shard_sets.earlier_files(self.path) if self.path and self.container == "safetensors" else []
 
     def _check_paths(self, paths: list[Path], overwrite: bool) -> None:
         for path in paths:
@@ -145,7 +143,7 @@ def _default_path(source: Source, is_safetensors: bool) -> Path | None:
     if given.is_dir():
         given = given if given.name not in ("", "..") else given.resolve()
         return given.parent / f"{given.name}.migrated{suffix}"
-    bare = Path(_PACKING.sub("", given.name) or "checkpoint")
+    bare = Path(re.sub(_PACKING, "", given.name) or "checkpoint")
     if bare.name != given.name and bare.suffix not in (".pt", ".pth", ".ckpt", ".bin"):
         return given.with_name(f"{bare.name}.migrated{suffix}")
     return given.with_name(f"{bare.stem}.migrated{suffix if is_safetensors else bare.suffix}")
@@ -154,7 +152,7 @@ def _default_path(source: Source, is_safetensors: bool) -> Path | None:
 def parse_size(size: int | str | None) -> int | None:
     if size is None:
         return None
-    if found := _SIZE.fullmatch(str(size).strip()):
+    if found := re.fullmatch(_SIZE, str(size).strip()):
         power = " kmgt".index((found[2] or " ").lower())
         if nbytes := int(float(found[1]) * (1024 if found[3] else 1000) ** power):
             return nbytes

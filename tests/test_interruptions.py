@@ -1,5 +1,6 @@
 """Whatever happens, the input is intact, and the output is absent, the old one or the whole new one."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -35,8 +36,9 @@ def names(folder="."):
 def values_in(folder, output):
     """As stock torch and safetensors read it. Empty if there is no output."""
     if output == "model.safetensors":
-        shards = sorted(folder.glob("model-*")) if (folder / f"{output}.index.json").exists() else []
-        state = {key: value for shard in shards for key, value in safetensors.torch.load_file(shard).items()}
+        index = folder / f"{output}.index.json"
+        shards = json.loads(index.read_text())["weight_map"] if index.exists() else {}
+        state = {key: safetensors.torch.load_file(folder / name)[key] for key, name in shards.items()}
     else:
         state = torch.load(folder / output) if (folder / output).exists() else {}
     assert len(state) in (0, 3)
@@ -49,7 +51,8 @@ def values_in(folder, output):
     [
         ("SIGKILL", ("-o", "fresh.pth"), [set(), {2}]),
         ("SIGKILL", ("-o", "model.pth", "--force"), [{1}, {2}]),
-        ("SIGKILL", SHARDED, [{1}, set(), {2}]),
+        ("SIGKILL", SHARDED, [{1}, {2}]),
+        ("SIGKILL", (*SHARDED[:3], "900", "--force"), [{1}, {2}]),
         ("SIGTERM", SHARDED, [{1}, {2}]),
         ("SIGINT", SHARDED, [{1}, {2}]),
     ],
@@ -70,7 +73,18 @@ def test_a_signal_at_any_file_operation(signal, options, outcomes):
         for leftover in folder.glob(".*"):
             os.utime(leftover, (0, 0))  # As for one that was left long ago.
         ckptcompat.migrate(folder / "old.pth", folder / "model.safetensors", overwrite=True)
-        assert not list(folder.glob(".*"))
+        assert not [*folder.glob(".*"), *folder.glob("*interim*")]
+
+
+def test_shards_replace_their_namesakes_without_hard_links(monkeypatch):
+    def refuse(*_):
+        raise OSError(1, "Operation not permitted")
+
+    ckptcompat.migrate(weights(1), "model.safetensors", max_shard_size=500)
+    before = names()
+    monkeypatch.setattr(os, "link", refuse)
+    ckptcompat.migrate(weights(2), "model.safetensors", max_shard_size=500, overwrite=True)
+    assert (values_in(Path(), "model.safetensors"), names()) == ({2}, before)
 
 
 @posix

@@ -85,9 +85,6 @@ def exclusively(destination: Path) -> Iterator[None]:
 def publish(staged: list[Path], folder: Path, overwrite: bool, superseded: list[Path]) -> None:
     """Move files into `folder`. The last is the one that is opened, so it never refers to missing others."""
     final = [folder / file.name for file in staged]
-    if len(staged) > 1 and final[-1] in superseded:
-        final[-1].unlink()  # The old index must not outlive its shards.
-        _sync_folder(folder)
     for file, destination in zip(staged, final, strict=True):
         if len(staged) > 1 and file is staged[-1]:
             _sync_folder(folder)
@@ -95,10 +92,15 @@ def publish(staged: list[Path], folder: Path, overwrite: bool, superseded: list[
             file.replace(destination)
         else:
             _claim(file, destination)
+    _sync_folder(folder)
     for old in superseded:
         if old not in final:
-            old.unlink(missing_ok=True)
-    _sync_folder(folder)
+            withdraw(old)
+
+
+def withdraw(path: Path) -> None:
+    path.unlink(missing_ok=True)
+    _sync_folder(path.parent)
 
 
 def back_up(path: Path, scratch: Path) -> Path:

@@ -1,15 +1,11 @@
 """Streams a tree into new files, syncs them, and reads them back."""
 
-import json
-import os
-import re
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ckptcompat.errors import UnreadableError, WriteError
-from ckptcompat.formats import legacy, read_checkpoint, safetensors_file, sharded, sparse, torch_zip
+from ckptcompat.formats import legacy, read_checkpoint, safetensors_file, shard_sets, sparse, torch_zip
 from ckptcompat.formats.files import Files
 from ckptcompat.formats.pickles.dialect import Dialect
 from ckptcompat.formats.pickles.writer import dump
@@ -46,14 +42,18 @@ def write_pickled(
     meter = _Meter(sum(storage.nbytes for storage, _ in pickled.storages), progress)
     with checked_file(path) as file:
         (legacy if dialect.is_legacy else torch_zip).write(file, pickled, origin_record, meter.advance)
-    if len(pickled.data) > _LARGEST_INDEX_PARSED_AGAIN:
-        return
+        if len(pickled.data) <= _LARGEST_INDEX_PARSED_AGAIN:
+            file.flush()
+            _check_index(path, pickled.data, dialect)  # While the disk is still at work.
+
+
+def _check_index(path: Path, index: bytes, dialect: Dialect) -> None:
     try:
         with Files() as files:
             again = dump(read_checkpoint(path, files).root, dialect)
     except UnreadableError as error:
         raise unsound(error.cause) from error
-    if again.data != pickled.data:
+    if again.data != index:
         raise unsound("its index differs")
 
 
@@ -72,10 +72,7 @@ def write_safetensors(
     )
     shared = annotations | {"format": "pt"}
     shards = shards_of(weights, max_shard_bytes)
-    names = [
-        f"{path.stem}-{number:05}-of-{len(shards):05}{path.suffix}" for number in range(1, len(shards) + 1)
-    ]
-    paths = [path] if len(shards) == 1 else [path.with_name(name) for name in names]
+    paths = [path] if len(shards) == 1 else shard_sets.shard_paths(path, len(shards))
     meter = _Meter(sum(tensor.nbytes for tensor in stored.values()), progress)
     for shard_path, shard in zip(paths, shards, strict=True):
         first_only = ties | {safetensors_file.OWN_KEY: own} if shard is shards[0] else {}
@@ -84,29 +81,9 @@ def write_safetensors(
         _check_with_library(shard_path, shard)
     if len(shards) == 1:
         return paths
-    weight_map = {key: name for name, shard in zip(names, shards, strict=True) for key in shard}
-    index = {"metadata": {"total_size": meter.nbytes}, "weight_map": weight_map}
-    with checked_file(index_of(path)) as file:
-        file.write(json.dumps(index, indent=2).encode() + b"\n")
-    return [*paths, index_of(path)]
-
-
-def index_of(path: Path) -> Path:
-    return path.with_name(path.name + sharded.INDEX_SUFFIX)
-
-
-def earlier_safetensors(path: Path) -> list[Path]:
-    """The files that an earlier run wrote under this name. Left in place, they could be loaded instead."""
-    names: set[str] = set()
-    with suppress(UnreadableError), Files() as files:
-        names = set(sharded.read_weight_map(files.open(index_of(path))).values())
-    own = re.compile(rf"{re.escape(path.stem)}-\d+-of-\d+{re.escape(path.suffix)}")
-    candidates = (
-        index_of(path),
-        path,
-        *(path.with_name(name) for name in sorted(names) if own.fullmatch(name)),
-    )
-    return [candidate for candidate in candidates if os.path.lexists(candidate)]
+    weight_map = {key: file.name for file, shard in zip(paths, shards, strict=True) for key in shard}
+    shard_sets.write_index(index := shard_sets.index_of(path), {"total_size": meter.nbytes}, weight_map)
+    return [*paths, index]
 
 
 def shards_of(weights: Mapping[str, StoredTensor], limit: int | None) -> list[dict[str, StoredTensor]]:
