@@ -19,19 +19,14 @@ from ckptcompat.errors import (
 )
 from ckptcompat.reports import (
     Change,
-    Check,
     EmbeddedSource,
     Evidence,
     Finding,
     Grade,
     Layer,
-    LayerComparison,
-    LoadReport,
     MigrationReport,
     Origin,
-    RecordingReport,
     Verdict,
-    VerificationReport,
 )
 
 if TYPE_CHECKING:
@@ -41,6 +36,13 @@ if TYPE_CHECKING:
     from ckptcompat.inspection import CodeName, InspectionReport, Part, TensorInfo, inspect
     from ckptcompat.loading import load, load_state_dict, migrate_state_dict
     from ckptcompat.migration import migrate
+    from ckptcompat.model_reports import (
+        Check,
+        LayerComparison,
+        LoadReport,
+        RecordingReport,
+        VerificationReport,
+    )
     from ckptcompat.recording import record
     from ckptcompat.training import find_unused_parameters, keep_unused_gradients_none
     from ckptcompat.verification import verify
@@ -111,6 +113,7 @@ _HOMES = {
     "inspection": ("CodeName", "InspectionReport", "Part", "TensorInfo", "inspect"),
     "loading": ("load", "load_state_dict", "migrate_state_dict"),
     "migration": ("migrate",),
+    "model_reports": ("Check", "LayerComparison", "LoadReport", "RecordingReport", "VerificationReport"),
     "recording": ("record",),
     "training": ("find_unused_parameters", "keep_unused_gradients_none"),
     "verification": ("verify",),

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 from ckptcompat.text import printable
 
 if TYPE_CHECKING:
-    from ckptcompat.reports import Finding, VerificationReport
+    from ckptcompat.model_reports import VerificationReport
+    from ckptcompat.reports import Finding
 
 
 class CheckpointError(Exception):

@@ -10,8 +10,9 @@ from ckptcompat.engine import releases
 from ckptcompat.engine.options import Choices, Names, Options, Renames, RuleFiles
 from ckptcompat.engine.selection import Select
 from ckptcompat.errors import MigrationWarning, UsageError
+from ckptcompat.model_reports import LoadReport
 from ckptcompat.pipeline import Source, open_source
-from ckptcompat.reports import Grade, LoadReport, MigrationReport
+from ckptcompat.reports import Grade, MigrationReport
 
 if TYPE_CHECKING:
     from torch import nn

@@ -17,11 +17,13 @@ from ckptcompat.errors import UsageError, VerificationError
 from ckptcompat.formats.writing import Progress
 from ckptcompat.output import Output
 from ckptcompat.pipeline import Opened, Source, open_source
-from ckptcompat.reports import Change, MigrationReport, VerificationReport
+from ckptcompat.reports import Change, MigrationReport
 
 if TYPE_CHECKING:
     import torch
     from torch import nn
+
+    from ckptcompat.model_reports import VerificationReport
 
 
 def migrate(

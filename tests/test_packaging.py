@@ -1,4 +1,7 @@
+import dataclasses
 import os
+import pickle
+import typing
 import zipfile
 from pathlib import Path
 
@@ -25,6 +28,22 @@ def test_the_wheel_runs_the_main_job_away_from_the_checkout(tmp_path):
 
 def test_every_public_name_can_be_imported():
     assert [name for name in ckptcompat.__all__ if getattr(ckptcompat, name).__name__ != name] == []
+
+
+def test_a_plain_migration_imports_nothing_that_only_other_work_needs():
+    torch.save({"module.weight": torch.ones(2)}, "old.pth")
+    done = python("-c", "import ckptcompat, sys; ckptcompat.migrate('old.pth'); print(*sys.modules)")
+    assert "ckptcompat.migration" in (imported := set(done.stdout.split()))
+    own = "engine.fitting", "engine.optimizers", "formats.distributed", "model_reports"
+    assert not imported & {"torch", "numpy", "tarfile", *(f"ckptcompat.{name}" for name in own)}
+
+
+def test_reports_are_ordinary_frozen_dataclasses():
+    report = ckptcompat.migrate(old_file(), dry_run=True)
+    assert pickle.loads(pickle.dumps(report)) == report != dataclasses.replace(report, tensors=0)
+    assert typing.get_type_hints(type(report))["verification"] == ckptcompat.VerificationReport | None
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        report.tensors = 0
 
 
 @pytest.mark.parametrize(

@@ -218,6 +218,19 @@ def test_long_runs_of_tensors_with_ties_and_shared_keys_come_back_equal(values, 
     assert_same(ckptcompat.load("new.pth"), tree)
 
 
+@given(
+    keys=st.lists(
+        st.text("qrhjX(K.\0é", max_size=6) | st.just("r" * 300), min_size=3, max_size=40, unique=True
+    ),
+    lengths=st.lists(st.sampled_from([0, 1, *b"qrt)", 0x85, 256]), max_size=2),
+    padding=st.sampled_from([0, 100, 250, 28_900]),
+)
+def test_keys_and_shapes_that_look_like_opcodes(keys, lengths, padding):
+    # The padding moves the memo's indexes, which can spell opcodes too.
+    tree = [list(map(str, range(padding))), {key: torch.rand(lengths) for key in keys}]
+    assert_same(ckptcompat.load(io.BytesIO(saved(tree))), tree)
+
+
 def test_a_pickle_may_refer_back_to_any_part_of_a_tensor():
     data = saved([torch.ones(2), torch.ones(7)])
     index = zipfile.ZipFile(io.BytesIO(data)).read("archive/data.pkl")

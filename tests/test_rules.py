@@ -2,6 +2,7 @@
 
 import io
 import runpy
+import tomllib
 from collections import Counter, OrderedDict
 from pathlib import Path
 
@@ -185,6 +186,13 @@ def test_every_rule_file_is_named_after_its_id_and_explains_itself():
         for rule in read_rules(path):
             assert rule.id == path.stem
             assert all((rule.explanation, rule.source, rule.example, rule.title != rule.id))
+
+
+def test_the_quick_parser_reads_every_rule_file_as_pythons_own_does():
+    rtoml = pytest.importorskip("rtoml")
+    for path in (ROOT / "rules").rglob("*.toml"):
+        text = path.read_text(encoding="utf-8")
+        assert repr(rtoml.loads(text)) == repr(tomllib.loads(text)), path
 
 
 def test_the_rule_reference_is_up_to_date():

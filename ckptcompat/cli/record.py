@@ -10,7 +10,7 @@ from ckptcompat.cli.lines import Line
 from ckptcompat.cli.options import Json, Select
 from ckptcompat.cli.output import Output
 from ckptcompat.cli.verify import Inputs, ModelArgs, Timeout, parse_model_args
-from ckptcompat.reports import RecordingReport
+from ckptcompat.model_reports import RecordingReport
 from ckptcompat.text import count, summarize_keys
 from ckptcompat.verification.request import DEFAULT_TIMEOUT
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from ckptcompat.cli.lines import Line
 from ckptcompat.cli.views import COLOURS, change_list, file_summary, graded
-from ckptcompat.reports import LayerComparison, VerificationReport
+from ckptcompat.model_reports import LayerComparison, VerificationReport
 from ckptcompat.text import count, shortened
 
 _INDENT = " " * 12

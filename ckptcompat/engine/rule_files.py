@@ -53,7 +53,7 @@ def builtin_rules() -> tuple[Rule, ...]:
     if not paths:
         raise UsageError("the built-in rules are missing", "Install ckptcompat again.", file=str(folder))
     # The tests hold these to `read_rules`, so that no start pays for its checks.
-    tables = (_cases(_parse_builtin(path.read_bytes().decode()), path.stem) for path in paths)
+    tables = (_cases(_parse_builtin(path.read_text("utf-8")), path.stem) for path in paths)
     rules = [_rule(table) for cases in tables for table in cases]
     return tuple(sorted(rules, key=_rank))
 

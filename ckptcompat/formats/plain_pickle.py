@@ -10,14 +10,13 @@ from ckptcompat.formats.pickles.parser import parse
 from ckptcompat.formats.source import CHUNK_BYTES, ByteSource
 
 # Protocols 0 and 1 have no header, so these are the ways in which they start a container or an object.
-_START = re.compile(
-    rb"\x80[\x02-\x05]|[}\]]q[\0\1]|c[\w.]+\n[\w.]+\n[pq]|\([()\]}cdlF-NS-VX].{0,300}?(q[\0\1]|p[01]\n)",
-    re.DOTALL,
+_START = (
+    rb"(?s)\x80[\x02-\x05]|[}\]]q[\0\1]|c[\w.]+\n[\w.]+\n[pq]|\([()\]}cdlF-NS-VX].{0,300}?(q[\0\1]|p[01]\n)"
 )
 
 
 def recognises(head: bytes) -> bool:
-    return _START.match(head) is not None
+    return re.match(_START, head) is not None
 
 
 def read(source: ByteSource) -> Checkpoint:

@@ -21,8 +21,9 @@ from ckptcompat.live.resume import Training as Training
 from ckptcompat.live.resume import training_states
 from ckptcompat.live.tensors import Materializer
 from ckptcompat.live.values import check_values
+from ckptcompat.model_reports import LoadReport
 from ckptcompat.pipeline import Opened, Source, open_source
-from ckptcompat.reports import Change, Finding, Grade, LoadReport
+from ckptcompat.reports import Change, Finding, Grade
 from ckptcompat.target import Target
 from ckptcompat.text import describe_exception, summarize_keys
 

@@ -15,8 +15,8 @@ from typing import Any
 from ckptcompat.engine.selection import Select
 from ckptcompat.errors import IncompatibleError, RecordingError, UsageError
 from ckptcompat.formats import atomic
+from ckptcompat.model_reports import RecordingReport
 from ckptcompat.pipeline import Source, open_source
-from ckptcompat.reports import RecordingReport
 from ckptcompat.verification.processes.jobs import describe_status
 from ckptcompat.verification.processes.launching import end
 from ckptcompat.verification.request import DEFAULT_TIMEOUT, check_factory, check_timeout

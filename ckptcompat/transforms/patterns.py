@@ -55,6 +55,10 @@ class Pattern:
         return self._label.format_map(bindings)[:-1] or "a tensor"
 
     def _compile(self, segment: str) -> str:
+        if segment.isidentifier():  # Most are, and every start reads hundreds.
+            self.literal = max(self.literal, segment, key=len)
+            self._template, self._label = f"{self._template}{segment}.", f"{self._label}{segment}."
+            return rf"{segment}\."
         if many := _MANY.fullmatch(segment):
             name = many[1] or self._unused("_many")
             self._template += f"{{{name}}}"

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from ckptcompat.engine.options import Choices, Names, Renames, RuleFiles
 from ckptcompat.engine.selection import Select
+from ckptcompat.model_reports import VerificationReport
 from ckptcompat.pipeline import Source
-from ckptcompat.reports import VerificationReport
 from ckptcompat.verification.request import DEFAULT_TIMEOUT, Request
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ckptcompat.reports import LayerComparison
+from ckptcompat.model_reports import LayerComparison
 from ckptcompat.verification.closeness import Comparison, compare
 from ckptcompat.verification.reference import Event, Sample
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from ckptcompat.reports import Check, Finding, LayerComparison, MigrationReport, Verdict, VerificationReport
+from ckptcompat.model_reports import Check, LayerComparison, VerificationReport
+from ckptcompat.reports import Finding, MigrationReport, Verdict
 
 CHECKS = "weights", "forward", "backward", "reference", "resume", "replicas", "ddp"
 _BREAKDOWNS = "timeout", "crash", "replicas-unavailable"

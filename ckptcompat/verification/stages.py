@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ckptcompat.reports import VerificationReport
+from ckptcompat.model_reports import VerificationReport
 from ckptcompat.text import count
 from ckptcompat.verification.log import Facts, Log
 from ckptcompat.verification.processes.jobs import Call, Outcome, run_jobs

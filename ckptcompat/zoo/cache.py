@@ -14,7 +14,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ckptcompat.reports import Change, Check, Finding, Grade, LayerComparison, Verdict
+from ckptcompat.model_reports import Check, LayerComparison
+from ckptcompat.reports import Change, Finding, Grade, Verdict
 from ckptcompat.zoo import machine
 from ckptcompat.zoo.entries import Entry
 from ckptcompat.zoo.observations import digest, observe

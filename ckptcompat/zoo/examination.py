@@ -16,7 +16,8 @@ from ckptcompat.formats.checkpoint import CONTAINERS
 from ckptcompat.inspection import inspect
 from ckptcompat.live.factories import build
 from ckptcompat.migration import migrate
-from ckptcompat.reports import Finding, Verdict, VerificationReport, verdict_of
+from ckptcompat.model_reports import VerificationReport, verdict_of
+from ckptcompat.reports import Finding, Verdict
 from ckptcompat.text import count
 from ckptcompat.verification import locations
 from ckptcompat.verification.simulation import hidden_gpus, simulated_gpus

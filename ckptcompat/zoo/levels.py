@@ -6,7 +6,8 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ckptcompat.reports import Change, Check, Finding, Grade, Verdict, VerificationReport
+from ckptcompat.model_reports import Check, VerificationReport
+from ckptcompat.reports import Change, Finding, Grade, Verdict
 from ckptcompat.text import count
 from ckptcompat.zoo.entries import Entry, shown
 from ckptcompat.zoo.results import LEVELS, ModelResult

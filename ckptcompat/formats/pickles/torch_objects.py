@@ -24,8 +24,8 @@ SCHEMES = (
 )
 CONSTANTS = frozenset(f"torch.{name}" for name in (*DTYPES, *SCHEMES))
 
-_LAYOUT = re.compile(r"torch\.(strided|jagged|_mkldnn|sparse_(coo|[cb]s[rc]))")
-_DEVICE = re.compile(r"(cpu|cuda|meta|mps|xla|xpu|hpu|ipu|hip|lazy|vulkan)(:[1-9]?[0-9])?")
+_LAYOUT = r"torch\.(strided|jagged|_mkldnn|sparse_(coo|[cb]s[rc]))"
+_DEVICE = r"(cpu|cuda|meta|mps|xla|xpu|hpu|ipu|hip|lazy|vulkan)(:[1-9]?[0-9])?"
 
 
 def _size(reader: Interpreter, call: Call, path: TreePath) -> TorchValue:
@@ -42,7 +42,7 @@ def _device(reader: Interpreter, call: Call, path: TreePath) -> TorchValue | str
     if not (isinstance(name, str) and len(index) < 2 and all(map(is_size, index))):
         raise ValueError
     spelled = ":".join(map(str, (name[:100], *index)))
-    if _DEVICE.fullmatch(spelled):
+    if re.fullmatch(_DEVICE, spelled):
         return TorchValue(call.name, (str(name), *index))
     # A vendor's plug-in, such as npu, without which torch.load would fail.
     reader.note(conversions.PLAIN, "turned a device that stock torch may lack into its name", path)
@@ -51,7 +51,7 @@ def _device(reader: Interpreter, call: Call, path: TreePath) -> TorchValue | str
 
 def _layout(reader: Interpreter, call: Call, path: TreePath) -> TorchValue:
     (name,) = call.args
-    if not _LAYOUT.fullmatch(name):
+    if not re.fullmatch(_LAYOUT, name):
         raise ValueError
     return TorchValue(call.name, (name,))
 

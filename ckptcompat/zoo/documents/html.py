@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from ckptcompat.reports import LayerComparison
+from ckptcompat.model_reports import LayerComparison
 from ckptcompat.text import printable, summarize_keys
 from ckptcompat.zoo import wording
 from ckptcompat.zoo.results import LEVELS, ZooReport
