@@ -17,17 +17,6 @@ from ckptcompat.errors import (
     VerificationError,
     WriteError,
 )
-from ckptcompat.reports import (
-    Change,
-    EmbeddedSource,
-    Evidence,
-    Finding,
-    Grade,
-    Layer,
-    MigrationReport,
-    Origin,
-    Verdict,
-)
 
 if TYPE_CHECKING:
     from ckptcompat.batch import BatchReport, Refusal, migrate_all
@@ -44,6 +33,17 @@ if TYPE_CHECKING:
         VerificationReport,
     )
     from ckptcompat.recording import record
+    from ckptcompat.reports import (
+        Change,
+        EmbeddedSource,
+        Evidence,
+        Finding,
+        Grade,
+        Layer,
+        MigrationReport,
+        Origin,
+        Verdict,
+    )
     from ckptcompat.training import find_unused_parameters, keep_unused_gradients_none
     from ckptcompat.verification import verify
     from ckptcompat.zoo import check_zoo, init_zoo, list_zoo
@@ -115,6 +115,17 @@ _HOMES = {
     "migration": ("migrate",),
     "model_reports": ("Check", "LayerComparison", "LoadReport", "RecordingReport", "VerificationReport"),
     "recording": ("record",),
+    "reports": (
+        "Change",
+        "EmbeddedSource",
+        "Evidence",
+        "Finding",
+        "Grade",
+        "Layer",
+        "MigrationReport",
+        "Origin",
+        "Verdict",
+    ),
     "training": ("find_unused_parameters", "keep_unused_gradients_none"),
     "verification": ("verify",),
     "zoo": ("check_zoo", "init_zoo", "list_zoo"),

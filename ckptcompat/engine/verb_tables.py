@@ -1,6 +1,5 @@
 """Reads one `[[transforms]]` table of a rule file."""
 
-from dataclasses import MISSING, fields, is_dataclass
 from typing import Any
 
 from ckptcompat.dtypes import DTYPES
@@ -64,12 +63,11 @@ def read_transform(values: dict[str, Any], place: str) -> Transform:
         return plugins.PythonTransform(name, function, keys, to, arguments)
 
     verb = VERBS[name]
-    assert is_dataclass(verb)
-    table = Table(values, place, ("verb", *(field.name for field in fields(verb))))
+    table = Table(values, place, ("verb", *verb.fields))
     arguments = {
-        field.name: table.require(field.name, _ARGUMENTS[str(field.type).removesuffix(" | None")])
-        for field in fields(verb)
-        if field.name in values or field.default is MISSING
+        field: table.require(field, _ARGUMENTS[annotation.removesuffix(" | None")])
+        for field, annotation in verb.fields.items()
+        if field in values or not hasattr(verb, field)
     }
     try:
         return verb(**arguments)

@@ -1,8 +1,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import Any, dataclass_transform
+from typing import Any, ClassVar, dataclass_transform
 
 from ckptcompat.transforms.edit import Edit
 from ckptcompat.transforms.patterns import Bindings, Pattern
@@ -10,14 +9,20 @@ from ckptcompat.transforms.patterns import Bindings, Pattern
 
 @dataclass_transform(eq_default=False)
 class Transform(ABC):
-    """Each subclass is a dataclass, whose fields are the keys of its table in a rule file."""
+    """The fields of a subclass are the keys of its table in a rule file.
+
+    It is written like a dataclass, but compiling methods for each verb would slow every start.
+    """
+
+    # With their annotations. A field's default is the attribute of the class.
+    fields: ClassVar[dict[str, str]] = {}
 
     def __init_subclass__(cls) -> None:
-        cls.__doc__ = cls.__doc__ or cls.__name__
-        dataclass(cls, init=False, eq=False, repr=False)  # Compiling methods for each would slow every start.
+        inherited = (getattr(base, "fields", {}) for base in reversed(cls.__bases__))
+        cls.fields = {name: kind for some in (*inherited, cls.__annotations__) for name, kind in some.items()}
 
     def __init__(self, *values: Any, **named: Any) -> None:
-        vars(self).update(zip(vars(type(self))["__match_args__"], values, strict=False), **named)
+        vars(self).update(zip(self.fields, values, strict=False), **named)
         self.__post_init__()
 
     def __post_init__(self) -> None:  # noqa: B027
