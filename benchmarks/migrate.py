@@ -157,7 +157,7 @@ def run_row(name: str, row: Row, runs: int) -> None:
         times, memories = zip(*samples, strict=True)
         median, spread = statistics.median(times), f"{min(times):.2f} to {max(times):.2f}"
         print(
-            f"| {contender} | {median:.2f} s | {spread} | {median / base:.2f} | {max(memories):,.0f} MiB |",
+            f"| {contender} | {median:.3f} s | {spread} | {median / base:.3f} | {max(memories):,.0f} MiB |",
             flush=True,
         )
 

@@ -42,6 +42,7 @@ _flag = of_type(bool)
 _grade = one_of({grade.value: grade for grade in Grade})
 _scope = one_of({scope.value: scope for scope in Scope})
 _action = one_of({action.value: action for action in Action})
+_AT_ANY_AGE = {action: dict.fromkeys(Age, action) for action in Action}
 
 
 @cache
@@ -135,9 +136,9 @@ def _rule(table: Table) -> Rule:
 
 def _actions_by_age(table: Table, name: str) -> Mapping[Age, Action]:
     if isinstance(values := table.values.get(name), dict):
-        by_age = Table(values, f"[{name}]", Age)
+        by_age = Table(values, f"[{name}]", list(Age))
         return {age: by_age.require(age.value, _action) for age in Age}
-    return dict.fromkeys(Age, table.get(name, _action, Action.APPLY))
+    return _AT_ANY_AGE[table.get(name, _action, Action.APPLY)]
 
 
 def _release(value: Any) -> Version:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -53,12 +53,11 @@ def _likely_mistake(text: str, error: str) -> str:
 
 
 class Table:
-    def __init__(self, values: Any, place: str, allowed: Iterable[str]) -> None:
+    def __init__(self, values: Any, place: str, allowed: Collection[str]) -> None:
         self.place = place
         if not isinstance(values, dict):
             raise UsageError(f"{place} must be a table")
         self.values: dict[str, Any] = values
-        allowed = list(allowed)
         for name in values:
             if name not in allowed:
                 raise UsageError(f"{place} has the unknown key {name!r}", suggest(name, allowed))

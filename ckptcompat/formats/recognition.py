@@ -16,7 +16,6 @@ from ckptcompat.formats import (
     plain_pickle,
     safetensors_file,
     torch_zip,
-    torchscript,
     zip_archive,
 )
 from ckptcompat.formats.checkpoint import Checkpoint
@@ -50,6 +49,20 @@ def promise_of(head: bytes) -> int:
 
 def _is_tar(head: bytes) -> bool:
     return head[257:262] == b"ustar"
+
+
+def _scripts_folder(archive: ZipArchive) -> str | None:
+    """Of a TorchScript archive."""
+    folders = (
+        name.partition("/")[0] + "/"
+        for name in archive.named
+        if name.endswith(("/constants.pkl", "/model.json"))
+    )
+    layouts = ("constants.pkl", "data.pkl"), ("model.json", "version")
+    return next(
+        (f for f in folders if any(all(f + name in archive.members for name in names) for names in layouts)),
+        None,
+    )
 
 
 def only_checkpoint(heads: Mapping[str, bytes], place: str, next_step: str) -> str:
@@ -114,7 +127,9 @@ class _Unpacker:
                     f"this is {kind}, which holds a program",
                     "Use the checkpoint that it was made from, or have its author save the state dict.",
                 )
-        if folder := torchscript.folder_in(archive):
+        if folder := _scripts_folder(archive):
+            from ckptcompat.formats import torchscript
+
             return torchscript.read(archive, folder)
         if folder := torch_zip.folder_in(archive):
             return torch_zip.read(archive, folder)

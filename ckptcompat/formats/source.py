@@ -14,7 +14,7 @@ from ckptcompat.tree import Storage
 CHUNK_BYTES = 1 << 20
 
 
-@lean_dataclass(frozen=True)
+@lean_dataclass(frozen=True, slots=True)
 class ByteSource:
     # Takes an offset and a length.
     fetch: Callable[[int, int], bytes]

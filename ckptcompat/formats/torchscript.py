@@ -21,19 +21,6 @@ _CLASS = re.compile(
 )
 
 
-def folder_in(archive: ZipArchive) -> str | None:
-    folders = (
-        name.partition("/")[0] + "/"
-        for name in archive.named
-        if name.endswith(("/constants.pkl", "/model.json"))
-    )
-    layouts = ("constants.pkl", "data.pkl"), ("model.json", "version")
-    return next(
-        (f for f in folders if any(all(f + name in archive.members for name in names) for names in layouts)),
-        None,
-    )
-
-
 def read(archive: ZipArchive, folder: str) -> Checkpoint:
     code = {
         name.removeprefix(f"{folder}code/"): archive.read(name, limits.JSON_BYTES).decode(errors="replace")

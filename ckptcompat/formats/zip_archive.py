@@ -73,7 +73,7 @@ class _Body:
         return self._block, start
 
 
-@lean_dataclass(eq=False)
+@lean_dataclass(eq=False, slots=True)
 class ZipRecord(Storage):
     body: _Body
     raw_name: bytes
@@ -108,12 +108,12 @@ class ZipRecord(Storage):
 
     def check(self) -> None:
         if not self._is_checked:
-            super().check()
+            Storage.check(self)  # `super()` does not work in a dataclass with slots.
 
     def part(self, start: int, length: int) -> Iterator[bytes]:
         # The CRC covers the whole record, so the first part to be read pays for checking all of it.
         if self.is_compressed or (self.body.has_crcs and not self._is_checked):
-            return super().part(start, length)
+            return Storage.part(self, start, length)
         return self._stored().window(start, length).chunks()
 
     @property

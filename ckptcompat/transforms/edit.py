@@ -8,7 +8,7 @@ from ckptcompat.transforms.patterns import Bindings, Pattern
 from ckptcompat.tree import Tensor
 
 
-@lean_dataclass(frozen=True)
+@lean_dataclass(frozen=True, slots=True)
 class Scene:
     """A dict as a rule finds it."""
 
