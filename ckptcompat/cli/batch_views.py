@@ -1,39 +1,34 @@
 """What migrating many checkpoints looks like as text."""
 
-from collections import Counter
 from collections.abc import Iterator
 
 from ckptcompat.batch import BatchReport
 from ckptcompat.cli.lines import Line
-from ckptcompat.cli.views import change_list
+from ckptcompat.cli.views import INDENT, change_list, tally_of
 from ckptcompat.reports import Grade
 from ckptcompat.text import count, summarize_keys
-
-_INDENT = " " * 12
 
 
 def batch(report: BatchReport) -> Iterator[Line]:
     for one in report.migrations:
-        grades = Counter(change.grade for change in one.changes)
-        tally = ", ".join(f"{grades[grade]} {grade}" for grade in Grade if grades[grade]) or "no changes"
         word = "wrote" if one.destination else "outdated" if one.needs_migration else "current"
         text = f"{one.destination} from {one.source}" if one.destination else one.source
         text = f"{one.destination}, and kept the original as {one.backup}" if one.backup else text
         colour = "yellow" if word == "outdated" else "green"
-        yield Line(f"{text} ({tally})", label=word.ljust(len(_INDENT)), label_style=colour)
+        yield Line(f"{text} ({tally_of(one.changes)})", label=word.ljust(len(INDENT)), label_style=colour)
         # Exact changes need no attention, and would bury those that do.
         _heading, *lines = change_list(
             "", [change for change in one.changes if change.grade is not Grade.EXACT]
         )
         yield from lines
         if one.missing_keys:
-            yield Line(f"Not in the file, as allowed: {summarize_keys(one.missing_keys)}", "yellow", _INDENT)
+            yield Line(f"Not in the file, as allowed: {summarize_keys(one.missing_keys)}", "yellow", INDENT)
         for finding in one.verification.findings if one.verification else ():
-            yield Line(f"{finding.kind}: {finding.message}", "yellow", _INDENT)
+            yield Line(f"{finding.kind}: {finding.message}", "yellow", INDENT)
     for refusal in report.refusals:
         first, *rest = f"{refusal.source}: {refusal.cause}\n{refusal.next_step}".splitlines()
-        yield Line(first, label="error".ljust(len(_INDENT)), label_style="bold red")
-        yield from (Line(line, "dim", _INDENT) for line in rest)
+        yield Line(first, label="error".ljust(len(INDENT)), label_style="bold red")
+        yield from (Line(line, "dim", INDENT) for line in rest)
 
     total = count(len(report.migrations) + len(report.refusals), "checkpoint")
     if written := sum(one.destination is not None for one in report.migrations):

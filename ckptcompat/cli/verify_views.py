@@ -3,11 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from ckptcompat.cli.lines import Line
-from ckptcompat.cli.views import COLOURS, change_list, file_summary, graded
+from ckptcompat.cli.views import COLOURS, INDENT, change_list, file_summary, graded
 from ckptcompat.model_reports import LayerComparison, VerificationReport
 from ckptcompat.text import count, shortened
 
-_INDENT = " " * 12
 # The rows shown before the first layer that differs, and from it on.
 _LAYERS_BEFORE, _LAYERS_AFTER = 4, 8
 
@@ -35,9 +34,9 @@ def checks(report: VerificationReport) -> Iterator[Line]:
     for finding in report.findings:
         yield graded(finding.severity, f"{finding.kind}: {finding.message}")
         if finding.location:
-            yield Line(f"at {finding.location}", "cyan", _INDENT)
+            yield Line(f"at {finding.location}", "cyan", INDENT)
         if finding.fix:
-            yield Line(finding.fix, "dim", _INDENT)
+            yield Line(finding.fix, "dim", INDENT)
     yield Line()
     yield Line(f"Verdict: {report.verdict}", f"bold {COLOURS[report.verdict]}")
 
@@ -51,10 +50,10 @@ def _layers(layers: Sequence[LayerComparison]) -> Iterator[Line]:
     yield Line()
     yield Line("Error by layer (largest, and relative to the largest value)", "bold")
     if start:
-        yield Line(f"{count(start, 'earlier layer')} within tolerance", "dim", _INDENT)
+        yield Line(f"{count(start, 'earlier layer')} within tolerance", "dim", INDENT)
     for name, layer in zip(names, layers[start:end], strict=True):
         word, colour = ("matches", "green") if layer.matches else ("differs", "red")
         row = f"{name:<{max(map(len, names))}}  {layer.error:7.1e}  {layer.relative_error:7.1e}"
-        yield Line(row, label=f"  {word}".ljust(len(_INDENT)), label_style=colour)
+        yield Line(row, label=f"  {word}".ljust(len(INDENT)), label_style=colour)
     if layers[end:]:
-        yield Line(f"{len(layers) - end:,} more, which --json lists", "dim", _INDENT)
+        yield Line(f"{len(layers) - end:,} more, which --json lists", "dim", INDENT)

@@ -23,7 +23,7 @@ COLOURS = {
     **dict.fromkeys(("undecided", "inconclusive"), "magenta"),
 }
 _LABEL_WIDTH = 12
-_INDENT = " " * _LABEL_WIDTH
+INDENT = " " * _LABEL_WIDTH
 _CHANGES_PER_RULE = 6
 
 
@@ -36,8 +36,7 @@ def migration(report: MigrationReport, checks: Sequence[Line]) -> Iterator[Line]
     if checks:
         yield from (Line(), *checks)
     yield Line()
-    grades = Counter(change.grade for change in report.changes)
-    tally = ", ".join(f"{grades[grade]} {grade}" for grade in Grade if grades[grade]) or "no changes"
+    tally = tally_of(report.changes)
     if report.destination:
         yield Line(f"Wrote {report.destination} ({tally})", "bold green")
         if report.backup:
@@ -45,6 +44,11 @@ def migration(report: MigrationReport, checks: Sequence[Line]) -> Iterator[Line]
     else:
         state = "The file needs migrating" if report.needs_migration else "Migrating would change nothing"
         yield Line(f"{state} ({tally}). Nothing was written.", "bold")
+
+
+def tally_of(changes: Sequence[Change]) -> str:
+    grades = Counter(change.grade for change in changes)
+    return ", ".join(f"{grades[grade]} {grade}" for grade in Grade if grades[grade]) or "no changes"
 
 
 def rule_list(rules: Sequence[RuleInfo]) -> Iterator[Line]:
@@ -123,9 +127,9 @@ def change_list(heading: str, changes: Sequence[Change]) -> Iterator[Line]:
             yield graded(change.grade, f"{change.rule}: {change.message}")
             if change.keys or change.path:
                 place = f"in {change.path}: " if change.path else ""
-                yield Line((place + summarize_keys(change.keys)).removesuffix(": "), "cyan", _INDENT)
+                yield Line((place + summarize_keys(change.keys)).removesuffix(": "), "cyan", INDENT)
             if change.hint:
-                yield Line(change.hint, "dim", _INDENT)
+                yield Line(change.hint, "dim", INDENT)
         elif seen[kind] == totals[kind]:
             yield graded(
                 change.grade, f"{change.rule}: {totals[kind] - _CHANGES_PER_RULE} more, which --json lists"

@@ -81,16 +81,17 @@ def _depths(fit: Fit, entries: Iterable[str], target: Target) -> str:
     """Whether one side merely has more of the same numbered blocks."""
     if fit.missing and fit.unexpected:
         return ""
-    for stack in dict.fromkeys(m[1] for key in (fit.missing or fit.unexpected)[:1] for m in _stacks(key)):
+    odd = fit.missing or fit.unexpected
+    for stack in dict.fromkeys(stack for key in odd[:1] for stack in _stacks(key)):
         saved, built = (_indices(stack, keys) for keys in (entries, target.slots))
         extra = saved ^ built
-        if saved and built and all(_indices(stack, [key]) & extra for key in fit.missing or fit.unexpected):
+        if saved and built and all(_indices(stack, [key]) & extra for key in odd):
             return f"only the depth differs: {len(saved)} against {len(built)} of {stack}.*"
     return ""
 
 
-def _stacks(key: str) -> list[re.Match[str]]:
-    return [found for layer in layers_above(key) if (found := re.fullmatch(r"(.+)\.\d+", layer))]
+def _stacks(key: str) -> list[str]:
+    return [found[1] for layer in layers_above(key) if (found := re.fullmatch(r"(.+)\.\d+", layer))]
 
 
 def _indices(stack: str, keys: Iterable[str]) -> set[str]:

@@ -23,18 +23,8 @@ except ImportError:  # A platform for which it has no wheel.
 FORMAT = 1
 
 _CASE_KEYS = (
-    *(
-        "release",
-        "also_in",
-        "old_form_since",
-        "grade",
-        "reverse_grade",
-        "question",
-        "without_model",
-        "with_model",
-        "eager",
-    ),
-    *("for_downgrades", "forms", "match", "transforms", "example"),
+    *("release", "also_in", "old_form_since", "grade", "reverse_grade", "question", "without_model"),
+    *("with_model", "eager", "for_downgrades", "forms", "match", "transforms", "example"),
 )
 _FILE_KEYS = "format", "id", "title", "library", "explanation", "source", "cases", *_CASE_KEYS
 _text = of_type(str)

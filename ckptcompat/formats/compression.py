@@ -3,6 +3,7 @@
 import re
 import zlib
 from collections.abc import Iterator
+from typing import Any
 
 from ckptcompat.errors import damaged, truncated
 from ckptcompat.formats import limits
@@ -21,16 +22,10 @@ def decompress(source: ByteSource, kind: str, outer_size: int) -> Iterator[bytes
     import gzip
     import lzma
 
-    stream = source.stream()
+    openers: dict[str, Any] = {"gzip": gzip.open, "bz2": bz2.open, "xz": lzma.open}
     total = 0
     try:
-        with (
-            gzip.open(stream)
-            if kind == "gzip"
-            else bz2.open(stream)
-            if kind == "bz2"
-            else lzma.open(stream) as file
-        ):
+        with openers[kind](source.stream()) as file:
             while chunk := file.read(CHUNK_BYTES):
                 total += len(chunk)
                 limits.check_expansion(outer_size, total)

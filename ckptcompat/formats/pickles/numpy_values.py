@@ -19,6 +19,7 @@ from ckptcompat.tree import Shape, StoredTensor, TreePath, contiguous_stride
 if TYPE_CHECKING:
     from ckptcompat.formats.pickles.interpreter import Interpreter
 
+_CLASSES = "numpy.ndarray", "numpy.matrix", "numpy.memmap"
 # By NumPy's code for a type, such as f4.
 _NUMBERS = {f"{name[0]}{DTYPES[name].itemsize}": DTYPES[name] for name in STRUCT_CODES}
 
@@ -67,13 +68,7 @@ def _scalar(reader: Interpreter, call: Call, path: TreePath) -> Any:
 def _array(reader: Interpreter, call: Call, path: TreePath) -> Any:
     axes: Any = None
     match call.args, call.state:
-        case (Global("numpy.ndarray" | "numpy.matrix" | "numpy.memmap"), *_), (
-            *_,
-            shape,
-            dtype,
-            fortran,
-            data,
-        ):
+        case (Global(cls), *_), (*_, shape, dtype, fortran, data) if cls in _CLASSES:
             pass
         case (data, dtype, shape, "C" | "F" as order, *_), None:
             fortran = order == "F"

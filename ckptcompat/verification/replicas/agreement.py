@@ -70,13 +70,13 @@ def wrong_dimension(bench: Bench, whole: Run) -> Finding | None:
     if whole.error or _splits(bench, whole, bench.dim):
         return None
     other = next((dim for dim in (0, 1) if dim != bench.dim and _splits(bench, whole, dim)), None)
+    if other is None:
+        return None
     layers = [
         name or type(layer).__name__
         for name, layer in whole.model.named_modules()
         if getattr(layer, "batch_first", None) is (other == 0)
     ]
-    if other is None:
-        return None
     message = (
         f"splitting dimension {bench.dim} changes the result and splitting dimension {other} does not, "
         f"so the batch lies in dimension {other}" + (f" (see {summarize_keys(layers)})" if layers else "")
@@ -110,11 +110,8 @@ def _splits(bench: Bench, whole: Run, dim: int) -> bool:
 def _joinings(parts: list[Tensors], name: str) -> Iterator[torch.Tensor]:
     if all(name in part for part in parts):
         first, second = (part[name] for part in parts)
-        for dim in range(first.dim()):
-            if (*first.shape[:dim], *first.shape[dim + 1 :]) == (
-                *second.shape[:dim],
-                *second.shape[dim + 1 :],
-            ):
+        for dim in range(first.dim()) if first.dim() == second.dim() else ():
+            if first.shape[:dim] == second.shape[:dim] and first.shape[dim + 1 :] == second.shape[dim + 1 :]:
                 yield torch.cat([first, second], dim)
 
 

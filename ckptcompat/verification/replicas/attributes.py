@@ -62,10 +62,7 @@ def _outside(model: nn.Module) -> Iterator[tuple[str, Any]]:
     ]
     for name, value in (*members, *((name, value) for name, _, value in plain(model))):
         if isinstance(value, types.FunctionType):
-            cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
-            for key, cell in cells:
-                with suppress(ValueError):  # It is empty.
-                    yield key, cell.cell_contents
+            yield from _closure(value).items()
             yield from ((key, value.__globals__.get(key)) for key in value.__code__.co_names)
         elif isinstance(value, torch.Tensor):
             yield name, value
@@ -147,8 +144,12 @@ def _captured(function: Any) -> list[Any]:
         return [function.func, *function.args, *function.keywords.values()]
     if isinstance(function, types.MethodType):
         return [function.__self__, function.__func__]
-    captured = list(function.__defaults__ or ())
-    for cell in function.__closure__ or ():
+    return [*(function.__defaults__ or ()), *_closure(function).values()]
+
+
+def _closure(function: types.FunctionType) -> dict[str, Any]:
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # It is empty.
-            captured.append(cell.cell_contents)
-    return captured
+            values[name] = cell.cell_contents
+    return values

@@ -54,8 +54,6 @@ def lost_state(bench: Bench, alone: Run, split: Run) -> Iterator[Finding]:
 
 def zero_grad(facts: Facts) -> Iterator[Finding]:
     if any(text.startswith(ZERO_GRAD_WARNING) for text in facts.warnings):
-        message, fix = (
-            "forward calls zero_grad(), which does nothing in a replica",
-            "Call it on the optimizer.",
-        )
+        message = "forward calls zero_grad(), which does nothing in a replica"
+        fix = "Call it on the optimizer."
         yield Finding("zero-grad-in-forward", ("zero_grad",), message, Verdict.WARN, fix=fix)

@@ -73,12 +73,9 @@ class _Checks:
                 if finding.severity is not Verdict.WARN:
                     break
         except MODEL_ERRORS as error:
-            message, location = (
-                error.cause
-                if isinstance(error, CheckpointError)
-                else f"moving the model raised {describe_exception(error)}",
-                locations.of_error(error.__cause__ or error),
-            )
+            raised = f"moving the model raised {describe_exception(error)}"
+            message = error.cause if isinstance(error, CheckpointError) else raised
+            location = locations.of_error(error.__cause__ or error)
             found.append(Finding("model-error", ("replicas",), message, Verdict.INCONCLUSIVE, location))
         return found
 
@@ -92,19 +89,15 @@ class _Checks:
         return "; ".join([agreed, *self.remarks])
 
     def _all(self) -> Iterator[Finding]:
+        """It is resumed only after a warning, so each step can count on those before it."""
         bench = self.bench
         whole = self._fill_batch()
         if whole.error and whole.phase != "double backward":
             yield self._diagnose(whole)
         if bench.arguments.rows(bench.dim) < 2:
             message = f"the input has no two rows in dimension {bench.dim}, so there is nothing to split"
-            yield Finding(
-                "batch-too-small",
-                ("input",),
-                message,
-                Verdict.INCONCLUSIVE,
-                fix="Give it five rows, or set --batch-dim.",
-            )
+            fix = "Give it five rows, or set --batch-dim."
+            yield Finding("batch-too-small", ("input",), message, Verdict.INCONCLUSIVE, fix=fix)
         split = bench.replicated(False, twice=whole.second_gradients is not None)
         yield from self._faults(split, whole)
         yield from self._compare_eval(whole, split)
@@ -156,10 +149,9 @@ class _Checks:
             )
         elif split.error:
             finding = compiled(whole.model, split.error) or self._diagnose(split, is_replicated=True)
-            may_be_misplaced = finding.kind in ("replica-error", "output-not-gatherable")
-            yield (
-                may_be_misplaced and agreement.wrong_dimension(self.bench, _forward_only(whole))
-            ) or finding
+            if finding.kind in ("replica-error", "output-not-gatherable"):
+                finding = agreement.wrong_dimension(self.bench, _forward_only(whole)) or finding
+            yield finding
         else:
             yield from sharing.leftovers(split.model, split.stacks, self.bench.indices[0])
         if is_exact and (broken := non_finite(split.gradients)):

@@ -53,9 +53,7 @@ def diagnose(run: Run, is_replicated: bool, first_gpu: int) -> Finding:
             "model-error", (run.phase,), f"on one GPU the model raised {what}", Verdict.INCONCLUSIVE, location
         )
     if run.phase == "gather":
-        return _finding(
-            "output-not-gatherable", ["output"], f"gathering the replicas' outputs raised {what}", None
-        )
+        return _finding("output-not-gatherable", ["output"], f"gathering the replicas' outputs raised {what}")
     if _has_sought_parameters(error):
         message = f"parameters() is empty in a replica, so the model raised {what}"
         return _finding("parameters-in-forward", ["parameters"], message, location)
@@ -131,20 +129,17 @@ def ungatherable(returned: list[Any], path: str = "output") -> Iterator[Finding]
     if all(isinstance(value, torch.Tensor) for value in returned):
         if any(value.device.type == "cpu" for value in returned):
             yield _finding(
-                "output-not-gatherable", [path], f"{path} is on the CPU, and only GPU tensors gather", None
+                "output-not-gatherable", [path], f"{path} is on the CPU, and only GPU tensors gather"
             )
     elif any(type(value) is not type(first) for value in returned):
         kinds = " and ".join(dict.fromkeys(type(value).__name__ for value in returned))
-        yield _finding("output-keys-differ", [path], f"replicas return {kinds} as {path}", None)
+        yield _finding("output-keys-differ", [path], f"replicas return {kinds} as {path}")
     elif isinstance(first, dict | list | tuple):
         items = [dict(children(value)) for value in returned]
-        if odd := list(
-            dict.fromkeys(
-                str(key) for item in items for key in item if not all(key in other for other in items)
-            )
-        ):
+        unshared = (str(key) for item in items for key in item if not all(key in other for other in items))
+        if odd := list(dict.fromkeys(unshared)):
             message = f"only some replicas return {summarize_keys(odd)} in {path}"
-            yield _finding("output-keys-differ", odd if isinstance(first, dict) else [path], message, None)
+            yield _finding("output-keys-differ", odd if isinstance(first, dict) else [path], message)
         else:
             for key in items[0]:
                 yield from ungatherable([item[key] for item in items], f"{path}.{key}")
@@ -154,15 +149,15 @@ def ungatherable(returned: list[Any], path: str = "output") -> Iterator[Finding]
             "output-not-gatherable",
             [kind, path],
             f"{path} is of type {kind}, which DataParallel cannot gather",
-            None,
         )
 
 
-def _finding(kind: str, names: list[str], message: str, location: str | None) -> Finding:
+def _finding(kind: str, names: list[str], message: str, location: str | None = None) -> Finding:
     return Finding(kind, tuple(dict.fromkeys(names)), message, location=location, fix=_FIXES[kind])
 
 
 def _mix(run: Run, is_replicated: bool, first_gpu: int) -> tuple[str, list[str], str]:
+    """The kind, the names and the message for tensors of two devices in one operation."""
     assert run.error is not None
     here = first_gpu if run.device is None else run.device
     strays = [place for place in run.clash if place.index != here]
@@ -171,43 +166,27 @@ def _mix(run: Run, is_replicated: bool, first_gpu: int) -> tuple[str, list[str],
     names = list(dict.fromkeys(holder.name for holder in suspects))
     listed, is_on_host = summarize_keys(names), bool(suspects) and suspects[0].tensor.device.type == "cpu"
     if is_on_host and suspects[0].via_layer and isinstance(suspects[0].tensor, torch.nn.Parameter):
-        return (
-            "unregistered-module",
-            names,
-            f"{listed} holds a layer that is not registered, so it stays on the CPU",
-        )
+        message = f"{listed} holds a layer that is not registered, so it stays on the CPU"
+        return "unregistered-module", names, message
     if is_on_host:
-        return (
-            "unregistered-tensor",
-            names,
-            f"{listed} is neither parameter nor buffer, so it stays on the CPU",
-        )
+        message = f"{listed} is neither parameter nor buffer, so it stays on the CPU"
+        return "unregistered-tensor", names, message
     if is_replicated and (suspects or (stray and stray.owner)):
         owner = [stray.owner] if stray and stray.owner else []
-        used = owner[0] if owner else "tensors"
-        message = f"the replica on cuda:{here} uses the original's {used} on cuda:{first_gpu}"
-        return (
-            "shared-across-replicas",
-            names + owner,
-            message + (f", through {listed}" if names not in ([], owner) else ""),
-        )
+        used, way = owner[0] if owner else "tensors", "" if names in ([], owner) else f", through {listed}"
+        message = f"the replica on cuda:{here} uses the original's {used} on cuda:{first_gpu}{way}"
+        return "shared-across-replicas", names + owner, message
     if stray and stray.is_outside:
-        return (
-            "unregistered-tensor",
-            [stray.call],
-            f"{stray.call} lies outside the model, so it stays on the CPU",
-        )
+        message = f"{stray.call} lies outside the model, so it stays on the CPU"
+        return "unregistered-tensor", [stray.call], message
     if stray and stray.call:
         line = f" at {stray.location}" if stray.location else ""
         made = f"the call of {stray.call}{line} puts a tensor on {stray.device}"
         kind = "created-on-cpu" if stray.index == HOST else "hard-coded-device"
         return kind, [stray.call], f"{made}, where it meets tensors on cuda:{here}"
     if not run.clash and "cpu" in str(run.error) and (call := _FACTORY_CALL.search(_source(run.error))):
-        return (
-            "created-on-cpu",
-            [call[1]],
-            f"{call[1]} seems to put a tensor on the CPU: {describe_exception(run.error)}",
-        )
+        message = f"{call[1]} seems to put a tensor on the CPU: {describe_exception(run.error)}"
+        return "created-on-cpu", [call[1]], message
     return "device-mismatch", [run.phase], f"the {run.phase} pass raised {describe_exception(run.error)}"
 
 

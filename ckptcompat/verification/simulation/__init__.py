@@ -96,7 +96,7 @@ def _variable(name: str, value: str) -> Iterator[None]:
     try:
         yield
     finally:
-        del os.environ[name]
+        os.environ.pop(name, None)
         os.environ.update({} if before is None else {name: before})
 
 
@@ -150,7 +150,7 @@ def _cuda(machine: Machine, package: str) -> dict[str, Any]:
             self.scope.__exit__(None, None, None)
 
     return {
-        "is_available": lambda: is_deceived(),
+        "is_available": lambda: is_deceived(),  # It counts on one frame between itself and the asker.
         "device_count": lambda: machine.count if is_deceived() else 0,
         "current_device": lambda: machine.current,
         "set_device": lambda device: setattr(machine, "current", max(index_of(device), 0)),
