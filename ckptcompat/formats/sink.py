@@ -12,8 +12,9 @@ from ckptcompat.errors import WriteError
 from ckptcompat.formats.checksum import crc32
 from ckptcompat.formats.source import CHUNK_BYTES
 
-# The disk starts on the data after this much, instead of waiting for the end.
-_SETTLE_EVERY = 4 << 20
+# The disk starts on the data after a short stretch, instead of waiting for the end. Later stretches are
+# longer, since each sync costs processor time.
+_FIRST_STRETCH, _LONGEST_STRETCH = 4 << 20, 32 << 20
 
 
 @contextmanager
@@ -38,7 +39,8 @@ class _File(io.FileIO):
         length = super().write(data)
         self._written_crc = crc32(memoryview(data)[:length], self._written_crc)
         self._written += length
-        if self._written - self._syncing_to >= _SETTLE_EVERY and self._synced_to == self._syncing_to:
+        stretch = min(max(_FIRST_STRETCH, self._syncing_to // 4), _LONGEST_STRETCH)
+        if self._written - self._syncing_to >= stretch and self._synced_to == self._syncing_to:
             self._syncing_to = self._written
             self._settling = threading.Thread(target=self._settle, args=[self._written, self._settling])
             self._settling.start()
