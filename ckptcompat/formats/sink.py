@@ -19,6 +19,7 @@ _FIRST_STRETCH, _LONGEST_STRETCH = 4 << 20, 32 << 20
 
 @contextmanager
 def checked_file(path: Path) -> Iterator[IO[bytes]]:
+    _keep_freed_chunks()
     with io.BufferedWriter(raw := _File(path), 1 << 16) as file:
         yield file
         file.flush()
@@ -75,6 +76,14 @@ class _File(io.FileIO):
             yield
         except OSError as error:  # The system reports a failed write only once.
             self._failure = error
+
+
+def _keep_freed_chunks() -> None:
+    """glibc keeps freed memory up to twice the largest block that it has freed.
+
+    Left at one chunk, it would give the chunks back after every tensor and fault them in again.
+    """
+    bytes(4 * CHUNK_BYTES)
 
 
 def _wait_for(thread: threading.Thread | None) -> None:
