@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 OLD := fixtures/0.3.1/train_adam_weight_norm_dim_none
 
-.PHONY: demo zoo test lint lock
+.PHONY: demo zoo test test-fast lint lock
 
 demo: $(READY)
 	mkdir -p build
@@ -18,10 +18,14 @@ zoo: $(READY)
 test: $(READY)
 	$(BIN)/python -m pytest --numprocesses 2
 
+test-fast: $(READY)
+	$(BIN)/python -m pytest --numprocesses 2 -m 'not slow'
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 $(READY): pyproject.toml requirements-dev.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'

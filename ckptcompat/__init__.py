@@ -6,7 +6,7 @@ The names exported here are the public interface. Every submodule is private.
 import importlib
 from typing import TYPE_CHECKING
 
-from ckptcompat.errors import (
+from ckptcompat.core.errors import (
     CheckpointError,
     IncompatibleError,
     MigrationWarning,
@@ -19,34 +19,32 @@ from ckptcompat.errors import (
 )
 
 if TYPE_CHECKING:
-    from ckptcompat.batch import BatchReport, Refusal, migrate_all
-    from ckptcompat.catalogue import RuleInfo, rules
-    from ckptcompat.comparison import Difference, DiffReport, Rename, diff
-    from ckptcompat.inspection import CodeName, InspectionReport, Part, TensorInfo, inspect
-    from ckptcompat.loading import load, load_state_dict, migrate_state_dict
-    from ckptcompat.migration import migrate
-    from ckptcompat.model_reports import (
-        Check,
-        LayerComparison,
-        LoadReport,
-        RecordingReport,
-        VerificationReport,
-    )
-    from ckptcompat.recording import record
-    from ckptcompat.reports import (
+    from ckptcompat.api.diff import Difference, DiffReport, Rename, diff
+    from ckptcompat.api.inspect import CodeName, InspectionReport, Part, TensorInfo, inspect
+    from ckptcompat.api.load import load, load_state_dict, migrate_state_dict
+    from ckptcompat.api.migrate import migrate
+    from ckptcompat.api.migrate_all import BatchReport, Refusal, migrate_all
+    from ckptcompat.api.record import record
+    from ckptcompat.api.rules import RuleInfo, rules
+    from ckptcompat.api.unused_parameters import find_unused_parameters, keep_unused_gradients_none
+    from ckptcompat.api.verify import verify
+    from ckptcompat.core.reports import (
         Change,
+        Check,
         EmbeddedSource,
         Evidence,
         Finding,
         Grade,
         Layer,
+        LayerComparison,
+        LoadReport,
         MigrationReport,
         Origin,
+        RecordingReport,
         Verdict,
+        VerificationReport,
     )
-    from ckptcompat.training import find_unused_parameters, keep_unused_gradients_none
-    from ckptcompat.verification import verify
-    from ckptcompat.zoo import check_zoo, init_zoo, list_zoo
+    from ckptcompat.zoo.api import check_zoo, init_zoo, list_zoo
     from ckptcompat.zoo.results import ModelResult, ZooInterrupted, ZooReport
 
 __version__ = "0.1.0"
@@ -107,15 +105,19 @@ __all__ = [
 
 # Imported on first use, so that each call pays only for its own part of the package.
 _HOMES = {
-    "batch": ("BatchReport", "Refusal", "migrate_all"),
-    "catalogue": ("RuleInfo", "rules"),
-    "comparison": ("Difference", "DiffReport", "Rename", "diff"),
-    "inspection": ("CodeName", "InspectionReport", "Part", "TensorInfo", "inspect"),
-    "loading": ("load", "load_state_dict", "migrate_state_dict"),
-    "migration": ("migrate",),
-    "model_reports": ("Check", "LayerComparison", "LoadReport", "RecordingReport", "VerificationReport"),
-    "recording": ("record",),
-    "reports": (
+    "api.migrate_all": ("BatchReport", "Refusal", "migrate_all"),
+    "api.rules": ("RuleInfo", "rules"),
+    "api.diff": ("Difference", "DiffReport", "Rename", "diff"),
+    "api.inspect": ("CodeName", "InspectionReport", "Part", "TensorInfo", "inspect"),
+    "api.load": ("load", "load_state_dict", "migrate_state_dict"),
+    "api.migrate": ("migrate",),
+    "api.record": ("record",),
+    "core.reports": (
+        "Check",
+        "LayerComparison",
+        "LoadReport",
+        "RecordingReport",
+        "VerificationReport",
         "Change",
         "EmbeddedSource",
         "Evidence",
@@ -126,9 +128,9 @@ _HOMES = {
         "Origin",
         "Verdict",
     ),
-    "training": ("find_unused_parameters", "keep_unused_gradients_none"),
-    "verification": ("verify",),
-    "zoo": ("check_zoo", "init_zoo", "list_zoo"),
+    "api.unused_parameters": ("find_unused_parameters", "keep_unused_gradients_none"),
+    "api.verify": ("verify",),
+    "zoo.api": ("check_zoo", "init_zoo", "list_zoo"),
     "zoo.results": ("ModelResult", "ZooInterrupted", "ZooReport"),
 }
 

@@ -15,13 +15,13 @@ import atheris
 import torch
 
 ROOT = Path(__file__).resolve().parent.parent
-sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
+sys.path[:0] = [str(ROOT)]
 
 with atheris.instrument_imports(include=["ckptcompat"]):
-    import ckptcompat.comparison
-    import ckptcompat.inspection
-    import ckptcompat.migration
-    from ckptcompat.cli import content_views
+    import ckptcompat.api.diff
+    import ckptcompat.api.inspect
+    import ckptcompat.api.migrate
+    from ckptcompat.cli.views import content_views
 
 
 def exercise(source, folder):

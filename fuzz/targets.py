@@ -19,8 +19,8 @@ from torch.distributed import checkpoint as dcp
 
 import ckptcompat
 
-import samples
-from helpers import FIXTURES, saved
+from tests.support import samples
+from tests.support.helpers import FIXTURES, saved
 
 # Offsets and checksums stop most mutations of an archive, so an input may list the members instead.
 SEPARATOR = b"\n--member--\n"

@@ -6,11 +6,10 @@ It keeps to Python 2.7 and torch 1.0.
 import sys
 import warnings
 
+import models
 import numpy as np
 import torch
 from torch import nn, optim
-
-import models
 
 
 def normed(kind, newest=True, **options):

@@ -16,6 +16,6 @@ def main() -> None:
 
         shortcut.try_migrate(sys.argv[1:])
 
-        from ckptcompat.cli.commands import app
+        from ckptcompat.cli.app import app
 
         app(prog_name="ckptcompat")

@@ -1,13 +1,13 @@
 """Lines of a report, which print with colour and wrapping on a terminal and as plain text elsewhere."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import TextIO
 
-from ckptcompat.lean import lean_dataclass
-from ckptcompat.text import printable
+from ckptcompat.core.text import printable
 
 
-@lean_dataclass(frozen=True)
+@dataclass(frozen=True)
 class Line:
     """`text`, after a `label` of fixed width. Wrapped text hangs under its own first column."""
 

@@ -1,32 +1,42 @@
-"""The plainest `migrate` of one file, without typer, whose import takes as long as all the rest of that job.
+"""A plain `migrate` of one file, without typer, whose import takes as long as all the rest of that job.
 
 Anything else, and any mistake in the arguments, is left to typer.
 """
 
 import atexit
 import gc
+import os
 import sys
-from pathlib import Path
 from typing import Any
 
 import ckptcompat
-from ckptcompat.cli import views
-from ckptcompat.cli.output import Output
+from ckptcompat.cli.console import Console
+from ckptcompat.cli.spelling import as_flags
+from ckptcompat.cli.views import views
+from ckptcompat.core.options.declaration import spelled_by
+from ckptcompat.core.options.groups import Destination, MigrateOptions
 
-_VALUES = {"--to": "to", "-o": "destination", "--output": "destination"}
+# Those that take one word or none.
+_BY_FLAG = {
+    flag: option
+    for option in (Destination.declared() | MigrateOptions.declared()).values()
+    for flag in option.flags
+    if option.typed in (str, bool)
+}
 
 
 def try_migrate(arguments: list[str]) -> None:
-    """Exits if the arguments are of that plain kind."""
-    if (options := _parse(arguments)) is None:
+    """Migrate and exit, if the arguments are of that plain kind."""
+    keywords = _parse(arguments)
+    if keywords is None or "model" in keywords:
         return
     # Skips Python's last collection. Only here, where no model's code can have left a file to flush.
     atexit.register(gc.freeze)
-    output = Output("migrate", options.pop("as_json"))
+    console = Console("migrate", keywords.pop("as_json", False))
     try:
-        with output.working("Migrating") as progress:
-            report = ckptcompat.migrate(**options, progress=progress)
-        output.finish(report, views.migration(report, ()), 0)
+        with spelled_by(as_flags), console.working("Migrating") as progress:
+            report = ckptcompat.migrate(**keywords, progress=progress)
+        console.finish(report, views.migration(report, ()), 0)
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:
@@ -36,15 +46,15 @@ def try_migrate(arguments: list[str]) -> None:
 def _parse(arguments: list[str]) -> dict[str, Any] | None:
     if arguments[:1] != ["migrate"]:
         return None
-    options: dict[str, Any] = {"overwrite": "--force" in arguments, "as_json": "--json" in arguments}
+    keywords: dict[str, Any] = {}
     words = iter(arguments[1:])
     for word in words:
-        if word not in ("--force", "--json"):
-            name, value = (_VALUES[word], next(words, "-")) if word in _VALUES else ("source", word)
-            if name in options or value.startswith("-"):
-                return None
-            options[name] = value
-    try:
-        return options if Path(options["source"]).is_file() else None
-    except (KeyError, OSError):
-        return None
+        option = _BY_FLAG.get(word)
+        if word == "--json" or (option and option.typed is bool):
+            keywords[option.name if option else "as_json"] = True
+            continue
+        name, value = (option.name, next(words, "-")) if option else ("source", word)
+        if name in keywords or value.startswith("-"):
+            return None
+        keywords[name] = option.from_command_line(value) if option else value
+    return keywords if os.path.isfile(keywords.get("source", "")) else None  # noqa: PTH113 - it never raises.

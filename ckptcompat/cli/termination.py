@@ -2,14 +2,28 @@
 
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from types import FrameType
+
+
+def unwinding_on_sigterm() -> AbstractContextManager[None]:
+    """Exit by an exception, so that the command ends its processes and removes its temporary files."""
+    return _handling_sigterm(lambda number, _: sys.exit(128 + number))
+
+
+def sigterm_as_ctrl_c() -> AbstractContextManager[None]:
+    """Raise KeyboardInterrupt, on which a zoo still reports what it has finished."""
+    return _handling_sigterm(signal.default_int_handler)
 
 
 @contextmanager
-def unwinding_on_sigterm() -> Iterator[None]:
-    """So that the command ends the processes that it started, and removes its temporary files."""
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+def _handling_sigterm(handler: Callable[[int, FrameType | None], object]) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, handler)
     try:
         yield
     finally:

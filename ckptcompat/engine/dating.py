@@ -5,10 +5,10 @@ from typing import Any
 
 from packaging.version import Version
 
-from ckptcompat.engine.contents import Contents, is_optimizer
-from ckptcompat.engine.rules import Age
-from ckptcompat.keys import leaf_of
-from ckptcompat.reports import Evidence, Origin
+from ckptcompat.core.keys import leaf_of
+from ckptcompat.core.parts import CheckpointParts, is_optimizer
+from ckptcompat.core.reports import Evidence, Origin
+from ckptcompat.engine.rules.rule import Age
 
 
 def _of_contents(seen: str, earliest: str | None = None, latest: str | None = None) -> Evidence:
@@ -26,7 +26,7 @@ PICKLED_OPTIMIZER = _of_contents("an optimizer or a scheduler was pickled whole"
 _SMALLEST_ADDRESS = 1 << 20
 
 
-def date(container_evidence: Iterable[Evidence], contents: Contents) -> Origin:
+def date(container_evidence: Iterable[Evidence], contents: CheckpointParts) -> Origin:
     evidence = list(dict.fromkeys([*container_evidence, *_content_evidence(contents)]))
     if PICKLED_OPTIMIZER in evidence:
         evidence = [seen for seen in evidence if seen not in (_INDICES, PICKLED_OPTIMIZER)]
@@ -63,7 +63,7 @@ def _bounds(evidence: list[Evidence]) -> tuple[str | None, str | None]:
     return earliest, latest
 
 
-def _content_evidence(contents: Contents) -> Iterator[Evidence]:
+def _content_evidence(contents: CheckpointParts) -> Iterator[Evidence]:
     for _, node in contents.state_dicts:
         yield from _state_dict_evidence(node)
     for _, node in contents.optimizers:

@@ -2,34 +2,34 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from packaging.version import Version
 
-from ckptcompat.engine import releases
-from ckptcompat.engine.contents import Contents, Located, survey
+from ckptcompat.core import releases
+from ckptcompat.core.errors import UsageError
+from ckptcompat.core.model_spec import ModelSpec
+from ckptcompat.core.options import spell
+from ckptcompat.core.parts import CheckpointParts, DictAt, find_parts
+from ckptcompat.core.reports import Change, Evidence, Grade, Origin
+from ckptcompat.core.selection import locate, only
+from ckptcompat.core.tree import Select, TreePath
 from ckptcompat.engine.dating import date
-from ckptcompat.engine.options import ALLOW_MISSING, DROP, RENAME, Options
-from ckptcompat.engine.prefixes import Shift
+from ckptcompat.engine.optimizers.rules import rewrite_training
 from ckptcompat.engine.provenance import Provenance
-from ckptcompat.engine.requests import idle_rule
-from ckptcompat.engine.section import Section
-from ckptcompat.engine.selection import Select, locate, only
-from ckptcompat.engine.training import rewrite_training
-from ckptcompat.engine.weights import Rewritten, rewrite_weights
-from ckptcompat.engine.wrappers import AVERAGED, seen_through_wrappers
-from ckptcompat.errors import UsageError
-from ckptcompat.lean import lean_dataclass
-from ckptcompat.reports import Change, Evidence, Grade, Origin
-from ckptcompat.target import Target
-from ckptcompat.tree import TreePath
+from ckptcompat.engine.settings import ALLOW_MISSING, DROP, RENAME, PlanSettings
+from ckptcompat.engine.weights.draft import DictDraft
+from ckptcompat.engine.weights.phases import MigratedDict, rewrite_weights
+from ckptcompat.engine.weights.prefixes import Shift
+from ckptcompat.engine.weights.user_edits import idle_rule
+from ckptcompat.engine.weights.wrappers import AVERAGED, seen_through_wrappers
 
 if TYPE_CHECKING:
-    from ckptcompat.engine.fit import Fit
+    from ckptcompat.engine.fitting.fit import Fit
 
 
-@lean_dataclass()
+@dataclass
 class Plan:
     root: Any
     to: Version
@@ -37,29 +37,29 @@ class Plan:
     changes: list[Change]
     # What to store in the output.
     provenance: Provenance
-    contents: Contents
+    contents: CheckpointParts
     weights_only: bool
     # The state dict that was selected or fitted, and how well it fits the model, if there is one.
-    selected: Section | None = None
+    selected: DictDraft | None = None
     fit: Fit | None = None
-    target: Target | None = None
+    target: ModelSpec | None = None
 
 
 class Planner:
     """Rewrites the tree in place, once. The tree is the reader's own copy, never the caller's data."""
 
     def __init__(
-        self, root: Any, evidence: list[Evidence], origin_record: bytes | None, options: Options
+        self, root: Any, evidence: list[Evidence], origin_record: bytes | None, options: PlanSettings
     ) -> None:
         self.root, self.options = root, options
-        self.contents: Contents = survey(root)
+        self.contents: CheckpointParts = find_parts(root)
         self.is_migrated = origin_record is not None
         self.provenance = (
             Provenance.decode(origin_record) if origin_record else Provenance(date(evidence, self.contents))
         )
 
     def plan(
-        self, target: Target | None, select: Select | None, strict: bool, weights_only: bool = False
+        self, target: ModelSpec | None, select: Select | None, strict: bool, weights_only: bool = False
     ) -> Plan:
         """With `weights_only`, everything but one state dict is ignored."""
         candidates = (
@@ -70,17 +70,20 @@ class Planner:
         if target is not None:
             return self._fit(candidates, seen_through_wrappers(target, self.options), strict, weights_only)
         if self.options.asking(ALLOW_MISSING):
-            raise UsageError("--allow-missing names keys of a model", "Add --model.")
+            raise UsageError(f"{spell('allow_missing')} names keys of a model", f"Add {spell('model')}.")
         chosen = [only(candidates)] if weights_only else candidates
         state_dicts = [self._rewrite(located, self.options) for located in chosen]
         plan = self._finish(state_dicts, weights_only)
         return replace(plan, selected=state_dicts[0].section) if weights_only or select is not None else plan
 
-    def _fit(self, candidates: list[Located], target: Target, strict: bool, weights_only: bool) -> Plan:
-        from ckptcompat.engine.fitting import Fitter, target_for_copy
+    def _fit(self, candidates: list[DictAt], target: ModelSpec, strict: bool, weights_only: bool) -> Plan:
+        from ckptcompat.engine.fitting.search import Fitter, target_for_copy
 
         if self.options.form:
-            raise UsageError("the model decides the form of each layer", "Give either --form or --model.")
+            raise UsageError(
+                "the model decides the form of each layer",
+                f"Give either {spell('form')} or {spell('model')}.",
+            )
         # The model is today's, so the fit is judged before any downgrade.
         today = replace(self.options, to=max(self.options.to, releases.NEWEST))
         trial = Fitter(self.provenance.age, today, target).choose(candidates, strict)
@@ -104,13 +107,17 @@ class Planner:
         return replace(plan, selected=chosen.section, fit=trial.fit, target=target)
 
     def _rewrite(
-        self, located: Located, options: Options, target: Target | None = None, shift: Shift | None = None
-    ) -> Rewritten:
-        section = Section(*located)
+        self,
+        located: DictAt,
+        options: PlanSettings,
+        target: ModelSpec | None = None,
+        shift: Shift | None = None,
+    ) -> MigratedDict:
+        section = DictDraft(*located)
         is_settled = section.name in self.provenance.fitted
         return rewrite_weights(section, self.provenance.age, options, target, shift, is_settled)
 
-    def _finish(self, state_dicts: list[Rewritten], weights_only: bool) -> Plan:
+    def _finish(self, state_dicts: list[MigratedDict], weights_only: bool) -> Plan:
         origin = self.provenance.origin
         changes = [change for done in state_dicts for change in done.changes]
         met = {request for done in state_dicts for request in done.section.requests_met}
@@ -134,21 +141,21 @@ class Planner:
         provenance = self._provenance_after(changes, state_dicts)
         return Plan(self.root, self.options.to, origin, changes, provenance, self.contents, weights_only)
 
-    def _follow_parameters(self, state_dicts: list[Rewritten]) -> list[Change]:
+    def _follow_parameters(self, state_dicts: list[MigratedDict]) -> list[Change]:
         is_affected = any(done.changes or done.target for done in state_dicts)
         if not (is_affected and (self.contents.optimizers or self.contents.shadows)):
             return []
-        from ckptcompat.engine.optimizers import follow_parameters
+        from ckptcompat.engine.optimizers.remap import follow_parameters
 
         # Untouched state dicts count too: an optimizer may be theirs.
         rewritten = {id(done.section.node): done for done in state_dicts}
         everything = [
-            rewritten.pop(id(node)) if id(node) in rewritten else Rewritten(Section(path, node))
+            rewritten.pop(id(node)) if id(node) in rewritten else MigratedDict(DictDraft(path, node))
             for path, node in self.contents.state_dicts
         ]
         return follow_parameters(self.contents, [*everything, *rewritten.values()], self.options)
 
-    def _provenance_after(self, changes: list[Change], state_dicts: list[Rewritten]) -> Provenance:
+    def _provenance_after(self, changes: list[Change], state_dicts: list[MigratedDict]) -> Provenance:
         applied = [change.rule for change in changes if change.applied]
         if self.is_migrated and not applied:
             return self.provenance  # So that migrating again gives the same bytes.

@@ -6,19 +6,18 @@ It holds no time, path or version of ckptcompat, so the same content always give
 from __future__ import annotations
 
 import json
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from packaging.version import Version
 
-from ckptcompat.errors import UnreadableError, damaged
-from ckptcompat.lean import lean_dataclass
-from ckptcompat.reports import Evidence, Origin
+from ckptcompat.core.errors import UnreadableError, damaged
+from ckptcompat.core.reports import Evidence, Origin
 
 FORMAT = 1
 
 
-@lean_dataclass(frozen=True)
+@dataclass(frozen=True)
 class Provenance:
     origin: Origin
     # The state dicts that a model has settled. A later run without one does not second-guess them.

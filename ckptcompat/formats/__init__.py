@@ -3,10 +3,11 @@
 import os
 from pathlib import Path
 
-from ckptcompat.formats import flat_shards, limits
-from ckptcompat.formats.checkpoint import Checkpoint
-from ckptcompat.formats.files import Files, FileSource
+from ckptcompat.core import limits
+from ckptcompat.core.checkpoint import Checkpoint
+from ckptcompat.files.inputs import Files, FileSource
 from ckptcompat.formats.folders import read_path
+from ckptcompat.formats.multi import flat_shards
 from ckptcompat.formats.recognition import read_file
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
+from ckptcompat.core.reports import Evidence
 from ckptcompat.formats.pickles.parser import Pickle
-from ckptcompat.reports import Evidence
 
 STORAGE_SLICE = Evidence("a storage is a slice of another", latest="0.4.0")
 NO_HOOKS = Evidence("tensors have None for their backward hooks", "0.4.0", "0.4.1")

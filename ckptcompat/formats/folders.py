@@ -3,10 +3,10 @@
 from functools import partial
 from pathlib import Path
 
-from ckptcompat.errors import UnreadableError, concerning
-from ckptcompat.formats import flat_shards, sharded
-from ckptcompat.formats.checkpoint import Checkpoint
-from ckptcompat.formats.files import Files, reading
+from ckptcompat.core.checkpoint import Checkpoint
+from ckptcompat.core.errors import UnreadableError, errors_name_file
+from ckptcompat.files.inputs import Files, reading
+from ckptcompat.formats.multi import flat_shards, huggingface
 from ckptcompat.formats.recognition import only_checkpoint, read_file
 
 DISTRIBUTED_INDEX = ".metadata"
@@ -25,18 +25,18 @@ def read_path(path: Path, files: Files) -> Checkpoint:
     read_part = partial(read_file, files=files)
     if names is None:
         source = files.open(path)
-        if sharded.recognises(source.head()):
-            return sharded.read(source, path.parent, files, read_part)
+        if huggingface.recognises(source.head()):
+            return huggingface.read(source, path.parent, files, read_part)
         if path.suffix == ".distcp" or (path.name == DISTRIBUTED_INDEX and b".metadata" in source.head()):
             # A rank's file ends in a whole zip, which would pass for the checkpoint.
             raise UnreadableError("this is one file of a distributed checkpoint", "Name its folder.")
         return read_part(source)
     if DISTRIBUTED_INDEX in names:
-        from ckptcompat.formats import distributed
+        from ckptcompat.formats.multi import dcp
 
-        return distributed.read(files.open_inside(path, DISTRIBUTED_INDEX), path, files, read_part)
+        return dcp.read(files.open_inside(path, DISTRIBUTED_INDEX), path, files, read_part)
     chosen = path / _choose(path, names, files)
-    with concerning(str(chosen)):
+    with errors_name_file(str(chosen)):
         return read_path(chosen, files)
 
 
@@ -50,7 +50,7 @@ def _choose(folder: Path, names: list[str], files: Files) -> str:
             "this distributed checkpoint lacks its .metadata",
             "Saving did not finish, or copying skipped that hidden file. Copy the whole folder again.",
         )
-    match [name for name in names if name.endswith(sharded.INDEX_SUFFIX)]:
+    match [name for name in names if name.endswith(huggingface.INDEX_SUFFIX)]:
         case [index]:
             return index
     return only_checkpoint(

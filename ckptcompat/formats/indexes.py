@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ckptcompat.errors import CheckpointError, damaged
-from ckptcompat.formats import limits
+from ckptcompat.core import limits
+from ckptcompat.core.errors import CheckpointError, damaged
 
 
 def parse_json(data: bytes) -> Any:

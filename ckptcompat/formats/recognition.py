@@ -2,28 +2,21 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 
-from ckptcompat.errors import UnreadableError
-from ckptcompat.formats import (
-    compression,
-    conversions,
-    foreign,
-    legacy,
-    limits,
-    plain_pickle,
-    safetensors_file,
-    torch_zip,
-    zip_archive,
-)
-from ckptcompat.formats.checkpoint import Checkpoint
-from ckptcompat.formats.files import Files
-from ckptcompat.formats.source import ByteSource
-from ckptcompat.formats.zip_archive import ZipArchive
-from ckptcompat.lean import lean_dataclass
-from ckptcompat.text import summarize_keys
+from ckptcompat.core import conversions, limits
+from ckptcompat.core.checkpoint import Checkpoint
+from ckptcompat.core.errors import UnreadableError
+from ckptcompat.core.text import summarize_keys
+from ckptcompat.files import compression
+from ckptcompat.files.byte_source import ByteSource
+from ckptcompat.files.inputs import Files
+from ckptcompat.files.zip import reader
+from ckptcompat.files.zip.reader import ZipArchive
+from ckptcompat.formats import not_checkpoints
+from ckptcompat.formats.single import legacy, plain_pickle, safetensors, torch_zip
 
 _SHARD = re.compile(r"-\d+-of-(?!0*1\.)\d+\.(safetensors|bin)$")
 # Zips of torch's that are no checkpoints, by a record. They hold sample inputs, which would pass for one.
@@ -40,9 +33,9 @@ def read_file(source: ByteSource, files: Files) -> Checkpoint:
 
 def promise_of(head: bytes) -> int:
     """How likely a file is to be the checkpoint among others. Zero if it cannot be."""
-    if legacy.recognises(head) or safetensors_file.recognises(head) or b"sys_info" in head[:1200]:
+    if legacy.recognises(head) or safetensors.recognises(head) or b"sys_info" in head[:1200]:
         return 2
-    if zip_archive.recognises(head):
+    if reader.recognises(head):
         return 2 if any(record in head[:300] for record in (b"/data.pkl", b"/version", b"/data/")) else 1
     return int(bool(plain_pickle.recognises(head) or _is_tar(head) or compression.kind_of(head)))
 
@@ -80,7 +73,7 @@ def only_checkpoint(heads: Mapping[str, bytes], place: str, next_step: str) -> s
             is_tensorflow = any(name.endswith(("saved_model.pb", ".weights.h5")) for name in heads)
             found = "a TensorFlow or Keras model" if is_tensorflow else summarize_keys(heads) or "nothing"
             raise UnreadableError(
-                f"this {place} is not a PyTorch checkpoint: it holds {found}", foreign.NOT_PYTORCH
+                f"this {place} is not a PyTorch checkpoint: it holds {found}", not_checkpoints.NOT_PYTORCH
             )
         case names:
             raise UnreadableError(
@@ -88,7 +81,7 @@ def only_checkpoint(heads: Mapping[str, bytes], place: str, next_step: str) -> s
             )
 
 
-@lean_dataclass(frozen=True)
+@dataclass(frozen=True)
 class _Unpacker:
     files: Files
     outer_size: int
@@ -98,9 +91,9 @@ class _Unpacker:
         head = source.head()
         if legacy.recognises(head):
             return legacy.read(source)
-        if safetensors_file.recognises(head):  # Before the others: its length can spell their signatures.
-            return safetensors_file.read(source)
-        if zip_archive.recognises(head):
+        if safetensors.recognises(head):  # Before the others: its length can spell their signatures.
+            return safetensors.read(source)
+        if reader.recognises(head):
             return self._read_zip(ZipArchive(source, self.outer_size))
         if _is_tar(head):
             return self._read_tar(source)
@@ -110,12 +103,13 @@ class _Unpacker:
             )
         if plain_pickle.recognises(head):
             return plain_pickle.read(source)
-        raise foreign.refusal(source)
+        raise not_checkpoints.refusal(source)
 
     def _read_tar(self, source: ByteSource) -> Checkpoint:
-        from ckptcompat.formats import tar_archive, torch_tar
+        from ckptcompat.files import tar
+        from ckptcompat.formats.single import torch_tar
 
-        members = tar_archive.members(source)
+        members = tar.members(source)
         if torch_tar.recognises(members):
             return torch_tar.read(members)
         return self._read_member("tar", {name: m.head() for name, m in members.items()}, members.__getitem__)
@@ -128,7 +122,7 @@ class _Unpacker:
                     "Use the checkpoint that it was made from, or have its author save the state dict.",
                 )
         if folder := _scripts_folder(archive):
-            from ckptcompat.formats import torchscript
+            from ckptcompat.formats.single import torchscript
 
             return torchscript.read(archive, folder)
         if folder := torch_zip.folder_in(archive):
@@ -160,5 +154,5 @@ class _Unpacker:
     def _spool(self, chunks: Iterator[bytes]) -> ByteSource:
         first = next(chunks, b"")
         if not promise_of(first[:2048]):  # No need to unpack the rest.
-            raise foreign.refusal(ByteSource.of_bytes(first))
+            raise not_checkpoints.refusal(ByteSource.of_bytes(first))
         return self.files.spool(chain([first], chunks))

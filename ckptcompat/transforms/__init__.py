@@ -1,24 +1,22 @@
 """The verbs that rules are made of. They edit the lazy tree, and any arithmetic waits for the bytes."""
 
-from ckptcompat.transforms import (
-    guards,
+from ckptcompat.transforms.base import Transform
+from ckptcompat.transforms.general import entries, guards, tensors
+from ckptcompat.transforms.torch_history import (
     layers,
     lbfgs,
     quantization,
     reparametrizations,
+    schedulers,
     spectral_norm,
-    tensors,
-    training,
-    verbs,
 )
-from ckptcompat.transforms.base import Transform
 
 VERBS: dict[str, type[Transform]] = {
-    "rename": verbs.Rename,
-    "drop": verbs.Drop,
-    "add": verbs.Add,
-    "set": verbs.SetValue,
-    "tie": verbs.Tie,
+    "rename": entries.Rename,
+    "drop": entries.Drop,
+    "add": entries.Add,
+    "set": entries.SetValue,
+    "tie": entries.Tie,
     "reshape": tensors.Reshape,
     "transpose": tensors.Transpose,
     "split": tensors.Split,
@@ -39,11 +37,11 @@ VERBS: dict[str, type[Transform]] = {
     "mark-spectral-norm": spectral_norm.MarkSpectralNorm,
     "pack": quantization.Pack,
     "fill-unset": quantization.FillUnset,
-    "to-counter": training.ToCounter,
-    "to-list": training.ToList,
-    "to-tensor": training.ToTensor,
-    "name-function": training.NameFunction,
-    "one-cycle-phases": training.OneCyclePhases,
+    "to-counter": schedulers.ToCounter,
+    "to-list": schedulers.ToList,
+    "to-tensor": schedulers.ToTensor,
+    "name-function": schedulers.NameFunction,
+    "one-cycle-phases": schedulers.OneCyclePhases,
     "move-lbfgs-state": lbfgs.MoveState,
     "order-lbfgs-history": lbfgs.OrderHistory,
     "compute-lbfgs-ro": lbfgs.ComputeRo,

@@ -1,15 +1,15 @@
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from ckptcompat.lean import lean_dataclass
-from ckptcompat.target import Target
+from ckptcompat.core.model_spec import ModelSpec
+from ckptcompat.core.tree import Tensor
 from ckptcompat.transforms.lineage import NEW, Lineage
 from ckptcompat.transforms.patterns import Bindings, Pattern
-from ckptcompat.tree import Tensor
 
 
-@lean_dataclass(frozen=True, slots=True)
-class Scene:
+@dataclass(frozen=True, slots=True)
+class DictView:
     """A dict as a rule finds it."""
 
     entries: Mapping[str, Any]
@@ -17,13 +17,13 @@ class Scene:
     # Whether any key lies below this path.
     has_layer: Callable[[str], bool]
     metadata: Mapping[Any, Any]
-    target: Target | None
+    target: ModelSpec | None
 
 
 class Edit:
     """What a rule would do at one place in a dict. Nothing changes until the planner accepts it."""
 
-    def __init__(self, scene: Scene, bindings: Bindings) -> None:
+    def __init__(self, scene: DictView, bindings: Bindings) -> None:
         self.scene, self.entries, self.target = scene, scene.entries, scene.target
         self.bindings = bindings
         self.written: dict[str, Any] = {}

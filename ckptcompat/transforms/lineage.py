@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
-from ckptcompat.lean import lean_dataclass
-from ckptcompat.transforms.lazy import reshaped
-from ckptcompat.tree import Shape, Tensor
+from ckptcompat.core.tree import Shape, Tensor
+from ckptcompat.tensors.lazy import reshaped
 
 
-@lean_dataclass(frozen=True)
+@dataclass(frozen=True)
 class Lineage:
     # Its keys in the file; none if a rule made it up.
     origins: tuple[str, ...]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,11 +12,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from ckptcompat.errors import MigrationWarning, UsageError
-from ckptcompat.live.factories import importable, resolve, users_code
-from ckptcompat.loading import load
+from ckptcompat.core.errors import UsageError
+from ckptcompat.core.options import spell
+from ckptcompat.engine.settings import PlanSettings
+from ckptcompat.models.load import installed_release, read_migrated
+from ckptcompat.models.sources.factory import importable, resolve, users_code
 from ckptcompat.verification.arguments import Arguments
-from ckptcompat.verification.reference import read_arguments, read_array
+from ckptcompat.verification.reference.file import read_arguments, read_array
 
 Range = tuple[float, float]
 
@@ -50,7 +51,7 @@ class Shape:
             or not isinstance(dtype, torch.dtype | None)
             or float(found[3] or 0) > float(found[4] or 0)
         ):
-            raise UsageError(f"--input {text!r} is not a shape", _FORMS)
+            raise UsageError(f"{spell(inputs=[text])} is not a shape", _FORMS)
         bounds = (float(found[3]), float(found[4])) if found[3] else None
         return cls(tuple(map(int, found[1].split("x"))), dtype, bounds)
 
@@ -71,14 +72,14 @@ class Shape:
         except (RuntimeError, TypeError) as error:
             text = "x".join(map(str, self.lengths))
             raise UsageError(
-                f"--input {text}: torch cannot make such a tensor", "Try a smaller shape."
+                f"{spell(inputs=[text])}: torch cannot make such a tensor", "Try a smaller shape."
             ) from error
 
 
 def read_inputs(inputs: Any) -> Arguments:
     """The arguments, in which a `Shape` stands for each random one."""
     if callable(inputs):
-        return _from_function(inputs, "inputs=")
+        return _from_function(inputs, "function")
     if isinstance(inputs, Mapping):
         return Arguments((), {str(name): _value(item, is_named=True) for name, item in inputs.items()})
     listed = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
@@ -95,7 +96,7 @@ def read_inputs(inputs: Any) -> Arguments:
             kwargs[named[1]] = _value(named[2])
         elif item.endswith(_FILES) or _FUNCTION.fullmatch(item):
             whole = (
-                _from_file(item) if item.endswith(_FILES) else _from_function(resolve(item, "--input"), item)
+                _from_file(item) if item.endswith(_FILES) else _from_function(resolve(item, "input"), item)
             )
             args += whole.args
             kwargs |= whole.kwargs
@@ -129,16 +130,15 @@ def _from_function(function: Any, name: str) -> Arguments:
     next_step = (
         "It takes no arguments, and returns a tensor, a tuple of arguments or a dict of keyword arguments."
     )
-    with importable(name), users_code(f"--input {name}", next_step):
+    with importable(name), users_code(f"the input {name}", next_step):
         return _spread(function())
 
 
 def _from_file(path: str) -> Arguments:
     if path.endswith(".npz"):
         return read_arguments(path)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", MigrationWarning)
-        return _spread(load(path))
+    data, _ = read_migrated(path, PlanSettings.parse(installed_release()), None, None, strict=True)
+    return _spread(data)
 
 
 def _spread(value: Any) -> Arguments:

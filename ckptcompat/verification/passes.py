@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from ckptcompat.verification.arguments import Arguments, outputs_in
-from ckptcompat.verification.log import Gradients
+from ckptcompat.verification.report_builder import Gradients
 
 # A model that calls `exit` has failed like one that raises.
 MODEL_ERRORS = Exception, SystemExit

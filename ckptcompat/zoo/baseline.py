@@ -5,9 +5,10 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from ckptcompat.engine.tables import read_text
-from ckptcompat.errors import UsageError, concerning
-from ckptcompat.reports import Verdict
+from ckptcompat.core.errors import UsageError, errors_name_file
+from ckptcompat.core.options import spell
+from ckptcompat.core.reports import Verdict
+from ckptcompat.core.toml import read_text
 from ckptcompat.zoo.results import ModelResult
 
 FORMAT = 1
@@ -17,15 +18,16 @@ Known = dict[str, dict[str, list[str]]]
 
 # After these nothing is known of the model, so they excuse nothing and leave its entry as it is.
 _NOT_CHECKED = {"download-failed", "cluster-error", "interrupted", "gpus-unavailable", "write-failed"}
-_RENEW = "Write it anew with --update-baseline."
 
 
 def read(path: Path, is_updated: bool) -> Known:
     if not path.exists():
         if is_updated:
             return {}
-        raise UsageError("there is no such baseline", "Make it with --update-baseline.", file=str(path))
-    with concerning(str(path)):
+        raise UsageError(
+            "there is no such baseline", f"Make it with {spell(update_baseline=True)}.", file=str(path)
+        )
+    with errors_name_file(str(path)):
         try:
             values = json.loads(read_text(path, "baseline"))
             if values["format"] != FORMAT:
@@ -38,7 +40,10 @@ def read(path: Path, is_updated: bool) -> Known:
             raise
         except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
             detail = f": {error}" if isinstance(error, json.JSONDecodeError) else ""
-            raise UsageError(f"this is not a baseline{detail}", f"Mend or delete it. {_RENEW}") from None
+            raise UsageError(
+                f"this is not a baseline{detail}",
+                f"Mend it, or delete it and write it anew with {spell(update_baseline=True)}.",
+            ) from None
 
 
 def judged(result: ModelResult, known: Known) -> ModelResult:

@@ -10,11 +10,11 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
-from ckptcompat.discovery import shard_names
-from ckptcompat.formats.sharded import INDEX_SUFFIX
-from ckptcompat.text import describe_exception
-from ckptcompat.zoo.observations import digest, observe
-from ckptcompat.zoo.settings import HUB_ADDRESS
+from ckptcompat.core.text import describe_exception
+from ckptcompat.formats.discovery import shard_names
+from ckptcompat.formats.multi.huggingface import INDEX_SUFFIX
+from ckptcompat.zoo.cache.fingerprints import digest, observe
+from ckptcompat.zoo.manifest.addresses import HUB_ADDRESS
 
 FORMAT = 1
 

@@ -8,13 +8,17 @@ from typing import Any
 
 import tomli_w
 
-from ckptcompat.batch import make_folder
-from ckptcompat.errors import UsageError, WriteError
-from ckptcompat.formats import atomic
-from ckptcompat.formats.sink import checked_file
-from ckptcompat.zoo import manifest
-from ckptcompat.zoo.entries import Entry, is_remote
-from ckptcompat.zoo.observations import observe
+from ckptcompat.core.errors import UsageError, WriteError
+from ckptcompat.core.options import spell
+from ckptcompat.core.options.groups import RuleOptions
+from ckptcompat.files import atomic
+from ckptcompat.files.atomic import make_folder
+from ckptcompat.files.checked_file import checked_file
+from ckptcompat.zoo.cache.fingerprints import observe
+from ckptcompat.zoo.manifest import reading
+from ckptcompat.zoo.manifest.addresses import is_remote
+from ckptcompat.zoo.manifest.entries import Entry
+from ckptcompat.zoo.manifest.keys import SHARED
 from ckptcompat.zoo.results import ModelResult
 
 MIGRATED_MANIFEST = "zoo.toml"
@@ -78,7 +82,7 @@ def plan_migrated(folder: Path, source: Path, entries: Sequence[Entry], overwrit
             stems[name] += "_"
     make_folder(folder)
     if any(folder.iterdir()) and not overwrite:
-        next_step = "Replace its files with --force (overwrite=True), or name another folder."
+        next_step = f"Replace its files with {spell(overwrite=True)}, or name another folder."
         raise WriteError("the output folder is not empty", next_step, file=str(folder))
     return {name: root / stem for name, stem in stems.items()}
 
@@ -94,7 +98,7 @@ def write_migrated_manifest(folder: Path, entries: Sequence[Entry], results: Seq
 
 def write_starting_manifest(path: Path, entries: Sequence[Entry], overwrite: bool) -> None:
     if os.path.lexists(path) and not overwrite:
-        next_step = "Replace it with --force (overwrite=True), or name another file."
+        next_step = f"Replace it with {spell(overwrite=True)}, or name another file."
         raise WriteError("the manifest already exists", next_step, file=str(path))
     root = path.absolute().parent.resolve()
     tables = [_file_table(entry.name, entry.folder / entry.checkpoint, root) for entry in entries]
@@ -104,7 +108,7 @@ def write_starting_manifest(path: Path, entries: Sequence[Entry], overwrite: boo
 def _inputs(entries: Sequence[Entry]) -> Iterable[Path]:
     for entry in entries:
         code = (entry.factory or "").rpartition(":")[0]
-        for name in (entry.checkpoint, entry.reference, code, *entry.choices.rules):
+        for name in (entry.checkpoint, entry.reference, code, *entry.rules):
             if name and not is_remote(name):
                 yield entry.folder / name
 
@@ -138,17 +142,15 @@ def _moved_settings(entry: Entry, root: Path) -> dict[str, Any]:
                 return keyword + _relative(entry.folder / file, root) + function
         return text
 
-    values: dict[str, Any] = {"factory": entry.factory, "reference": entry.reference, "select": entry.select}
-    values.update(entry.checks if entry.factory else {})
+    spent = {*RuleOptions.declared(), "depends", "download_timeout"} - {"skip_rules", "allow_missing"}
+    values = {name: getattr(entry, name) for name in SHARED if name not in spent}
     for key in ("factory", "reference", "loss", "inputs"):
-        if isinstance(value := values.get(key), str | list):
+        if isinstance(value := values[key], str | list):
             values[key] = moved(value) if isinstance(value, str) else list(map(moved, value))
-    values |= {"timeout": entry.timeout, "memory": entry.memory}
-    values |= {key: list(getattr(entry.choices, key)) or None for key in ("skip_rules", "allow_missing")}
-    return {key: value for key, value in values.items() if value is not None}
+    return {name: value for name, value in values.items() if value not in (SHARED[name].default, {})}
 
 
 def _manifest_text(tables: list[dict[str, Any]]) -> str:
     # A table at a time, since tomli-w would put short ones into one inline array.
     texts = (re.sub(r"(?m)^\[(?=\w)", "[model.", tomli_w.dumps(table)) for table in tables)
-    return f"format = {manifest.FORMAT}\n" + "".join(f"\n[[model]]\n{text}" for text in texts)
+    return f"format = {reading.FORMAT}\n" + "".join(f"\n[[model]]\n{text}" for text in texts)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ckptcompat.model_reports import Check, LayerComparison, verdict_of
-from ckptcompat.reports import Change, Finding, Record, Verdict
+from ckptcompat.core.reports import Change, Check, Finding, LayerComparison, Record, Verdict, verdict_of
 
 # The levels by id, with the words that reports use.
 LEVELS = {

@@ -1,13 +1,12 @@
+from dataclasses import dataclass
 from functools import cache
 
 from packaging.version import Version
 
-from ckptcompat.lean import lean_dataclass
-
 _version = cache(Version)
 
 
-@lean_dataclass(frozen=True)
+@dataclass(frozen=True)
 class Dialect:
     """What the release that will read a pickle understands. None is today's."""
 

@@ -7,20 +7,25 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ckptcompat.errors import UnreadableError, damaged
-from ckptcompat.formats import conversions, fingerprints, limits
-from ckptcompat.formats.checkpoint import Checkpoint
-from ckptcompat.formats.conversions import Conversion, ConversionLog
-from ckptcompat.formats.pickles import (
-    leftovers,
+from ckptcompat.core import conversions, limits
+from ckptcompat.core.checkpoint import Checkpoint
+from ckptcompat.core.conversions import Conversion, ConversionLog
+from ckptcompat.core.errors import UnreadableError, damaged
+from ckptcompat.core.reports import EmbeddedSource, Evidence, Layer
+from ckptcompat.core.text import dotted
+from ckptcompat.core.tree import Storage, Tensor, TorchValue, TreePath
+from ckptcompat.formats import fingerprints
+from ckptcompat.formats.pickles import lost_tensors
+from ckptcompat.formats.pickles.builders import (
     modules,
-    numpy_values,
-    python_values,
+    numpy,
+    optimizers,
+    python,
     special_tensors,
+    tensors,
     torch_objects,
-    torch_values,
-    training,
 )
+from ckptcompat.formats.pickles.fast_path import PlainTensor
 from ckptcompat.formats.pickles.parser import Pickle
 from ckptcompat.formats.pickles.records import (
     INTEGER_BITS,
@@ -33,14 +38,10 @@ from ckptcompat.formats.pickles.records import (
     name_of,
 )
 from ckptcompat.formats.pickles.storages import StorageId
-from ckptcompat.formats.pickles.tensor_runs import PlainTensor
-from ckptcompat.reports import EmbeddedSource, Evidence, Layer
-from ckptcompat.text import dotted
-from ckptcompat.tree import Storage, Tensor, TorchValue, TreePath
 
 _BUILDERS = {
     name: build
-    for kind in (python_values, numpy_values, torch_values, torch_objects, special_tensors)
+    for kind in (python, numpy, tensors, torch_objects, special_tensors)
     for name, build in kind.BUILDERS.items()
 }
 _ATOMS = frozenset({type(None), bool, float, str, bytes})
@@ -74,7 +75,7 @@ class Interpreter:
     def checkpoint(self, container: str, evidence: Iterable[Evidence] = ()) -> Checkpoint:
         root = self.convert(self.saved.root, ())
         if self.spares or self.set_aside:
-            leftovers.account_for(self, root, set(self._done))
+            lost_tensors.account_for(self, root, set(self._done))
         sources = [
             EmbeddedSource(name_of(reference), reference.value[3])
             for reference in self.saved.persistent_ids
@@ -104,7 +105,7 @@ class Interpreter:
     def convert(self, record: Any, path: TreePath) -> Any:
         kind = type(record)
         if kind is PlainTensor and id(record) not in self._done:
-            self._done[id(record)] = record, (tensor := torch_values.quick_tensor(self, record, path))
+            self._done[id(record)] = record, (tensor := tensors.quick_tensor(self, record, path))
             return tensor
         if kind in _ATOMS or (kind is int and record.bit_length() < INTEGER_BITS):
             return record
@@ -178,10 +179,10 @@ class Interpreter:
             case Call():
                 if build := _BUILDERS.get(record.name):
                     return build(self, record, path)
-                torch_values.refuse_partial_tensor(record.name)
+                tensors.refuse_partial_tensor(record.name)
                 if modules.is_module(self, record):
                     return modules.build_state_dict(self, record, path)
-                return (training.builder_for(record) or python_values.build_object)(self, record, path)
+                return (optimizers.builder_for(record) or python.build_object)(self, record, path)
             case list():
                 return self.convert_items(record, path)
             case tuple():
@@ -196,7 +197,7 @@ class Interpreter:
             case PersistentId(_, Call() as tensor):
                 return self.convert(tensor, path)
             case PersistentId():
-                return torch_values.build_bare_storage(self, record, path)
+                return tensors.build_bare_storage(self, record, path)
             case int():
                 self.note(conversions.PLAIN, "wrote a huge integer as hexadecimal text", path)
                 return hex(record)

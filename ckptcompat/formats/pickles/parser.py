@@ -8,16 +8,16 @@ import codecs
 import pickle
 import struct
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import IO, Any
 
-from ckptcompat.errors import damaged, truncated
-from ckptcompat.formats import limits
-from ckptcompat.formats.pickles import tensor_runs
+from ckptcompat.core import limits
+from ckptcompat.core.errors import damaged, truncated
+from ckptcompat.formats.pickles import fast_path
 from ckptcompat.formats.pickles.records import DICT, FROZENSET, SET, Call, Global, PersistentId, Python2Text
-from ckptcompat.lean import lean_dataclass
 
 
-@lean_dataclass()
+@dataclass
 class Pickle:
     root: Any
     protocol: int
@@ -69,7 +69,7 @@ class _Parser:
                 value = make(self)  # May switch stacks, so it comes before the lookup of `self.stack`.
                 if (
                     opcode in _GET_BYTES
-                    and tensor_runs.starts_a_run(value)
+                    and fast_path.starts_a_run(value)
                     and (run := self.tensor_run(opcode, objects))
                 ):
                     objects += run * _OBJECTS_PER_TENSOR
@@ -90,7 +90,7 @@ class _Parser:
             self.file.tell() - _GET_BYTES[opcode],
             (limits.PICKLE_OBJECTS - objects) // _OBJECTS_PER_TENSOR,
         )
-        references = tensor_runs.read_run(self.file, start, self.stack, self.memo, most)
+        references = fast_path.read_run(self.file, start, self.stack, self.memo, most)
         if len(references) > most:
             raise limits.exceeded("objects in its index", limits.PICKLE_OBJECTS)
         self.persistent_ids += references
@@ -216,7 +216,7 @@ class _Parser:
     def top_call(self) -> Call:
         if not isinstance(top := self.stack[-1], Call):
             raise TypeError
-        if isinstance(top, tensor_runs.PlainTensor):  # It has no room for more.
+        if isinstance(top, fast_path.PlainTensor):  # It has no room for more.
             raise KeyError
         return top
 

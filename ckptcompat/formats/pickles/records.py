@@ -4,10 +4,8 @@ from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
 from dataclasses import dataclass, field
 from typing import Any
 
-from ckptcompat.lean import lean_dataclass
 
-
-@lean_dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True)
 class Global:
     """A name that an ordinary unpickler would import."""
 

@@ -1,20 +1,20 @@
 """The persistent ids by which a checkpoint's pickle refers to tensor data."""
 
 import math
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from ckptcompat.dtypes import BY_STORAGE_NAME, DTYPES, DType
-from ckptcompat.errors import UnreadableError, damaged
-from ckptcompat.formats import limits
+from ckptcompat.core import limits
+from ckptcompat.core.dtypes import BY_STORAGE_NAME, DTYPES, DType
+from ckptcompat.core.errors import UnreadableError, damaged
+from ckptcompat.core.tree import Shape
 from ckptcompat.formats.pickles.records import Call, Global, PersistentId
-from ckptcompat.lean import lean_dataclass
-from ckptcompat.tree import Shape
 
 _UNTYPED = {"torch.storage.UntypedStorage", "torch.storage._UntypedStorage", "torch.UntypedStorage"}
 
 
-@lean_dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True)
 class StorageId:
     key: str
     dtype: DType

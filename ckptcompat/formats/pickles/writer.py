@@ -8,14 +8,12 @@ import pickle
 import struct
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
-from ckptcompat.dtypes import DType
-from ckptcompat.formats.pickles.dialect import Dialect
-from ckptcompat.lean import lean_dataclass
-from ckptcompat.tree import (
+from ckptcompat.core.dtypes import DType
+from ckptcompat.core.tree import (
     QuantizedTensor,
     SparseTensor,
     Storage,
@@ -24,9 +22,10 @@ from ckptcompat.tree import (
     TorchValue,
     contiguous_stride,
 )
+from ckptcompat.formats.pickles.dialect import Dialect
 
 
-@lean_dataclass(frozen=True)
+@dataclass(frozen=True)
 class Pickled:
     data: bytes
     # Each with the name of its dtype. The storage with the key "0" comes first.

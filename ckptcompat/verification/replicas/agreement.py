@@ -5,8 +5,9 @@ from functools import partial
 
 import torch
 
-from ckptcompat.reports import Finding, Verdict
-from ckptcompat.text import summarize_keys
+from ckptcompat.core.options import spell
+from ckptcompat.core.reports import Finding, Verdict
+from ckptcompat.core.text import summarize_keys
 from ckptcompat.verification.closeness import distant
 from ckptcompat.verification.passes import MODEL_ERRORS, Pass
 from ckptcompat.verification.replicas.bench import Bench, Run, Tensors
@@ -81,7 +82,7 @@ def wrong_dimension(bench: Bench, whole: Run) -> Finding | None:
         f"splitting dimension {bench.dim} changes the result and splitting dimension {other} does not, "
         f"so the batch lies in dimension {other}" + (f" (see {summarize_keys(layers)})" if layers else "")
     )
-    fix = f"Use DataParallel(model, dim={other}) and --batch-dim {other}, or change batch_first."
+    fix = f"Use DataParallel(model, dim={other}) and {spell(batch_dim=other)}, or change batch_first."
     return Finding("wrong-batch-dimension", tuple(layers or ["input"]), message, fix=fix)
 
 

@@ -11,10 +11,10 @@ from torch import nn
 from torch.nn.parallel.scatter_gather import gather, scatter_kwargs
 
 from ckptcompat.verification.arguments import Arguments
+from ckptcompat.verification.model_under_test import ModelUnderTest
 from ckptcompat.verification.passes import MODEL_ERRORS, Pass
 from ckptcompat.verification.replicas import attributes, sharing
 from ckptcompat.verification.simulation.places import Machine, Place
-from ckptcompat.verification.subject import Subject
 
 Tensors = dict[str, torch.Tensor]
 
@@ -62,7 +62,7 @@ class Run:
 
 @dataclass
 class Bench:
-    subject: Subject
+    subject: ModelUnderTest
     indices: list[int]
     arguments: Arguments = field(default_factory=Arguments)
 

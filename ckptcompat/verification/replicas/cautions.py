@@ -5,13 +5,13 @@ from contextlib import suppress
 
 from torch import nn
 
-from ckptcompat.reports import Finding, Verdict
-from ckptcompat.text import summarize_keys
-from ckptcompat.verification.log import Facts
+from ckptcompat.core.reports import Finding, Verdict
+from ckptcompat.core.text import summarize_keys
+from ckptcompat.verification.model_under_test import ZERO_GRAD_WARNING
 from ckptcompat.verification.passes import MODEL_ERRORS, Pass
 from ckptcompat.verification.replicas import attributes
 from ckptcompat.verification.replicas.bench import Bench, Run
-from ckptcompat.verification.subject import ZERO_GRAD_WARNING
+from ckptcompat.verification.report_builder import ModelTraits
 
 
 def scalars(alone: Run) -> Iterator[Finding]:
@@ -52,7 +52,7 @@ def lost_state(bench: Bench, alone: Run, split: Run) -> Iterator[Finding]:
         yield Finding("state-lost", names, message, Verdict.WARN, fix=fix)
 
 
-def zero_grad(facts: Facts) -> Iterator[Finding]:
+def zero_grad(facts: ModelTraits) -> Iterator[Finding]:
     if any(text.startswith(ZERO_GRAD_WARNING) for text in facts.warnings):
         message = "forward calls zero_grad(), which does nothing in a replica"
         fix = "Call it on the optimizer."

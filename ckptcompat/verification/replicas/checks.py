@@ -6,22 +6,23 @@ from dataclasses import replace
 
 import torch
 
-from ckptcompat.errors import CheckpointError
-from ckptcompat.reports import Finding, Verdict
-from ckptcompat.text import count, describe_exception, summarize_keys
-from ckptcompat.verification import locations
-from ckptcompat.verification.log import Log
+from ckptcompat.core.errors import CheckpointError
+from ckptcompat.core.options import spell
+from ckptcompat.core.reports import Finding, Verdict
+from ckptcompat.core.text import count, describe_exception, summarize_keys
+from ckptcompat.verification.call import VerifyCall
+from ckptcompat.verification.model_under_test import ModelUnderTest
 from ckptcompat.verification.passes import MODEL_ERRORS, non_finite
 from ckptcompat.verification.replicas import agreement, cautions, sharing
 from ckptcompat.verification.replicas.bench import Bench, Run
 from ckptcompat.verification.replicas.diagnosis import chosen_early, compiled, diagnose, ungatherable
-from ckptcompat.verification.request import Request
+from ckptcompat.verification.report_builder import ReportBuilder
 from ckptcompat.verification.simulation import simulated_gpus
 from ckptcompat.verification.simulation.self_test import require_working
-from ckptcompat.verification.subject import Subject
+from ckptcompat.workers import locations
 
 
-def check(request: Request, log: Log, is_simulated: bool, indices: list[int]) -> None:
+def check(request: VerifyCall, log: ReportBuilder, is_simulated: bool, indices: list[int]) -> None:
     log.begin("replicas")
     names = [f"{'sim' if is_simulated else 'cuda'}:{index}" for index in indices]
     where = f"on {count(len(indices), 'simulated GPU') if is_simulated else ', '.join(names)}"
@@ -41,11 +42,11 @@ def check(request: Request, log: Log, is_simulated: bool, indices: list[int]) ->
             message = (
                 f"replicas do not work {where} with torch {torch.__version__}: {describe_exception(error)}"
             )
-            fix = "Run the other checks with --devices cpu."
+            fix = f"Run the other checks with {spell(devices='cpu')}."
             log.undecided("replicas", "replicas-unavailable", names, message, fix=fix)
             return
         log.devices += names
-        subject = Subject(request, log.facts, f"cuda:{indices[0]}", machine)
+        subject = ModelUnderTest(request, log.facts, f"cuda:{indices[0]}", machine)
         checks, earlier = _Checks(Bench(subject, indices)), log.check("replicas")
         with subject.running():
             findings = checks.findings()
@@ -96,7 +97,7 @@ class _Checks:
             yield self._diagnose(whole)
         if bench.arguments.rows(bench.dim) < 2:
             message = f"the input has no two rows in dimension {bench.dim}, so there is nothing to split"
-            fix = "Give it five rows, or set --batch-dim."
+            fix = f"Give it five rows, or set {spell('batch_dim')}."
             yield Finding("batch-too-small", ("input",), message, Verdict.INCONCLUSIVE, fix=fix)
         split = bench.replicated(False, twice=whole.second_gradients is not None)
         yield from self._faults(split, whole)

@@ -10,16 +10,16 @@ from torch import distributed, nn
 from torch._C._distributed_c10d import FileStore, PrefixStore, Store
 from torch.distributed.rendezvous import rendezvous
 
-from ckptcompat.text import describe_exception, summarize_keys
-from ckptcompat.verification import locations
+from ckptcompat.core.text import describe_exception, summarize_keys
 from ckptcompat.verification.arguments import Arguments, mapped, tensors_in
+from ckptcompat.verification.call import VerifyCall
 from ckptcompat.verification.closeness import distant
-from ckptcompat.verification.log import Log
+from ckptcompat.verification.model_under_test import ModelUnderTest
 from ckptcompat.verification.passes import MODEL_ERRORS, non_finite
 from ckptcompat.verification.replicas.cautions import unused_parameters
-from ckptcompat.verification.request import Request
+from ckptcompat.verification.report_builder import ReportBuilder
 from ckptcompat.verification.simulation import hidden_gpus
-from ckptcompat.verification.subject import Subject
+from ckptcompat.workers import locations
 
 # A parameter that gets no gradient makes DistributedDataParallel raise only in the step after.
 STEPS = 3
@@ -28,7 +28,7 @@ _LOST_PEER = re.compile(
 )
 
 
-def check(request: Request, log: Log, rank: int, meeting: str, gpu: int | None) -> None:
+def check(request: VerifyCall, log: ReportBuilder, rank: int, meeting: str, gpu: int | None) -> None:
     """`meeting` is a file for the ranks to find each other in; under torchrun, a name in its store."""
     log.begin("ddp")
     assert request.ddp is not None
@@ -43,7 +43,7 @@ def check(request: Request, log: Log, rank: int, meeting: str, gpu: int | None) 
         )
         return
     log.devices.append(device)
-    subject = Subject(request, log.facts, device)
+    subject = ModelUnderTest(request, log.facts, device)
     try:
         with hidden_gpus() if gpu is None else nullcontext(), subject.running():
             if not _can_train(subject, log):
@@ -75,7 +75,7 @@ def _join(backend: str, meeting: str, rank: int, size: int, seconds: float | Non
     distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=patience)
 
 
-def _can_train(subject: Subject, log: Log) -> bool:
+def _can_train(subject: ModelUnderTest, log: ReportBuilder) -> bool:
     model = subject.build()
     if subject.facts.gradients == "none" or not any(
         parameter.requires_grad for parameter in model.parameters()
@@ -90,7 +90,7 @@ def _can_train(subject: Subject, log: Log) -> bool:
     return False
 
 
-def _train(subject: Subject, log: Log) -> None:
+def _train(subject: ModelUnderTest, log: ReportBuilder) -> None:
     rank, training = distributed.get_rank(), subject.facts.trains
     alone = subject.fresh(training=training)
     arguments = _share(subject.arguments(alone), subject.request.batch_dim)

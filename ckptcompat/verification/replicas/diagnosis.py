@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
-from ckptcompat.reports import Finding, Verdict
-from ckptcompat.text import describe_exception, summarize_keys
-from ckptcompat.verification import locations
+from ckptcompat.core.options import spell
+from ckptcompat.core.reports import Finding, Verdict
+from ckptcompat.core.text import describe_exception, summarize_keys
 from ckptcompat.verification.arguments import children
 from ckptcompat.verification.replicas.attributes import Holder, holders, registered
 from ckptcompat.verification.replicas.bench import Run
 from ckptcompat.verification.simulation.places import HOST, Place, place_of
+from ckptcompat.workers import locations
 
 _MIX = re.compile(
     r"same device|should be the same|be either on cpu or on|is on cpu|but got .* on cpu", re.IGNORECASE
@@ -58,7 +59,10 @@ def diagnose(run: Run, is_replicated: bool, first_gpu: int) -> Finding:
         message = f"parameters() is empty in a replica, so the model raised {what}"
         return _finding("parameters-in-forward", ["parameters"], message, location)
     who = f"the {run.phase} pass on replicas" if run.device is None else f"the replica on cuda:{run.device}"
-    fix = "Check --batch-dim, and that the model takes any batch size. Every tensor argument is split."
+    fix = (
+        f"Check {spell('batch_dim')}, and that the model takes any batch size. "
+        "Every tensor argument is split."
+    )
     return Finding("replica-error", (run.phase,), f"{who} raised {what}", location=location, fix=fix)
 
 

@@ -9,8 +9,8 @@ from contextlib import contextmanager, nullcontext
 
 from torch import nn
 
-from ckptcompat.reports import Finding, Verdict
-from ckptcompat.text import summarize_keys
+from ckptcompat.core.reports import Finding, Verdict
+from ckptcompat.core.text import summarize_keys
 from ckptcompat.verification.arguments import tensors_in
 from ckptcompat.verification.replicas.attributes import holders, plain, registered
 from ckptcompat.verification.simulation.places import HOST

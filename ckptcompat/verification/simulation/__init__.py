@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch.nn.parallel import comm
 
-from ckptcompat.verification import locations
 from ckptcompat.verification.simulation.places import HOST, Machine, place_of
+from ckptcompat.workers import locations
 
 _LEGACY_TYPES = "Float", "Double", "Half", "Long", "Int", "Short", "Char", "Byte", "Bool"
 # So old that code which asks does not reach for special kernels.

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ckptcompat.verification import locations
 from ckptcompat.verification.simulation.places import HOST, Machine, Place, place_of, put, tensors_among
+from ckptcompat.workers import locations
 
 _CROSSING = frozenset(
     {"copy_", "set_", "is_same_size", "is_set_to", "resize_as_", "_has_compatible_shallow_copy_type"}

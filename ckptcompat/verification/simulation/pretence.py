@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ckptcompat.live.tensors import is_lazy
-from ckptcompat.verification import locations
+from ckptcompat.tensors.bridge import is_lazy
 from ckptcompat.verification.simulation.places import HOST, Machine, Place, place_of, put, tensors_among
+from ckptcompat.workers import locations
 
 _QUESTIONS = frozenset({"device", "is_cuda", "is_cpu", "get_device"})
 _MOVES = frozenset({"to", "cuda", "cpu", "type", "type_as"})

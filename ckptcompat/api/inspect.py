@@ -1,0 +1,202 @@
+"""`inspect`: what a checkpoint holds, without changing or running it."""
+
+from collections import deque
+from collections.abc import Hashable, Iterator
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from ckptcompat.api.signatures import public
+from ckptcompat.core import releases, sparse
+from ckptcompat.core.checkpoint import Checkpoint
+from ckptcompat.core.dtypes import BY_STORAGE_NAME
+from ckptcompat.core.errors import IncompatibleError
+from ckptcompat.core.options.groups import InspectOptions
+from ckptcompat.core.parts import find_parts
+from ckptcompat.core.reports import Change, EmbeddedSource, Finding, Grade, Layer, Origin, Record, Verdict
+from ckptcompat.core.text import count, dotted, summarize_keys
+from ckptcompat.core.tree import SparseTensor, Storage, Tensor, leaves
+from ckptcompat.engine.settings import PlanSettings
+from ckptcompat.formats.output.write import Progress
+from ckptcompat.formats.pickles.builders.torch_objects import CONSTANTS
+from ckptcompat.pipeline.opening import Source, open_source
+
+# What any checkpoint needs in order to rebuild its tensors and containers.
+_ROUTINE = {
+    *CONSTANTS,
+    *(f"torch.{name}Storage" for name in (*BY_STORAGE_NAME, "storage.Untyped")),
+    *(f"torch._utils._rebuild_{name}" for name in ("tensor", "tensor_v2", "tensor_v3", "parameter")),
+    *(
+        "torch._utils._rebuild_qtensor",
+        "torch._utils._rebuild_sparse_tensor",
+        "torch.serialization._get_layout",
+    ),
+    *("torch.Size", "torch.device", "collections.OrderedDict", "collections.Counter", "builtins.set"),
+}
+
+
+@dataclass(frozen=True)
+class Part(Record):
+    """A state dict, or the state of an optimizer or scheduler."""
+
+    path: str
+    kind: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class TensorInfo(Record):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    layout: str
+    nbytes: int
+    # The first name of the same tensor, if this is not it.
+    tied_to: str | None = None
+    # The first other tensor that is a view of the same storage.
+    shares_storage_with: str | None = None
+
+
+@dataclass(frozen=True)
+class CodeName(Record):
+    """A name that an unrestricted `torch.load` would import, and could call."""
+
+    name: str
+    routine: bool
+
+
+@dataclass(frozen=True)
+class InspectionReport(Record):
+    source: str
+    container: str
+    origin: Origin
+    parts: tuple[Part, ...]
+    tensors: tuple[TensorInfo, ...]
+    code: tuple[CodeName, ...]
+    layers: tuple[Layer, ...]
+    sources: tuple[EmbeddedSource, ...]
+    metadata: dict[str, str]
+    # What `migrate` would do without a model.
+    changes: tuple[Change, ...]
+    data_checked: bool
+    findings: tuple[Finding, ...]
+
+    @property
+    def exit_code(self) -> int:
+        return int(any(finding.severity is Verdict.FAIL for finding in self.findings))
+
+
+class InspectCall(InspectOptions, kw_only=False):
+    source: Source
+    _: KW_ONLY
+    progress: Progress | None = None
+
+
+@public(InspectCall)
+def inspect(call: InspectCall) -> InspectionReport:
+    """Describe `source` from its index alone. `progress` is given the bytes done and in all."""
+    with open_source(call.source, as_file=True) as opened:
+        checkpoint = opened.checkpoint
+        named = {name: value for name, value in leaves(checkpoint.root).items() if isinstance(value, Tensor)}
+        parts = tuple(_parts(checkpoint))
+        findings = tuple(_check_data(named, call.progress)) if call.check_data else ()
+        planner = opened.planner(PlanSettings.parse(releases.NEWEST))
+        try:
+            changes = opened.report(planner.plan(None, None, strict=True)).changes
+        except IncompatibleError as error:
+            changes = (
+                Change("migrate", Grade.UNDECIDED, f"would refuse: {error.cause}", hint=error.next_step),
+            )
+    return InspectionReport(
+        source=opened.name,
+        container=checkpoint.container,
+        origin=planner.provenance.origin,
+        parts=parts,
+        tensors=tuple(_describe(named)),
+        code=tuple(CodeName(name, name in _ROUTINE) for name in sorted(checkpoint.names)),
+        layers=tuple(checkpoint.layers),
+        sources=tuple(checkpoint.sources),
+        metadata=checkpoint.annotations,
+        changes=changes,
+        data_checked=call.check_data,
+        findings=findings,
+    )
+
+
+def _parts(checkpoint: Checkpoint) -> Iterator[Part]:
+    contents = find_parts(checkpoint.root)
+    for path, node in contents.state_dicts:
+        distinct = {value.identity: value.numel for value in node.values() if isinstance(value, Tensor)}
+        yield Part(
+            dotted(path), "state dict", f"{count(len(node), 'key')}, {count(sum(distinct.values()), 'value')}"
+        )
+    for path, node in contents.optimizers:
+        groups = node["param_groups"]
+        kept = {
+            name
+            for state in node["state"].values()
+            if isinstance(state, dict)
+            for name in state
+            if isinstance(name, str)
+        }
+        parameters = sum(len(group["params"]) for group in groups)
+        detail = f"{count(parameters, 'parameter')} in {count(len(groups), 'group')}"
+        yield Part(dotted(path), "optimizer", f"{detail}; keeps {', '.join(sorted(kept)[:8]) or 'no state'}")
+    for path, node in contents.schedulers:
+        epoch = node.get("last_epoch")
+        yield Part(
+            dotted(path), "scheduler", f"at epoch {epoch}" if isinstance(epoch, int | float) else "chained"
+        )
+
+
+def _describe(named: dict[str, Tensor]) -> Iterator[TensorInfo]:
+    first_of_tie: dict[Hashable, str] = {}
+    first_of_storage: dict[Any, str] = {}
+    for name, tensor in named.items():
+        tie = first_of_tie.setdefault(tensor.identity if tensor.numel else name, name)
+        neighbour = first_of_storage.setdefault(
+            tensor.parts[0].storage if tensor.parts and tensor.numel else name, name
+        )
+        yield TensorInfo(
+            name=name,
+            dtype=tensor.dtype.name,
+            shape=tensor.shape,
+            layout=tensor.layout,
+            nbytes=sum(part.nbytes for part in tensor.parts),
+            tied_to=None if tie == name else tie,
+            shares_storage_with=None if neighbour == tie else neighbour,
+        )
+
+
+def _check_data(named: dict[str, Tensor], progress: Progress | None) -> Iterator[Finding]:
+    from ckptcompat.tensors.blocks import blocks, widened
+
+    distinct = {tensor.identity: (name, tensor) for name, tensor in reversed(named.items())}
+    done, total = 0, sum(part.nbytes for _, tensor in distinct.values() for part in tensor.parts)
+    checked: set[Storage] = set()
+    with_nan: dict[str, None] = {}
+    with_infinity: dict[str, None] = {}
+    for name, tensor in reversed(distinct.values()):
+        values = tensor
+        if isinstance(tensor, SparseTensor):
+            sparse.check_indices(tensor)
+            values = tensor.values
+        for block in (
+            map(widened, blocks(values)) if values.dtype.is_floating or values.dtype.is_complex else ()
+        ):
+            checked.update(part.storage for part in values.parts)
+            if block.isnan().any():
+                with_nan[name] = None
+            elif block.isinf().any():
+                with_infinity[name] = None
+        for part in tensor.parts:
+            if part.storage not in checked:
+                checked.add(part.storage)
+                deque(part.storage.chunks(), maxlen=0)
+            done += part.nbytes
+        if progress:
+            progress(done, total)
+    if with_nan:
+        yield Finding("non-finite-weight", (*with_nan,), f"there is NaN in {summarize_keys(with_nan)}")
+    if with_infinity:  # Masks and unused observers hold infinities on purpose.
+        message = f"there is an infinity in {summarize_keys(with_infinity)}"
+        yield Finding("non-finite-weight", (*with_infinity,), message, Verdict.WARN)

@@ -1,0 +1,141 @@
+"""`migrate_all`: many files or whole folders, of which one that fails does not stop the rest."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+
+from packaging.version import Version
+
+from ckptcompat.api.migrate import check_in_place, migrate_one
+from ckptcompat.api.signatures import public
+from ckptcompat.core.errors import CheckpointError, UsageError
+from ckptcompat.core.options import spell
+from ckptcompat.core.options.declaration import Options
+from ckptcompat.core.options.groups import Destination, MigrateOptions
+from ckptcompat.core.options.kinds import PathName
+from ckptcompat.core.reports import MigrationReport, Record
+from ckptcompat.engine.settings import PlanSettings
+from ckptcompat.files.atomic import make_folder
+from ckptcompat.formats.discovery import checkpoints_below, is_one_checkpoint
+from ckptcompat.pipeline.opening import open_source
+from ckptcompat.pipeline.output import Output
+
+
+@dataclass(frozen=True)
+class Refusal(Record):
+    """The error that `migrate` raised for one checkpoint."""
+
+    source: str
+    type: str
+    cause: str
+    next_step: str
+    exit_code: int
+
+
+@dataclass(frozen=True)
+class BatchReport(Record):
+    migrations: tuple[MigrationReport, ...]
+    refusals: tuple[Refusal, ...]
+
+    _derived = ("needs_migration",)
+
+    @property
+    def needs_migration(self) -> bool:
+        return any(report.needs_migration for report in self.migrations)
+
+    @property
+    def exit_code(self) -> int:
+        return max((refusal.exit_code for refusal in self.refusals), default=0)
+
+
+class _Sources(Options, kw_only=False):
+    sources: PathName | Iterable[PathName]
+
+
+class MigrateAllCall(MigrateOptions, Destination, _Sources, kw_only=False):
+    _: KW_ONLY
+    progress: Callable[[int, int], object] | None = None
+
+
+@public(MigrateAllCall)
+def migrate_all(call: MigrateAllCall) -> BatchReport:
+    """Migrate each of the files in `sources`, and every checkpoint below each of the folders.
+
+    The outputs keep their names and subfolders under the folder `destination`; without one, each is written
+    beside its input. `progress` is given the checkpoints done and in all.
+    """
+    check_in_place(call, call.destination)
+    settings = PlanSettings.parse(call.to, call, call.form)
+    folder = None if call.destination is None else Path(call.destination)
+    given = [call.sources] if isinstance(call.sources, str | os.PathLike) else list(call.sources)
+    if not given or not all(isinstance(source, str | os.PathLike) for source in given):
+        raise UsageError("sources= takes one path or more", "For a stream or a mapping, use `migrate`.")
+    inputs = dict(_inputs(map(Path, given), folder))
+    outputs = dict.fromkeys(inputs) if call.in_place else _outputs(inputs, folder, call.to)
+
+    migrations, refusals = [], []
+    for done, (source, output) in enumerate(outputs.items(), 1):
+        try:
+            if folder and output and not call.dry_run:
+                make_folder(output.parent)
+            migrations.append(migrate_one(source, output, call, settings))
+        except CheckpointError as error:
+            cause = error.cause if error.file in (None, str(source)) else f"{error.file}: {error.cause}"
+            refusals.append(
+                Refusal(str(source), type(error).__name__, cause, error.next_step, error.exit_code)
+            )
+        if call.progress:
+            call.progress(done, len(outputs))
+    return BatchReport(tuple(migrations), tuple(refusals))
+
+
+def default_output(source: Path, to: Version) -> Path:
+    """Where `migrate` would write. The suffix depends on what the file really is."""
+    with open_source(source) as opened:
+        path = Output.choose(source, opened, None, to, None).path
+    assert path is not None
+    return path
+
+
+def _inputs(sources: Iterable[Path], destination: Path | None) -> Iterator[tuple[Path, Path]]:
+    """Each checkpoint, and its subfolder in the destination."""
+    for source in sources:
+        if not os.path.isdir(source) or is_one_checkpoint(source):  # noqa: PTH112
+            yield source, Path()
+        elif found := checkpoints_below(source, skip=destination):
+            yield from ((path, path.parent.relative_to(source)) for path in found)
+        else:
+            raise UsageError("there is no checkpoint below this folder", "Check the path.", file=str(source))
+
+
+def _outputs(inputs: dict[Path, Path], folder: Path | None, to: Version) -> dict[Path, Path | None]:
+    """None for a file that cannot be read, of which `migrate` will say why."""
+    outputs: dict[Path, Path | None] = dict.fromkeys(inputs)
+    for source, subfolder in inputs.items():
+        with suppress(CheckpointError):
+            beside = default_output(source, to)
+            name = "".join(beside.name.rsplit(".migrated", 1))
+            outputs[source] = folder / subfolder / name if folder else beside
+    if not folder:  # What an earlier run wrote is no input.
+        earlier = set(outputs.values())
+        outputs = {source: output for source, output in outputs.items() if source not in earlier}
+
+    originals = {os.path.realpath(source): source for source in outputs}
+    claimed: dict[str, Path] = {}
+    for source, output in outputs.items():
+        if output is None:
+            continue
+        if original := originals.get(os.path.realpath(output)):
+            raise UsageError(
+                f"an output would replace the input {original}",
+                f"Name another folder with {spell('destination')}.",
+            )
+        # Some file systems ignore case.
+        if (other := claimed.setdefault(os.path.realpath(output).casefold(), source)) != source:
+            raise UsageError(
+                f"{other} and {source} would both become {output}",
+                "Name a folder that holds both, so that its subfolders are kept, or migrate them one by one.",
+            )
+    return outputs

@@ -1,0 +1,49 @@
+"""Gives a public function the arguments of its options class."""
+
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from typing import ParamSpec, TypeVar
+
+from ckptcompat.core.options.declaration import Options
+from ckptcompat.core.text import suggest
+
+P = ParamSpec("P")
+Call = TypeVar("Call", bound=Options)
+Result = TypeVar("Result")
+
+
+def public(make_call: Callable[P, Call]) -> Callable[[Callable[[Call], Result]], Callable[P, Result]]:
+    """Turn a function of one frozen object into a function of that object's fields.
+
+    Callers, `inspect.signature`, `help` and type checkers all see the fields as ordinary arguments.
+    """
+    declared = make_call.declared()  # type: ignore[attr-defined]
+
+    def decorate(function: Callable[[Call], Result]) -> Callable[P, Result]:
+        parameters = [
+            parameter.replace(annotation=declared[name].accepts) if name in declared else parameter
+            for name, parameter in inspect.signature(make_call).parameters.items()
+        ]
+        signature = inspect.signature(function).replace(parameters=parameters)
+
+        @wraps(function)
+        def call(*args: P.args, **kwargs: P.kwargs) -> Result:
+            try:
+                if unknown := [name for name in kwargs if name not in signature.parameters]:
+                    advice = suggest(unknown[0], signature.parameters)
+                    raise TypeError(f"got an unexpected keyword argument {unknown[0]!r}. {advice}")
+                signature.bind(*args, **kwargs)
+            except TypeError as error:
+                raise TypeError(f"{function.__name__}() {error}") from None
+            return function(make_call(*args, **kwargs))
+
+        helps = "".join(f"\n    {name}: {option.help}" for name, option in declared.items())
+        call.__doc__ = f"{inspect.getdoc(function)}\n\nOptions:{helps}"
+        call.__annotations__ = {p.name: p.annotation for p in parameters} | {
+            "return": signature.return_annotation
+        }
+        vars(call)["__signature__"] = signature
+        return call
+
+    return decorate

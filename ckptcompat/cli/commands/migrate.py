@@ -1,0 +1,79 @@
+"""The command `migrate`."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import ckptcompat
+from ckptcompat.cli.commands.splicing import command
+from ckptcompat.cli.console import Console
+from ckptcompat.cli.views import batch_views, verify_views, views
+from ckptcompat.core.options import spell
+from ckptcompat.core.options.groups import Destination, MigrateOptions
+from ckptcompat.formats.discovery import checkpoints_below, is_one_checkpoint
+
+
+@command(Destination, MigrateOptions)
+def migrate(
+    console: Console,
+    sources: Annotated[
+        list[str], typer.Argument(metavar="SRC...", help="A checkpoint, several, or a folder of them.")
+    ],
+    check: Annotated[
+        bool, typer.Option("--check", help="Write nothing; exit 1 if it needs migrating.")
+    ] = False,
+    propose: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="If keys are left over, write a rule file that may pair them."),
+    ] = None,
+    **keywords: Any,
+) -> None:
+    """Rewrite a checkpoint for a PyTorch release and, if given, a model."""
+    keywords["dry_run"] |= check
+    report: ckptcompat.BatchReport | ckptcompat.MigrationReport
+    with console.working("Migrating") as progress, _offering_proposal(propose):
+        if not _names_many(sources, keywords["destination"]):
+            report = ckptcompat.migrate(sources[0], progress=progress, **keywords)
+        elif propose:
+            raise ckptcompat.UsageError("--propose is for a single checkpoint", "Name one of them.")
+        else:
+            report = ckptcompat.migrate_all(sources, progress=progress, **keywords)
+    exit_code = int(check and report.needs_migration)
+    if isinstance(report, ckptcompat.BatchReport):
+        console.finish(report, batch_views.batch(report), report.exit_code or exit_code)
+    checks = list(verify_views.checks(report.verification)) if report.verification else []
+    console.finish(report, views.migration(report, checks), exit_code)
+
+
+def _names_many(sources: list[str], destination: str | None) -> bool:
+    """Whether a command line asks for `migrate_all`."""
+    folder = Path(sources[0])
+    if len(sources) > 1 or not os.path.isdir(folder) or is_one_checkpoint(folder):  # noqa: PTH112
+        return len(sources) > 1
+    wants_folder = destination is not None and (
+        destination.endswith(("/", os.sep)) or Path(destination).is_dir()
+    )
+    found = checkpoints_below(folder)
+    return len(found) > 1 or any(wants_folder or path.parent != folder or path.is_dir() for path in found)
+
+
+@contextmanager
+def _offering_proposal(path: str | None) -> Iterator[None]:
+    """Write the renames that a refusal proposes to `path`, or else say how to get them."""
+    try:
+        yield
+    except ckptcompat.IncompatibleError as error:
+        if error.proposal and not path:
+            error.next_step += " `migrate --propose FILE` writes it for you to check and give to --rules."
+        elif error.proposal and path:
+            try:
+                with Path(path).open("x", encoding="utf-8") as file:
+                    file.write(error.proposal)
+                error.next_step += f" Wrote it to {path}. Check it, and then add {spell(rules=[path])}."
+            except OSError as problem:
+                error.next_step += f" Could not write it to {path}: {problem.strerror}. Name a new file."
+        raise

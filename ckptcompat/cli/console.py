@@ -1,0 +1,91 @@
+"""Where things go: the report to stdout; errors, progress and whatever a model prints to stderr."""
+
+import json
+import os
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext, redirect_stdout
+from typing import Any, NoReturn
+
+from ckptcompat.cli.lines import Line, show
+from ckptcompat.cli.views import views
+from ckptcompat.core.errors import CheckpointError, IncompatibleError, VerificationError
+from ckptcompat.core.reports import Record
+from ckptcompat.formats.output.write import Progress
+
+JSON_FORMAT = 1
+
+
+class Console:
+    def __init__(self, command: str, as_json: bool) -> None:
+        self.command, self.as_json = command, as_json
+
+    @contextmanager
+    def working(self, activity: str | None) -> Iterator[Progress | None]:
+        """Without an activity there is no progress bar."""
+        bar = _progress_bar(activity) if activity and sys.stderr.isatty() else nullcontext()
+        try:
+            with bar as progress, _stdout_to_stderr(), warnings.catch_warnings():
+                # Old models use deprecated APIs as a matter of course.
+                warnings.simplefilter("ignore", FutureWarning)
+                warnings.filterwarnings("ignore", ".*weight_norm is deprecated")
+                yield progress
+        except CheckpointError as error:
+            self._fail(error)
+
+    def finish(self, result: Record | dict[str, Any], lines: Iterable[Line], exit_code: int) -> NoReturn:
+        if self.as_json:
+            document = result.to_dict() if isinstance(result, Record) else result
+            header = {"format": JSON_FORMAT, "command": self.command, "exit_code": exit_code}
+            print(json.dumps(header | document, indent=2))
+        else:
+            show(lines, sys.stdout)
+        sys.exit(exit_code)
+
+    def _fail(self, error: CheckpointError) -> NoReturn:
+        show(views.error(error), sys.stderr)
+        details = {
+            "type": type(error).__name__,
+            "file": error.file,
+            "cause": error.cause,
+            "next_step": error.next_step,
+        }
+        document: dict[str, Any] = {"error": details}
+        if isinstance(error, IncompatibleError):
+            document["findings"] = [finding.to_dict() for finding in error.findings]
+        if isinstance(error, VerificationError) and error.report:
+            document["verification"] = error.report.to_dict()
+        self.finish(document, (), error.exit_code)
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """The descriptor too, for the compilers and child processes that a model's import may start."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+@contextmanager
+def _progress_bar(activity: str) -> Iterator[Progress]:
+    from rich import console, progress
+
+    columns = (
+        progress.TextColumn(activity),
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TimeElapsedColumn(),
+    )
+    with progress.Progress(
+        *columns, console=console.Console(stderr=True), transient=True, redirect_stdout=False
+    ) as bar:
+        task = bar.add_task(activity, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -1,0 +1,19 @@
+"""How advice names an option on the command line."""
+
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from ckptcompat.core.options.declaration import ANY_VALUE, Option
+
+
+def as_flags(options: Mapping[Option[Any, Any], Any]) -> str:
+    """The speller of the command line: `--drop fc`."""
+    words = []
+    for option, value in options.items():
+        if value is ANY_VALUE or option.typed is bool:
+            words.append(option.flags[0])
+        else:
+            for item in value if isinstance(value, list) else [value]:
+                words += [option.flags[0], f"{item:g}" if isinstance(item, float) else shlex.quote(str(item))]
+    return " ".join(words)

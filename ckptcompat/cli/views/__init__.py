@@ -1,0 +1,1 @@
+"""What each report looks like as text."""

@@ -1,0 +1,71 @@
+"""What a verification looks like as text."""
+
+from collections.abc import Iterator, Sequence
+
+from ckptcompat.cli.lines import Line
+from ckptcompat.cli.views.views import COLOURS, INDENT, change_list, file_summary, graded
+from ckptcompat.core.reports import LayerComparison, RecordingReport, VerificationReport
+from ckptcompat.core.text import count, shortened, summarize_keys
+
+# The rows shown before the first layer that differs, and from it on.
+_LAYERS_BEFORE, _LAYERS_AFTER = 4, 8
+
+
+def verification(report: VerificationReport) -> Iterator[Line]:
+    if migrated := report.migration:
+        yield from file_summary(migrated)
+        yield Line()
+        if migrated.changes:
+            yield from change_list("Migrated in memory; the file is unchanged", migrated.changes)
+        else:
+            yield Line("The weights load without migration.")
+        yield Line()
+    yield from checks(report)
+
+
+def checks(report: VerificationReport) -> Iterator[Line]:
+    yield Line(f"Checks with {report.model}", "bold")
+    for check in report.checks:
+        yield graded(check.status, f"{check.name}: {check.detail}")
+    yield from _layers(report.layers)
+    if report.findings:
+        yield Line()
+        yield Line("Findings", "bold")
+    for finding in report.findings:
+        yield graded(finding.severity, f"{finding.kind}: {finding.message}")
+        if finding.location:
+            yield Line(f"at {finding.location}", "cyan", INDENT)
+        if finding.fix:
+            yield Line(finding.fix, "dim", INDENT)
+    yield Line()
+    yield Line(f"Verdict: {report.verdict}", f"bold {COLOURS[report.verdict]}")
+
+
+def _layers(layers: Sequence[LayerComparison]) -> Iterator[Line]:
+    first = next((index for index, layer in enumerate(layers) if not layer.matches), None)
+    if first is None:
+        return
+    start, end = max(first - _LAYERS_BEFORE, 0), first + _LAYERS_AFTER
+    names = [shortened(f"{layer.name or 'the model'} ({layer.type})") for layer in layers[start:end]]
+    yield Line()
+    yield Line("Error by layer (largest, and relative to the largest value)", "bold")
+    if start:
+        yield Line(f"{count(start, 'earlier layer')} within tolerance", "dim", INDENT)
+    for name, layer in zip(names, layers[start:end], strict=True):
+        word, colour = ("matches", "green") if layer.matches else ("differs", "red")
+        row = f"{name:<{max(map(len, names))}}  {layer.error:7.1e}  {layer.relative_error:7.1e}"
+        yield Line(row, label=f"  {word}".ljust(len(INDENT)), label_style=colour)
+    if layers[end:]:
+        yield Line(f"{len(layers) - end:,} more, which --json lists", "dim", INDENT)
+
+
+def recording(report: RecordingReport) -> Iterator[Line]:
+    weights = f"{report.selected} in {report.source}" if report.selected else report.source
+    yield Line(f"{report.model} with {weights}", "bold")
+    yield Line(f"ran under PyTorch {report.torch} and Python {report.python}", label="  ")
+    gradients = count(report.parameter_gradients, "parameter gradient")
+    yield Line(
+        f"{summarize_keys(report.arrays)}; {count(report.layers, 'layer output')}; {gradients}", label="  "
+    )
+    yield Line()
+    yield Line(f"Wrote {report.destination}. Pass it to verify as --reference.", "bold green")

@@ -1,0 +1,1 @@
+"""The data that every layer shares: the tree, options, reports and errors. Nothing here imports torch."""

@@ -1,0 +1,37 @@
+from dataclasses import dataclass, field
+from typing import Any
+
+from ckptcompat.core.reports import Change, EmbeddedSource, Evidence, Layer
+
+# The ids that reports use for containers, and how messages spell them.
+CONTAINERS = {
+    "tar": "tar container",
+    "legacy": "legacy stream",
+    "zip": "zip container",
+    "torchscript": "TorchScript archive",
+    "pickle": "plain pickle",
+    "safetensors": "safetensors file",
+    "sharded-safetensors": "safetensors shards",
+    "sharded": "sharded checkpoint",
+    "distributed": "distributed checkpoint",
+    "mapping": "mapping",
+}
+
+
+@dataclass
+class Checkpoint:
+    """What a reader returns. Its tensors can be read for as long as the file is open."""
+
+    root: Any
+    container: str
+    evidence: list[Evidence] = field(default_factory=list)
+    # What reading itself changed, such as an object that became a dict.
+    conversions: list[Change] = field(default_factory=list)
+    # What an earlier migration wrote about the file's origin.
+    origin_record: bytes | None = None
+    # The text entries of a safetensors header.
+    annotations: dict[str, str] = field(default_factory=dict)
+    # Every name that an ordinary unpickler would have imported.
+    names: set[str] = field(default_factory=set)
+    layers: list[Layer] = field(default_factory=list)
+    sources: list[EmbeddedSource] = field(default_factory=list)

@@ -1,0 +1,95 @@
+"""torch's element types, known without importing torch."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class DType:
+    name: str
+    itemsize: int
+    # The X of torch.XStorage. Types added since 2.1 have none and are saved as untyped bytes.
+    storage_name: str | None = None
+
+    @property
+    def is_floating(self) -> bool:
+        return "float" in self.name
+
+    @property
+    def is_complex(self) -> bool:
+        return "complex" in self.name
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.name.startswith("q")
+
+    @property
+    def word_size(self) -> int:
+        """How many bytes are reversed together when the byte order changes."""
+        return self.itemsize // 2 if self.is_complex else self.itemsize
+
+
+DTYPES = {
+    dtype.name: dtype
+    for dtype in (
+        DType("bool", 1, "Bool"),
+        DType("uint8", 1, "Byte"),
+        DType("int8", 1, "Char"),
+        DType("int16", 2, "Short"),
+        DType("int32", 4, "Int"),
+        DType("int64", 8, "Long"),
+        DType("float16", 2, "Half"),
+        DType("bfloat16", 2, "BFloat16"),
+        DType("float32", 4, "Float"),
+        DType("float64", 8, "Double"),
+        DType("complex64", 8, "ComplexFloat"),
+        DType("complex128", 16, "ComplexDouble"),
+        DType("qint8", 1, "QInt8"),
+        DType("quint8", 1, "QUInt8"),
+        DType("qint32", 4, "QInt32"),
+        DType("quint4x2", 1, "QUInt4x2"),
+        DType("quint2x4", 1, "QUInt2x4"),
+        DType("uint16", 2),
+        DType("uint32", 4),
+        DType("uint64", 8),
+        DType("complex32", 4),
+        DType("float8_e4m3fn", 1),
+        DType("float8_e4m3fnuz", 1),
+        DType("float8_e5m2", 1),
+        DType("float8_e5m2fnuz", 1),
+        DType("float8_e8m0fnu", 1),
+        DType("float4_e2m1fn_x2", 1),
+        DType("bits8", 1),
+        DType("bits16", 2),
+        DType("bits1x8", 1),
+        DType("bits2x4", 1),
+        DType("bits4x2", 1),
+    )
+}
+
+# The types that weights can be cast to, with the other names that people use for them.
+CAST_TARGETS = {
+    "float16": ("half", "fp16"),
+    "bfloat16": ("bf16",),
+    "float32": ("float", "fp32"),
+    "float64": ("double", "fp64"),
+}
+
+BY_STORAGE_NAME = {dtype.storage_name: dtype for dtype in DTYPES.values() if dtype.storage_name}
+
+# How `struct` spells one element, for the types that it knows.
+STRUCT_CODES = {
+    "bool": "?",
+    "int8": "b",
+    "int16": "h",
+    "int32": "i",
+    "int64": "q",
+    "uint8": "B",
+    "uint16": "H",
+    "uint32": "I",
+    "uint64": "Q",
+    "float16": "e",
+    "float32": "f",
+    "float64": "d",
+    "complex64": "ff",
+    "complex128": "dd",
+}

@@ -1,0 +1,44 @@
+"""Bounds on what a file may ask of the reader, all far above real use."""
+
+from ckptcompat.core.errors import UnreadableError
+
+PICKLE_BYTES = 4 << 30
+PICKLE_OPERATIONS = 20_000_000
+PICKLE_OBJECTS = 2_000_000
+# Strings count here too, and a vocabulary can have millions.
+PICKLE_MEMO = 5_000_000
+NESTING = 100
+RANK = 64
+# A dict key is hashed whole, so shared tuples inside it would cost exponential time.
+KEY_PARTS = 1_000
+COLLIDING_KEYS = 1_000
+# Values beyond one for each byte of the pickle: the items of ranges, copies of shared references.
+GENERATED_VALUES = 1_000_000
+JSON_BYTES = 100_000_000
+ARCHIVE_MEMBERS = 100_000
+ARCHIVE_LAYERS = 3
+# Of one distributed tensor, unless they form a grid. Each is compared with every other.
+IRREGULAR_CHUNKS = 2_000
+EXPANSION_RATIO = 100
+EXPANSION_FLOOR = 256 << 20
+
+
+def exceeded(what: str, limit: int) -> UnreadableError:
+    return UnreadableError(
+        f"the file exceeds the limit of {limit:,} {what}",
+        "Real checkpoints stay far below it, so the file is probably damaged or crafted. Check its source.",
+    )
+
+
+def too_deep() -> UnreadableError:
+    return exceeded("levels of nesting", NESTING)
+
+
+def check_expansion(stored: int, expanded: int, what: str = "the file") -> None:
+    """For decompression, and for views that repeat their storage."""
+    limit = max(EXPANSION_FLOOR, EXPANSION_RATIO * stored)
+    if expanded > limit:
+        raise UnreadableError(
+            f"{what} expands from {stored:,} bytes to beyond the limit of {limit:,}",
+            "Trained weights never do. If you trust the file, unpack or expand it yourself first.",
+        )

@@ -1,0 +1,81 @@
+"""What rules know of the model that a state dict is meant for."""
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from ckptcompat.core.dtypes import DType
+from ckptcompat.core.keys import is_below_any
+from ckptcompat.core.tree import Shape, Tensor
+
+
+@dataclass(frozen=True)
+class ExpectedEntry:
+    """One entry of the model's state dict."""
+
+    is_tensor: bool
+    # None where the model takes any shape: lazy layers, observers and extra state.
+    shape: Shape | None = None
+    is_parameter: bool = False
+    # Equal for tied entries.
+    tie: Hashable = None
+    dtype: DType | None = None
+    # A copy of what the model holds now, if it has data.
+    value: Callable[[], Tensor] | None = None
+    # The class of an object that only torch itself can make, such as the packed weights of a quantized RNN.
+    opaque: type | None = None
+
+
+@dataclass(frozen=True)
+class ModelLayer:
+    # The names of its class and of that class's bases.
+    classes: frozenset[str] = frozenset()
+    version: int | None = None
+    num_features: int | None = None
+
+
+class Form(StrEnum):
+    WEIGHT_NORM = "weight norm"
+    SPECTRAL_NORM = "spectral norm"
+    PRUNING = "pruning"
+
+
+@dataclass(frozen=True)
+class Reparametrization:
+    form: Form
+    axis: int = 0
+
+
+@dataclass(frozen=True)
+class DryLoadResult:
+    """What torch reported when a stand-in for the model loaded a state dict through its own hooks."""
+
+    missing: set[str]
+    unexpected: set[str]
+    filled: set[str]
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    slots: Mapping[str, ExpectedEntry]
+    layers: Mapping[str, ModelLayer]
+    # Torch's own, by the key that the plain tensor would have. Authors' variants are not among them.
+    reparametrizations: Mapping[str, Reparametrization] = field(default_factory=dict)
+    # The layers that have loading code of their own, and a way to see what it does.
+    hooked: frozenset[str] = frozenset()
+    dry_load: Callable[[Mapping[str, Any], Any], DryLoadResult | None] | None = None
+
+    def takes(self, key: str, value: Any) -> bool:
+        slot = self.slots.get(key)
+        if slot is None:
+            return False
+        if slot.opaque:
+            return isinstance(value, slot.opaque)
+        return not slot.is_tensor or (isinstance(value, Tensor) and slot.shape in (None, value.shape))
+
+    def layer(self, path: str) -> ModelLayer:
+        return self.layers.get(path, ModelLayer())
+
+    def is_hooked(self, key: str) -> bool:
+        return is_below_any(key, self.hooked)

@@ -1,0 +1,195 @@
+"""The options, in the groups in which they travel. To add one, add a field here."""
+
+import re
+from dataclasses import MISSING
+
+from ckptcompat.core.errors import UsageError
+from ckptcompat.core.options import kinds
+from ckptcompat.core.options.declaration import Options, spell
+
+DEFAULT_TIMEOUT = 600.0
+FORMS = "hook", "parametrized", "plain"
+
+
+class OwnRules(Options):
+    rules: kinds.Files = kinds.Files("A rule file of your own, or a folder of them.")
+
+
+class RuleOptions(OwnRules):
+    """What steers the rules. Every call that migrates takes these."""
+
+    apply: kinds.Texts = kinds.Texts(
+        "Apply a rule that would be left undecided, everywhere or in one layer.", metavar="RULE[:LAYER]"
+    )
+    skip_rules: kinds.Texts = kinds.Texts("Turn a rule off.", "--skip-rule", metavar="RULE")
+    rename: kinds.Renames = kinds.Renames("Rename a key or a layer of the file.")
+    drop: kinds.Texts = kinds.Texts("Leave out these keys of the file.", metavar="PATTERN")
+    allow_missing: kinds.Texts = kinds.Texts(
+        "Let these keys of the model stay as they were built.", metavar="PATTERN"
+    )
+
+
+class SelectOptions(Options):
+    select: kinds.Selection = kinds.Selection(
+        "The dotted path of the state dict to use, if there are several."
+    )
+
+
+class FormOptions(Options):
+    form: kinds.Choice = kinds.Choice(
+        "Without a model, convert weight norm, spectral norm and pruning to hook, parametrized or plain.",
+        choices=FORMS,
+        metavar="FORM",
+    )
+
+
+class StrictOptions(Options):
+    strict: kinds.Flag = kinds.Flag(
+        "If false, allow missing and unexpected keys, but not a wrong shape or a load of nothing.",
+        default=True,
+    )
+
+
+class LoadOptions(RuleOptions, FormOptions, StrictOptions):
+    to: kinds.OptionalRelease = kinds.OptionalRelease(
+        "The release to migrate to; by default the installed one."
+    )
+
+
+class ResumeOptions(RuleOptions, SelectOptions, StrictOptions):
+    select_optimizer: kinds.Selection = kinds.Selection("The path of the optimizer's state, if several fit.")
+    select_scheduler: kinds.Selection = kinds.Selection("The path of the scheduler's state, if several fit.")
+
+
+class OverwriteOptions(Options):
+    overwrite: kinds.Flag = kinds.Flag("Replace the output if it exists.", "--force")
+
+
+class ModelOptions(SelectOptions):
+    """How a model is built and run."""
+
+    model_args: kinds.Arguments = kinds.Arguments("An argument for the model's factory.", "--model-arg")
+    inputs: kinds.Inputs = kinds.Inputs(
+        "An argument of the model, such as 5x3x8x8 or mask=5x12:int64:0..1; or a file or file.py:function.",
+        "--input",
+    )
+    timeout: kinds.Seconds = kinds.Seconds("How long the model may take in all.", default=DEFAULT_TIMEOUT)
+
+
+class CheckOptions(ModelOptions):
+    """What the checks of a verification need to know."""
+
+    reference: kinds.Location = kinds.Location(
+        "An input, and what the original computed from it.", metavar="FILE.npz"
+    )
+    rtol: kinds.Tolerance = kinds.Tolerance("Relative tolerance against the reference; by default per dtype.")
+    atol: kinds.Tolerance = kinds.Tolerance("Absolute tolerance against the reference; by default per dtype.")
+    batch_dim: kinds.Whole = kinds.Whole("The dimension that is split among replicas.")
+    loss: kinds.Function = kinds.Function("A function of the output; by default a random projection.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("rtol", "atol"):
+            if self.reference is None and getattr(self, name) is not None:
+                cause = f"{spell(name)} is a tolerance against a reference"
+                raise UsageError(cause, f"Add {spell('reference')}.", option=name)
+        if self.reference is not None and self.inputs is not None:
+            next_step = f"Give either {spell('inputs')} or {spell('reference')}."
+            raise UsageError("a reference brings its own input", next_step, option="inputs")
+
+
+class VerifyOptions(CheckOptions, RuleOptions):
+    """The options of `verify`, which are also the keys of a zoo's manifest."""
+
+    devices: kinds.Devices = kinds.Devices("Where replicas run: auto, cpu (none), sim:N, or cuda:0,cuda:1.")
+    ddp: kinds.OptionalWhole = kinds.OptionalWhole(
+        "Also train in N DistributedDataParallel processes.", least=2
+    )
+    require_gpus: kinds.Whole = kinds.Whole("Give no verdict unless there are N real GPUs.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.require_gpus and not (self.devices == "auto" or self.gpus):
+            cause, next_step = (
+                f"{spell(devices=self.devices)} uses no real GPU",
+                f"Leave it or {spell('require_gpus')} out.",
+            )
+            raise UsageError(cause, next_step, option="require_gpus")
+
+    @property
+    def gpus(self) -> list[int]:
+        """The real GPUs that were named. A single one holds two replicas."""
+        named = [int(index) for index in re.findall(r"cuda:(\d+)", self.devices)]
+        return named * 2 if len(named) == 1 else named
+
+    @property
+    def gpus_needed(self) -> int:
+        """How many real GPUs the machine must have."""
+        return max(self.require_gpus, max(self.gpus, default=-1) + 1)
+
+
+class OutputOptions(OverwriteOptions):
+    """What `migrate` writes, and where."""
+
+    in_place: kinds.Flag = kinds.Flag("Replace the input, and keep it as old.pth.bak.")
+    dry_run: kinds.Flag = kinds.Flag("Report the changes and write nothing.")
+    extract: kinds.Flag = kinds.Flag("Write only the selected weights.")
+    dtype: kinds.FloatType = kinds.FloatType("Cast the weights: float16, bfloat16, float32 or float64.")
+    max_shard_size: kinds.Size = kinds.Size("Split a .safetensors output into shards, such as 5GB.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.in_place and self.max_shard_size:
+            raise UsageError(f"{spell('in_place')} writes one file", f"Leave out {spell('max_shard_size')}.")
+
+
+class MigrateOptions(CheckOptions, OutputOptions, FormOptions, RuleOptions):
+    to: kinds.Release = kinds.Release("A release (1.13, 2.0.1) or a series (2.x).", default="2.x")
+    model: kinds.Function = kinds.Function(
+        "The target model: package.module:factory or path/to/file.py:factory."
+    )
+    verify: kinds.Flag = kinds.Flag("Keep the output only if it passes verification with the model.")
+    # Unlike in `verify`, None is the default limit. Both meanings are released.
+    timeout: kinds.Seconds = kinds.Seconds(f"How long verifying may take; by default {DEFAULT_TIMEOUT:g}.")
+
+    def __post_init__(self) -> None:
+        is_built = hasattr(self.model, "state_dict") and not isinstance(self.model, type)
+        if self.model_args and (self.model is None or is_built):
+            raise UsageError(f"{spell('model_args')} is for a factory", f"Give one with {spell('model')}.")
+        if not self.verify:
+            for name in ("inputs", "reference", "loss", "rtol", "atol"):
+                if getattr(self, name) is not None:
+                    raise UsageError(f"{spell(name)} is only used to verify", f"Add {spell(verify=True)}.")
+        elif self.model is None:
+            raise UsageError(f"{spell('verify')} needs a model to run", f"Add {spell('model')}.")
+        elif self.dry_run:
+            cause = f"{spell('verify')} checks the written file"
+            raise UsageError(cause, "To write nothing, run ckptcompat's `verify` by itself.")
+        super().__post_init__()
+
+
+class Destination(Options, kw_only=False):
+    destination: kinds.Location = kinds.Location(
+        "By default old.migrated.pth; x.safetensors picks that format. For many checkpoints, a folder.",
+        "-o",
+        "--output",
+        metavar="OUT",
+    )
+
+
+class RecordOptions(ModelOptions, OverwriteOptions):
+    inputs: kinds.Inputs = kinds.Inputs(ModelOptions.declared()["inputs"].help, "--input", default=MISSING)
+    python: kinds.Command = kinds.Command(
+        "An interpreter that has the old torch, or a command that starts one; by default this one.",
+        metavar="OLD_PYTHON",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.inputs is None:
+            next_step = f"Give one, such as {spell(inputs=['5x3x8x8'])}."
+            raise UsageError("there is no input to run the model on", next_step)
+
+
+class InspectOptions(Options):
+    check_data: kinds.Flag = kinds.Flag("Read every tensor, to check CRCs and look for NaN.")

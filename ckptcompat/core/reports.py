@@ -1,0 +1,238 @@
+"""What the library returns, and what `--json` prints."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, is_dataclass
+from enum import StrEnum
+from typing import Any
+
+from ckptcompat.core.text import printable, summarize_keys
+
+
+class Grade(StrEnum):
+    EXACT = "exact"
+    ASSUMED = "assumed"
+    LOSSY = "lossy"
+    UNDECIDED = "undecided"
+
+
+class Verdict(StrEnum):
+    PASS = "pass"
+    WARN = "warn"
+    FAIL = "fail"
+    INCONCLUSIVE = "inconclusive"
+
+
+class Record:
+    _derived: tuple[str, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """The record as JSON values."""
+        assert is_dataclass(self)
+        names = (*(field.name for field in fields(self)), *self._derived)
+        return {name: _to_json(getattr(self, name)) for name in names}
+
+
+def _to_json(value: Any) -> Any:
+    if isinstance(value, Record):
+        return value.to_dict()
+    if isinstance(value, list | tuple):
+        return [_to_json(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value.value if isinstance(value, StrEnum) else value
+
+
+@dataclass(frozen=True)
+class Change(Record):
+    """What one rule did, or left undecided, in one part of a checkpoint."""
+
+    rule: str
+    grade: Grade
+    message: str
+    # The dotted path of the dict that holds `keys`; empty for the root.
+    path: str = ""
+    # The names as the rule found them; for an addition, the new names.
+    keys: tuple[str, ...] = ()
+    # How to decide it, or to turn it off.
+    hint: str = ""
+
+    _derived = ("applied",)
+
+    @property
+    def applied(self) -> bool:
+        return self.grade is not Grade.UNDECIDED
+
+    def __str__(self) -> str:
+        place = f" in {self.path}" if self.path else ""
+        keys = f": {summarize_keys(self.keys)}" if self.keys else ""
+        return printable(f"[{self.grade}] {self.rule}{place}: {self.message}{keys}. {self.hint}".rstrip())
+
+
+@dataclass(frozen=True)
+class Evidence(Record):
+    """Something seen in a file that bounds its release. Bounds are inclusive; None is open."""
+
+    seen: str
+    earliest: str | None = None
+    latest: str | None = None
+    # Saving again renews the container but not the contents, so the two are dated apart.
+    about: str = "container"
+
+
+@dataclass(frozen=True)
+class Origin(Record):
+    """The range of releases that wrote the original file. Migrated files carry it along."""
+
+    earliest: str | None
+    latest: str | None
+    evidence: tuple[Evidence, ...]
+    # The rules that earlier migrations applied.
+    rules: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Layer(Record):
+    """A layer of a pickled or scripted model."""
+
+    path: str
+    type: str
+
+
+@dataclass(frozen=True)
+class EmbeddedSource(Record):
+    """Code that a file carries as text."""
+
+    name: str
+    text: str
+
+
+@dataclass(frozen=True)
+class MigrationReport(Record):
+    """What a file was, and what was or would be done to it."""
+
+    source: str
+    container: str
+    tensors: int
+    tensor_bytes: int
+    origin: Origin
+    to: str
+    changes: tuple[Change, ...]
+    # The path of the state dict that was fitted to the model, if there was a model.
+    selected: str | None = None
+    # The model's keys that the file does not fill, where that was allowed.
+    missing_keys: tuple[str, ...] = ()
+    # None unless a file was written.
+    destination: str | None = None
+    # Where the input is kept, if it was replaced.
+    backup: str | None = None
+    verification: VerificationReport | None = None
+
+    _derived = ("needs_migration",)
+
+    @property
+    def needs_migration(self) -> bool:
+        return any(change.applied for change in self.changes)
+
+
+@dataclass(frozen=True)
+class Finding(Record):
+    """One fault, or one reason for doubt."""
+
+    kind: str
+    names: tuple[str, ...]
+    message: str
+    # The verdict that this finding alone would give.
+    severity: Verdict = Verdict.FAIL
+    # The line of the user's code, as `path:number`, where it is known.
+    location: str | None = None
+    fix: str = ""
+
+
+@dataclass(frozen=True)
+class LoadReport(Record):
+    """Like the result of torch's `load_state_dict`, it unpacks into missing and unexpected keys."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+    migration: MigrationReport
+
+    @property
+    def changes(self) -> tuple[Change, ...]:
+        return self.migration.changes
+
+    def __iter__(self) -> Iterator[list[str]]:
+        return iter((self.missing_keys, self.unexpected_keys))
+
+    def __getitem__(self, index: int) -> list[str]:
+        return (self.missing_keys, self.unexpected_keys)[index]
+
+
+def verdict_of(findings: tuple[Finding, ...]) -> Verdict:
+    severities = {finding.severity for finding in findings}
+    worst_first = Verdict.FAIL, Verdict.INCONCLUSIVE, Verdict.WARN
+    return next((verdict for verdict in worst_first if verdict in severities), Verdict.PASS)
+
+
+@dataclass(frozen=True)
+class Check(Record):
+    name: str
+    # "passed", "failed" or "not run".
+    status: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class LayerComparison(Record):
+    """One call of a layer, against the same call in a reference."""
+
+    # Empty for the model itself.
+    name: str
+    type: str
+    # The largest difference in its outputs; infinite (null in JSON) if a shape differs or NaN appears.
+    error: float
+    # `error`, divided by the largest recorded magnitude.
+    relative_error: float
+    matches: bool
+
+
+@dataclass(frozen=True)
+class VerificationReport(Record):
+    model: str
+    checks: tuple[Check, ...]
+    findings: tuple[Finding, ...]
+    # What ran: `cpu`, real GPUs as `cuda:0`, and simulated ones as `sim:0`.
+    devices: tuple[str, ...]
+    # How the checkpoint was migrated in memory; None without one, or if it did not fit.
+    migration: MigrationReport | None = None
+    # In the order in which the layers returned. Empty unless the reference holds layers.
+    layers: tuple[LayerComparison, ...] = ()
+
+    _derived = ("verdict",)
+
+    @property
+    def verdict(self) -> Verdict:
+        return verdict_of(self.findings)
+
+    @property
+    def exit_code(self) -> int:
+        return {Verdict.FAIL: 1, Verdict.INCONCLUSIVE: 4}.get(self.verdict, 0)
+
+
+@dataclass(frozen=True)
+class RecordingReport(Record):
+    source: str
+    model: str
+    destination: str
+    # The versions that ran the model.
+    torch: str
+    python: str
+    # The path of the state dict that was loaded.
+    selected: str
+    # The names of the inputs, the outputs and the inputs' gradients.
+    arrays: tuple[str, ...]
+    # How many calls of layers, and how many parameters' gradients, it holds.
+    layers: int
+    parameter_gradients: int

@@ -1,0 +1,76 @@
+"""Short, safe phrases for messages and reports."""
+
+import difflib
+import re
+from collections.abc import Iterable
+
+_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
+
+
+def printable(text: str, keep: str = "") -> str:
+    """Spell out control characters, so that text from a file cannot drive a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def size(nbytes: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB", "TB"):
+        if nbytes < 1000 or unit == "TB":
+            break
+        nbytes /= 1000
+    return f"{nbytes:.0f} {unit}" if unit == "bytes" else f"{nbytes:.1f} {unit}"
+
+
+def dotted(path: Iterable[object]) -> str:
+    return ".".join(map(str, path))
+
+
+def describe_exception(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}".removesuffix(": ")
+
+
+def pattern_of(key: str) -> str:
+    """The key with a `*` for each segment that is a number."""
+    return _INDEX.sub("*", key)
+
+
+def summarize_keys(keys: Iterable[str], limit: int = 5) -> str:
+    """Group keys by pattern, as in `layer.*.{weight,bias} (48), head.weight and 7 more`."""
+    by_pattern: dict[str, list[str]] = {}
+    for key in keys:
+        by_pattern.setdefault(pattern_of(key), []).append(key)
+
+    by_layer: dict[str, dict[str, int]] = {}
+    for pattern, members in by_pattern.items():
+        layer, dot, leaf = (pattern if len(members) > 1 else members[0]).rpartition(".")
+        by_layer.setdefault(layer + dot, {})[leaf] = len(members)
+
+    shown: list[str] = []
+    hidden = 0
+    for layer, leaves in by_layer.items():
+        if len(shown) == limit:
+            hidden += sum(leaves.values())
+            continue
+        names = list(leaves)[:limit]
+        total = sum(leaves[name] for name in names)
+        hidden += sum(leaves.values()) - total
+        label = f"{layer}{{{','.join(names)}}}" if layer and len(names) > 1 else layer + ", ".join(names)
+        label = printable(label[:200]) or "the whole file"
+        shown.append(f"{label} ({total})" if total > len(names) else label)
+    return ", ".join(shown) + (f" and {hidden:,} more" if hidden else "")
+
+
+def shortened(text: str, limit: int = 60) -> str:
+    return text if len(text) <= limit else f"{text[: limit - 3]}..."
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """Name the closest of the choices, or else list them."""
+    choices = list(choices)
+    close = difflib.get_close_matches(word, choices, n=1)
+    return f"Did you mean {close[0]!r}?" if close else f"The choices are: {', '.join(choices)}."

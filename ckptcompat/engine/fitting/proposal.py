@@ -1,0 +1,85 @@
+"""Guesses which left-over keys belong together. A guess is only ever shown, never applied."""
+
+import json
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ckptcompat.core.keys import join, layer_of, leaf_of
+from ckptcompat.core.model_spec import ModelSpec
+from ckptcompat.core.tree import Shape, Tensor
+
+
+@dataclass(frozen=True)
+class Pair:
+    old: str
+    new: str
+    # For two layers, the names of their tensors. Empty for two keys.
+    leaves: tuple[str, ...]
+    # Several had the same shapes, so only their order paired them.
+    is_by_order: bool
+
+
+def propose(unexpected: Mapping[str, Any], missing: list[str], target: ModelSpec) -> list[Pair]:
+    """Whole layers with the same tensors first, and then single tensors of the same shape."""
+    saved = {key: value.shape for key, value in unexpected.items() if isinstance(value, Tensor)}
+    built = {key: shape for key in missing if (shape := target.slots[key].shape) is not None}
+    saved = {
+        key: shape for key, shape in saved.items() if not set(key) & set("*{}") and "" not in key.split(".")
+    }
+    old_layers, new_layers = _layers(saved), _layers(built)
+    pairs = [
+        Pair(old, new, tuple(leaf for leaf in old_layers[old] if leaf in new_layers[new]), is_by_order)
+        for old, new, is_by_order in _pair_up(*map(_signatures, (old_layers, new_layers)))
+    ]
+    for pair in pairs:
+        for leaf in pair.leaves:
+            del saved[join(pair.old, leaf)], built[join(pair.new, leaf)]
+    return pairs + [Pair(old, new, (), is_by_order) for old, new, is_by_order in _pair_up(saved, built)]
+
+
+def _layers(shapes: Mapping[str, Shape]) -> dict[str, dict[str, Shape]]:
+    layers: dict[str, dict[str, Shape]] = {}
+    for key, shape in shapes.items():
+        layers.setdefault(layer_of(key), {})[leaf_of(key)] = shape
+    return layers
+
+
+def _signatures(layers: Mapping[str, Mapping[str, Shape]]) -> dict[str, Hashable]:
+    # A rule adds BatchNorm's counter once the layer has its name.
+    return {
+        layer: frozenset(item for item in leaves.items() if item[0] != "num_batches_tracked")
+        for layer, leaves in layers.items()
+    }
+
+
+def _pair_up(old: Mapping[str, Hashable], new: Mapping[str, Hashable]) -> list[tuple[str, str, bool]]:
+    groups: dict[Hashable, tuple[list[str], list[str]]] = {}
+    for side, names in enumerate((old, new)):
+        for name, likeness in names.items():
+            groups.setdefault(likeness, ([], []))[side].append(name)
+    paired = {
+        one: (other, len(ones) > 1)
+        for ones, others in groups.values()
+        if len(ones) == len(others)
+        for one, other in zip(ones, others, strict=True)
+    }
+    return [(name, *paired[name]) for name in old if name in paired]
+
+
+def rule_file(pairs: list[Pair]) -> str:
+    lines = [
+        "# Proposed from shapes alone. Check each case against the model's code, and delete the wrong ones.",
+        "format = 1",
+    ]
+    for pair in pairs:
+        lines += [
+            "",
+            "[[cases]]" + "  # Others have the same shapes: paired by their order only." * pair.is_by_order,
+        ]
+        lines.append("transforms = [")
+        for leaf in pair.leaves or ("",):
+            old, new = (json.dumps(join(name, leaf), ensure_ascii=False) for name in (pair.old, pair.new))
+            lines.append(f'    {{ verb = "rename", key = {old}, to = {new} }},')
+        lines.append("]")
+    return "\n".join(lines) + "\n"

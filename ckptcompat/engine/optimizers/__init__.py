@@ -1,0 +1,1 @@
+"""Makes optimizer and scheduler state follow the weights."""

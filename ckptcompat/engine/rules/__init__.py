@@ -1,0 +1,1 @@
+"""Rules, and the files that define them."""

@@ -1,0 +1,1 @@
+"""Migrates one state dict."""

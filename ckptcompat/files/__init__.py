@@ -1,0 +1,1 @@
+"""Bytes, archives and atomic writes. Nothing here knows what a checkpoint is."""

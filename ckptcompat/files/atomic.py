@@ -1,0 +1,164 @@
+"""Puts finished files in place, or leaves nothing."""
+
+import os
+import shutil
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+
+from ckptcompat.core.errors import WriteError
+from ckptcompat.core.options import spell
+from ckptcompat.files.locks import locked, only_one
+
+_STAGING_SUFFIX = ".ckptcompat-partial"
+_LOCK = ".lock"
+# A run has this long between making its folder and locking it.
+_GRACE_SECONDS = 600
+
+
+def check_destination(destination: Path, overwrite: bool) -> None:
+    with _writing(destination):
+        if not destination.parent.is_dir():
+            raise WriteError("its folder does not exist", "Create the folder first.", file=str(destination))
+        if destination.exists() and not destination.is_file():
+            raise WriteError("this is a folder or a device", "Name a file to write.", file=str(destination))
+        if os.path.lexists(destination) and not overwrite:
+            raise _exists(destination)
+
+
+@contextmanager
+def staging(destination: Path) -> Iterator[Path]:
+    """Yield a temporary folder beside `destination`, in which files have their final names."""
+    folder = destination.parent / f".{destination.name[:40]}.{os.urandom(4).hex()}{_STAGING_SUFFIX}"
+    try:
+        with _writing(destination):
+            _remove_abandoned(destination.parent)
+            folder.mkdir()
+            with locked(folder / _LOCK, wait=True):
+                (folder / "files").mkdir()
+                yield folder / "files"
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _remove_abandoned(parent: Path) -> None:
+    """A run that was killed could not clean up, but its lock went with it."""
+    with suppress(OSError):
+        for name in (name for name in os.listdir(parent) if name.endswith(_STAGING_SUFFIX)):  # noqa: PTH208
+            with suppress(OSError):
+                folder = parent / name
+                if (folder / "files").is_dir():
+                    with locked(folder / _LOCK, wait=False) as lock:
+                        is_abandoned = lock is not None
+                else:
+                    is_abandoned = time.time() - folder.stat().st_mtime > _GRACE_SECONDS
+                if is_abandoned:
+                    shutil.rmtree(folder)
+
+
+@contextmanager
+def exclusively(destination: Path) -> Iterator[None]:
+    """While several files change names, no other run may, and Ctrl-C waits."""
+    with only_one(destination.with_name(f".{destination.name[:40]}.ckptcompat-lock")):
+        # Signals go to the main thread alone, and only it may change their handlers.
+        deferred = (
+            (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        )
+        arrived: list[int] = []
+        handlers = {
+            number: signal.signal(number, lambda number, _: arrived.append(number))
+            for number in deferred
+            if signal.getsignal(number) is not None
+        }
+        try:
+            yield
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+            for received in arrived:
+                signal.raise_signal(received)
+
+
+def publish(staged: list[Path], folder: Path, overwrite: bool, superseded: list[Path]) -> None:
+    """Move files into `folder`. The last is the one that is opened, so it never refers to missing others."""
+    final = [folder / file.name for file in staged]
+    for file, destination in zip(staged, final, strict=True):
+        if len(staged) > 1 and file is staged[-1]:
+            _sync_folder(folder)
+        if overwrite:
+            file.replace(destination)
+        else:
+            _claim(file, destination)
+    _sync_folder(folder)
+    for old in superseded:
+        if old not in final:
+            withdraw(old)
+
+
+def withdraw(path: Path) -> None:
+    path.unlink(missing_ok=True)
+    _sync_folder(path.parent)
+
+
+def back_up(path: Path, scratch: Path) -> Path:
+    """Give a file a second name that was free. No earlier backup is ever replaced."""
+    names = (path.with_name(f"{path.name}.bak{number or ''}") for number in count())
+    backup = next(name for name in names if not os.path.lexists(name))
+    try:
+        os.link(path.resolve(), scratch)
+    except OSError:  # A file system without hard links.
+        shutil.copy2(path, scratch)
+        with scratch.open("rb+") as file:
+            os.fsync(file.fileno())
+    _claim(scratch, backup)
+    _sync_folder(path.parent)
+    return backup
+
+
+def _claim(temporary: Path, destination: Path) -> None:
+    try:
+        os.link(temporary, destination)  # Unlike a rename, it fails if another run got there first.
+    except FileExistsError:
+        raise _exists(destination) from None
+    except OSError:  # A file system without hard links.
+        check_destination(destination, overwrite=False)
+        temporary.replace(destination)
+
+
+def _sync_folder(folder: Path) -> None:
+    with suppress(OSError):  # Windows and some network file systems cannot.
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _exists(destination: Path) -> WriteError:
+    next_step = (
+        f"Replace it with {spell(overwrite=True)}, or name another output with {spell('destination')}."
+    )
+    return WriteError("the output already exists", next_step, file=str(destination))
+
+
+@contextmanager
+def _writing(destination: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        next_step = "Check the folder's permissions and free space, or name another output."
+        raise WriteError(
+            f"cannot write it: {error.strerror or error}", next_step, file=str(destination)
+        ) from error
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        cause = f"cannot make this folder: {error.strerror or error}"
+        raise WriteError(cause, "Check the path and its permissions.", file=str(folder)) from error

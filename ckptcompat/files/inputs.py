@@ -1,0 +1,157 @@
+"""Opens the files that one checkpoint is read from, and closes them together."""
+
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import IO
+
+from ckptcompat.core.errors import UnreadableError, UsageError, errors_name_file
+from ckptcompat.core.storage import CHUNK_BYTES
+from ckptcompat.files.byte_source import ByteSource
+
+FileSource = str | os.PathLike[str] | IO[bytes]
+
+# A sharded checkpoint may have more files than a process may keep open.
+_MOST_OPEN = 4
+
+
+class Files(ExitStack):
+    def __init__(self) -> None:
+        super().__init__()
+        self._open: dict[str, IO[bytes]] = {}
+        self._seen: list[os.stat_result] = []
+        self._fetched: dict[str, os.stat_result] = {}
+        self.callback(self.release)
+
+    def includes(self, path: Path) -> bool:
+        """Whether a path is one of the inputs, under any name."""
+        try:
+            found = path.stat()
+        except OSError:
+            return False
+        return any(os.path.samestat(found, seen) for seen in self._seen)
+
+    def open(self, path: Path) -> ByteSource:
+        with reading():
+            self._seen.append(status := path.stat())
+            if not stat.S_ISREG(status.st_mode):
+                return self.adopt(self.enter_context(path.open("rb")))
+        return ByteSource(partial(self._fetch, os.fspath(path), status), status.st_size)
+
+    def open_inside(self, folder: Path, name: str) -> ByteSource:
+        """Open a file that a checkpoint names. The name cannot lead outside the checkpoint's folder."""
+        spellings = PurePosixPath(name), PureWindowsPath(name)
+        is_plain = "\0" not in name and not any(path.anchor or ".." in path.parts for path in spellings)
+        try:
+            is_inside = is_plain and _is_inside((folder / name).resolve(), folder.resolve())
+            exists = is_inside and (folder / name).is_file()
+        except (OSError, RuntimeError, ValueError):  # Too long, a loop of links, or not encodable.
+            is_inside, exists = True, False
+        if not is_inside:
+            raise UnreadableError(
+                f"the shard {name!r} lies outside its folder", "Copy the shards beside the index."
+            )
+        if not exists:
+            raise UnreadableError(
+                f"the shard {name!r} is missing", "Copy or download the whole folder again."
+            )
+        return self.open(folder / name)
+
+    def adopt(self, file: IO[bytes]) -> ByteSource:
+        """Read the caller's stream from its position on. It stays open, and a seekable one is put back."""
+        _require_binary(file)
+        with reading():
+            if not file.seekable():
+                return self.spool(iter(partial(file.read, CHUNK_BYTES), b""))
+            start = file.tell()
+            self.callback(file.seek, start)
+            file.seek(0, os.SEEK_END)
+            if type(getattr(file, "name", None)) in (str, int):
+                self._seen.append(os.fstat(file.fileno()))
+            return ByteSource(partial(_read, file), max(file.tell() - start, 0), start)
+
+    def spool(self, chunks: Iterable[bytes]) -> ByteSource:
+        """Keep bytes that can only be read in order in a temporary file."""
+        import tempfile
+
+        try:
+            file = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+            file.writelines(chunks)
+            file.flush()
+        except OSError as error:
+            cause = f"cannot unpack it into {tempfile.gettempdir()}: {error.strerror or error}"
+            raise UnreadableError(cause, "Free some space there, or set TMPDIR to another folder.") from error
+        return ByteSource(partial(_read, file), file.tell())
+
+    def check_unchanged(self) -> None:
+        """A writer that was still at work may have left a mix that no checksum shows."""
+        for path, status in self._fetched.items():
+            with errors_name_file(path), reading():
+                _require_same(Path(path).stat(), status)
+
+    def release(self) -> None:
+        """Close the inputs for now. Windows cannot replace a file that is open."""
+        self._close_down_to(0)
+
+    def _fetch(self, path: str, status: os.stat_result, offset: int, length: int) -> bytes:
+        if (file := self._open.get(path)) is None:
+            self._close_down_to(_MOST_OPEN - 1)
+            with errors_name_file(path), reading():
+                file = self._open[path] = Path(path).open("rb")  # noqa: SIM115
+                _require_same(os.fstat(file.fileno()), status)
+            self._fetched[path] = status
+        return _read(file, offset, length)
+
+    def _close_down_to(self, number: int) -> None:
+        while len(self._open) > number:
+            self._open.pop(next(iter(self._open))).close()
+
+
+@contextmanager
+def reading() -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise UnreadableError("no such file", "Check the path.") from None
+    except OSError as error:
+        raise _unreadable(error) from error
+
+
+def _require_same(now: os.stat_result, before: os.stat_result) -> None:
+    if (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
+        raise UnreadableError("it changed while it was being read", "Wait until it is written.")
+
+
+def _read(file: IO[bytes], offset: int, length: int) -> bytes:
+    try:
+        file.seek(offset)
+        return file.read(length)
+    except OSError as error:
+        raise _unreadable(error) from error
+
+
+def _unreadable(error: OSError) -> UnreadableError:
+    return UnreadableError(
+        f"cannot read it: {error.strerror or error}", "Check the path, its permissions and the disk."
+    )
+
+
+def _is_inside(path: Path, folder: Path) -> bool:
+    # In the Hugging Face cache, each file of `snapshots/<commit>/` is a link into `blobs/`.
+    blobs = [parent.with_name("blobs") for parent in folder.parents if parent.name == "snapshots"]
+    return any(path.is_relative_to(allowed) for allowed in (folder, *blobs))
+
+
+def _require_binary(file: IO[bytes]) -> None:
+    try:
+        is_binary = isinstance(file.read(0), bytes) and callable(file.seekable)
+    except (AttributeError, OSError, TypeError, ValueError):
+        is_binary = False
+    if not is_binary:
+        raise UsageError(
+            f"cannot read a checkpoint from this {type(file).__name__}",
+            "Pass a path, a file that is open in binary mode, or a mapping.",
+        )

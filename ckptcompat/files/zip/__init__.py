@@ -1,0 +1,1 @@
+"""Zip archives, read and written a record at a time."""

@@ -1,0 +1,169 @@
+"""The records of a zip, as storages that check their CRC while they are read. torch itself never does."""
+
+import struct
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from ckptcompat.core import limits
+from ckptcompat.core.errors import UnreadableError, damaged
+from ckptcompat.core.storage import CHUNK_BYTES
+from ckptcompat.core.tree import Storage
+from ckptcompat.files.byte_source import ByteSource
+from ckptcompat.files.checksum import crc32
+from ckptcompat.files.zip.directory import END, LOCAL, read_directory
+
+# Of a local header, the signature and the lengths of the name and the extra field.
+_HEADER = struct.Struct("<4s22xHH")
+_HEADER_BYTES = _HEADER.size
+_ENCRYPTED = 1
+_METHODS = _STORED, _DEFLATED = 0, 8
+# A small record is read at one go with its header, whose extra field is seldom longer than this.
+_SMALL, _USUAL_EXTRA = 4096, 128
+_BLOCK = 8192
+
+
+def recognises(head: bytes) -> bool:
+    return head.startswith((LOCAL, END[0]))
+
+
+class ZipArchive:
+    def __init__(self, source: ByteSource, outer_size: int) -> None:
+        body = _Body(source)
+        self.members = read_directory(source, partial(ZipRecord, body))
+        limits.check_expansion(outer_size, sum([record.nbytes for record in self.members.values()]))
+        # torch.serialization.set_crc32_options(False) writes zero for every CRC.
+        body.has_crcs = any(record.crc for record in self.members.values())
+        # All but the storages, which torch numbers. There can be thousands of those.
+        self.named = [name for name in self.members if not name[-1:].isdigit()]
+
+    def storage(self, name: str) -> "ZipRecord":
+        if not (record := self.members.get(name)):
+            raise damaged(f"its zip lacks the record {name}")
+        if record.flags & _ENCRYPTED or record.method not in _METHODS:
+            raise UnreadableError(
+                f"the zip record {name} is encrypted or has a compression that torch does not use",
+                "Unpack the zip and pack it again without either.",
+            )
+        return record
+
+    def read(self, name: str, limit: int) -> bytes:
+        record = self.storage(name)
+        if record.nbytes > limit:
+            raise limits.exceeded(f"bytes in the record {name}", limit)
+        return b"".join(record.chunks())
+
+
+class _Body:
+    """What the records of one zip share."""
+
+    def __init__(self, source: ByteSource) -> None:
+        self.source, self.has_crcs = source, True
+        self._block_start, self._block = 0, b""
+
+    def read_ahead(self, offset: int, length: int) -> tuple[bytes, int]:
+        """A block that holds the range, as far as the file does, and where in it the range starts.
+
+        Small records lie side by side, so one read serves many.
+        """
+        start = offset - self._block_start
+        if start < 0 or start + length > len(self._block):
+            block = self.source.read_at(offset, min(max(length, _BLOCK), self.source.size - offset))
+            self._block_start, self._block, start = offset, block, 0
+        return self._block, start
+
+
+@dataclass(eq=False, slots=True)
+class ZipRecord(Storage):
+    body: _Body
+    raw_name: bytes
+    flags: int
+    method: int
+    crc: int
+    stored_size: int
+    nbytes: int
+    offset: int
+    owner: str = ""
+    _is_checked: bool = False
+
+    @property
+    def is_compressed(self) -> bool:
+        return self.method != _STORED
+
+    def head(self) -> bytes:
+        if not self.is_compressed:
+            return self._stored().head()
+        try:
+            return zlib.decompressobj(-zlib.MAX_WBITS).decompress(self._stored().head(), 2048)
+        except zlib.error as error:
+            raise damaged(f"{self._name} cannot be decompressed") from error
+
+    def chunks(self) -> Iterator[bytes]:
+        if self.nbytes <= _SMALL and self.method == _STORED:
+            block, start, _ = self._locate(_USUAL_EXTRA + self.nbytes)
+            data = block[start : start + self.nbytes]
+            if len(data) == self.nbytes and crc32(data) == self.crc:
+                return iter((data,))
+        return self._checked_chunks()
+
+    def check(self) -> None:
+        if not self._is_checked:
+            Storage.check(self)  # `super()` does not work in a dataclass with slots.
+
+    def part(self, start: int, length: int) -> Iterator[bytes]:
+        # The CRC covers the whole record, so the first part to be read pays for checking all of it.
+        if self.is_compressed or (self.body.has_crcs and not self._is_checked):
+            return Storage.part(self, start, length)
+        return self._stored().window(start, length).chunks()
+
+    @property
+    def _name(self) -> str:
+        return (
+            f"the data of {self.owner}"
+            if self.owner
+            else f"the record {self.raw_name.decode(errors='replace')}"
+        )
+
+    def _checked_chunks(self) -> Iterator[bytes]:
+        chunks, crc = self._stored().chunks(), 0
+        for chunk in _inflate(chunks, self.nbytes, self._name) if self.is_compressed else chunks:
+            crc = crc32(chunk, crc)
+            yield chunk
+        if self.body.has_crcs and crc != self.crc:
+            raise damaged(f"{self._name} fails its CRC check")
+        self._is_checked = True
+
+    def _stored(self) -> ByteSource:
+        return self.body.source.window(self._locate(0)[2], self.stored_size)
+
+    def _locate(self, more: int) -> tuple[bytes, int, int]:
+        """A block with the header and `more` bytes, and where the data starts in it and in the file."""
+        length = _HEADER_BYTES + len(self.raw_name)
+        if self.offset + length > self.body.source.size:
+            raise damaged(f"{self._name} lies outside the file")
+        block, start = self.body.read_ahead(self.offset, length + more)
+        signature, name_length, extra = _HEADER.unpack_from(block, start)
+        start += _HEADER_BYTES
+        # No CRC covers the directory, so a damaged name shows only against its second copy.
+        is_named = name_length == len(self.raw_name) and block[start : start + name_length] == self.raw_name
+        if not (signature == LOCAL and is_named) or (
+            self.stored_size != self.nbytes and not self.is_compressed
+        ):
+            raise damaged(f"{self._name} has no valid header")
+        return block, start + name_length + extra, self.offset + length + extra
+
+
+def _inflate(chunks: Iterator[bytes], nbytes: int, what: str) -> Iterator[bytes]:
+    inflater = zlib.decompressobj(-zlib.MAX_WBITS)
+    try:
+        for chunk in chunks:
+            while not inflater.eof and (piece := inflater.decompress(chunk, CHUNK_BYTES)):
+                chunk, nbytes = inflater.unconsumed_tail, nbytes - len(piece)
+                if nbytes < 0:
+                    raise damaged(f"{what} is longer than its header says")
+                yield piece
+    except zlib.error as error:
+        raise damaged(f"{what} cannot be decompressed") from error
+    if nbytes:
+        raise damaged(f"{what} is shorter than its header says")

@@ -1,0 +1,1 @@
+"""Containers that spread one checkpoint over several files."""

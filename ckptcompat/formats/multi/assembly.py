@@ -1,0 +1,106 @@
+"""Puts a tensor of a distributed checkpoint together from the chunks that its ranks saved."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import combinations, pairwise
+
+from ckptcompat.core import limits
+from ckptcompat.core.checkpoint import Checkpoint
+from ckptcompat.core.dtypes import DType
+from ckptcompat.core.errors import damaged, errors_name_file
+from ckptcompat.core.storage import ComputedStorage, array_chunks, as_array, dense_chunks
+from ckptcompat.core.tree import Shape, StoredTensor, contiguous_stride
+from ckptcompat.files.byte_source import ByteSource
+from ckptcompat.formats.indexes import expecting_sound, parse_json
+from ckptcompat.formats.single import safetensors
+
+ReadFile = Callable[[ByteSource], Checkpoint]
+
+
+@dataclass(frozen=True)
+class Place:
+    file: str
+    source: ByteSource
+    # From the same start to the end of the file.
+    rest: ByteSource
+
+
+@dataclass(frozen=True)
+class Chunk:
+    offsets: Shape
+    sizes: Shape
+    place: Place
+
+
+class Assembler:
+    def __init__(self, read_file: ReadFile) -> None:
+        self.read_file = read_file
+        self.read_safetensors = cache(_read_safetensors)
+
+    def tensor(self, key: str, dtype: DType, shape: Shape, chunks: list[Chunk]) -> StoredTensor:
+        chunks = sorted(chunks, key=lambda chunk: chunk.offsets)
+        _check_coverage(key, shape, chunks)
+        nbytes = math.prod(shape) * dtype.itemsize
+        limits.check_expansion(sum(chunk.place.source.size for chunk in chunks), nbytes, key)
+        storage = ComputedStorage(nbytes, partial(self._assemble, key, dtype, shape, chunks), key)
+        return StoredTensor(dtype, shape, storage, 0, contiguous_stride(shape))
+
+    def _assemble(self, key: str, dtype: DType, shape: Shape, chunks: list[Chunk]) -> Iterator[bytes]:
+        if all(chunk.sizes[1:] == shape[1:] for chunk in chunks):  # Split by rows, so it streams.
+            for chunk in chunks:
+                with errors_name_file(chunk.place.file):
+                    yield from dense_chunks(self._open(key, dtype, chunk))
+            return
+        import numpy as np
+
+        whole = np.empty(shape, f"V{dtype.itemsize}")
+        for chunk in chunks:
+            region = tuple(slice(span.start, span.stop) for span in _spans(chunk))
+            with errors_name_file(chunk.place.file):
+                whole[region] = as_array(self._open(key, dtype, chunk)).reshape(chunk.sizes)
+        yield from array_chunks(whole)
+
+    def _open(self, key: str, dtype: DType, chunk: Chunk) -> StoredTensor:
+        """A chunk is a small file of `torch.save`, or a tensor in the one safetensors file of its rank."""
+        if safetensors.recognises(chunk.place.rest.head()):
+            tensor = self.read_safetensors(chunk.place.rest).get((key, chunk.offsets))
+        else:
+            tensor = self.read_file(chunk.place.source).root
+        if not (isinstance(tensor, StoredTensor) and (tensor.dtype, tensor.shape) == (dtype, chunk.sizes)):
+            raise damaged(f"a chunk of {key} is not what .metadata describes")
+        tensor.storage.owner = key
+        return tensor
+
+
+def _read_safetensors(source: ByteSource) -> dict[tuple[str, Shape], StoredTensor]:
+    stored = safetensors.read_stored(source)
+    with expecting_sound("its list of chunks"):
+        listed = parse_json(stored.annotations["DCP_SHARDING_INFO"].encode())
+        return {(key, tuple(listed[key]["saved_offsets"])): tensor for key, tensor in stored.root.items()}
+
+
+def _spans(chunk: Chunk) -> list[range]:
+    return [range(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True)]
+
+
+def _check_coverage(key: str, shape: Shape, chunks: list[Chunk]) -> None:
+    spans = [_spans(chunk) for chunk in chunks]
+    is_inside = all(span.stop <= length for axes in spans for span, length in zip(axes, shape, strict=True))
+    is_whole = sum(math.prod(chunk.sizes) for chunk in chunks) == math.prod(shape)
+    if not (is_inside and is_whole) or _overlap(spans):
+        raise damaged(f"the chunks of {key} do not cover it exactly once")
+
+
+def _overlap(spans: list[list[range]]) -> bool:
+    """No two chunks start at one place, so those of a grid cannot overlap."""
+    cuts = (sorted({(span.start, span.stop) for span in axis}) for axis in zip(*spans, strict=True))
+    if all(one[1] <= other[0] for axis in cuts for one, other in pairwise(axis)):
+        return False
+    if len(spans) > limits.IRREGULAR_CHUNKS:
+        raise limits.exceeded("irregular chunks in one tensor", limits.IRREGULAR_CHUNKS)
+    return any(
+        all(a.start < b.stop and b.start < a.stop for a, b in zip(*pair, strict=True))
+        for pair in combinations(spans, 2)
+    )

@@ -1,0 +1,40 @@
+"""Refuses one rank's share of a flattened model, which would otherwise pass for the whole."""
+
+import re
+from typing import Any
+
+from ckptcompat.core.errors import UnreadableError
+from ckptcompat.core.tree import containers
+
+_FSDP_KEY = re.compile(r"(^|\.)(_flat_param|flat_param_\d+|_fsdp_wrapped_module\.flat_param)$")
+_ZERO_KEYS = frozenset({"fp32_flat_groups", "single_partition_of_fp32_groups", "fp32_groups_flat_partition"})
+
+
+def fsdp_refusal() -> UnreadableError:
+    return UnreadableError(
+        "this is one rank's shard from FSDP, which lacks the layout of the whole model",
+        "Save a full state dict, or save with torch.distributed.checkpoint and name that folder.",
+    )
+
+
+def zero_refusal() -> UnreadableError:
+    return UnreadableError(
+        "this holds flat DeepSpeed ZeRO shards, which lack the layout of the whole model",
+        "Merge them with the zero_to_fp32.py that DeepSpeed saved beside them, and name its output.",
+    )
+
+
+def check(root: Any) -> None:
+    for path, node in containers(root):
+        if isinstance(node, dict) and len(path) < 3:
+            if not _ZERO_KEYS.isdisjoint(node) or _has_zero3_placeholders(node):
+                raise zero_refusal()
+            if any(isinstance(key, str) and "flat_param" in key and _FSDP_KEY.search(key) for key in node):
+                raise fsdp_refusal()
+
+
+def _has_zero3_placeholders(node: dict[Any, Any]) -> bool:
+    match node:
+        case {"param_shapes": _, "module": dict(weights)}:
+            return any(getattr(tensor, "shape", None) == (0,) for tensor in weights.values())
+    return False

@@ -1,0 +1,72 @@
+"""Reads the layout of transformers: a JSON index that says which shard holds each key."""
+
+import re
+from collections import OrderedDict
+from collections.abc import Callable
+from pathlib import Path
+
+from ckptcompat.core import limits
+from ckptcompat.core.checkpoint import Checkpoint
+from ckptcompat.core.errors import UnreadableError, errors_name_file
+from ckptcompat.core.text import summarize_keys
+from ckptcompat.files.byte_source import ByteSource
+from ckptcompat.files.inputs import Files
+from ckptcompat.formats.indexes import expecting_sound, parse_json
+from ckptcompat.formats.single import safetensors
+
+INDEX_SUFFIX = ".index.json"
+
+
+def recognises(head: bytes) -> bool:
+    return re.match(rb'(\xef\xbb\xbf)?\s*\{\s*"(metadata|weight_map)"', head) is not None
+
+
+def read_weight_map(index: ByteSource) -> dict[str, str]:
+    if index.size > limits.JSON_BYTES:
+        raise limits.exceeded("bytes in its index", limits.JSON_BYTES)
+    with expecting_sound("its index of shards"):
+        weight_map = dict(parse_json(index.read_at(0, index.size))["weight_map"].items())
+        if not weight_map or not all(isinstance(name, str) for name in weight_map.values()):
+            raise ValueError
+    return weight_map
+
+
+def read(
+    index: ByteSource, folder: Path, files: Files, read_file: Callable[[ByteSource], Checkpoint]
+) -> Checkpoint:
+    weight_map = read_weight_map(index)
+    keys_by_shard: dict[str, set[str]] = {}
+    for key, name in weight_map.items():
+        keys_by_shard.setdefault(name, set()).add(key)
+
+    whole = Checkpoint(OrderedDict.fromkeys(weight_map), "sharded-safetensors")
+    for name, keys in keys_by_shard.items():
+        source = files.open_inside(folder, name)
+        with errors_name_file(str(folder / name)):
+            is_safetensors = safetensors.recognises(source.head())
+            shard = safetensors.read_stored(source) if is_safetensors else read_file(source)
+            _check_against_index(shard, keys)
+        whole.root.update(shard.root)
+        if isinstance(metadata := getattr(shard.root, "_metadata", None), dict):
+            vars(whole.root).setdefault("_metadata", OrderedDict()).update(metadata)
+        whole.container = whole.container if is_safetensors else "sharded"
+        whole.evidence += shard.evidence
+        whole.conversions += [change for change in shard.conversions if change not in whole.conversions]
+        whole.annotations |= shard.annotations
+        whole.names |= shard.names
+    safetensors.restore(whole)
+    return whole
+
+
+def _check_against_index(shard: Checkpoint, keys: set[str]) -> None:
+    held = set(shard.root) if isinstance(shard.root, dict) else set()
+    problems = [
+        f"{verb} {summarize_keys(sorted(map(str, differing)))}"
+        for verb, differing in (("lacks", keys - held), ("also holds", held - keys))
+        if differing
+    ]
+    if problems:
+        raise UnreadableError(
+            f"this shard does not match its index: it {' and '.join(problems)}",
+            "The folder mixes files from different saves. Copy or download all of it again.",
+        )

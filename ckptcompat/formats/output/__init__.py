@@ -1,0 +1,1 @@
+"""Writes a tree in the format that was asked for."""

@@ -1,0 +1,135 @@
+"""Turns a pickled `nn.Module` into what its `state_dict()` would have given."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from ckptcompat.core import conversions, limits
+from ckptcompat.core.reports import Layer
+from ckptcompat.core.text import dotted
+from ckptcompat.core.tree import TreePath
+from ckptcompat.formats.pickles.records import Call, Global, dict_record, fields_of
+from ckptcompat.formats.pickles.storages import is_size
+
+if TYPE_CHECKING:
+    from ckptcompat.formats.pickles.interpreter import Interpreter
+
+_REGISTRIES = frozenset({"_parameters", "_buffers", "_modules"})
+
+
+def is_module(reader: Interpreter, record: Any) -> bool:
+    fields = _fields(record)
+    reader.spend(len(fields) // 2)
+    return fields.keys() >= _REGISTRIES
+
+
+def _fields(record: Any) -> dict[str, Any]:
+    match record:
+        case Call(Global("torch._dynamo.eval_frame.OptimizedModule"), (compiled, *_)):
+            return fields_of(as_module(record.callee, {}, {"_orig_mod": compiled}).state)
+        case Call(Global("torch.fx.graph_module.reduce_graph_module"), (attributes, *_)):
+            return fields_of(attributes)
+        case Call(state=(Call() as attributes, Call() as slots)):
+            return fields_of(attributes) | fields_of(slots)
+    return fields_of(record.state) if isinstance(record, Call) else {}
+
+
+def as_module(
+    cls: Any, entries: dict[str, Any], children: dict[str, Call], others: dict[str, Any] | None = None
+) -> Call:
+    """The record of a module that a container describes in its own way."""
+    registries = {"_parameters": entries, "_buffers": {}, "_modules": children}
+    fields = (others or {}) | {name: dict_record(members) for name, members in registries.items()}
+    return Call(cls, is_instance=True, state=dict_record(fields))
+
+
+def build_state_dict(reader: Interpreter, call: Call, path: TreePath) -> OrderedDict[str, Any]:
+    reader.note(conversions.MODULE, f"kept only the state dict of {call.name}", path)
+    versions: OrderedDict[str, Any] = OrderedDict()
+    state = OrderedDict(reader.convert_pairs(_entries(reader, call, path, "", (), versions), path))
+    if versions:
+        vars(state)["_metadata"] = versions
+    return state
+
+
+def _entries(
+    reader: Interpreter,
+    module: Call,
+    path: TreePath,
+    prefix: str,
+    parents: tuple[Call, ...],
+    versions: dict[str, Any],
+) -> Iterator[tuple[str, Any]]:
+    if len(parents) > limits.NESTING:
+        raise limits.too_deep()
+    fields = _fields(module)
+    if module.entries or module.items:  # It is a dict or a list too.
+        fields["__items__"] = module.entries + module.items
+    entries = fields_of(fields.pop("_parameters")) | fields_of(fields.pop("_buffers"))
+    children = fields_of(fields.pop("_modules"))
+    if ".quantized." in module.name:
+        entries |= _quantized_entries(fields)
+        # Versions belong to the classes, so a pickle lacks them. These layers need theirs: without one
+        # a Linear does not load, and a dynamic layer computes otherwise.
+        if is_size(version := fields.get("version", 3 if _is_quantized_linear(module) else None)):
+            versions[prefix.removesuffix(".")] = {"version": version}
+    reader.spend(sum(1 + (len(prefix) + len(name)) // 64 for name in (*fields, *entries, *children)))
+    reader.layers.append(Layer(dotted((*path, prefix)).rstrip("."), module.name))
+
+    transient = reader.convert(fields.get("_non_persistent_buffers_set"), path)
+    for name, record in entries.items():
+        if isinstance(transient, set) and name in transient:
+            fields[name] = record
+        elif record is not None:
+            yield prefix + name, record
+    reader.set_aside += [
+        ((*path, prefix + name), record)
+        for name, record in fields.items()
+        if not isinstance(record, str | int | float | None)
+    ]
+    for name, child in children.items():
+        if is_module(reader, child):
+            if child is module or child in parents:
+                reader.note(
+                    conversions.LEFT_OUT, "left out a layer that holds itself", (*path, prefix + name)
+                )
+            else:
+                yield from _entries(reader, child, path, f"{prefix}{name}.", (*parents, module), versions)
+        elif convolution := _quantized_convolution(child):
+            yield from ((f"{prefix}{name}.{leaf}", record) for leaf, record in convolution.items())
+        elif child is not None:  # It pickles itself in a way of its own, so all of that is kept.
+            yield prefix + name, child
+
+
+def _is_quantized_linear(module: Call) -> bool:
+    return module.name.startswith("torch.") and module.name.rpartition(".")[2].startswith("Linear")
+
+
+def _quantized_entries(fields: dict[str, Any]) -> dict[str, Any]:
+    """Quantized layers keep their state in plain attributes, and add it to the state dict themselves."""
+    match fields:
+        case {"scale": float(scale), "zero_point": int(zero_point)}:
+            return {"scale": _number("Float", scale), "zero_point": _number("Long", zero_point)}
+        case {"dtype": dtype, "_packed_params": Call(state=((weight, bias), _))}:
+            return {"dtype": dtype, "_packed_params": (weight, bias)}
+        case {"dtype": dtype, "_packed_weight": Call(state=((_, [weight], *_), _))}:
+            return {"dtype": dtype, "_packed_weight": weight}
+    return {name: fields[name] for name in ("_packed_params", "_packed_weight", "param") if name in fields}
+
+
+def _quantized_convolution(layer: Any) -> dict[str, Any]:
+    match layer:
+        case Call(state=(*_, weight, bias, float(scale), int(zero_point), bool())) if (
+            ".quantized." in layer.name
+        ):
+            return {"weight": weight, "bias": bias} | _quantized_entries(
+                {"scale": scale, "zero_point": zero_point}
+            )
+    return {}
+
+
+def _number(storage_name: str, value: float) -> Call:
+    storage = Call(Global(f"torch.{storage_name}Storage"), ([value],))
+    return Call(Global("torch._utils._rebuild_tensor_v2"), (storage, 0, (), (), False, dict_record({})))

@@ -1,0 +1,85 @@
+"""Turns a pickled optimizer or scheduler into what its `state_dict()` would have given."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from ckptcompat.core import conversions
+from ckptcompat.core.tree import TreePath
+from ckptcompat.formats.pickles.builders.python import Builder
+from ckptcompat.formats.pickles.builders.tensors import is_tensor
+from ckptcompat.formats.pickles.records import Call, fields_of, pairs_of
+
+if TYPE_CHECKING:
+    from ckptcompat.formats.pickles.interpreter import Interpreter
+
+_FUNCTIONS = "lr_lambdas", "_scale_fn_custom", "_scale_fn_ref", "scale_fn", "anneal_func"
+
+
+def builder_for(call: Call) -> Builder | None:
+    match fields_of(call.state):
+        case {"state": Call(), "param_groups": [*groups]} if groups and all(map(_is_group, groups)):
+            return _optimizer
+        case {"optimizer": Call(), "last_epoch": _}:
+            return _scheduler
+    return None
+
+
+def _is_group(group: Any) -> bool:
+    parameters = fields_of(group).get("params")
+    return isinstance(parameters, list) and all(map(is_tensor, parameters))
+
+
+def _identity(record: Any) -> int:
+    return id(getattr(record, "target", None) or record)
+
+
+def _optimizer(reader: Interpreter, call: Call, path: TreePath) -> dict[str, Any]:
+    reader.note(conversions.OPTIMIZER, f"turned a pickled {call.name} into its state dict", path)
+    fields = fields_of(call.state)
+    groups = [fields_of(group) for group in fields.pop("param_groups")]
+    parameters = [parameter for group in groups for parameter in group["params"]]
+    reader.spend(len(parameters))
+    numbers = {_identity(parameter): number for number, parameter in enumerate(parameters)}
+    for group in groups:
+        group["params"] = [numbers[_identity(parameter)] for parameter in group.pop("params")]
+    # Up to 0.1.6 the state is keyed by memory address, and stays so.
+    state = [(numbers.get(_identity(key), key), value) for key, value in pairs_of(fields.pop("state"))]
+    result = {
+        "state": reader.convert_pairs(state, (*path, "state")),
+        "param_groups": [
+            reader.convert_pairs(group.items(), (*path, "param_groups", index))
+            for index, group in enumerate(groups)
+        ],
+    }
+    fields.pop("defaults", None)  # Every group repeats them.
+    result |= reader.convert_pairs(fields.items(), path)
+    reader.spares.append(((*path, "__parameters__"), result, parameters))
+    return result
+
+
+def _attributes_of(function: Any) -> Any:
+    """`state_dict()` keeps the attributes of a callable object, and None for a plain function."""
+    is_object = isinstance(function, Call) and function.is_instance and pairs_of(function.state)
+    return function.state if is_object else None
+
+
+def _scheduler(reader: Interpreter, call: Call, path: TreePath) -> dict[str, Any]:
+    reader.note(conversions.OPTIMIZER, f"turned a pickled {call.name} into its state dict", path)
+    fields = fields_of(call.state)
+    optimizer = fields.pop("optimizer")
+    for name in _FUNCTIONS:
+        if (functions := fields.get(name)) is None:
+            continue
+        reader.note(conversions.CODE, "left out the functions of a scheduler", (*path, name))
+        reader.set_aside.append(((*path, name), functions))
+        if name == "lr_lambdas":
+            reader.spend(len(functions))
+            fields[name] = [_attributes_of(function) for function in functions]
+        elif name == "_scale_fn_custom":
+            fields[name] = _attributes_of(functions)
+        else:  # `load_state_dict` would put its name in the place of the new scheduler's own function.
+            del fields[name]
+    result = reader.convert_pairs(fields.items(), path)
+    reader.spares.append(((*path, "__optimizer__"), result, optimizer))
+    return result

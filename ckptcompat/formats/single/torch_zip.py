@@ -1,0 +1,113 @@
+"""Reads and writes the zip container, torch's default since 1.6.
+
+All records sit in one folder: `data.pkl`, `version`, and `data/<key>` for each storage.
+"""
+
+import io
+from collections.abc import Callable, Iterator
+from typing import IO
+
+from ckptcompat.core import conversions, limits
+from ckptcompat.core.checkpoint import Checkpoint
+from ckptcompat.core.errors import damaged
+from ckptcompat.core.reports import Evidence
+from ckptcompat.core.tree import Storage
+from ckptcompat.files.byte_source import SwappedStorage
+from ckptcompat.files.zip.reader import ZipArchive
+from ckptcompat.files.zip.writer import ZipWriter
+from ckptcompat.formats import fingerprints
+from ckptcompat.formats.pickles.interpreter import Interpreter
+from ckptcompat.formats.pickles.parser import Pickle, parse
+from ckptcompat.formats.pickles.storages import StorageId
+from ckptcompat.formats.pickles.writer import Pickled
+
+_ORIGIN_RECORD = "ckptcompat/origin.json"
+_SETTINGS = "version", ".data/version", "byteorder", ".format_version", ".storage_alignment"
+_KNOWN_RECORDS = {"data.pkl", ".data/serialization_id", _ORIGIN_RECORD, *_SETTINGS}
+
+
+class Records:
+    """The records in the folder of a zip that torch wrote."""
+
+    def __init__(self, archive: ZipArchive, folder: str, log: conversions.ConversionLog) -> None:
+        self.archive, self.folder, self.log = archive, folder, log
+        self._swapped: dict[Storage, Storage] = {}
+        byte_order = self._setting("byteorder") or "little"
+        if byte_order not in ("little", "big"):
+            raise damaged("its byte order is neither little nor big")
+        self.is_big_endian = byte_order == "big"
+
+    def __contains__(self, name: object) -> bool:
+        return f"{self.folder}{name}" in self.archive.members
+
+    def __iter__(self) -> Iterator[str]:
+        return (name[len(self.folder) :] for name in self.archive.members if name.startswith(self.folder))
+
+    def read(self, name: str, limit: int) -> bytes:
+        return self.archive.read(self.folder + name, limit)
+
+    def size(self, name: str) -> int:
+        return self.archive.storage(self.folder + name).nbytes
+
+    def parse(self, name: str) -> Pickle:
+        data = self.read(name, limits.PICKLE_BYTES)
+        return parse(io.BytesIO(data), len(data))
+
+    def evidence(self) -> list[Evidence]:
+        return fingerprints.of_zip(self, self._setting("version"))
+
+    def storage(self, stored: StorageId, subfolder: str = "data/") -> Storage:
+        record = self.archive.storage(f"{self.folder}{subfolder}{stored.key}")
+        if record.nbytes != stored.nbytes:
+            raise damaged(f"the record {subfolder}{stored.key} has another length than its index says")
+        if record.is_compressed:
+            self.log.note(conversions.CONTAINER, "decompressed the tensors, which mmap=True would misread")
+        if not self.is_big_endian:
+            return record
+        self.log.note(conversions.CONTAINER, "turned big-endian data into little-endian")
+        return self._swapped.setdefault(record, SwappedStorage(record, stored.dtype.word_size))
+
+    def _setting(self, name: str) -> str:
+        return self.read(name, 100).decode("latin-1").strip() if name in self else ""
+
+
+def folder_in(archive: ZipArchive) -> str | None:
+    """An ordinary zip may hold a data.pkl too, but no version beside it."""
+    folders = (name.removesuffix("data.pkl") for name in archive.named if name.endswith("/data.pkl"))
+    match [f for f in folders if f"{f}version" in archive.members or f"{f}.data/version" in archive.members]:
+        case [folder]:
+            return folder
+    return None
+
+
+def read(archive: ZipArchive, folder: str) -> Checkpoint:
+    log = conversions.ConversionLog()
+    records = Records(archive, folder, log)
+    saved = records.parse("data.pkl")
+    if saved.protocol != 2 or saved.is_python2:
+        log.note(conversions.CONTAINER, "wrote the index with pickle protocol 2, which the safe loader needs")
+    storages = f"{folder}data/"
+    for name in archive.members:
+        if not name.startswith(storages) and (record := name.removeprefix(folder)) not in _KNOWN_RECORDS:
+            log.note(conversions.LEFT_OUT, "left out a zip record that torch.load does not read", (record,))
+    reader = Interpreter(saved, records.storage, log)
+    checkpoint = reader.checkpoint("zip", records.evidence())
+    if _ORIGIN_RECORD in records:
+        checkpoint.origin_record = records.read(_ORIGIN_RECORD, limits.JSON_BYTES)
+    return checkpoint
+
+
+def write(file: IO[bytes], pickled: Pickled, origin_record: bytes, advance: Callable[[int], None]) -> None:
+    # No `.format_version`: it would let torch compute offsets from the habits of its own writer.
+    small = {
+        "data.pkl": pickled.data,
+        "version": b"3\n",
+        "byteorder": b"little",
+        _ORIGIN_RECORD: origin_record,
+    }
+    archive = ZipWriter(file, advance)
+    for name, data in small.items():
+        archive.add(f"archive/{name}".encode(), len(data), [data])
+    for key, (storage, _) in enumerate(pickled.storages):
+        archive.add(b"archive/data/%d" % key, storage.nbytes, storage.chunks())
+    archive.close()

@@ -1,1 +1,0 @@
-"""Where the lazy tree meets live tensors and models. Importing any module here imports torch."""

@@ -1,0 +1,90 @@
+"""Describes the user's model to the planner."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations, prune
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+
+from ckptcompat.core.errors import UsageError
+from ckptcompat.core.keys import join, layer_of, leaf_of
+from ckptcompat.core.model_spec import ExpectedEntry, Form, ModelLayer, ModelSpec, Reparametrization
+from ckptcompat.core.tree import StoredTensor, Tensor
+from ckptcompat.models import hooks
+from ckptcompat.tensors.blocks import bytes_of
+from ckptcompat.tensors.bridge import dtype_of, is_lazy, tie_of
+
+# The buffers that torch's own layers resize to fit whatever they are given.
+_RESIZED = {
+    "FakeQuantize": ("scale", "zero_point"),
+    "PerChannelMinMaxObserver": ("min_val", "max_val"),
+}
+
+
+def describe(model: nn.Module) -> ModelSpec:
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"the model is a {type(model).__name__}", "Pass an instance of torch.nn.Module.")
+    modules = dict(model.named_modules(remove_duplicate=False))
+    layers = {path: _layer(module) for path, module in modules.items()}
+    slots = {key: _slot(key, value, layers.get(layer_of(key))) for key, value in state_of(model).items()}
+    forms = {join(path, name): form for path, module in modules.items() for name, form in _forms(module)}
+    hooked = frozenset(path for path, module in modules.items() if hooks.has_own_loading(module))
+    return ModelSpec(slots, layers, forms, hooked, partial(hooks.dry_load, model))
+
+
+def state_of(model: nn.Module) -> dict[str, Any]:
+    try:
+        return model.state_dict(keep_vars=True)
+    except TypeError:  # An override that takes no arguments.
+        return model.state_dict()
+
+
+def _layer(module: nn.Module) -> ModelLayer:
+    classes = {cls.__name__ for cls in type(module).__mro__} | {
+        getattr(module, "original_name", "") if isinstance(module, torch.jit.ScriptModule) else ""
+    }
+    features = vars(module).get("num_features")
+    return ModelLayer(frozenset(classes), module._version, features if isinstance(features, int) else None)
+
+
+def _slot(key: str, value: Any, layer: ModelLayer | None) -> ExpectedEntry:
+    if isinstance(value, torch.ScriptObject):
+        return ExpectedEntry(is_tensor=False, opaque=torch.ScriptObject)
+    if not isinstance(value, torch.Tensor) or key.endswith("_extra_state"):
+        return ExpectedEntry(is_tensor=False)
+    is_parameter = isinstance(value, nn.Parameter) or value.requires_grad
+    if is_lazy(value):
+        return ExpectedEntry(True, None, is_parameter, id(value))
+    is_resized = layer and any(
+        cls in layer.classes and leaf_of(key) in names for cls, names in _RESIZED.items()
+    )
+    has_data = not (value.is_meta or value.is_quantized) and value.layout is torch.strided
+    shape = None if is_resized else tuple(value.shape)
+    return ExpectedEntry(
+        True, shape, is_parameter, tie_of(value), dtype_of(value), partial(_copy, value) if has_data else None
+    )
+
+
+def _copy(value: torch.Tensor) -> Tensor:
+    return StoredTensor.from_bytes(dtype_of(value), tuple(value.shape), bytes_of(value.detach().cpu()))
+
+
+def _forms(module: nn.Module) -> Iterator[tuple[str, Reparametrization]]:
+    for hook in module._forward_pre_hooks.values():
+        if type(hook) is WeightNorm:
+            yield hook.name, Reparametrization(Form.WEIGHT_NORM)
+        elif type(hook) is SpectralNorm:
+            yield hook.name, Reparametrization(Form.SPECTRAL_NORM, hook.dim)
+        elif isinstance(hook, prune.BasePruningMethod):
+            yield hook._tensor_name, Reparametrization(Form.PRUNING)
+    chains = module._modules.get("parametrizations") if isinstance(module._modules, dict) else None
+    for name, chain in chains.items() if isinstance(chains, nn.ModuleDict) else ():
+        match list(chain.children()):
+            case [parametrizations._WeightNorm()]:
+                yield name, Reparametrization(Form.WEIGHT_NORM)
+            case [parametrizations._SpectralNorm(dim=axis)]:
+                yield name, Reparametrization(Form.SPECTRAL_NORM, axis)

@@ -1,0 +1,120 @@
+"""Finds out what a model's own loading code makes of a state dict, without touching the model.
+
+A stand-in for the model loads it. Large tensors are on the meta device on both sides, so that costs little.
+"""
+
+import copy
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from types import CellType, FunctionType
+from typing import Any
+
+import torch
+from torch import nn
+
+from ckptcompat.core.errors import UnreadableError
+from ckptcompat.core.model_spec import DryLoadResult
+from ckptcompat.core.tree import Tensor, TreeCopier
+from ckptcompat.tensors.bridge import Materializer, is_lazy, torch_dtype
+
+_SMALL = 4096
+
+
+def has_own_loading(module: nn.Module) -> bool:
+    """torch's own code does not count: rules stand in for it, and get right what it gets silently wrong."""
+    hooks = *module._load_state_dict_pre_hooks.values(), *module._load_state_dict_post_hooks.values()
+    functions = type(module)._load_from_state_dict, *(getattr(hook, "hook", hook) for hook in hooks)
+    return any(not str(getattr(function, "__module__", "")).startswith("torch.") for function in functions)
+
+
+def dry_load(model: nn.Module, entries: Mapping[str, Any], metadata: Any) -> DryLoadResult | None:
+    """None if the stand-in cannot be made, or refuses the state dict."""
+    for read in (_hollow_if_large, _real):  # A hook may need the values.
+        try:
+            with warnings.catch_warnings(), torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+                warnings.simplefilter("ignore")
+                return _load(_stand_in(model), _state(entries, metadata, read))
+        except UnreadableError:
+            raise
+        except Exception:
+            continue
+    return None
+
+
+def _load(twin: nn.Module, state: OrderedDict[str, Any]) -> DryLoadResult:
+    before = {key: (value, value._version) for key, value in _tensors(twin).items()}
+    missing, unexpected = nn.Module.load_state_dict(twin, state, strict=False)
+    filled = {
+        key
+        for key, value in _tensors(twin).items()
+        if key not in before or value is not before[key][0] or value._version != before[key][1]
+    }
+    return DryLoadResult(set(missing), set(unexpected), filled)
+
+
+def _tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    return dict(
+        [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
+    )
+
+
+def _stand_in(model: nn.Module) -> nn.Module:
+    memo: dict[int, Any] = {}
+    for module in model.modules():
+        for value in (*module._parameters.values(), *module._buffers.values(), *vars(module).values()):
+            if isinstance(value, torch.Tensor) and not is_lazy(value) and id(value) not in memo:
+                light = (
+                    value.detach().clone()
+                    if value.numel() <= _SMALL
+                    else torch.empty_like(value, device="meta")
+                )
+                memo[id(value)] = (
+                    nn.Parameter(light, value.requires_grad) if isinstance(value, nn.Parameter) else light
+                )
+    twin = copy.deepcopy(model, memo)
+    for module in twin.modules():
+        for wrapped in module._load_state_dict_pre_hooks.values():
+            vars(wrapped)["hook"] = _rebound(getattr(wrapped, "hook", None), memo)
+        hooks = module._load_state_dict_post_hooks
+        hooks.update({number: _rebound(hook, memo) for number, hook in hooks.items()})
+    return twin
+
+
+def _rebound(hook: Any, copies: Mapping[int, Any]) -> Any:
+    """`deepcopy` leaves a function as it is, still holding the real model in its closure or its globals."""
+
+    def copied(value: Any) -> Any:
+        return copies.get(id(value), value) if isinstance(value, nn.Module | torch.Tensor) else value
+
+    if not isinstance(hook, FunctionType):
+        return hook
+    cells = tuple(CellType(copied(cell.cell_contents)) for cell in hook.__closure__ or ())
+    names = {name: copied(value) for name, value in hook.__globals__.items()}
+    function = FunctionType(
+        hook.__code__, names, hook.__name__, tuple(map(copied, hook.__defaults__ or ())), cells
+    )
+    function.__kwdefaults__ = {name: copied(value) for name, value in (hook.__kwdefaults__ or {}).items()}
+    return function
+
+
+def _state(
+    entries: Mapping[str, Any], metadata: Any, read: Callable[[Tensor], torch.Tensor]
+) -> OrderedDict[str, Any]:
+    def convert(value: Any, _: object) -> Any:
+        return read(value) if isinstance(value, Tensor) else copy.deepcopy(Materializer().tree(value))
+
+    state = OrderedDict(TreeCopier(convert).copy(dict(entries)))
+    if metadata is not None:
+        vars(state)["_metadata"] = TreeCopier(convert).copy(metadata)
+    return state
+
+
+def _real(tensor: Tensor) -> torch.Tensor:
+    return Materializer().tensor(tensor).detach().clone()  # A hook may write to it.
+
+
+def _hollow_if_large(tensor: Tensor) -> torch.Tensor:
+    if tensor.numel <= _SMALL or tensor.layout != "dense" or tensor.dtype.is_quantized:
+        return _real(tensor)
+    return torch.empty(tensor.shape, dtype=torch_dtype(tensor.dtype), device="meta")

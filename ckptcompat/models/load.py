@@ -1,0 +1,190 @@
+"""Loads into live objects in two steps: read and check everything, then copy."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from packaging.version import Version
+from torch import nn
+
+from ckptcompat.core import releases
+from ckptcompat.core.errors import IncompatibleError, PartialLoadError, UnreadableError, UsageError
+from ckptcompat.core.keys import is_below_any
+from ckptcompat.core.model_spec import ModelSpec
+from ckptcompat.core.reports import Change, Finding, Grade, LoadReport, MigrationReport
+from ckptcompat.core.text import describe_exception, summarize_keys
+from ckptcompat.core.tree import Select
+from ckptcompat.engine.settings import PlanSettings
+from ckptcompat.engine.weights.draft import DictDraft
+from ckptcompat.models import meta, streaming
+from ckptcompat.models.describe import describe, state_of
+from ckptcompat.models.resume import Training as Training
+from ckptcompat.models.resume import training_states
+from ckptcompat.models.values import check_values
+from ckptcompat.pipeline.opening import OpenCheckpoint, Source, open_source
+from ckptcompat.tensors.bridge import Materializer
+
+META_STEP = "load/meta"
+
+_installing: ContextVar[nn.Module | None] = ContextVar("installing", default=None)
+
+
+@dataclass
+class PreparedLoad:
+    model: nn.Module
+    state: OrderedDict[str, Any]
+    # The optimizer, the scheduler and the scaler, each with its state.
+    training: list[tuple[Any, dict[str, Any]]]
+    report: LoadReport
+    # The model's keys whose values its own hooks supply or convert.
+    handled_by_model: set[str] = field(default_factory=set)
+    on_meta: list[torch.Tensor] = field(default_factory=list)
+    direct: list[streaming.Transfer] = field(default_factory=list)
+
+    def install(self) -> None:
+        # An override of `load_state_dict` may itself call ckptcompat, which must not call it back forever.
+        is_reentry = _installing.get() is self.model
+        load = partial(nn.Module.load_state_dict, self.model) if is_reentry else self.model.load_state_dict
+        is_partial = self.report.missing_keys or self.report.unexpected_keys
+        optimizers = (holder for holder, _ in self.training if isinstance(holder, torch.optim.Optimizer))
+        token = _installing.set(self.model)
+        try:
+            meta.allocate(self.model, self.on_meta, next(optimizers, None))
+            streaming.carry_out(self.direct)
+            result = load(self.state, **({"strict": False} if is_partial else {}))
+            for holder, state in self.training:
+                holder.load_state_dict(state)
+        except PartialLoadError:
+            raise
+        except UnreadableError as error:
+            raise self._partial(f"reading it a second time failed: {error.cause}") from error
+        except Exception as error:
+            raise self._partial(f"load_state_dict raised {describe_exception(error)}") from error
+        finally:
+            _installing.reset(token)
+        expected = {key.rpartition(".")[2] for key in self.report.missing_keys}
+        if withheld := [
+            k for k in getattr(result, "missing_keys", ()) if k.rpartition(".")[2] not in expected
+        ]:
+            raise self._partial(f"the model's own loading code withheld {summarize_keys(withheld)}")
+
+    def _partial(self, reason: str) -> PartialLoadError:
+        return PartialLoadError(
+            f"the load was partial, because {reason}",
+            "The model may now hold both old and new weights. Build it again before you use it.",
+            file=self.report.migration.source,
+        )
+
+
+def prepare_load(
+    model: nn.Module,
+    source: Source,
+    select: Select | None,
+    strict: bool,
+    options: PlanSettings,
+    training: Training,
+) -> PreparedLoad:
+    """With all the file's values in `state`, where they can be compared with the model's afterwards."""
+    with open_source(source) as opened:
+        return prepare(model, opened, select, strict, options, training, streams=False)
+
+
+def prepare(
+    model: nn.Module,
+    opened: OpenCheckpoint,
+    select: Select | None,
+    strict: bool,
+    options: PlanSettings,
+    training: Training,
+    *,
+    streams: bool,
+) -> PreparedLoad:
+    """With `streams`, most tensors are checked now and read again by `install`: keep the file open."""
+    if model is None:
+        raise UsageError("the model is None", "Pass an instance of torch.nn.Module.")
+    training.check()
+    plan = opened.plan(options, describe(model), select, strict=strict, weights_only=training == Training())
+    report, fit, selected, target = opened.report(plan), plan.fit, plan.selected, plan.target
+    assert fit is not None
+    assert selected is not None
+    assert target is not None
+    _refuse_shards(model, fit.matched)
+    changes = check_values(fit.matched, model, lambda tensor: Materializer().tensor(tensor), selected.name)
+    reader = Materializer()
+    states, assumptions = training_states(model, plan, training, reader)
+
+    # An override of `load_state_dict` is owed the file's values.
+    is_torchs = getattr(model.load_state_dict, "__func__", None) is nn.Module.load_state_dict
+    direct = streaming.transfers(model, target, fit.matched) if streams and is_torchs else {}
+    streaming.check(direct.values())
+    others = reader.tree(
+        {key: value for key, value in (fit.matched | fit.for_hooks).items() if key not in direct}
+    )
+    # For the direct ones, torch finds that it is asked to copy a tensor onto itself.
+    state = OrderedDict(
+        (key, direct[key][1] if key in direct else others[key]) for key in fit.matched | others
+    )
+    if selected.metadata is not None:
+        vars(state)["_metadata"] = _loadable_metadata(reader.tree(selected.metadata))
+
+    on_meta, left = meta.hollow_tensors(model, [*fit.matched, *fit.by_hooks])
+    if left:
+        message = "the file cannot fill these, so they stay on the meta device"
+        hint = "Make them anew before you run the model, or build it on a real device."
+        changes.append(Change(META_STEP, Grade.UNDECIDED, message, keys=tuple(left), hint=hint))
+    report = replace(report, changes=(*report.changes, *changes, *assumptions))
+    result = LoadReport([*fit.missing, *fit.waived], fit.unexpected, report)
+    handled = {*fit.by_hooks, *_converted(selected, target)}
+    return PreparedLoad(model, state, states, result, handled, on_meta, list(direct.values()))
+
+
+def _refuse_shards(model: nn.Module, entries: Mapping[str, Any]) -> None:
+    def is_sharded(value: object) -> bool:
+        return type(value).__name__ == "DTensor"
+
+    slots = state_of(model)
+    if keys := [
+        k for k, v in entries.items() if is_sharded(slots[k]) and not is_sharded(getattr(v, "value", v))
+    ]:
+        cause = f"the model holds only this rank's shards of {summarize_keys(keys)}"
+        next_step = (
+            "Load before you shard it, or give ckptcompat.load(..., model=model) to set_model_state_dict."
+        )
+        raise IncompatibleError(cause, next_step, [Finding("layout-mismatch", tuple(keys), cause)])
+
+
+def _converted(section: DictDraft, target: ModelSpec) -> list[str]:
+    """The keys of layers that have loading code of their own, and were saved by another version of it."""
+    notes = section.metadata or {}
+    versions = {path: entry.get("version") for path, entry in notes.items() if isinstance(entry, dict)}
+    dated = {path for path in target.hooked if versions.get(path, 1) != target.layer(path).version}
+    return [key for key in target.slots if is_below_any(key, dated)]
+
+
+def _loadable_metadata(metadata: dict[Any, Any]) -> dict[Any, Any]:
+    # `load_state_dict(assign=True)` leaves this flag behind. It would untie and recast the model's tensors.
+    return {
+        layer: {name: value for name, value in entry.items() if name != "assign_to_params_buffers"}
+        for layer, entry in metadata.items()
+        if isinstance(entry, dict)
+    }
+
+
+def read_migrated(
+    source: Source, settings: PlanSettings, model: nn.Module | None, select: Select | None, strict: bool
+) -> tuple[Any, MigrationReport]:
+    """Read a whole checkpoint into memory, migrated. `model` is only looked at."""
+    with open_source(source) as opened:
+        plan = opened.plan(settings, None if model is None else describe(model), select, strict=strict)
+        reader = Materializer()
+        if model is not None and plan.fit:
+            check_values(plan.fit.matched, model, reader.tensor, "")
+        return reader.tree(plan.root), opened.report(plan)
+
+
+def installed_release() -> Version:
+    return releases.of_version(torch.__version__)

@@ -1,0 +1,127 @@
+"""The steps that every entry point shares: read, date and plan."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import IO, Any
+
+from ckptcompat.core import conversions, limits
+from ckptcompat.core.checkpoint import CONTAINERS, Checkpoint
+from ckptcompat.core.errors import UsageError, errors_name_file
+from ckptcompat.core.model_spec import ModelSpec
+from ckptcompat.core.reports import Change, MigrationReport
+from ckptcompat.core.text import describe_exception
+from ckptcompat.core.tree import Select, StoredTensor, Tensor, tensors_in
+from ckptcompat.engine.dating import PICKLED_OPTIMIZER
+from ckptcompat.engine.plan import Plan, Planner
+from ckptcompat.engine.settings import PlanSettings
+from ckptcompat.files.inputs import Files
+from ckptcompat.formats import read_checkpoint
+
+Source = str | os.PathLike[str] | IO[bytes] | Mapping[Any, Any]
+
+
+# What default `torch.load` or the safetensors library opens as it is.
+_CURRENT = frozenset({"zip", "safetensors", "sharded-safetensors", "sharded", "mapping"})
+
+
+class OpenCheckpoint:
+    def __init__(self, name: str, checkpoint: Checkpoint, files: Files) -> None:
+        self.name, self.checkpoint, self.files = name, checkpoint, files
+        self._tensors = list(tensors_in(checkpoint.root))  # Before any rule changes them.
+
+    def planner(self, options: PlanSettings) -> Planner:
+        checkpoint = self.checkpoint
+        is_pickled = any(change.rule == conversions.OPTIMIZER.id for change in checkpoint.conversions)
+        evidence = checkpoint.evidence + [PICKLED_OPTIMIZER] * is_pickled
+        return Planner(checkpoint.root, evidence, checkpoint.origin_record, options)
+
+    def plan(
+        self,
+        options: PlanSettings,
+        target: ModelSpec | None,
+        select: Select | None,
+        *,
+        strict: bool = True,
+        weights_only: bool = False,
+    ) -> Plan:
+        return self.planner(options).plan(target, select, strict, weights_only)
+
+    def report(self, plan: Plan, new_container: str | None = None) -> MigrationReport:
+        container, changes = self.checkpoint.container, self.checkpoint.conversions
+        selected = plan.selected.name if plan.selected else None
+        if plan.weights_only and selected:
+            changes = list(_within(changes, selected))
+        new_container = new_container or (container if container in _CURRENT else "zip")
+        if container not in (new_container, "mapping"):
+            message = f"replaced the {CONTAINERS[container]} with the {CONTAINERS[new_container]}"
+            changes = [conversions.CONTAINER.change(message), *changes]
+        return MigrationReport(
+            source=self.name,
+            container=container,
+            tensors=len(self._tensors),
+            tensor_bytes=_total_bytes(self._tensors),
+            origin=plan.origin,
+            to=str(plan.to),
+            changes=(*changes, *plan.changes),
+            selected=selected,
+            missing_keys=(*plan.fit.missing, *plan.fit.waived) if plan.fit else (),
+        )
+
+
+@contextmanager
+def open_source(source: Source, *, as_file: bool = False) -> Iterator[OpenCheckpoint]:
+    """Errors raised while it is open name the source. `as_file` reads a mapping as if it had been saved."""
+    name = _name_of(source)
+    with errors_name_file(name), Files() as files:
+        try:
+            if not isinstance(source, Mapping):
+                checkpoint = read_checkpoint(source, files)
+            elif as_file:
+                checkpoint = _through_a_file(source, files)
+            else:
+                from ckptcompat.tensors.bridge import borrow
+
+                checkpoint = borrow(source)
+            yield OpenCheckpoint(name, checkpoint, files)
+        except RecursionError:  # Shared references can nest deeper than the pickle that holds them.
+            raise limits.too_deep() from None
+
+
+def _through_a_file(mapping: Mapping[Any, Any], files: Files) -> Checkpoint:
+    """Reading what torch saves turns the caller's objects into plain values just as a file's are."""
+    import tempfile
+
+    import torch
+
+    try:
+        file = files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        torch.save(mapping if isinstance(mapping, dict) else dict(mapping), file)
+    except Exception as error:
+        cause = f"torch cannot save it: {describe_exception(error)}"
+        raise UsageError(cause, "Take that value out of the mapping.") from error
+    file.seek(0)
+    return replace(read_checkpoint(file, files), container="mapping", evidence=[])
+
+
+def _name_of(source: Source) -> str:
+    if isinstance(source, str | os.PathLike):
+        return os.fspath(source)
+    name = None if isinstance(source, Mapping) else getattr(source, "name", None)
+    return name if isinstance(name, str) else f"<{type(source).__name__}>"
+
+
+def _total_bytes(tensors: list[Tensor]) -> int:
+    storages = {part.storage for tensor in tensors for part in tensor.parts}
+    others = {t.identity: t.nbytes for t in tensors if type(t) is not StoredTensor and t.layout == "dense"}
+    return sum(storage.nbytes for storage in storages) + sum(others.values())
+
+
+def _within(changes: list[Change], path: str) -> Iterator[Change]:
+    for change in changes:
+        keys = tuple(key for key in change.keys if f"{key}.".startswith(f"{path}."))
+        if keys or not change.keys:
+            yield replace(change, keys=keys)

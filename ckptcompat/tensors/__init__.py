@@ -1,0 +1,1 @@
+"""The bridge between the tree's lazy tensors and torch's."""

@@ -1,0 +1,74 @@
+"""A tensor's values a block at a time, so that arithmetic on a large file needs little memory."""
+
+import ctypes
+from collections.abc import Iterator
+
+import torch
+
+from ckptcompat.core import limits
+from ckptcompat.core.dtypes import DType
+from ckptcompat.core.storage import dense_chunks, rechunk
+from ckptcompat.core.tree import MetaTensor, SparseTensor, StoredTensor, Tensor
+from ckptcompat.tensors.bridge import Materializer, torch_dtype
+
+BLOCK_ELEMENTS = 1 << 18
+
+
+def has_arithmetic(dtype: DType) -> bool:
+    """Packed and raw-bit types have none."""
+    return not dtype.name.startswith(("bits", "float4"))
+
+
+def blocks(tensor: Tensor) -> Iterator[torch.Tensor]:
+    """Flat blocks in row order. Sparse and quantized tensors give the numbers that they stand for."""
+    if isinstance(tensor, StoredTensor):
+        is_numeric = has_arithmetic(tensor.dtype)
+        dtype = torch_dtype(tensor.dtype) if is_numeric else getattr(torch, f"int{8 * tensor.dtype.itemsize}")
+        for chunk in rechunk(dense_chunks(tensor), BLOCK_ELEMENTS * tensor.dtype.itemsize):
+            yield torch.frombuffer(bytearray(chunk), dtype=dtype)
+    elif tensor.numel and not isinstance(tensor, MetaTensor):
+        if tensor.parts:
+            limits.check_expansion(
+                sum(part.nbytes for part in tensor.parts), tensor.nbytes, "a sparse tensor"
+            )
+        value = Materializer().tensor(tensor).detach().cpu()
+        dense = value.dequantize() if value.is_quantized else value.to_dense()
+        yield from torch.split(dense.reshape(-1), BLOCK_ELEMENTS)
+
+
+def paired_blocks(one: SparseTensor, other: SparseTensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """The values of both at every place where either has one, since the dense form may fit no memory."""
+    sides = [Materializer().tensor(tensor).detach().to_sparse() for tensor in (one, other)]
+    indices = torch.cat([side._indices() for side in sides], dim=1)
+    mine, theirs = (widened(side._values()) for side in sides)
+
+    def summed(*values: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        union = torch.sparse_coo_tensor(
+            indices, torch.cat(values), one.shape, check_invariants=True
+        ).coalesce()
+        return torch.split(union.values().flatten(), BLOCK_ELEMENTS) if union.values().numel() else ()
+
+    return zip(summed(mine, torch.zeros_like(theirs)), summed(torch.zeros_like(mine), theirs), strict=True)
+
+
+def widened(block: torch.Tensor) -> torch.Tensor:
+    """In a dtype for which torch has every operation."""
+    return block.to(torch.complex128 if block.is_complex() else torch.float64)
+
+
+def bytes_of(tensor: torch.Tensor) -> bytes:
+    dense = tensor.resolve_conj().resolve_neg().contiguous()
+    return ctypes.string_at(dense.data_ptr(), dense.numel() * dense.element_size())
+
+
+def largest_difference(one: torch.Tensor, other: torch.Tensor) -> float:
+    """NaN equals NaN, and is infinitely far from anything else."""
+    wide, other_wide = widened(one), widened(other)
+    is_same = (wide == other_wide) | (wide.isnan() & other_wide.isnan())
+    largest = float(
+        torch.where(is_same, 0.0, (wide - other_wide).abs()).nan_to_num(torch.inf, torch.inf).max()
+    )
+    if not largest and one.dtype == other.dtype and one.dtype in (torch.int64, torch.uint64):
+        # float64 merges neighbours above 2**53.
+        return float((one.view(torch.int64) - other.view(torch.int64)).abs().max())
+    return largest

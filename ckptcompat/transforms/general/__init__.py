@@ -1,0 +1,1 @@
+"""The verbs that users' rule files may use."""

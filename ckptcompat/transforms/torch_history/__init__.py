@@ -1,0 +1,1 @@
+"""Verbs that each carry out one change in PyTorch's own history."""

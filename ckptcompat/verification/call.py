@@ -1,0 +1,28 @@
+"""What is to be verified. Making the call checks it, without importing torch or reading a file."""
+
+from ckptcompat.core.errors import UsageError
+from ckptcompat.core.options import spell
+from ckptcompat.core.options.groups import VerifyOptions
+from ckptcompat.models.sources.factory import Factory, check_factory
+from ckptcompat.pipeline.opening import Source
+
+
+class VerifyCall(VerifyOptions, kw_only=False):
+    factory: Factory
+    source: Source | None = None
+
+    def __post_init__(self) -> None:
+        check_factory(self.factory)
+        if self.source is None and self.select is not None:
+            raise UsageError(f"{spell('select')} needs a checkpoint", "Name one, or leave that out.")
+        super().__post_init__()
+
+    @property
+    def package(self) -> str:
+        """The top-level package of the factory, if it has one."""
+        module = (
+            self.factory.partition(":")[0]
+            if isinstance(self.factory, str)
+            else getattr(self.factory, "__module__", "")
+        )
+        return str(module).partition(".")[0]

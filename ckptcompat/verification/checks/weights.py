@@ -1,0 +1,84 @@
+"""Accounts for every tensor of a model."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from ckptcompat.core.text import count, summarize_keys
+from ckptcompat.models.describe import state_of
+from ckptcompat.models.load import PreparedLoad
+from ckptcompat.tensors.bridge import is_lazy, tie_of
+from ckptcompat.verification.passes import plain_values
+from ckptcompat.verification.replicas.attributes import Holder, holders
+from ckptcompat.verification.report_builder import ReportBuilder
+
+
+def check_loaded(model: nn.Module, prepared: PreparedLoad, log: ReportBuilder) -> None:
+    """Compare the model with the file, since a model's own loading code may keep other values."""
+    state = {key: value for key, value in state_of(model).items() if isinstance(value, torch.Tensor)}
+    loaded, converted = prepared.state, set(prepared.handled_by_model) & state.keys()
+    from_file = {
+        key: loaded[key]
+        for key in state
+        if key not in converted and isinstance(loaded.get(key), torch.Tensor)
+    }
+    if altered := [key for key, value in from_file.items() if not _holds(state[key], value)]:
+        message = f"after loading, the model does not hold the file's values for {summarize_keys(altered)}"
+        log.failed("weights", "not-loaded", altered, message)
+
+    saved = {tie_of(value) for value in state.values()}
+    if unsaved := [name for name, parameter in model.named_parameters() if tie_of(parameter) not in saved]:
+        message = f"not in the model's state dict, so still as it was built: {summarize_keys(unsaved)}"
+        log.warn("unsaved-parameter", unsaved, message)
+    if hidden := [h.name for h in holders(model) if _is_unsaved_weight(h, saved)]:
+        names = list(dict.fromkeys(hidden))
+        message = f"{summarize_keys(names)} holds weights that are not registered, so no file can set them"
+        log.warn("unsaved-parameter", names, message, fix="Hold layers in nn.ModuleList or nn.ModuleDict.")
+    transient = [name for name, buffer in model.named_buffers() if tie_of(buffer) not in saved]
+    detail = f"{count(len(from_file) + len(converted), 'tensor')} loaded"
+    if waived := prepared.report.missing_keys:
+        detail += f"; not in the file, so still as built: {summarize_keys(waived)}"
+    else:
+        detail += ", none missing or left over"
+    if converted:
+        detail += f"; the model's own hooks fill {summarize_keys(sorted(converted))}"
+    if transient:
+        detail += f"; the model makes {summarize_keys(transient)} itself"
+    log.passed("weights", detail)
+
+
+def check_finite(model: nn.Module, log: ReportBuilder) -> None:
+    parameters = dict(model.named_parameters())
+    values = {
+        name: plain_values(tensor)
+        for name, tensor in (*parameters.items(), *model.named_buffers())
+        if not is_lazy(tensor) and not tensor.is_meta
+    }
+    if with_nan := [name for name, tensor in values.items() if tensor.isnan().any()]:
+        log.failed("weights", "non-finite-weight", with_nan, f"there is NaN in {summarize_keys(with_nan)}")
+    if negative := [name for name in values if name.endswith("running_var") and (values[name] < 0).any()]:
+        log.failed(
+            "weights", "negative-variance", negative, f"a variance is negative in {summarize_keys(negative)}"
+        )
+    # Masks and unused observers hold infinities on purpose, so other buffers are left alone.
+    suspects = (
+        name for name in values if name in parameters or name.endswith(("running_mean", "running_var"))
+    )
+    if infinite := [name for name in suspects if name not in with_nan and values[name].isinf().any()]:
+        log.warn("non-finite-weight", infinite, f"there is an infinity in {summarize_keys(infinite)}")
+
+
+def _is_unsaved_weight(holder: Holder, saved: set[Any]) -> bool:
+    """A frozen one is hidden on purpose, as the network of a perceptual loss is."""
+    tensor = holder.tensor
+    is_trained = isinstance(tensor, nn.Parameter) and tensor.requires_grad and not is_lazy(tensor)
+    return is_trained and not holder.via_function and tie_of(tensor) not in saved
+
+
+def _holds(tensor: torch.Tensor, value: torch.Tensor) -> bool:
+    held = plain_values(tensor).cpu()
+    expected = plain_values(value if value.is_quantized else value.to("cpu", tensor.dtype))
+    return held.shape == expected.shape and bool(
+        ((held == expected) | (held.isnan() & expected.isnan())).all()
+    )

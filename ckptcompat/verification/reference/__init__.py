@@ -1,0 +1,1 @@
+"""References: what the original model computed, recorded and compared."""

@@ -1,0 +1,185 @@
+"""Reads what the original model computed. docs/references.md describes the format."""
+
+from __future__ import annotations
+
+import json
+import os
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import torch
+from packaging.version import Version
+
+from ckptcompat.core import releases
+from ckptcompat.core.errors import UnreadableError, errors_name_file
+from ckptcompat.verification.arguments import Arguments
+
+FORMATS = 1, 2
+_HOW = "Write it with `ckptcompat record`, or with numpy.savez(path, input=..., output=...)."
+
+Tensors = dict[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Evenly spaced values of a tensor; all of them if it is small."""
+
+    shape: tuple[int, ...]
+    values: torch.Tensor
+
+
+@dataclass(frozen=True)
+class Event:
+    """What one call of a layer was given, or returned."""
+
+    layer: str
+    type: str
+    is_output: bool
+    samples: dict[str, Sample]
+
+
+@dataclass(frozen=True)
+class Reference:
+    arguments: Arguments
+    outputs: Tensors
+    # By the name of the input.
+    input_grads: Tensors
+    parameter_grads: dict[str, Sample]
+    events: list[Event]
+    release: Version | None
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str]) -> Reference:
+        with _archive(path) as archive:
+            arguments, about = _arguments(archive), _about(archive)
+            if not (outputs := _family(archive, "output")):
+                raise UnreadableError("this reference has no array 'output'", _HOW)
+            gradients = {n.replace("_grad", "", 1): t for n, t in _family(archive, "input_grad").items()}
+            if strays := sorted(gradients.keys() - arguments.tensors.keys()):
+                raise UnreadableError(
+                    f"this reference has a gradient for {strays[0]!r}, but no such input", _HOW
+                )
+            return cls(
+                arguments,
+                outputs,
+                gradients,
+                samples_from(about.get("parameter_grads", {}), archive),
+                events_from(about.get("events", []), archive),
+                releases.of_version(about["torch"]) if "torch" in about else None,
+            )
+
+
+def read_arguments(path: str) -> Arguments:
+    with _archive(path) as archive:
+        return _arguments(archive)
+
+
+def read_array(path: str) -> torch.Tensor:
+    with _opened(path) as file:
+        return _tensor(np.load(file, allow_pickle=False))
+
+
+def events_from(entries: list[dict[str, Any]], arrays: Mapping[str, Any]) -> list[Event]:
+    return [
+        Event(str(e["layer"]), str(e["type"]), e["side"] == "output", samples_from(e["samples"], arrays))
+        for e in entries
+    ]
+
+
+def samples_from(entries: dict[str, Any], arrays: Mapping[str, Any]) -> dict[str, Sample]:
+    return {name: Sample(tuple(e["shape"]), _tensor(arrays[e["array"]])) for name, e in entries.items()}
+
+
+@contextmanager
+def _opened(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
+    with errors_name_file(os.fspath(path)):
+        try:
+            with Path(path).open("rb") as file:
+                yield file
+        except OSError as error:
+            raise UnreadableError(f"cannot read it: {error.strerror or error}", "Check the path.") from error
+        except (
+            AttributeError,
+            EOFError,
+            LookupError,
+            TypeError,
+            ValueError,
+            zipfile.BadZipFile,
+            zlib.error,
+        ) as error:
+            raise UnreadableError(
+                f"it is not made of sound numeric arrays ({type(error).__name__})", _HOW
+            ) from error
+
+
+@contextmanager
+def _archive(path: str | os.PathLike[str]) -> Iterator[Mapping[str, Any]]:
+    with _opened(path) as file:
+        # Asked first, since NumPy answers anything else with advice to allow pickles.
+        if not zipfile.is_zipfile(file):
+            raise UnreadableError("this is not a reference: it is no complete .npz file", _HOW)
+        file.seek(0)
+        with np.load(file, allow_pickle=False) as archive:
+            if "format_version" in archive and archive["format_version"].item() not in FORMATS:
+                raise UnreadableError("this reference has a newer format", "Upgrade ckptcompat.")
+            yield archive
+
+
+def _about(archive: Mapping[str, Any]) -> dict[str, Any]:
+    is_recorded = "about" in archive and "format_version" in archive and archive["format_version"].item() > 1
+    return dict(json.loads(archive["about"].item())) if is_recorded else {}
+
+
+def _family(archive: Mapping[str, Any], name: str) -> Tensors:
+    """The array of that name, or else those whose names extend it."""
+    names = [name] if name in archive else [key for key in archive if key.startswith(f"{name}.")]
+    return {key: _tensor(archive[key]) for key in names}
+
+
+def _arguments(archive: Mapping[str, Any]) -> Arguments:
+    if "args" in (about := _about(archive)):
+        return Arguments(_rebuilt(about["args"], archive), _rebuilt(about["kwargs"], archive))
+    if not (inputs := _family(archive, "input")):
+        raise UnreadableError("it has no array 'input'", _HOW)
+    if "input" in inputs:
+        return Arguments((inputs["input"],))
+    tree: dict[str, Any] = {}
+    for name, tensor in inputs.items():
+        *parents, leaf = name.split(".")[1:]
+        node = tree
+        for key in parents:
+            node = node.setdefault(key, {})
+        node[leaf] = tensor
+    positional = {key: tree.pop(key) for key in list(tree) if key.isdecimal()}
+    return Arguments(tuple(_listed(positional)), {key: _listed(value) for key, value in tree.items()})
+
+
+def _listed(node: Any) -> Any:
+    if not isinstance(node, dict):
+        return node
+    if all(key.isdecimal() for key in node):
+        return [_listed(node[str(index)]) for index in range(len(node))]
+    return {key: _listed(value) for key, value in node.items()}
+
+
+def _rebuilt(outline: dict[str, Any], archive: Mapping[str, Any]) -> Any:
+    match outline:
+        case {"array": name}:
+            return _tensor(archive[name])
+        case {"list": items}:
+            return [_rebuilt(item, archive) for item in items]
+        case {"tuple": items}:
+            return tuple(_rebuilt(item, archive) for item in items)
+        case {"dict": pairs}:
+            return {key: _rebuilt(item, archive) for key, item in pairs}
+    return outline["value"]
+
+
+def _tensor(array: Any) -> torch.Tensor:
+    return torch.tensor(array.astype(array.dtype.newbyteorder("=")))

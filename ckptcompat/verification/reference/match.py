@@ -1,0 +1,123 @@
+"""Holds a model to its reference, and says where and why it departs from it."""
+
+from itertools import combinations
+
+from packaging.version import Version
+
+from ckptcompat.core.options import spell
+from ckptcompat.core.text import describe_exception, summarize_keys
+from ckptcompat.verification.closeness import Comparison
+from ckptcompat.verification.model_under_test import ModelUnderTest
+from ckptcompat.verification.reference.known_changes import KNOWN_CHANGES, Met
+from ckptcompat.verification.reference.layers import label
+from ckptcompat.verification.reference.trial import Trial, run_trial
+from ckptcompat.verification.report_builder import ReportBuilder
+from ckptcompat.workers import locations
+
+# Every combination of them is run.
+_MOST_CHANGES = 4
+_SHOWN = 3
+# Relative to the largest value.
+_PLAIN_ERROR = 1e-2
+# An output that is truly zero, as the mean after a LayerNorm, may be this far off.
+_ROUNDING = 1e-7
+
+
+def check(subject: ModelUnderTest, log: ReportBuilder) -> None:
+    assert subject.reference is not None
+    trial, recorded = run_trial(subject), list(subject.reference.outputs)
+    log.layers = trial.layers.comparisons
+    if trial.error:
+        message = f"a pass on the reference's input raised {describe_exception(trial.error)}"
+        log.failed(
+            "reference", "model-error", ["backward"], message, location=locations.of_error(trial.error)
+        )
+    elif recorded == ["output"] and len(trial.unrecorded) > 1:
+        message = f"the reference holds one output and the model gives {len(trial.unrecorded)}"
+        fix = f"Name the recorded array after its place, such as {trial.unrecorded[0]}."
+        log.undecided("reference", "several-outputs", trial.unrecorded, message, fix=fix)
+    elif not trial.matches:
+        _report_mismatch(subject, trial, log)
+    else:
+        _warn_if_weak(subject, trial, recorded, log)
+        unrecorded = f"; not recorded: {summarize_keys(trial.unrecorded)}" if trial.unrecorded else ""
+        log.passed("reference", _summary(trial.comparisons) + unrecorded)
+
+
+def _warn_if_weak(subject: ModelUnderTest, trial: Trial, recorded: list[str], log: ReportBuilder) -> None:
+    """A match shows little if the output is tiny, or hides what happens inside as a saturated one does."""
+    outputs, request = {name: trial.comparisons[name] for name in recorded}, subject.request
+    # A tolerance that the user chose, or that half precision needs, is meant to hide as much.
+    plain = max(_PLAIN_ERROR, 10 * max(comparison.rtol for comparison in outputs.values()))
+    tiny = [name for name, c in outputs.items() if c.relative_error > plain and c.error > _ROUNDING]
+    apart = [row.name for row in trial.layers.comparisons if not row.matches and row.relative_error > plain]
+    if all(comparison.is_vacuous for comparison in outputs.values()):
+        message = "the recorded output is so small that zeros would match it"
+        log.warn("weak-reference", recorded, message, fix=f"Lower {spell('atol')}.")
+    elif request.atol is not None:
+        return
+    elif tiny:
+        worst = max(outputs[name].relative_error for name in tiny)
+        message = f"{summarize_keys(tiny)} differs by {worst:.0%}, and matches only because it is so small"
+        log.warn("weak-reference", tiny, message, fix=f"Lower {spell('atol')}.")
+    elif apart:
+        message = f"the output matches, although layers plainly differ, first {label(apart[0])}"
+        fix = "Unless you changed that layer, record scores before softmax or argmax, or another input."
+        log.warn("weak-reference", dict.fromkeys(filter(None, apart)), message, fix=fix)
+
+
+def explain_error(subject: ModelUnderTest) -> str:
+    """The fix for a model that raises on its reference's input, if a known change is the cause."""
+    causes, is_whole = _causes(subject, run_trial(subject))
+    return " ".join(f"Since PyTorch {c.release}, {c.summary}. {c.fix}" for c in causes) if is_whole else ""
+
+
+def _report_mismatch(subject: ModelUnderTest, trial: Trial, log: ReportBuilder) -> None:
+    differing = {name: comparison for name, comparison in trial.comparisons.items() if not comparison.matches}
+    first, (causes, is_whole) = trial.layers.first, _causes(subject, trial)
+    sentences, names = [f"against the reference, {_summary(differing)}"], [first.layer if first else ""]
+    if first:
+        sentences.append(f"The first difference is {first.description}")
+    elif trial.layers.comparisons:
+        sentences.append("The output of every layer matches")
+    for change, (layer, _) in causes.items():
+        sentences.append(
+            f"Since PyTorch {change.release}, {change.summary} ({change.name}, in {label(layer)})"
+        )
+        names += layer, change.name
+    if causes:
+        effect = "the model matches" if is_whole else "that difference goes, but a later one stays"
+        sentences.append(f"With the old behaviour {effect}")
+        fix = " ".join(change.fix for change in causes)
+    elif trial.layers.comparisons:
+        fix = "No known change of PyTorch explains it. Compare the code and the weights with the original's."
+    else:
+        fix = "No known change of PyTorch explains it. With `ckptcompat record` the layer is named."
+    names = [*dict.fromkeys(filter(None, names)), *differing]
+    location = next((line for _, line in causes.values()), None)
+    log.failed("reference", "reference-mismatch", names, ". ".join(sentences), location=location, fix=fix)
+
+
+def _summary(comparisons: dict[str, Comparison]) -> str:
+    worst_first = sorted(
+        comparisons, key=lambda name: (not name.startswith("output"), -comparisons[name].error)
+    )
+    shown = "; ".join(f"{name} {comparisons[name].summary}" for name in worst_first[:_SHOWN])
+    return shown + (f"; and {len(worst_first) - _SHOWN} more" if worst_first[_SHOWN:] else "")
+
+
+def _causes(subject: ModelUnderTest, failed: Trial) -> tuple[Met, bool]:
+    """The fewest known changes that explain the mismatch, and whether they explain all of it."""
+    recorded = subject.reference and subject.reference.release
+    possible = [change for change in KNOWN_CHANGES if not recorded or recorded < Version(change.release)]
+    met = list(run_trial(subject, possible).met)[:_MOST_CHANGES] if possible else []
+    partial: Met = {}
+    reached = failed.layers.first.position if failed.layers.first else None
+    for size in range(1, len(met) + 1):
+        for changes in combinations(met, size):
+            trial = run_trial(subject, changes)
+            if trial.matches:
+                return trial.met, True
+            if reached is not None and trial.layers.first and trial.layers.first.position > reached:
+                partial, reached = trial.met, trial.layers.first.position
+    return partial, False

@@ -1,0 +1,150 @@
+"""One run on a reference's input, compared with what was recorded."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import nn
+
+from ckptcompat.core.text import count, summarize_keys
+from ckptcompat.verification.closeness import Comparison, compare, distance, distant, is_rescaled, tolerances
+from ckptcompat.verification.model_under_test import ModelUnderTest
+from ckptcompat.verification.passes import MODEL_ERRORS, Pass, random_weights, weighted_sum
+from ckptcompat.verification.reference.file import Reference, Tensors, events_from, samples_from
+from ckptcompat.verification.reference.known_changes import KnownChange, Met, OldBehaviour
+from ckptcompat.verification.reference.layers import Layers, compare_layers
+from ckptcompat.verification.reference.portable.tracing import Trace, cosine_weights, trainable
+
+# However touchy a gradient is, it may not be further than this from the recorded one.
+_MOST_DISTANCE = 0.05
+
+
+@dataclass
+class Trial:
+    comparisons: dict[str, Comparison] = field(default_factory=dict)
+    # Outputs that the reference does not hold.
+    unrecorded: list[str] = field(default_factory=list)
+    layers: Layers = field(default_factory=Layers)
+    error: BaseException | None = None
+    met: Met = field(default_factory=dict)
+
+    @property
+    def matches(self) -> bool:
+        return not self.error and all(comparison.matches for comparison in self.comparisons.values())
+
+
+def run_trial(subject: ModelUnderTest, changes: Sequence[KnownChange] = ()) -> Trial:
+    """With `changes` turned back."""
+    assert subject.reference is not None
+    return _Runner(subject, subject.reference, changes).run()
+
+
+@dataclass
+class _Runner:
+    subject: ModelUnderTest
+    reference: Reference
+    changes: Sequence[KnownChange]
+
+    def run(self) -> Trial:
+        trial, model, request = Trial(), self.subject.fresh(), self.subject.request
+        trace = Trace(model, is_sampling=bool(self.reference.events))
+        old = OldBehaviour(self.changes, trace.open_layers)
+        trial.met = old.met
+        try:
+            with old if self.changes else nullcontext():
+                result = self.subject.forward(model, self.subject.arguments(model))
+            events = events_from(trace.events, trace.arrays)
+            trial.layers = compare_layers(events, self.reference.events, request.rtol, request.atol)
+            outputs = self._recorded_outputs(result)
+            paired = set(map(id, outputs.values()))
+            trial.unrecorded = [name for name, output in result.outputs.items() if id(output) not in paired]
+            for name, recorded in self.reference.outputs.items():
+                trial.comparisons[name] = self._compare(outputs.get(name), recorded)
+            trial.comparisons |= self._compare_input_grads(result, do_outputs_match=trial.matches)
+            if self.reference.parameter_grads and trial.matches:
+                trial.comparisons |= self._compare_parameter_grads(model, result, trace)
+        except MODEL_ERRORS as error:
+            trial.error = error
+        return trial
+
+    def _compare(self, actual: torch.Tensor | None, recorded: torch.Tensor) -> Comparison:
+        if actual is None:
+            return Comparison(False, "is not among the model's outputs")
+        return compare(actual, recorded, self.subject.request.rtol, self.subject.request.atol)
+
+    def _recorded_outputs(self, result: Pass) -> Tensors:
+        """By name; or by order, if a tuple has since become a dict."""
+        outputs, names = result.outputs, self.reference.outputs.keys()
+        if len(outputs) == len(names) and not outputs.keys() & names:
+            return dict(zip(names, outputs.values(), strict=True))
+        return {name: outputs[name] for name in names if name in outputs}
+
+    def _input_grads(self, result: Pass) -> Tensors:
+        total = weighted_sum(self._recorded_outputs(result), lambda *_: torch.ones(()))
+        found = result.backward(total, [], keep=True)
+        return {name: found.get(name, torch.zeros(t.shape)) for name, t in self.reference.input_grads.items()}
+
+    def _compare_input_grads(self, result: Pass, do_outputs_match: bool) -> dict[str, Comparison]:
+        comparisons = {}
+        for name, actual in self._input_grads(result).items() if self.reference.input_grads else ():
+            recorded = self.reference.input_grads[name]
+            comparison = self._compare(actual, recorded)
+            apart = distance(actual, recorded)
+            is_doubtful = do_outputs_match and not comparison.matches and apart <= _MOST_DISTANCE
+            may_be_rounding = is_doubtful and self._forgives(actual) and not is_rescaled(actual, recorded)
+            if may_be_rounding and apart <= self._touchiness(name, actual):
+                summary = f"is {apart:.1e} apart, which is less than rounding the input moves it"
+                comparison = replace(comparison, matches=True, summary=summary)
+            comparisons[name.replace("input", "input_grad", 1)] = comparison
+        return comparisons
+
+    def _forgives(self, gradient: torch.Tensor) -> bool:
+        """Not if the user asked for less than the default tolerance."""
+        rtol = self.subject.request.rtol
+        return rtol is None or rtol >= tolerances(gradient.dtype)[0]
+
+    def _touchiness(self, name: str, gradient: torch.Tensor) -> float:
+        """How far the gradient moves when the input does by no more than the tolerance.
+
+        Among the millions of ReLUs of a large model, rounding flips a few, and the gradient jumps.
+        """
+        moves = []
+        for sign in (1, -1):
+
+            def nudged(path: str, tensor: torch.Tensor, sign: int = sign) -> torch.Tensor:
+                noise = sign * tolerances(tensor.dtype)[0] * random_weights(path, tensor.shape)
+                return (tensor * (1 + noise)).to(tensor.dtype) if tensor.is_floating_point() else tensor
+
+            model = self.subject.fresh()
+            with OldBehaviour(self.changes, []) if self.changes else nullcontext():
+                result = self.subject.forward(model, self.subject.arguments(model).map(nudged))
+            moves.append(distance(self._input_grads(result)[name], gradient))
+        return max(moves)
+
+    def _compare_parameter_grads(self, model: nn.Module, result: Pass, trace: Trace) -> dict[str, Comparison]:
+        """Of the parameters that still have their name and size, and still train."""
+        outputs = self._recorded_outputs(result)
+        result.backward(weighted_sum(outputs, lambda _, shape: torch.tensor(cosine_weights(shape))), [model])
+        gradients = [
+            (name, torch.zeros_like(p) if p.grad is None else p.grad) for name, p in trainable(model)
+        ]
+        samples = samples_from(trace.sample(gradients, "input"), trace.arrays)
+        actual = {name: sample.values for name, sample in samples.items()}
+        recorded = {
+            name: sample.values
+            for name, sample in self.reference.parameter_grads.items()
+            if name in actual and sample.values.shape == actual[name].shape
+        }
+        is_strict = not all(map(self._forgives, recorded.values()))
+        # A wider tolerance holds for these too.
+        far = {
+            name: apart
+            for name, apart in distant(actual, recorded, are_gradients=True, is_strict=is_strict).items()
+            if not self._compare(actual[name], recorded[name]).matches
+        }
+        if far:
+            summary = f"differs by up to {100 * max(far.values()):.3g}% for {summarize_keys(far)}"
+        else:
+            summary = f"matches for {count(len(recorded), 'parameter')}"
+        return {"parameter_grad": Comparison(not far, summary, error=0.0)} if recorded else {}

@@ -1,0 +1,53 @@
+"""Which ranks of a distributed check this process starts, and how they find each other."""
+
+import itertools
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from ckptcompat.core.errors import UsageError
+from ckptcompat.core.options import spell
+from ckptcompat.verification.call import VerifyCall
+
+# Every process under torchrun makes the same calls, so this names one call in all of them.
+_calls = itertools.count()
+
+
+@dataclass(frozen=True)
+class Rank:
+    number: int
+    meeting: str
+    # None for the CPU.
+    gpu: int | None
+    environment: dict[str, str]
+
+
+def torchrun_size() -> int | None:
+    is_launched = all(name in os.environ for name in ("RANK", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT"))
+    size = os.environ.get("WORLD_SIZE", "")
+    return int(size) if is_launched and size.isdecimal() else None
+
+
+def check_group_size(ddp: int | None) -> None:
+    """Under torchrun the group is the one that it started."""
+    if ddp is not None and torchrun_size() not in (None, ddp):
+        cause = f"{spell(ddp=ddp)}, but torchrun started {torchrun_size()} processes"
+        raise UsageError(cause, f"Give {spell('ddp')} the size of the whole group.")
+
+
+def plan_ranks(request: VerifyCall, gpus_found: int, folder: Path) -> list[Rank]:
+    assert request.ddp is not None
+    # NCCL refuses two ranks on one GPU.
+    gpus = list(range(gpus_found) if request.devices == "auto" else dict.fromkeys(request.gpus))
+    if torchrun_size():
+        here = int(os.environ.get("LOCAL_WORLD_SIZE", request.ddp))
+        gpu = gpus[int(os.environ["LOCAL_RANK"])] if len(gpus) >= here else None
+        meeting = f"ckptcompat-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}-{next(_calls)}"
+        return [Rank(int(os.environ["RANK"]), meeting, gpu, {})]
+    loopback = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
+    environment = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback) if loopback else {}
+    return [
+        Rank(number, str(folder / "store"), gpus[number] if len(gpus) >= request.ddp else None, environment)
+        for number in range(request.ddp)
+    ]

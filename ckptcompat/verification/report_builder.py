@@ -1,0 +1,110 @@
+"""Collects the checks and findings of one verification. It travels from stage to stage."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from ckptcompat.core.reports import (
+    Check,
+    Finding,
+    LayerComparison,
+    MigrationReport,
+    Verdict,
+    VerificationReport,
+)
+
+CHECKS = "weights", "forward", "backward", "reference", "resume", "replicas", "ddp"
+_BREAKDOWNS = "timeout", "crash", "replicas-unavailable"
+
+Gradients = Literal["all", "parameters", "none"]
+
+
+@dataclass
+class ModelTraits:
+    """What the run on one device found out, so that later stages need not."""
+
+    gpus: int = 0
+    # The model's code insists on CUDA, so even the run on one device is simulated.
+    needs_gpu: bool = False
+    # Forward and backward went well enough to try replicas.
+    runs: bool = False
+    trains: bool = False
+    # What the model lets gradients be taken for.
+    gradients: Gradients = "all"
+    # Where random floats are drawn from, if the model does not take normal ones.
+    input_range: tuple[float, float] | None = None
+    # The text of each warning that the model has raised.
+    warnings: set[str] = field(default_factory=set)
+
+
+@dataclass
+class ReportBuilder:
+    model: str
+    findings: list[Finding] = field(default_factory=list)
+    devices: list[str] = field(default_factory=list)
+    migration: MigrationReport | None = None
+    layers: tuple[LayerComparison, ...] = ()
+    facts: ModelTraits = field(default_factory=ModelTraits)
+    # The check in progress, which a crash or a hang is laid to.
+    running: str = CHECKS[0]
+    on_begin: Callable[[ReportBuilder], object] | None = None
+    _checks: dict[str, Check] = field(default_factory=dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"on_begin": None}
+
+    def report(self) -> VerificationReport:
+        checks = (
+            self._checks.get(name, Check(name, "not run", "an earlier check stopped it")) for name in CHECKS
+        )
+        devices = tuple(dict.fromkeys(self.devices))
+        return VerificationReport(
+            self.model, tuple(checks), tuple(self.findings), devices, self.migration, self.layers
+        )
+
+    def begin(self, check: str) -> None:
+        self.running = check
+        if self.on_begin:
+            self.on_begin(self)
+
+    def check(self, name: str) -> Check | None:
+        return self._checks.get(name)
+
+    def has_failed(self, check: str) -> bool:
+        return check in self._checks and self._checks[check].status == "failed"
+
+    def passed(self, check: str, detail: str) -> None:
+        self._conclude(check, "passed", detail)
+
+    def skipped(self, check: str, reason: str) -> None:
+        self._conclude(check, "not run", reason)
+
+    def add(self, check: str, finding: Finding, where: str = "") -> None:
+        """A warning leaves its check as it is. `where` names the devices."""
+        if not any((known.kind, known.names) == (finding.kind, finding.names) for known in self.findings):
+            self.findings.append(finding)
+        if finding.severity is not Verdict.WARN:
+            status = "failed" if finding.severity is Verdict.FAIL else "not run"
+            self._conclude(check, status, f"{finding.kind.replace('-', ' ')} {where}".rstrip())
+
+    def failed(self, check: str, kind: str, names: Iterable[str], message: str, **more: Any) -> None:
+        self.add(check, Finding(kind, tuple(names), message, **more))
+
+    def undecided(self, check: str, kind: str, names: Iterable[str], message: str, **more: Any) -> None:
+        self.failed(check, kind, names, message, severity=Verdict.INCONCLUSIVE, **more)
+
+    def warn(self, kind: str, names: Iterable[str], message: str, **more: Any) -> None:
+        self.failed("", kind, names, message, severity=Verdict.WARN, **more)
+
+    def soften(self, start: int) -> None:
+        """Make warnings of the findings from number `start` on, unless they say that a check broke down."""
+        self.findings[start:] = [
+            finding if finding.kind in _BREAKDOWNS else replace(finding, severity=Verdict.WARN)
+            for finding in self.findings[start:]
+        ]
+
+    def _conclude(self, check: str, status: str, detail: str) -> None:
+        if not self.has_failed(check):
+            self._checks[check] = Check(check, status, detail)

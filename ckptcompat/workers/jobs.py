@@ -1,0 +1,159 @@
+"""The caller's side of a job."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ckptcompat.core.errors import CheckpointError
+from ckptcompat.core.options.declaration import current_speller
+from ckptcompat.workers import launching, locations
+from ckptcompat.workers.job_files import CALL, OUTPUT, PROGRESS, RESULT, STACK, STARTED, STATUS
+from ckptcompat.workers.launching import Server, end, interpreter
+
+_POLL_SECONDS = 0.004
+# For a process that is out of time to write down where it is.
+_GRACE_SECONDS = 0.3
+_STARTUP_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class Call:
+    """`function` is `module:name`. Its first argument is a function that reports progress."""
+
+    function: str
+    arguments: tuple[Any, ...]
+    environment: Mapping[str, str] | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    # What the function returned, or else what it last reported.
+    value: Any
+    seconds: float
+    # Empty if it returned. Otherwise "timeout", "crash", or "stopped" when another job crashed.
+    ending: str = ""
+    cause: str = ""
+    location: str | None = None
+
+
+def run_jobs(calls: Sequence[Call], timeout: float | None) -> list[Outcome]:
+    """Run the calls side by side. A `CheckpointError` in one of them is raised here."""
+    with ExitStack() as stack:
+        jobs = [stack.enter_context(_Job(call, timeout)) for call in calls]
+        outcomes: list[Outcome | None] = [None] * len(jobs)
+        while not all(outcomes) and not any(outcome and outcome.ending for outcome in outcomes):
+            time.sleep(_POLL_SECONDS)
+            outcomes = [outcome or job.poll() for job, outcome in zip(jobs, outcomes, strict=True)]
+        return [outcome or job.ended("stopped") for job, outcome in zip(jobs, outcomes, strict=True)]
+
+
+def describe_status(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
+    return f"was killed by {name}" + (", as when memory runs out" if name == "SIGKILL" else "")
+
+
+def _default_dtype() -> str:
+    """A factory builds what it would in the caller."""
+    ask = getattr(sys.modules.get("torch"), "get_default_dtype", None)
+    return str(ask()).removeprefix("torch.") if ask else "float32"
+
+
+class _Job:
+    def __init__(self, call: Call, timeout: float | None) -> None:
+        self.call, self.timeout = call, timeout
+        self.created = time.monotonic()
+        self.started: float | None = None
+        self.server: Server | None = None
+        self.process: subprocess.Popen[bytes] | None = None
+        self.decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def __enter__(self) -> _Job:
+        with ExitStack() as stack:
+            folder = tempfile.TemporaryDirectory(prefix="ckptcompat-", ignore_cleanup_errors=True)
+            self.folder = Path(stack.enter_context(folder)).resolve()
+            self.output = stack.enter_context((self.folder / OUTPUT).open("w+b", buffering=0))
+            environment = {**os.environ, **(self.call.environment or {})}
+            context = Path.cwd(), environment, sys.path, self.timeout, _default_dtype()
+            arguments = pickle.dumps((current_speller(), self.call.arguments))
+            (self.folder / CALL).write_bytes(pickle.dumps((*context, self.call.function, arguments)))
+            (self.folder / STATUS).touch()
+            stack.callback(self._stop)
+            if launching.CAN_FORK:
+                self.server = Server.shared()
+                self.server.send("start", self.folder)
+            self.cleanup = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cleanup.close()
+
+    def poll(self) -> Outcome | None:
+        if self.started is None and (self.folder / STARTED).exists():
+            self.started = time.monotonic()
+        if (
+            self.started is None
+            and self.process is None
+            and not (self.server and self.server.status() is None)
+        ):
+            self.process = interpreter("work_alone", str(self.folder), output=self.output)
+        status = self._status()
+        self._relay_output()
+        if (self.folder / RESULT).exists():
+            result = self._read(RESULT)
+            if isinstance(result, CheckpointError):
+                raise result
+            if isinstance(result, Exception):
+                return self.ended("crash", f"stopped on {result}")
+            return Outcome(result, self._seconds())
+        if status is not None:
+            return self.ended("crash", describe_status(status))
+        if self.started is None:
+            is_stuck = time.monotonic() - self.created > _STARTUP_SECONDS
+            return self.ended("timeout", "did not start") if is_stuck else None
+        if self.timeout is not None and self._seconds() > self.timeout + _GRACE_SECONDS:
+            return self.ended("timeout", "ran out of time")
+        return None
+
+    def ended(self, ending: str, cause: str = "") -> Outcome:
+        stack = (self.folder / STACK).read_text(errors="replace") if self.started else ""
+        return Outcome(self._read(PROGRESS), self._seconds(), ending, cause, locations.in_dump(stack))
+
+    def _seconds(self) -> float:
+        return time.monotonic() - self.started if self.started else 0.0
+
+    def _status(self) -> int | None:
+        if self.process:
+            return self.process.poll()
+        assert self.server is not None
+        if status := (self.folder / STATUS).read_text():
+            return int(status)
+        return self.server.status() if self.started else None
+
+    def _read(self, name: str) -> Any:
+        path = self.folder / name
+        return pickle.loads(path.read_bytes()) if path.exists() else None
+
+    def _relay_output(self) -> None:
+        if (text := self.decoder.decode(self.output.read())) and sys.stderr:
+            sys.stderr.write(text)
+
+    def _stop(self) -> None:
+        if self.process:
+            end(self.process)
+        elif self.server:
+            self.server.send("stop", self.folder)
+        self._relay_output()

@@ -1,0 +1,88 @@
+"""Starts and ends interpreters, and the server that forks them."""
+
+from __future__ import annotations
+
+import atexit
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+# On macOS the system's own libraries do not survive a fork.
+CAN_FORK = sys.platform == "linux"
+
+_BOOTSTRAP = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
+    "from ckptcompat.workers import worker; getattr(worker, sys.argv[2])(*sys.argv[3:])"
+)
+
+_lock = threading.Lock()
+# By process id, since a fork of the caller must not use its parent's.
+_servers: dict[int, Server] = {}
+
+
+class Server:
+    def __init__(self, pid: int, orders: IO[bytes], status: Callable[[], int | None]) -> None:
+        self.pid, self.orders, self.status, self.owner = pid, orders, status, os.getpid()
+        _servers[self.owner] = self
+        atexit.register(self._close)
+
+    @classmethod
+    def shared(cls) -> Server:
+        with _lock:
+            server = _servers.get(os.getpid())
+            if server and server.status() is None:
+                return server
+            process = interpreter("serve")
+            assert process.stdin is not None
+            return cls(process.pid, process.stdin, process.poll)
+
+    def send(self, order: str, folder: Path) -> None:
+        # If it has gone, the job starts an interpreter of its own.
+        with _lock, suppress(OSError, ValueError):
+            self.orders.write(json.dumps([order, str(folder)]).encode() + b"\n")
+
+    def _close(self) -> None:
+        self.orders.close()
+        if self.owner == os.getpid() and self.status() is None:
+            with suppress(OSError):
+                os.kill(self.pid, signal.SIGTERM)
+                os.waitpid(self.pid, 0)
+            self.status()
+
+
+def warm_up() -> None:
+    """Start the server now, for jobs that are soon to come."""
+    if CAN_FORK:
+        Server.shared()
+
+
+def expect_many_jobs() -> None:
+    """The server imports the slow rest of torch only in a gap between jobs, which a zoo never leaves."""
+    if CAN_FORK:
+        Server.shared().send("preload", Path())
+
+
+def interpreter(*arguments: str, output: IO[bytes] | None = None) -> subprocess.Popen[bytes]:
+    """Runs a function of `worker`."""
+    command = sys.executable, "-P", "-c", _BOOTSTRAP, json.dumps(list(map(str, sys.path))), *arguments
+    with Path(output.name if output else os.devnull).open("ab") as sink:
+        # In a session of its own: on Ctrl-C the caller ends it, along with what it started.
+        return subprocess.Popen(
+            command, bufsize=0, stdin=subprocess.PIPE, stdout=sink, stderr=sink, start_new_session=True
+        )
+
+
+def end(process: subprocess.Popen[bytes]) -> None:
+    """Kill a process that leads a session, and what it started."""
+    with process, suppress(OSError):
+        if sys.platform == "win32":
+            process.kill()
+        else:
+            os.killpg(process.pid, signal.SIGKILL)

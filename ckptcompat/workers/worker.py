@@ -1,0 +1,153 @@
+"""The far side of a job: the process that runs it, and the server that forks such processes."""
+
+import faulthandler
+import importlib
+import json
+import os
+import pickle
+import pkgutil
+import select
+import signal
+import sys
+import threading
+import time
+import traceback
+import warnings
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import NoReturn
+
+from ckptcompat.core.errors import CheckpointError
+from ckptcompat.core.options.declaration import spelled_by
+from ckptcompat.workers.job_files import CALL, OUTPUT, PROGRESS, RESULT, STACK, STARTED, STATUS
+
+_IDLE_SECONDS = 120
+_PRELOADED = "ckptcompat.verification.checks.single", "ckptcompat.verification.replicas.checks"
+# The first optimizer imports this, which takes as long as torch itself. That pays once a caller comes back.
+_PRELOADED_LATER, _JOBS_BEFORE = "torch._dynamo", 6
+
+
+def work(folder: Path) -> NoReturn:
+    status = 1
+    try:
+        output = os.open(folder / OUTPUT, os.O_WRONLY | os.O_APPEND)
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        sys.stdout = sys.stderr
+        directory, environment, sys.path[:], timeout, dtype, function, arguments = pickle.loads(
+            (folder / CALL).read_bytes()
+        )
+        os.chdir(directory)
+        os.environ.clear()
+        os.environ.update(environment)
+        importlib.invalidate_caches()
+        call = pkgutil.resolve_name(function)
+        # Old models use deprecated APIs as a matter of course.
+        warnings.simplefilter("ignore", FutureWarning)
+        warnings.filterwarnings("ignore", r".*\bis deprecated", UserWarning)
+        if dtype != "float32":
+            torch = importlib.import_module("torch")
+            torch.set_default_dtype(getattr(torch, dtype))
+        with (folder / STACK).open("w") as stack:
+            faulthandler.enable(stack, all_threads=False)
+            if timeout is not None:
+                faulthandler.dump_traceback_later(timeout, file=stack)
+            (folder / STARTED).touch()
+            try:
+                speller, arguments = pickle.loads(arguments)
+                with spelled_by(speller):
+                    result = call(partial(_publish, folder / PROGRESS), *arguments)
+            except CheckpointError as error:
+                result = error
+            _publish(folder / RESULT, result)
+        status = 0
+    except BaseException as error:
+        _publish(folder / RESULT, RuntimeError(traceback.format_exception_only(error)[-1].strip()))
+    finally:
+        with suppress(Exception):
+            sys.stderr.flush()
+        os._exit(status)
+
+
+def work_alone(folder: str) -> NoReturn:
+    """In an interpreter of its own, which ends when the caller does."""
+
+    def end_with_caller(lifeline: int) -> None:
+        os.read(lifeline, 1)
+        os._exit(1)
+
+    threading.Thread(target=end_with_caller, args=[os.dup(0)], daemon=True).start()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    work(Path(folder))
+
+
+def preload() -> None:
+    # Asking CUDA itself whether there is a GPU would leave it unusable after a fork.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    for name in _PRELOADED:
+        importlib.import_module(name)
+
+
+def serve() -> NoReturn:
+    """Take orders from stdin, one a line, until it closes."""
+    preload()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # The caller may ignore it, and then no status is kept.
+    running: dict[str, int] = {}
+    unread, served, last_busy = b"", 0, time.monotonic()
+    try:
+        while time.monotonic() - last_busy < _IDLE_SECONDS:
+            if select.select([0], [], [], 0.005 if running else 1)[0]:
+                if not (received := os.read(0, 1 << 16)):
+                    break
+                *orders, unread = (unread + received).split(b"\n")
+                for order, folder in map(json.loads, orders):
+                    if order == "start":
+                        served += 1
+                        if served > _JOBS_BEFORE and not running:
+                            importlib.import_module(_PRELOADED_LATER)
+                        running[folder] = _fork(Path(folder))
+                    elif order == "preload":
+                        importlib.import_module(_PRELOADED_LATER)
+                    elif folder in running:
+                        _kill(running[folder])
+            if running:
+                last_busy = time.monotonic()
+                _reap(running)
+    finally:
+        for pid in running.values():
+            _kill(pid)
+        os._exit(0)
+
+
+def _fork(folder: Path) -> int:
+    if not (pid := os.fork()):
+        os.setpgid(0, 0)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        work(folder)
+    with suppress(OSError):
+        os.setpgid(pid, pid)  # Whichever of the two comes first.
+    return pid
+
+
+def _reap(running: dict[str, int]) -> None:
+    for folder, pid in list(running.items()):
+        ended, status = os.waitpid(pid, os.WNOHANG)
+        if ended:
+            _kill(running.pop(folder))  # What the model started.
+            # The caller made the file. A new one would keep it from removing the folder.
+            with suppress(OSError), Path(folder, STATUS).open("r+") as file:
+                file.write(str(os.waitstatus_to_exitcode(status)))
+
+
+def _kill(group: int) -> None:
+    with suppress(OSError):
+        os.killpg(group, signal.SIGKILL)
+
+
+def _publish(path: Path, value: object) -> None:
+    staged = path.with_suffix(".part")
+    staged.write_bytes(pickle.dumps(value))
+    staged.replace(path)

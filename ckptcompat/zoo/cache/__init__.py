@@ -1,0 +1,1 @@
+"""Keeps results, and knows what each depends on."""

@@ -1,0 +1,191 @@
+"""Notes everything that checking a model reads, so that its result is reused only while that is unchanged.
+
+It cannot be removed again, so it belongs in a process that ends with its model.
+"""
+
+import os
+import stat
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, wraps
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any
+
+from ckptcompat.workers import locations
+from ckptcompat.zoo.cache.fingerprints import observe
+
+_SPAWNS = "subprocess.Popen", "os.system", "os.posix_spawn", "os.spawn", "os.exec", "os.fork"
+_EVENTS = frozenset(
+    {"open", "os.listdir", "os.scandir", "ctypes.dlopen", "tempfile.mkdtemp", "tempfile.mkstemp"}
+    | {"socket.connect", "socket.getaddrinfo", *_SPAWNS}
+)
+
+
+class Witness:
+    def __init__(self) -> None:
+        self.answers: dict[str, str] = {}
+        # False once the model has consulted something that cannot be looked at again.
+        self.is_complete = True
+        self._made: list[str] = []
+        self._versions: dict[str, object] = {}
+        self._modules = set(sys.modules)
+        self._busy = threading.local()
+
+    def start(self) -> None:
+        _installers_folders()  # Found any later, the search would count as the model's.
+        sys.addaudithook(self._hear)
+        sys.meta_path.insert(0, self)
+        self._watch_sources()
+        # These raise no audit event.
+        os.stat = self._watching(os.stat, lambda path, *_: self.file(path))
+        os.lstat = self._watching(os.lstat, lambda path, *_: self.file(path))
+        variables: Any = type(os.environ)
+        variables.__getitem__ = self._watching(
+            variables.__getitem__, lambda _, name: self._ask(f"variable:{os.fsdecode(name)}")
+        )
+
+    def finish(self) -> dict[str, str] | None:
+        for name in sys.modules.keys() - self._modules:
+            path = getattr(sys.modules[name], "__dict__", {}).get("__file__")
+            if isinstance(path, str) and not _is_installed(Path(path).parent):
+                self.file(path)  # Compiled modules are opened out of sight.
+        # A file that changed meanwhile may not have been read as it was hashed.
+        is_steady = all(_version(path) == seen for path, seen in list(self._versions.items()))
+        return dict(self.answers) if self.is_complete and is_steady else None
+
+    def file(self, path: object, kind: str = "file") -> None:
+        if not isinstance(path, str | bytes | os.PathLike):
+            return
+        name = str(Path(os.fsdecode(path)).absolute())
+        is_own = any(f"{name}{os.sep}".startswith(made) for made in self._made)
+        is_system = name.startswith(("/proc/", "/sys/")) or name.rpartition("/")[0] == "/dev"
+        # torch, ckptcompat and Python itself are part of every key.
+        if locations.is_users(name) and not (is_own or is_system or "__pycache__" in name):
+            self._ask(f"{kind}:{name}")
+
+    def files_named_by(self, values: Iterable[object], folder: Path) -> None:
+        """Native code, such as that of safetensors, opens files unseen. Their names are spelled somewhere."""
+        for value in values:
+            if isinstance(value, CodeType):
+                self.files_named_by(value.co_consts, folder)
+            elif isinstance(value, dict | list | tuple):
+                self.files_named_by(value.values() if isinstance(value, dict) else value, folder)
+            elif isinstance(value, str) and "." in value and len(value) < 300 and value.isprintable():
+                for path in (Path(value), folder / value.lstrip("/")):
+                    if os.path.isfile(path):  # noqa: PTH113 - it never raises.
+                        self.file(path)
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> None:
+        """Finds nothing, but notes where a new file would change what is imported."""
+        for folder in sys.path if path is None else path:
+            if isinstance(folder, str) and not _is_installed(Path(folder)):
+                self.file(Path(folder, name.rpartition(".")[2]), "module")
+
+    def _ask(self, question: str) -> None:
+        if question not in self.answers and not self._is_busy:
+            with self._unheard():
+                if question.startswith("file:"):
+                    self._versions[question[5:]] = _version(question[5:])
+                self.answers[question] = observe(question)
+
+    @property
+    def _is_busy(self) -> bool:
+        return getattr(self._busy, "is_set", False)
+
+    @contextmanager
+    def _unheard(self) -> Iterator[None]:
+        """Our own looking reads files and variables too, and would set off more of it."""
+        self._busy.is_set = True
+        try:
+            yield
+        finally:
+            self._busy.is_set = False
+
+    def _is_models_call(self) -> bool:
+        with self._unheard():
+            return locations.of_caller() is not None
+
+    def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event not in _EVENTS or self._is_busy:
+            return
+        if event.startswith("tempfile."):
+            self._made.append(f"{Path(os.fsdecode(arguments[0])).absolute()}{os.sep}")
+        elif event == "open":
+            if not arguments[2] & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL):
+                self.file(arguments[0])
+        elif event == "ctypes.dlopen":
+            if isinstance(arguments[0], str) and not _is_installed(Path(arguments[0]).parent):
+                self.file(arguments[0])
+        elif event in ("os.listdir", "os.scandir"):
+            # Imports list the manifest's folder, in which reports come and go. `find_spec` covers them.
+            if "importlib" not in sys._getframe(1).f_code.co_filename:
+                self.file(arguments[0] or ".", "folder")
+        elif event in _SPAWNS:  # Libraries run `uname` and the like as they are imported.
+            caller = next(filter(_is_outside_python, _callers()), "")
+            self.is_complete &= locations.is_torchs(caller) or _is_installed(Path(caller).parent)
+        elif self._is_models_call():
+            self.is_complete = False
+
+    def _watching(self, function: Any, note: Callable[..., None]) -> Any:
+        @wraps(function)
+        def watched(*arguments: Any, **options: Any) -> Any:
+            if arguments and not self._is_busy and self._is_models_call():
+                note(*arguments)
+            return function(*arguments, **options)
+
+        # `shutil` asks these sets what the system can do.
+        for known in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+            if function in known:
+                known.add(watched)
+        return watched
+
+    def _watch_sources(self) -> None:
+        from_cache = SourceFileLoader.get_code
+
+        def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
+            path = Path(loader.path)
+            self.file(path)
+            if _is_installed(path.parent) or not locations.is_users(loader.path):
+                return from_cache(loader, name)
+            # A .pyc passes for fresh if its source keeps its size and the second of its last change.
+            code = loader.source_to_code(path.read_bytes(), loader.path)
+            self.files_named_by([code], path.parent)
+            return code
+
+        SourceFileLoader.get_code = get_code  # type: ignore[method-assign, assignment]
+
+
+def _version(path: str) -> object:
+    try:
+        status = Path(path).stat()
+    except (OSError, ValueError):
+        return None
+    return stat.S_ISREG(status.st_mode) and (status.st_ino, status.st_size, status.st_ctime_ns)
+
+
+def _callers() -> Iterator[str]:
+    frame: FrameType | None = sys._getframe(3)
+    while frame:
+        yield frame.f_code.co_filename
+        frame = frame.f_back
+
+
+def _is_outside_python(file: str) -> bool:
+    return locations.is_users(file) or locations.is_torchs(file)
+
+
+@cache
+def _is_installed(folder: Path) -> bool:
+    """Whether an installer filled it, whose records are part of every key."""
+    return any(part in ("site-packages", "dist-packages") for part in folder.parts) or any(
+        map(folder.is_relative_to, _installers_folders())
+    )
+
+
+@cache
+def _installers_folders() -> list[Path]:
+    return [Path(entry) for entry in sys.path if entry and any(Path(entry).glob("*.dist-info"))]

@@ -1,0 +1,1 @@
+"""Reads a manifest into entries, and finds its mistakes before any work starts."""

@@ -1,0 +1,62 @@
+"""The options of one run over a zoo. Those of each model are the fields of `manifest.entries.Entry`."""
+
+from ckptcompat.core.errors import UsageError
+from ckptcompat.core.options import kinds, spell
+from ckptcompat.core.options.declaration import Options
+
+WHICH, HOW, VERDICT, WRITES, CACHE = "Which models", "How they run", "What fails", "What is written", "Cache"
+LEAST_MEMORY = 10**6
+
+
+class ModelChoice(Options):
+    only: kinds.Texts = kinds.Texts(
+        "Only names that contain this, or match it as a glob.", "-k", metavar="TEXT", heading=WHICH
+    )
+    shard: kinds.Text = kinds.Text("Only the I-th of N parts, from 1.", metavar="I/N", heading=WHICH)
+
+
+class Overrides(Options):
+    """Each replaces the manifest's value for every model."""
+
+    devices: kinds.OptionalDevices = kinds.OptionalDevices("auto, cpu, sim:N or cuda:0,cuda:1.", heading=HOW)
+    require_gpus: kinds.OptionalWhole = kinds.OptionalWhole("Insist on N real GPUs.", heading=HOW)
+    timeout: kinds.Seconds = kinds.Seconds("Each model's time limit.", heading=HOW)
+    memory: kinds.Size = kinds.Size(
+        "Each model's memory limit, such as 8GB.", least=LEAST_MEMORY, heading=HOW
+    )
+
+
+class Reports(Options):
+    """Each is named after the module of `reporting.documents` that writes it."""
+
+    junit: kinds.File = kinds.File("JUnit XML, a test case per model.", heading=WRITES)
+    markdown: kinds.File = kinds.File("A summary for pull requests.", heading=WRITES)
+    html: kinds.File = kinds.File("A self-contained page.", heading=WRITES)
+
+
+class ZooOptions(Reports, Overrides, ModelChoice):
+    jobs: kinds.OptionalWhole = kinds.OptionalWhole(
+        "How many models at a time.", "--jobs", "-j", least=1, heading=HOW
+    )
+    scheduler: kinds.Text = kinds.Text("Run on this Dask cluster.", metavar="ADDRESS", heading=HOW)
+    output: kinds.File = kinds.File(
+        "The migrated zoo, with its manifest.", "--output", "-o", metavar="FOLDER", heading=WRITES
+    )
+    overwrite: kinds.Flag = kinds.Flag(
+        "Let the migrated zoo or a new manifest replace files.", "--force", heading=WRITES
+    )
+    fail_on_migration: kinds.Flag = kinds.Flag("Fail a checkpoint that needs migrating.", heading=VERDICT)
+    baseline: kinds.File = kinds.File("Excuse the failures listed here.", heading=VERDICT)
+    update_baseline: kinds.Flag = kinds.Flag("Write today's failures to the baseline.", heading=VERDICT)
+    cache: kinds.Flag = kinds.Flag(
+        "Turn the cache of results off to check every model again.", "--no-cache", default=True, heading=CACHE
+    )
+    cache_dir: kinds.File = kinds.File(
+        "For results and downloads; by default ~/.cache/ckptcompat.", metavar="FOLDER", heading=CACHE
+    )
+    offline: kinds.Flag = kinds.Flag("Use only files that were downloaded before.", heading=CACHE)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.update_baseline and not self.baseline:
+            raise UsageError(f"{spell('update_baseline')} needs a file to write", f"Add {spell('baseline')}.")

@@ -1,0 +1,1 @@
+"""Runs the entries, on this machine or on a cluster."""

@@ -1,0 +1,34 @@
+"""Does a run's tasks on this machine."""
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import nullcontext
+
+from ckptcompat.zoo.cache import machine
+from ckptcompat.zoo.results import ModelResult
+from ckptcompat.zoo.running.tasks import Policy, Station, Task
+
+# Takes a result and the release of torch that made it.
+Deliver = Callable[[ModelResult, str], None]
+
+# Each job holds a model several times over, so more than this should be a choice.
+_MOST_JOBS_BY_DEFAULT = 8
+
+
+def run(tasks: Sequence[Task], policy: Policy, jobs: int | None, deliver: Deliver) -> None:
+    jobs = min(jobs or min(machine.cores(), _MOST_JOBS_BY_DEFAULT), len(tasks))
+    station, release = Station(policy, jobs), machine.torch_release()
+    stop, gpus = threading.Event(), threading.Lock()
+
+    def do(task: Task) -> ModelResult:
+        with gpus if task.entry.gpus_needed else nullcontext():
+            return station.do(task, stop.is_set)
+
+    # The threads only wait, each for one process.
+    with ThreadPoolExecutor(jobs) as pool:
+        try:
+            for future in as_completed([pool.submit(do, task) for task in tasks]):
+                deliver(future.result(), release)
+        finally:
+            stop.set()

@@ -1,0 +1,205 @@
+"""The laws that every case of every rule obeys, from the example in its own file."""
+
+import io
+import runpy
+import tomllib
+from collections import Counter, OrderedDict
+from pathlib import Path
+
+import pytest
+import torch
+from packaging.version import Version
+from torch import nn
+
+import ckptcompat
+from ckptcompat.core import releases
+from ckptcompat.engine.rules.loading import builtin_rules, read_rules
+from ckptcompat.engine.weights.draft import DictDraft
+from ckptcompat.models.describe import describe
+from ckptcompat.tensors.bridge import Materializer, borrow
+from ckptcompat.transforms.general.tensors import MatchShape
+from ckptcompat.transforms.torch_history.layers import FromModel, Reroot
+
+from tests.support.helpers import ROOT, migrated, quietly, saved
+
+
+def cases(wanted):
+    numbers = Counter()
+    rules = [rule for rule in builtin_rules() if wanted(rule)]
+    ids = [f"{rule.id}-{numbers.update([rule.id]) or numbers[rule.id]}" for rule in rules]
+    return pytest.mark.parametrize("rule", rules, ids=ids)
+
+
+def value_of(spec, is_weight):
+    """In a state dict a list is a shape. Elsewhere a tensor is a table with `shape` or `values`."""
+    match spec:
+        case list() if is_weight:
+            return torch.rand(spec) + 0.5
+        case list():
+            return [value_of(item, False) for item in spec]
+        case {"tuple": items}:
+            return tuple(value_of(item, is_weight) for item in items)
+        case {"shape": shape, "dtype": "qint8"}:
+            return torch.quantize_per_tensor(torch.randn(shape), 0.1, 0, torch.qint8)
+        case {"shape": shape}:
+            return torch.randn(shape)
+        case {"values": values}:
+            return torch.tensor(values, dtype=getattr(torch, spec.get("dtype", "float32")))
+        case {"dtype": name}:
+            return getattr(torch, name)
+        case dict() if spec:
+            table = {int(k) if k.isdigit() else k: value_of(v, False) for k, v in spec.items()}
+            return Counter(table) if all(type(x) is int for pair in table.items() for x in pair) else table
+    return None if spec == {} else spec
+
+
+def example(rule, side):
+    torch.manual_seed(0)
+    specs = rule.example.get(side, rule.example["before"])
+    entries = OrderedDict((key, value_of(spec, rule.scope == "weights")) for key, spec in specs.items())
+    if rule.id.startswith(("observer", "quantized-linear")):  # Without a tensor it is no state dict.
+        entries["other.weight"] = torch.ones(1)
+    if "metadata" in rule.example:
+        entries._metadata = dict(rule.example["metadata"])
+    return entries
+
+
+def checkpoint(rule, entries):
+    """The example where its rule looks for it, and the way back to it."""
+    match rule.scope:
+        case "optimizer-group":
+            return {
+                "state": {9: {"m": torch.ones(1)}},
+                "param_groups": [{"params": [], **entries}],
+            }, lambda root: {
+                key: value
+                for key, value in root["param_groups"][0].items()
+                if key in entries or key != "params"
+            }
+        case "optimizer-state":
+            return {"state": {9: entries}, "param_groups": [{"params": [9]}]}, lambda root: root["state"][9]
+        case "scheduler":
+            usual = {
+                key: value for key, value in {"last_epoch": 1, "base_lrs": [1]}.items() if key not in entries
+            }
+            return usual | entries, lambda root: {
+                key: value for key, value in root.items() if key not in usual
+            }
+    return entries, lambda root: root
+
+
+def model_for(rule):
+    """For a rule that needs one: its state dict is the example's result, and its layers those of the rule."""
+    if not (
+        rule.layers or any(isinstance(step, FromModel | MatchShape | Reroot) for step in rule.transforms)
+    ):
+        return None
+    after, model = example(rule, "after"), nn.Module()
+    paths = {key.rpartition(".")[0] for key in after}
+    paths |= {f"{path}.0" for path in paths if "parametrizations." in path}
+    layer = type(next((names[0] for names in rule.layers.values()), "Layer"), (nn.Module,), {})()
+    layer.num_features = 4
+    if rule.id == "averaged-model":
+        paths = {""}
+    model.named_modules = lambda *_, **__: iter([(path, layer) for path in sorted(paths)])
+    model.state_dict = lambda **_: after
+    return model
+
+
+def outline(value):
+    if isinstance(value, torch.Tensor):
+        return tuple(value.shape)
+    if isinstance(value, dict) and not isinstance(value, Counter):
+        return {key: outline(item) for key, item in value.items()}
+    return [outline(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def tensors_of(value):
+    if isinstance(value, dict):
+        return {key: tensors_of(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [tensors_of(item) for item in value]
+    return value if isinstance(value, torch.Tensor) else None
+
+
+def only(rule):
+    helpers = {"averaged-model": "module-prefix"}
+    return {other.id for other in builtin_rules()} - {rule.id, helpers.get(rule.id)}
+
+
+def before_its_release(rule):
+    return next(name for name in reversed(releases.KNOWN) if not rule.holds_in(Version(name)))
+
+
+@cases(lambda rule: not rule.is_advice)
+def test_a_rule_turns_its_example_into_a_safe_file_once(rule):
+    root, find = checkpoint(rule, example(rule, "before"))
+    options = {"skip_rules": only(rule), "model": model_for(rule)}
+    result, report = migrated(root, apply=[rule.id], **options)
+    assert outline(find(result)) == outline(example(rule, "after"))
+    assert rule.id in {change.rule for change in report.changes if change.applied}
+    assert not migrated(result, apply=[rule.id], **options)[1].needs_migration
+
+
+@cases(lambda rule: rule.is_advice)
+def test_advice_is_given_for_its_example_and_changes_nothing(rule):
+    root, find = checkpoint(rule, example(rule, "before"))
+    data = io.BytesIO(saved(root))
+    ckptcompat.migrate(data, "old.pth", to="0.3", skip_rules={other.id for other in builtin_rules()})
+    # Without its record of origin, such a file passes for one of 0.3.
+    old = io.BytesIO(Path("old.pth").read_bytes().replace(b"ckptcompat", b"irrelevant"))
+    reports, options = (
+        [],
+        {"to": before_its_release(rule)} if rule.is_for_downgrades else {"model": model_for(rule)},
+    )
+    result = quietly(
+        ckptcompat.load, old, skip_rules=only(rule), strict=False, on_report=reports.append, **options
+    )
+    assert (rule.id, "undecided") in {(change.rule, change.grade) for change in reports[0].changes}
+    assert outline(find(result)) == outline(example(rule, "before"))
+
+
+@cases(lambda rule: rule.inverses and not rule.declaration)
+def test_a_declared_inverse_round_trips(rule):
+    def run(entries, forward, target):
+        section = DictDraft((), borrow(entries).root)
+        edits = list(rule.edits(section, target, forward))
+        assert edits
+        section.accept(edits)
+        return Materializer().tree(section.commit())
+
+    before = example(rule, "before")
+    target = describe(model_for(rule)) if rule.layers else None
+    after = run(before, True, target)
+    restored = run(after, False, target)
+    again = run(restored, True, target)
+    assert outline(restored) == outline(before) or rule.id == "lbfgs-ro"  # Its old ro was scratch.
+    assert outline(again) == outline(after)
+    # What a fold used up cannot come back, but what it computes must.
+    torch.testing.assert_close(tensors_of(again), tensors_of(after))
+
+
+def test_every_rule_file_is_named_after_its_id_and_explains_itself():
+    paths = list((ROOT / "rules").rglob("*.toml"))
+    assert sorted(path.stem for path in paths) == sorted({rule.id for rule in builtin_rules()})
+    for path in paths:
+        for rule in read_rules(path):
+            assert rule.id == path.stem
+            assert all((rule.explanation, rule.source, rule.example, rule.title != rule.id))
+
+
+def test_the_quick_parser_reads_every_rule_file_as_pythons_own_does():
+    rtoml = pytest.importorskip("rtoml")
+    for path in (ROOT / "rules").rglob("*.toml"):
+        text = path.read_text(encoding="utf-8")
+        assert repr(rtoml.loads(text)) == repr(tomllib.loads(text)), path
+
+
+def test_the_rule_reference_is_up_to_date():
+    script = runpy.run_path(str(ROOT / "docs/make_rule_reference.py"))
+    assert script["PAGE"].read_text(encoding="utf-8") == script["page"](), "run docs/make_rule_reference.py"
+
+
+def test_the_manual_lists_every_id():
+    manual = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs").glob("*.md"))
+    assert [info.id for info in ckptcompat.rules() if f"`{info.id}`" not in manual] == []

@@ -1,0 +1,261 @@
+"""The checks on replicas find each fault, and leave healthy models alone."""
+
+import importlib
+import linecache
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import ckptcompat
+from ckptcompat.verification.call import VerifyCall
+from ckptcompat.verification.replicas import checks
+from ckptcompat.verification.report_builder import ModelTraits, ReportBuilder
+from ckptcompat.verification.simulation import mixing, simulated_gpus
+
+from fixtures import models
+from tests.support.faulty_models import FAULTY, listed
+from tests.support.healthy_models import HEALTHY, ROWS, net
+from tests.support.helpers import MAIN, fixture, reference
+from tests.support.verifying import check, outcome, summary, verified
+
+GPUS = torch.cuda.device_count()
+needs_one_gpu = pytest.mark.skipif(GPUS < 1, reason="needs a real GPU")
+needs_two_gpus = pytest.mark.skipif(GPUS < 2, reason="needs two real GPUs")
+BACK_ENDS = [
+    "sim:2",
+    pytest.param("cuda:0,cuda:1", marks=needs_two_gpus),
+    pytest.param("cuda:1,cuda:0", marks=needs_two_gpus),
+]
+
+pytestmark = pytest.mark.filterwarnings("ignore:None of the inputs have", "ignore:.*torch.jit.script")
+
+
+@pytest.mark.parametrize("devices", [*BACK_ENDS, pytest.param("cuda:0,cuda:0", marks=needs_one_gpu)])
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_healthy_model_passes(name, devices):
+    factory, inputs, *options = HEALTHY[name]
+    report = verified(factory, inputs=inputs, **{"devices": devices, **dict(*options)})
+    if name in ("lazy", "fourier") and torch.__version__ < (2, 4) and report.verdict == "inconclusive":
+        pytest.skip("the dispatch modes of this torch cannot run it")
+    assert report.findings == ()
+    assert check(report, "replicas").status == "passed"
+    if devices == "sim:2":
+        assert "agree with one device in eval and train mode" in check(report, "replicas").detail
+
+
+@pytest.mark.parametrize("name", FAULTY)
+def test_a_fault_is_named(name):
+    factory, inputs, verdict, kind, culprit = FAULTY[name]
+    report = verified(factory, inputs=inputs, devices="sim:2")
+    assert summary(report) == (verdict, {kind})
+    assert culprit in report.findings[0].names
+    assert report.findings[0].fix
+    assert check(report, "backward").status == "passed"
+
+
+@needs_two_gpus
+@pytest.mark.parametrize("name", FAULTY)
+def test_real_gpus_give_the_verdict_of_the_simulation(name):
+    """They cannot tell which tensor strayed, so the kind may be a more general one."""
+    factory, inputs, verdict, *_ = FAULTY[name]
+    assert verified(factory, inputs=inputs, devices="cuda:0,cuda:1").verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("list", "shared-across-replicas"),
+        ("lambda", "shared-across-replicas"),
+        ("unregistered layer", "unregistered-module"),
+        ("unregistered tensor", "unregistered-tensor"),
+        ("arange", "created-on-cpu"),
+        ("cuda:0", "device-mismatch"),
+        ("silent penalty", "replica-mismatch"),
+        ("hidden state", "output-not-batched"),
+        ("unused", "unused-parameter"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*CUDA is not available")
+def test_the_code_for_real_gpus_names_faults_without_the_simulations_help(name, kind):
+    """It runs on simulated GPUs here, but is not told so. That says nothing of real ones."""
+    factory, inputs, *_, culprit = FAULTY[name]
+    log = ReportBuilder(name, facts=ModelTraits(trains=True))
+    with simulated_gpus(2):
+        checks.check(VerifyCall(factory, inputs=inputs), log, False, [0, 1])
+    assert [finding.kind for finding in log.findings] == [kind]
+    assert culprit in log.findings[0].names or kind == "device-mismatch"
+
+
+def test_a_finding_has_the_line_and_only_the_attribute_at_fault():
+    (finding,) = verified(listed, inputs=ROWS, devices="sim:2").findings
+    file, _, line = finding.location.rpartition(":")
+    assert "self.stack[0](x)" in linecache.getline(file, int(line))
+    assert "for_optimizer" not in finding.names
+
+
+def test_an_exception_names_its_type_and_its_replica():
+    (finding,) = verified(FAULTY["exception"][0], inputs=ROWS, devices="sim:2").findings
+    assert "cuda:1 raised KeyError" in finding.message
+
+
+@pytest.mark.skipif(GPUS > 0, reason="auto would take the real GPUs")
+def test_under_auto_a_fault_warns_and_the_report_says_that_it_was_simulated():
+    report = verified(listed, inputs=ROWS, devices="auto")
+    assert summary(report) == ("warn", {"shared-across-replicas"})
+    assert report.devices == ("cpu", "sim:0", "sim:1")
+    assert (check(report, "replicas").status, report.exit_code) == ("failed", 0)
+    assert "simulated" in check(report, "replicas").detail
+
+
+@needs_one_gpu
+def test_auto_uses_the_real_gpus():
+    expected = ("cuda:0", "cuda:1") if GPUS > 1 else ("sim:0", "sim:1", "cuda:0")
+    assert ckptcompat.verify(models.mlp, inputs=["5x6"]).devices == ("cpu", *expected)
+
+
+def test_cpu_runs_no_replica():
+    report = verified(listed, inputs=ROWS, devices="cpu")
+    assert (report.verdict, report.devices, check(report, "replicas").status) == ("pass", ("cpu",), "not run")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"devices": f"cuda:0,cuda:{GPUS}"},
+        {"devices": f"cuda:{GPUS}"},
+        {"devices": "auto", "require_gpus": GPUS + 1},
+    ],
+)
+def test_missing_gpus_are_not_simulated(options):
+    report = verified(models.mlp, inputs=["5x6"], **options)
+    assert (summary(report), report.exit_code) == (("inconclusive", {"gpus-unavailable"}), 4)
+    assert report.devices == ("cpu",)
+
+
+def test_a_simulation_that_misses_a_known_fault_gives_no_verdict(monkeypatch):
+    monkeypatch.setattr(mixing.MixingRules, "_common_place", lambda *_: None)
+    assert outcome(listed, inputs=ROWS, devices="sim:2") == ("inconclusive", {"replicas-unavailable"})
+
+
+@pytest.mark.skipif(GPUS > 0, reason="auto would take the real GPUs")
+@pytest.mark.parametrize(
+    "part",
+    [
+        "torch.nn.parallel.comm.reduce_add_coalesced",
+        "torch.utils._python_dispatch._disable_current_modes",
+        "torch._C.DisableTorchFunction",
+    ],
+)
+def test_a_torch_without_a_private_part_gives_no_verdict(part, monkeypatch):
+    monkeypatch.delattr(part)
+    undecided = "inconclusive", {"replicas-unavailable"}
+    for devices in ("sim:2", "auto"):
+        assert outcome(models.mlp, inputs=["5x6"], devices=devices) == undecided
+    assert outcome(lambda: models.mlp().cuda(), inputs=["5x6"]) == undecided
+    assert outcome(models.mlp, inputs=["5x6"]) == ("pass", set())
+
+
+def test_a_simulation_that_cannot_be_imported_leaves_the_other_checks(monkeypatch):
+    monkeypatch.delattr("torch.utils._python_dispatch.TorchDispatchMode")
+    monkeypatch.delitem(sys.modules, mixing.__name__)
+    report = verified(models.mlp, inputs=["5x6"], devices="sim:2")
+    assert summary(report) == ("inconclusive", {"replicas-unavailable"})
+    assert check(report, "backward").status == "passed"
+
+
+@pytest.mark.parametrize("name", ["", "fc"])
+def test_a_compiled_module_is_named(name):
+    def factory():
+        model = net(lambda self, x: self.fc(x).relu())()
+        if name:
+            model.fc = torch.compile(model.fc, backend="eager", fullgraph=True)
+        return model if name else torch.compile(model, backend="eager")
+
+    (finding,) = verified(factory, inputs=ROWS, devices="sim:2").findings
+    assert (finding.kind, finding.names[0]) == ("shared-across-replicas", name or "torch.compile")
+    assert not torch._dynamo.config.disable
+
+
+def test_a_tensor_outside_the_model_is_on_the_cpu():
+    torch.save(torch.ones(2), "mean.pt")
+    source = CHOOSING.replace(
+        "from settings import device", "MEAN = torch.load('mean.pt', weights_only=True)"
+    )
+    Path("outside.py").write_text(source.replace("torch.ones(2, device=device)", "MEAN"))
+    (finding,) = verified("outside.py:make", inputs=ROWS, devices="sim:2").findings
+    assert (finding.kind, finding.names) == ("unregistered-tensor", ("MEAN",))
+    mean = torch.ones(4)  # With a GPU in sight, a caller might have put it there.
+
+    class Capturing(nn.Identity):
+        def forward(self, x):
+            return x + mean
+
+    assert outcome(Capturing, inputs=ROWS, devices="sim:2") == ("inconclusive", {"device-chosen-early"})
+
+
+def test_a_batch_that_cannot_be_split_is_no_pass():
+    one_row_only = net(lambda self, x: self.fc(x.view(1, 4)))
+    assert outcome(one_row_only, inputs=["1x4"], devices="sim:2") == ("inconclusive", {"batch-too-small"})
+
+
+@pytest.mark.parametrize("devices", BACK_ENDS)
+@pytest.mark.parametrize("factory", [models.vocoder, models.vocoder_parametrized])
+def test_a_migrated_weight_norm_without_a_dim_trains_on_replicas(factory, devices):
+    report = verified(factory, fixture(MAIN), reference=reference(MAIN), devices=devices)
+    assert summary(report) == ("pass", set())
+    assert "outputs and gradients agree with one device in eval and train" in check(report, "replicas").detail
+
+
+def test_the_loss_decides_what_is_unused():
+    two_heads = net(lambda self, x: (self.fc(x), self.aux(x)), aux=lambda: nn.Linear(4, 1))
+    assert outcome(two_heads, inputs=ROWS, devices="sim:2") == ("pass", set())
+    report = verified(two_heads, inputs=ROWS, devices="sim:2", loss=lambda output: output[0])
+    assert [finding.names for finding in report.findings] == [("aux.weight", "aux.bias")]
+
+
+CHOOSING = """
+import torch
+from settings import device
+
+class Net(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x) + torch.ones(2, device=device)
+
+def make():
+    return Net(4, 2)
+"""
+
+
+@pytest.mark.parametrize("verify", [verified, ckptcompat.verify], ids=["here", "apart"])
+def test_a_device_that_is_chosen_on_import_is_chosen_again_for_replicas(verify):
+    Path("settings.py").write_text("import torch\ndevice = 'cuda' if torch.cuda.is_available() else 'cpu'")
+    Path("choosing.py").write_text(CHOOSING)
+    assert summary(verify("choosing.py:make", inputs=ROWS, devices="sim:2")) == ("pass", set())
+
+
+def test_a_device_that_the_caller_chose_is_not_held_against_the_model():
+    script = {"device": torch.device("cpu"), "__name__": "script"}
+    exec(compile(CHOOSING.replace("from settings import device", ""), "script.py", "exec"), script)
+    assert outcome(script["make"], inputs=ROWS, devices="sim:2") == ("inconclusive", {"device-chosen-early"})
+
+
+def test_an_installed_library_is_not_shown_the_simulated_gpus(monkeypatch):
+    Path("site/gadgets-1.dist-info").mkdir(parents=True)
+    Path("site/gadgets.py").write_text("import torch\ndef has_gpu(): return torch.cuda.is_available()")
+    monkeypatch.syspath_prepend(Path("site").resolve())
+    with simulated_gpus(2):
+        assert (torch.cuda.is_available(), importlib.import_module("gadgets").has_gpu()) == (True, False)
+
+
+def test_bert():
+    transformers = pytest.importorskip("transformers", reason="transformers is not installed")
+    config = transformers.BertConfig(
+        vocab_size=50, hidden_size=16, num_hidden_layers=2, num_attention_heads=2, intermediate_size=32
+    )
+    inputs = ["input_ids=5x7:int64:1..49", "attention_mask=5x7:int64:1..1"]
+    weights = transformers.BertModel(config).state_dict()
+    report = verified(lambda: transformers.BertModel(config), weights, inputs=inputs, devices="sim:2")
+    assert summary(report) == ("pass", set())

@@ -1,0 +1,168 @@
+"""Against a server on loopback, which also plays the hub. CKPTCOMPAT_HUB_TESTS=1 adds the real one."""
+
+import hashlib
+import os
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+import ckptcompat
+
+from tests.support import zoos
+from tests.support.helpers import cli
+from tests.support.zoos import checked, kinds, levels, manifest, model, own_cache  # noqa: F401
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        name = self.path.partition("?")[0].rpartition("/")[2]
+        self.server.requests.append(name)
+        mishap = self.server.mishaps.pop(0) if self.server.mishaps else None
+        if mishap == "silence":
+            return time.sleep(1)
+        path = Path("served", name)
+        data = path.read_bytes() if path.exists() else b""
+        etag = f'"{hashlib.sha256(data).hexdigest()}"'
+        status = 404 if not data else 304 if self.headers["If-None-Match"] == etag else 200
+        self.send_response(mishap if isinstance(mishap, int) else status)
+        headers = {"ETag": etag, "Content-Length": len(data), "X-Repo-Commit": "c" * 40}
+        for key, value in (headers | ({} if data else {"X-Error-Code": "EntryNotFound"})).items():
+            self.send_header(key, value)
+        self.end_headers()
+        if status == 200 and self.command == "GET":
+            self.server.sent.append(name)
+            self.wfile.write(data[:100] if mishap == "cut" else data)
+        return None
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch):
+    model()
+    Path("served").mkdir()
+    Path("served/net.pth").write_bytes(Path("net.pth").read_bytes())
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.requests, server.sent, server.mishaps = [], [], []
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        monkeypatch.setenv("HF_HOME", str(Path("hub").absolute()))
+        for name in ("HF_HUB_OFFLINE", "HF_HUB_CACHE", "HF_TOKEN"):
+            monkeypatch.delenv(name, raising=False)
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def digest(path="served/net.pth"):
+    return hashlib.sha256(Path(path).read_bytes()).hexdigest()
+
+
+def test_a_pinned_file_is_fetched_once_and_again_if_its_copy_rots(server):
+    tables = [model(name, checkpoint=f"{server.url}/net.pth", sha256=digest()) for name in ("a", "b")]
+    assert checked(*tables, jobs=2).exit_code == checked(*tables).exit_code == 0
+    assert server.requests == ["net.pth"]
+    next(Path("cache").rglob("net.pth")).write_bytes(b"rot")
+    assert checked(tables[0]).exit_code == 0
+    assert kinds(checked(tables[0] | {"sha256": "0" * 64})["a"]) == ["sha256-mismatch"]
+
+
+def test_an_unpinned_file_follows_the_server_and_serves_offline(server):
+    table = model(checkpoint=f"{server.url}/net.pth")
+    assert kinds(checked(table, offline=True)["net"]) == ["download-failed"]
+    assert checked(table).exit_code == 0
+    assert (checked(table)["net"].cached, server.sent) == (True, ["net.pth"])
+    assert (checked(table, offline=True).verdict, len(server.requests)) == ("pass", 2)
+    server.mishaps = [503] * 3
+    assert kinds(checked(table)["net"]) == ["cached-download"]
+    zoos.corrupt("served/net.pth")
+    assert kinds(checked(table)["net"]) == ["unreadable"]
+    Path("served/net.pth").unlink()
+    assert kinds(checked(table)["net"]) == ["download-failed"]
+
+
+def test_retries_are_bounded(server):
+    table = model(checkpoint=f"{server.url}/net.pth", download_timeout=0.5)
+    server.mishaps = [500, "cut", "silence", "cut"]
+    (finding,) = checked(table)["net"].findings
+    assert (len(server.requests), "silent for 0.5 s, in 3 attempts" in finding.message) == (3, True)
+    assert checked(table | {"download_timeout": 30}).exit_code == 0
+
+
+def test_a_failed_download_is_no_verdict_on_the_model(server):
+    Path("served/login.pth").write_text("<!DOCTYPE html><p>Sign in")
+    address = server.url.replace("//", "//me:hunter2@")
+    path = manifest(
+        *(model(name, checkpoint=f"{address}/{name}.pth?key=hunter2") for name in ("gone", "login"))
+    )
+    result = cli("zoo", path, "--baseline", "known.json", "--update-baseline", *zoos.REPORTS)
+    assert (result.exit_code, sorted(server.requests)) == (4, ["gone.pth", "login.pth"])
+    assert Path("out/zoo.xml").read_text().count('<error message="download-failed') == 2
+    assert "gone" not in Path("known.json").read_text()
+    assert "hunter2" not in result.output + "".join(file.read_text() for file in Path("out").iterdir())
+
+
+@pytest.mark.parametrize("address", ["{}/model.safetensors.index.json", "hf://owner/repository"])
+def test_an_index_brings_its_shards(server, address):
+    ckptcompat.migrate("net.pth", "served/model.safetensors", max_shard_size=100)
+    table = model(checkpoint=address.format(server.url))
+    assert levels(checked(table)["net"])["finite"] == "passed"
+    assert len(server.sent) > 2
+    server.requests.clear()
+    assert (checked(table, offline=True, cache=False).exit_code, server.requests) == (0, [])
+
+
+def test_a_file_on_the_hub(server):
+    report = checked(
+        *(model(name, checkpoint=f"hf://owner/repository@v1/{name}.pth") for name in ("net", "gone"))
+    )
+    assert [kinds(result) for result in report.models] == [[], ["download-failed"]]
+
+
+@pytest.mark.skipif(
+    not os.environ.get("CKPTCOMPAT_HUB_TESTS"), reason="downloads 47 MB; set CKPTCOMPAT_HUB_TESTS=1"
+)
+def test_a_real_model_from_the_hub():
+    Path("resnet.py").write_text(RESNET)
+    table = {"name": "resnet", "checkpoint": "hf://timm/resnet18.a1_in1k/model.safetensors"}
+    table |= {"factory": "resnet.py:resnet18", "inputs": ["2x3x64x64"], "devices": "cpu"}
+    result = checked(table)["resnet"]
+    assert (result.verdict, levels(result)["as-is"], levels(result)["gradients"]) == (
+        "pass",
+        "passed",
+        "passed",
+    )
+    assert checked(table, offline=True)["resnet"].cached
+
+
+RESNET = """
+from collections import OrderedDict
+from torch import nn
+
+def conv(inputs, outputs, size, stride=1):
+    return nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), nn.BatchNorm2d(outputs)
+
+class Block(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.conv1, self.bn1 = conv(inputs, outputs, 3, outputs // inputs)
+        self.conv2, self.bn2 = conv(outputs, outputs, 3)
+        self.downsample = nn.Sequential(*(conv(inputs, outputs, 1, 2) if inputs != outputs else ()))
+
+    def forward(self, x):
+        return (self.bn2(self.conv2(self.bn1(self.conv1(x)).relu())) + self.downsample(x)).relu()
+
+def resnet18():
+    layers = OrderedDict(zip(("conv1", "bn1"), conv(3, 64, 7, 2)), relu=nn.ReLU(), pool=nn.MaxPool2d(3, 2, 1))
+    for index, width in enumerate((64, 128, 256, 512), 1):
+        layers[f"layer{index}"] = nn.Sequential(Block(max(width // 2, 64), width), Block(width, width))
+    layers.update(mean=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), fc=nn.Linear(512, 1000))
+    return nn.Sequential(layers)
+"""
