@@ -44,7 +44,7 @@ def migrate(call: MigrateCall) -> MigrationReport:
     return migrate_one(call.source, call.destination, call, settings, call.progress)
 
 
-def check_in_place(options: MigrateOptions, destination: str | None) -> None:
+def check_in_place(options: MigrateOptions, destination: PathName | None) -> None:
     if options.in_place and destination is not None:
         raise UsageError(
             f"{spell('in_place')} names the output already", f"Leave out {spell('destination')}."

@@ -1,19 +1,20 @@
 """`migrate_all`: many files or whole folders, of which one that fails does not stop the rest."""
 
+import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from packaging.version import Version
 
 from ckptcompat.api.migrate import check_in_place, migrate_one
-from ckptcompat.api.signatures import public
+from ckptcompat.api.signatures import check_arguments
 from ckptcompat.core.errors import CheckpointError, UsageError
 from ckptcompat.core.options import spell
-from ckptcompat.core.options.declaration import Options
-from ckptcompat.core.options.groups import Destination, MigrateOptions
+from ckptcompat.core.options.groups import MigrateOptions
 from ckptcompat.core.options.kinds import PathName
 from ckptcompat.core.reports import MigrationReport, Record
 from ckptcompat.engine.settings import PlanSettings
@@ -50,44 +51,44 @@ class BatchReport(Record):
         return max((refusal.exit_code for refusal in self.refusals), default=0)
 
 
-class _Sources(Options, kw_only=False):
-    sources: PathName | Iterable[PathName]
-
-
-class MigrateAllCall(MigrateOptions, Destination, _Sources, kw_only=False):
-    _: KW_ONLY
-    progress: Callable[[int, int], object] | None = None
-
-
-@public(MigrateAllCall)
-def migrate_all(call: MigrateAllCall) -> BatchReport:
+# Not `@public`, because `**options` is part of the released signature.
+def migrate_all(
+    sources: PathName | Iterable[PathName],
+    destination: PathName | None = None,
+    *,
+    to: str = "2.x",
+    progress: Callable[[int, int], object] | None = None,
+    **options: Any,
+) -> BatchReport:
     """Migrate each of the files in `sources`, and every checkpoint below each of the folders.
 
     The outputs keep their names and subfolders under the folder `destination`; without one, each is written
-    beside its input. `progress` is given the checkpoints done and in all.
+    beside its input. `options` are those of `migrate`. `progress` is given the checkpoints done and in all.
     """
-    check_in_place(call, call.destination)
-    settings = PlanSettings.parse(call.to, call, call.form)
-    folder = None if call.destination is None else Path(call.destination)
-    given = [call.sources] if isinstance(call.sources, str | os.PathLike) else list(call.sources)
+    check_arguments("migrate_all", inspect.signature(MigrateOptions), (), options)
+    checked = MigrateOptions(to=to, **options)
+    check_in_place(checked, destination)
+    settings = PlanSettings.parse(checked.to, checked, checked.form)
+    folder = None if destination is None else Path(destination)
+    given = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
     if not given or not all(isinstance(source, str | os.PathLike) for source in given):
         raise UsageError("sources= takes one path or more", "For a stream or a mapping, use `migrate`.")
     inputs = dict(_inputs(map(Path, given), folder))
-    outputs = dict.fromkeys(inputs) if call.in_place else _outputs(inputs, folder, call.to)
+    outputs = dict.fromkeys(inputs) if checked.in_place else _outputs(inputs, folder, checked.to)
 
     migrations, refusals = [], []
     for done, (source, output) in enumerate(outputs.items(), 1):
         try:
-            if folder and output and not call.dry_run:
+            if folder and output and not checked.dry_run:
                 make_folder(output.parent)
-            migrations.append(migrate_one(source, output, call, settings))
+            migrations.append(migrate_one(source, output, checked, settings))
         except CheckpointError as error:
             cause = error.cause if error.file in (None, str(source)) else f"{error.file}: {error.cause}"
             refusals.append(
                 Refusal(str(source), type(error).__name__, cause, error.next_step, error.exit_code)
             )
-        if call.progress:
-            call.progress(done, len(outputs))
+        if progress:
+            progress(done, len(outputs))
     return BatchReport(tuple(migrations), tuple(refusals))
 
 

@@ -1,9 +1,9 @@
 """Gives a public function the arguments of its options class."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from ckptcompat.core.options.declaration import Options
 from ckptcompat.core.text import suggest
@@ -29,13 +29,7 @@ def public(make_call: Callable[P, Call]) -> Callable[[Callable[[Call], Result]],
 
         @wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> Result:
-            try:
-                if unknown := [name for name in kwargs if name not in signature.parameters]:
-                    advice = suggest(unknown[0], signature.parameters)
-                    raise TypeError(f"got an unexpected keyword argument {unknown[0]!r}. {advice}")
-                signature.bind(*args, **kwargs)
-            except TypeError as error:
-                raise TypeError(f"{function.__name__}() {error}") from None
+            check_arguments(function.__name__, signature, args, kwargs)
             return function(make_call(*args, **kwargs))
 
         helps = "".join(f"\n    {name}: {option.help}" for name, option in declared.items())
@@ -47,3 +41,16 @@ def public(make_call: Callable[P, Call]) -> Callable[[Callable[[Call], Result]],
         return call
 
     return decorate
+
+
+def check_arguments(
+    name: str, signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> None:
+    """Raise the TypeError that Python would for a function of this name, with a suggestion."""
+    try:
+        if unknown := [keyword for keyword in kwargs if keyword not in signature.parameters]:
+            advice = suggest(unknown[0], signature.parameters)
+            raise TypeError(f"got an unexpected keyword argument {unknown[0]!r}. {advice}")
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise TypeError(f"{name}() {error}") from None
