@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 OLD := fixtures/0.3.1/train_adam_weight_norm_dim_none
 
-.PHONY: demo zoo test test-fast lint lock
+.PHONY: demo zoo docs test test-fast lint lock
 
 demo: $(READY)
 	mkdir -p build
@@ -14,6 +14,9 @@ zoo: $(READY)
 	$(BIN)/ckptcompat zoo examples/zoo/zoo.toml --baseline examples/zoo/baseline.json \
 	  --junit build/zoo.xml --markdown build/zoo.md --html build/zoo.html --cache-dir build/zoo-cache
 	CKPTCOMPAT_CACHE=build/zoo-cache $(BIN)/python -m pytest examples/zoo
+
+docs: $(READY)
+	$(BIN)/python docs/generate.py
 
 test: $(READY)
 	$(BIN)/python -m pytest --numprocesses 2

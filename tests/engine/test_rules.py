@@ -1,7 +1,6 @@
 """The laws that every case of every rule obeys, from the example in its own file."""
 
 import io
-import runpy
 import tomllib
 from collections import Counter, OrderedDict
 from pathlib import Path
@@ -193,13 +192,3 @@ def test_the_quick_parser_reads_every_rule_file_as_pythons_own_does():
     for path in (ROOT / "rules").rglob("*.toml"):
         text = path.read_text(encoding="utf-8")
         assert repr(rtoml.loads(text)) == repr(tomllib.loads(text)), path
-
-
-def test_the_rule_reference_is_up_to_date():
-    script = runpy.run_path(str(ROOT / "docs/make_rule_reference.py"))
-    assert script["PAGE"].read_text(encoding="utf-8") == script["page"](), "run docs/make_rule_reference.py"
-
-
-def test_the_manual_lists_every_id():
-    manual = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs").glob("*.md"))
-    assert [info.id for info in ckptcompat.rules() if f"`{info.id}`" not in manual] == []

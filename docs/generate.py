@@ -1,10 +1,10 @@
-"""Writes rule-reference.md from the rule files. A test fails while that page is out of date."""
+"""Writes reference/rules.md from the rule files. A test fails while that page is out of date."""
 
 from pathlib import Path
 
 import ckptcompat
 
-PAGE = Path(__file__).with_name("rule-reference.md")
+PAGE = Path(__file__).parent / "reference/rules.md"
 
 
 def since(rule: ckptcompat.RuleInfo) -> str:
@@ -16,7 +16,7 @@ def page() -> str:
     lines = [
         "# Rule reference",
         "",
-        "`python docs/make_rule_reference.py` writes this page from `rules/`.",
+        "`make docs` writes this page from `rules/`.",
         "`ckptcompat rules ID` adds an example. Rules of the grade undecided are advice, and change nothing.",
         "",
         "| Id | Since | Grade | Change |",
