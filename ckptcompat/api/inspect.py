@@ -15,6 +15,7 @@ from ckptcompat.core.parts import find_parts
 from ckptcompat.core.reports import Change, EmbeddedSource, Finding, Grade, Layer, Origin, Record, Verdict
 from ckptcompat.core.text import count, dotted, summarize_keys
 from ckptcompat.core.tree import SparseTensor, Storage, Tensor, leaves
+from ckptcompat.engine.provenance import Provenance
 from ckptcompat.engine.settings import PlanSettings
 from ckptcompat.formats.output.write import Progress
 from ckptcompat.formats.pickles.builders.torch_objects import CONSTANTS
@@ -99,9 +100,9 @@ def inspect(call: InspectCall) -> InspectionReport:
         named = {name: value for name, value in leaves(checkpoint.root).items() if isinstance(value, Tensor)}
         parts = tuple(_parts(checkpoint))
         findings = tuple(_check_data(named, call.progress)) if call.check_data else ()
-        planner = opened.planner(PlanSettings.parse(releases.NEWEST))
+        origin = Provenance.of(checkpoint, find_parts(checkpoint.root)).origin
         try:
-            changes = opened.report(planner.plan(None, None, strict=True)).changes
+            changes = opened.report(opened.plan(PlanSettings.parse(releases.NEWEST), None, None)).changes
         except IncompatibleError as error:
             changes = (
                 Change("migrate", Grade.UNDECIDED, f"would refuse: {error.cause}", hint=error.next_step),
@@ -109,7 +110,7 @@ def inspect(call: InspectCall) -> InspectionReport:
     return InspectionReport(
         source=opened.name,
         container=checkpoint.container,
-        origin=planner.provenance.origin,
+        origin=origin,
         parts=parts,
         tensors=tuple(_describe(named)),
         code=tuple(CodeName(name, name in _ROUTINE) for name in sorted(checkpoint.names)),

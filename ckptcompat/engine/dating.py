@@ -21,15 +21,16 @@ _COMPILED = _of_contents("keys come from torch.compile", "2.0")
 _ADDRESSES = _of_contents("an optimizer names parameters by memory address", latest="1.5")
 _INDICES = _of_contents("an optimizer numbers its parameters", "1.6")
 _NO_COUNTER = Evidence("norm layers have no num_batches_tracked", latest="0.4.0")
-# Reading numbers the parameters of such an optimizer, so there its numbers say nothing.
-PICKLED_OPTIMIZER = _of_contents("an optimizer or a scheduler was pickled whole")
 _SMALLEST_ADDRESS = 1 << 20
 
 
-def date(container_evidence: Iterable[Evidence], contents: CheckpointParts) -> Origin:
+def date(
+    container_evidence: Iterable[Evidence], contents: CheckpointParts, has_pickled_optimizer: bool
+) -> Origin:
+    """The range of releases that the container and the contents allow."""
     evidence = list(dict.fromkeys([*container_evidence, *_content_evidence(contents)]))
-    if PICKLED_OPTIMIZER in evidence:
-        evidence = [seen for seen in evidence if seen not in (_INDICES, PICKLED_OPTIMIZER)]
+    if has_pickled_optimizer and _INDICES in evidence:  # Reading gave it those numbers.
+        evidence.remove(_INDICES)
     earliest, latest = _bounds(evidence)
     leaves = (leaf_of(key) for _, node in contents.state_dicts for key in node)
     # Only within 0.4: in later files, frozen BatchNorm classes of authors' own look the same.

@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING, Any
 from packaging.version import Version
 
 from ckptcompat.core import releases
+from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.core.errors import UsageError
 from ckptcompat.core.model_spec import ModelSpec
 from ckptcompat.core.options import spell
 from ckptcompat.core.parts import CheckpointParts, DictAt, find_parts
-from ckptcompat.core.reports import Change, Evidence, Grade, Origin
+from ckptcompat.core.reports import Change, Grade, Origin
 from ckptcompat.core.selection import locate, only
 from ckptcompat.core.tree import Select, TreePath
-from ckptcompat.engine.dating import date
+from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.optimizers.rules import rewrite_training
 from ckptcompat.engine.provenance import Provenance
 from ckptcompat.engine.settings import ALLOW_MISSING, DROP, RENAME, PlanSettings
-from ckptcompat.engine.weights.draft import DictDraft
 from ckptcompat.engine.weights.phases import MigratedDict, rewrite_weights
 from ckptcompat.engine.weights.prefixes import Shift
 from ckptcompat.engine.weights.user_edits import idle_rule
@@ -45,18 +45,25 @@ class Plan:
     target: ModelSpec | None = None
 
 
-class Planner:
-    """Rewrites the tree in place, once. The tree is the reader's own copy, never the caller's data."""
+def plan(
+    checkpoint: Checkpoint,
+    options: PlanSettings,
+    target: ModelSpec | None,
+    select: Select | None,
+    *,
+    strict: bool,
+    weights_only: bool,
+) -> Plan:
+    """Rewrite the checkpoint's tree in place. It is the reader's own copy, never the caller's data."""
+    return _Planner(checkpoint, options).plan(target, select, strict, weights_only)
 
-    def __init__(
-        self, root: Any, evidence: list[Evidence], origin_record: bytes | None, options: PlanSettings
-    ) -> None:
-        self.root, self.options = root, options
-        self.contents: CheckpointParts = find_parts(root)
-        self.is_migrated = origin_record is not None
-        self.provenance = (
-            Provenance.decode(origin_record) if origin_record else Provenance(date(evidence, self.contents))
-        )
+
+class _Planner:
+    def __init__(self, checkpoint: Checkpoint, options: PlanSettings) -> None:
+        self.root, self.options = checkpoint.root, options
+        self.contents = find_parts(checkpoint.root)
+        self.is_migrated = checkpoint.origin_record is not None
+        self.provenance = Provenance.of(checkpoint, self.contents)
 
     def plan(
         self, target: ModelSpec | None, select: Select | None, strict: bool, weights_only: bool = False

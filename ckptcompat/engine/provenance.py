@@ -11,8 +11,12 @@ from typing import Any
 
 from packaging.version import Version
 
+from ckptcompat.core import conversions
+from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.core.errors import UnreadableError, damaged
+from ckptcompat.core.parts import CheckpointParts
 from ckptcompat.core.reports import Evidence, Origin
+from ckptcompat.engine.dating import date
 
 FORMAT = 1
 
@@ -24,6 +28,14 @@ class Provenance:
     fitted: tuple[str, ...] = ()
     # The oldest release that it was ever rewritten for, if not the newest.
     lowered_to: str | None = None
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, parts: CheckpointParts) -> Provenance:
+        """The record that a checkpoint carries, or else what dating it shows. Ask before rules change it."""
+        if checkpoint.origin_record:
+            return cls.decode(checkpoint.origin_record)
+        is_pickled = any(change.rule == conversions.OPTIMIZER.id for change in checkpoint.conversions)
+        return cls(date(checkpoint.evidence, parts, has_pickled_optimizer=is_pickled))
 
     @property
     def age(self) -> Origin:

@@ -10,9 +10,9 @@ from ckptcompat.core.errors import UsageError
 from ckptcompat.core.options import spell
 from ckptcompat.core.options.groups import RuleOptions
 from ckptcompat.core.text import suggest
+from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.rules.loading import builtin_rules, users_rules
 from ckptcompat.engine.rules.rule import Rule
-from ckptcompat.engine.weights.draft import DictDraft
 from ckptcompat.transforms.patterns import Pattern
 
 DROP, RENAME, ALLOW_MISSING = "option/drop", "option/rename", "option/allow-missing"

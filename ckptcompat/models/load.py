@@ -18,8 +18,8 @@ from ckptcompat.core.model_spec import ModelSpec
 from ckptcompat.core.reports import Change, Finding, Grade, LoadReport, MigrationReport
 from ckptcompat.core.text import describe_exception, summarize_keys
 from ckptcompat.core.tree import Select
+from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.settings import PlanSettings
-from ckptcompat.engine.weights.draft import DictDraft
 from ckptcompat.models import meta, streaming
 from ckptcompat.models.describe import describe, state_of
 from ckptcompat.models.resume import Training as Training

@@ -9,7 +9,7 @@ from ckptcompat.core.reports import Change, Grade
 from ckptcompat.core.storage import compacted
 from ckptcompat.core.text import dotted
 from ckptcompat.core.tree import Storage, StoredTensor, key_name
-from ckptcompat.engine.weights.draft import DictDraft
+from ckptcompat.engine.draft import DictDraft
 
 
 def extract_weights(root: Any, selected: DictDraft) -> tuple[dict[Any, Any], list[Change]]:

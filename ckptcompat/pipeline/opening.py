@@ -15,8 +15,7 @@ from ckptcompat.core.model_spec import ModelSpec
 from ckptcompat.core.reports import Change, MigrationReport
 from ckptcompat.core.text import describe_exception
 from ckptcompat.core.tree import Select, StoredTensor, Tensor, tensors_in
-from ckptcompat.engine.dating import PICKLED_OPTIMIZER
-from ckptcompat.engine.plan import Plan, Planner
+from ckptcompat.engine.plan import Plan, plan
 from ckptcompat.engine.settings import PlanSettings
 from ckptcompat.files.inputs import Files
 from ckptcompat.formats import read_checkpoint
@@ -33,22 +32,17 @@ class OpenCheckpoint:
         self.name, self.checkpoint, self.files = name, checkpoint, files
         self._tensors = list(tensors_in(checkpoint.root))  # Before any rule changes them.
 
-    def planner(self, options: PlanSettings) -> Planner:
-        checkpoint = self.checkpoint
-        is_pickled = any(change.rule == conversions.OPTIMIZER.id for change in checkpoint.conversions)
-        evidence = checkpoint.evidence + [PICKLED_OPTIMIZER] * is_pickled
-        return Planner(checkpoint.root, evidence, checkpoint.origin_record, options)
-
     def plan(
         self,
-        options: PlanSettings,
-        target: ModelSpec | None,
+        settings: PlanSettings,
+        model: ModelSpec | None,
         select: Select | None,
         *,
         strict: bool = True,
         weights_only: bool = False,
     ) -> Plan:
-        return self.planner(options).plan(target, select, strict, weights_only)
+        """Apply the rules to the tree, in place. Call it once."""
+        return plan(self.checkpoint, settings, model, select, strict=strict, weights_only=weights_only)
 
     def report(self, plan: Plan, new_container: str | None = None) -> MigrationReport:
         container, changes = self.checkpoint.container, self.checkpoint.conversions

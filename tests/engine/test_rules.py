@@ -12,8 +12,8 @@ from torch import nn
 
 import ckptcompat
 from ckptcompat.core import releases
+from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.rules.loading import builtin_rules, read_rules
-from ckptcompat.engine.weights.draft import DictDraft
 from ckptcompat.models.describe import describe
 from ckptcompat.tensors.bridge import Materializer, borrow
 from ckptcompat.transforms.general.tensors import MatchShape

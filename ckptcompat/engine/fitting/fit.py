@@ -9,8 +9,8 @@ from ckptcompat.core.model_spec import ExpectedEntry, ModelSpec
 from ckptcompat.core.reports import Finding
 from ckptcompat.core.text import count, summarize_keys
 from ckptcompat.core.tree import Tensor
+from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.settings import ALLOW_MISSING, PlanSettings
-from ckptcompat.engine.weights.draft import DictDraft
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ from ckptcompat.core.model_spec import ExpectedEntry, ModelSpec
 from ckptcompat.core.parts import DictAt
 from ckptcompat.core.reports import Change, Grade, Origin
 from ckptcompat.core.selection import how_to_select, require_any
+from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.fitting.fit import Fit
 from ckptcompat.engine.fitting.mismatch import misfit
 from ckptcompat.engine.settings import PlanSettings
 from ckptcompat.engine.weights import prefixes
-from ckptcompat.engine.weights.draft import DictDraft
 from ckptcompat.engine.weights.phases import MigratedDict, rewrite_weights
 from ckptcompat.engine.weights.prefixes import Shift
 from ckptcompat.engine.weights.wrappers import AVERAGED

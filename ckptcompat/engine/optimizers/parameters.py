@@ -7,7 +7,7 @@ from typing import Any
 
 from ckptcompat.core.keys import layer_of, leaf_of
 from ckptcompat.core.tree import Shape, Tensor
-from ckptcompat.engine.weights.draft import DictDraft
+from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.weights.phases import MigratedDict
 from ckptcompat.transforms.lineage import NEW, Lineage
 

@@ -9,11 +9,11 @@ from ckptcompat.core.options import spell
 from ckptcompat.core.parts import CheckpointParts
 from ckptcompat.core.reports import Change, Grade
 from ckptcompat.core.text import dotted
+from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.optimizers.matching import Link, link, moments, names_of
 from ckptcompat.engine.optimizers.parameters import Model, Parameter, Successor
 from ckptcompat.engine.optimizers.regrouping import regroup
 from ckptcompat.engine.settings import PlanSettings
-from ckptcompat.engine.weights.draft import DictDraft
 from ckptcompat.engine.weights.phases import MigratedDict
 from ckptcompat.tensors.lazy import reshaped
 

@@ -6,10 +6,10 @@ from typing import Any
 from ckptcompat.core.parts import CheckpointParts
 from ckptcompat.core.reports import Change, Origin
 from ckptcompat.core.tree import TreePath
+from ckptcompat.engine.draft import DictDraft
+from ckptcompat.engine.rewriter import Rewriter, merged
 from ckptcompat.engine.rules.rule import Scope
 from ckptcompat.engine.settings import PlanSettings
-from ckptcompat.engine.weights.draft import DictDraft
-from ckptcompat.engine.weights.rewriter import Rewriter, merged
 
 
 def rewrite_training(

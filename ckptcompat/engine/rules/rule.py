@@ -12,7 +12,7 @@ from packaging.version import Version
 
 from ckptcompat.core.model_spec import ModelSpec
 from ckptcompat.core.reports import Grade
-from ckptcompat.engine.weights.draft import DictDraft
+from ckptcompat.engine.draft import DictDraft
 from ckptcompat.transforms.base import Guard, Transform
 from ckptcompat.transforms.edit import Edit
 from ckptcompat.transforms.patterns import Pattern

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 
 from ckptcompat.core.model_spec import ModelSpec
 from ckptcompat.core.reports import Change, Grade, Origin
+from ckptcompat.engine.draft import DictDraft
+from ckptcompat.engine.rewriter import Rewriter, merged
 from ckptcompat.engine.rules.rule import Scope
 from ckptcompat.engine.settings import PlanSettings
 from ckptcompat.engine.weights import prefixes, wrappers
-from ckptcompat.engine.weights.draft import DictDraft
 from ckptcompat.engine.weights.prefixes import Shift
-from ckptcompat.engine.weights.rewriter import Rewriter, merged
 from ckptcompat.engine.weights.user_edits import UserEdits
 from ckptcompat.transforms.edit import Edit
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from ckptcompat.core.keys import is_below, join, layer_of, layers_above, without_segments
 from ckptcompat.core.options import spell
 from ckptcompat.core.reports import Change, Grade
+from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.rules.rule import Rule
 from ckptcompat.engine.settings import PlanSettings
-from ckptcompat.engine.weights.draft import DictDraft
 from ckptcompat.transforms.torch_history.layers import Reroot
 
 _MOST_TRIED = 8

@@ -6,9 +6,9 @@ Each is tried on the file's names, and if it finds none, later on the names that
 from collections.abc import Iterable
 
 from ckptcompat.core.reports import Change, Grade
+from ckptcompat.engine.rewriter import Rewriter
 from ckptcompat.engine.rules.rule import Rule, Scope
 from ckptcompat.engine.settings import DROP, RENAME, KeyOption
-from ckptcompat.engine.weights.rewriter import Rewriter
 from ckptcompat.transforms.edit import Edit
 from ckptcompat.transforms.general.entries import Add, Drop, Rename, Tie
 from ckptcompat.transforms.general.tensors import Concatenate, Split

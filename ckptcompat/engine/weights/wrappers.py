@@ -18,9 +18,9 @@ from ckptcompat.core.model_spec import ModelSpec
 from ckptcompat.core.options import spell
 from ckptcompat.core.reports import Change, Grade
 from ckptcompat.core.tree import Tensor
+from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.rules.rule import Rule
 from ckptcompat.engine.settings import PlanSettings
-from ckptcompat.engine.weights.draft import DictDraft
 from ckptcompat.transforms.torch_history.layers import Unwrap
 
 _WRAPPER_CLASSES = frozenset({"DataParallel", "DistributedDataParallel", "OptimizedModule", "AveragedModel"})

@@ -10,9 +10,9 @@ from ckptcompat.core.model_spec import ModelSpec
 from ckptcompat.core.options import spell
 from ckptcompat.core.reports import Change, Grade, Origin
 from ckptcompat.engine.dating import age_of
+from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.rules.rule import Action, Age, Rule, Scope
 from ckptcompat.engine.settings import PlanSettings
-from ckptcompat.engine.weights.draft import DictDraft
 from ckptcompat.transforms.edit import Edit
 
 
