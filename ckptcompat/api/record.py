@@ -51,9 +51,9 @@ def record(call: RecordCall) -> RecordingReport:
         raise UsageError(f"the output {destination!r} is no .npz file", "Name one, such as recorded.npz.")
     path = Path(destination)
 
-    from ckptcompat.verification.reference.record_job import Job
+    from ckptcompat.verification.reference.record_job import RecordJob
 
-    job = Job(factory, call.model_args, call.inputs)
+    job = RecordJob(factory, call.model_args, call.inputs)
     with open_source(source, as_file=True) as opened:
         if opened.files.includes(path):
             raise UsageError("the output would replace the input", "Name another output.")

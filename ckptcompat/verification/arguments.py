@@ -13,7 +13,7 @@ Convert = Callable[[str, torch.Tensor], torch.Tensor]
 
 
 @dataclass(frozen=True)
-class Arguments:
+class ModelInput:
     """A lone positional argument is named `input`; others `input.0` or `input.mask`."""
 
     args: tuple[Any, ...] = ()
@@ -29,15 +29,15 @@ class Arguments:
     def tensors(self) -> dict[str, torch.Tensor]:
         return {path: t for name, value in self.by_name.items() for path, t in tensors_in(value, name)}
 
-    def map(self, convert: Convert) -> Arguments:
+    def map(self, convert: Convert) -> ModelInput:
         values = [mapped(value, name, convert) for name, value in self.by_name.items()]
         count = len(self.args)
-        return Arguments(tuple(values[:count]), dict(zip(self.kwargs, values[count:], strict=True)))
+        return ModelInput(tuple(values[:count]), dict(zip(self.kwargs, values[count:], strict=True)))
 
     def rows(self, dim: int) -> int:
         return next((tensor.shape[dim] for tensor in self.tensors.values() if tensor.dim() > dim), 0)
 
-    def take(self, rows: list[int], dim: int) -> Arguments:
+    def take(self, rows: list[int], dim: int) -> ModelInput:
         """These rows of each tensor that is as long as the batch."""
         length = self.rows(dim)
         return self.map(

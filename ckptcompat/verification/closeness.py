@@ -78,7 +78,7 @@ def tolerances(dtype: torch.dtype) -> tuple[float, float]:
     return _BFLOAT16 if dtype is torch.bfloat16 else _TOLERANCES.get(torch.finfo(dtype).bits // 8, _BFLOAT16)
 
 
-def distant(
+def beyond_tolerance(
     actual: Mapping[str, torch.Tensor],
     expected: Mapping[str, torch.Tensor],
     *,

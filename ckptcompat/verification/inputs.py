@@ -17,8 +17,8 @@ from ckptcompat.core.options import spell
 from ckptcompat.engine.settings import PlanSettings
 from ckptcompat.models.load import installed_release, read_migrated
 from ckptcompat.models.sources.factory import importable, resolve, users_code
-from ckptcompat.verification.arguments import Arguments
-from ckptcompat.verification.reference.file import read_arguments, read_array
+from ckptcompat.verification.arguments import ModelInput
+from ckptcompat.verification.reference_file import read_arguments, read_array
 
 Range = tuple[float, float]
 
@@ -34,7 +34,7 @@ _FORMS = (
 
 
 @dataclass(frozen=True)
-class Shape:
+class RandomTensor:
     """A random tensor that is yet to be drawn."""
 
     lengths: tuple[int, ...]
@@ -43,7 +43,7 @@ class Shape:
     bounds: Range | None = None
 
     @classmethod
-    def parse(cls, text: str) -> Shape:
+    def parse(cls, text: str) -> RandomTensor:
         found = _SHAPE.fullmatch(text.strip().lower())
         dtype = getattr(torch, found[2], "") if found and found[2] else None
         if (
@@ -76,12 +76,12 @@ class Shape:
             ) from error
 
 
-def read_inputs(inputs: Any) -> Arguments:
-    """The arguments, in which a `Shape` stands for each random one."""
+def read_inputs(inputs: Any) -> ModelInput:
+    """The arguments, in which a `RandomTensor` stands for each random one."""
     if callable(inputs):
         return _from_function(inputs, "function")
     if isinstance(inputs, Mapping):
-        return Arguments((), {str(name): _value(item, is_named=True) for name, item in inputs.items()})
+        return ModelInput((), {str(name): _value(item, is_named=True) for name, item in inputs.items()})
     listed = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
     listed = [os.fspath(item) if isinstance(item, os.PathLike) else item for item in listed]
     if listed and all(isinstance(item, int) for item in listed):
@@ -102,12 +102,12 @@ def read_inputs(inputs: Any) -> Arguments:
             kwargs |= whole.kwargs
         else:
             args.append(_value(item))
-    return Arguments(tuple(args), kwargs)
+    return ModelInput(tuple(args), kwargs)
 
 
-def drawn(arguments: Arguments, model: nn.Module, float_bounds: Range | None) -> Arguments:
+def drawn(arguments: ModelInput, model: nn.Module, float_bounds: Range | None) -> ModelInput:
     def draw(value: Any) -> Any:
-        return value.draw(model, float_bounds) if isinstance(value, Shape) else value
+        return value.draw(model, float_bounds) if isinstance(value, RandomTensor) else value
 
     kwargs = {name: draw(value) for name, value in arguments.kwargs.items()}
     return replace(arguments, args=tuple(map(draw, arguments.args)), kwargs=kwargs)
@@ -123,10 +123,10 @@ def _value(item: Any, is_named: bool = False) -> Any:
         return torch.tensor(item)
     if not isinstance(item, str) or (is_named and not re.fullmatch(r"\d+[x:].*", item)):
         return item
-    return read_array(item) if item.endswith(".npy") else Shape.parse(item)
+    return read_array(item) if item.endswith(".npy") else RandomTensor.parse(item)
 
 
-def _from_function(function: Any, name: str) -> Arguments:
+def _from_function(function: Any, name: str) -> ModelInput:
     next_step = (
         "It takes no arguments, and returns a tensor, a tuple of arguments or a dict of keyword arguments."
     )
@@ -134,17 +134,17 @@ def _from_function(function: Any, name: str) -> Arguments:
         return _spread(function())
 
 
-def _from_file(path: str) -> Arguments:
+def _from_file(path: str) -> ModelInput:
     if path.endswith(".npz"):
         return read_arguments(path)
     data, _ = read_migrated(path, PlanSettings.parse(installed_release()), None, None, strict=True)
     return _spread(data)
 
 
-def _spread(value: Any) -> Arguments:
+def _spread(value: Any) -> ModelInput:
     def as_tensor(item: Any) -> Any:
         return torch.tensor(item) if isinstance(item, np.ndarray) else item
 
     if isinstance(value, Mapping):
-        return Arguments((), {str(name): as_tensor(item) for name, item in value.items()})
-    return Arguments(tuple(map(as_tensor, value if type(value) is tuple else [value])))
+        return ModelInput((), {str(name): as_tensor(item) for name, item in value.items()})
+    return ModelInput(tuple(map(as_tensor, value if type(value) is tuple else [value])))

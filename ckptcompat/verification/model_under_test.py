@@ -19,14 +19,14 @@ from ckptcompat.engine.settings import PlanSettings
 from ckptcompat.models.load import PreparedLoad, Training, installed_release, prepare_load
 from ckptcompat.models.sources.factory import Builder, importable, resolve, users_code
 from ckptcompat.tensors.bridge import is_lazy
-from ckptcompat.verification.arguments import Arguments
+from ckptcompat.verification.arguments import ModelInput
 from ckptcompat.verification.call import VerifyCall
-from ckptcompat.verification.inputs import Range, Shape, drawn, floating_dtype, read_inputs
+from ckptcompat.verification.inputs import RandomTensor, Range, drawn, floating_dtype, read_inputs
 from ckptcompat.verification.passes import Pass, random_weights, reseed, weighted_sum
-from ckptcompat.verification.reference.file import Reference
+from ckptcompat.verification.reference_file import Reference
 from ckptcompat.verification.report_builder import ModelTraits
 from ckptcompat.verification.simulation import patched
-from ckptcompat.verification.simulation.places import Machine, paused
+from ckptcompat.verification.simulation.tags import FakeGpus, paused
 from ckptcompat.workers.pickled_values import unpickled
 
 # The beginnings of torch's warnings that become findings.
@@ -36,7 +36,7 @@ ZERO_GRAD_WARNING = "Calling .zero_grad() from a module created with nn.DataPara
 
 class ModelUnderTest:
     def __init__(
-        self, request: VerifyCall, facts: ModelTraits, device: str = "cpu", machine: Machine | None = None
+        self, request: VerifyCall, facts: ModelTraits, device: str = "cpu", machine: FakeGpus | None = None
     ) -> None:
         self.request, self.facts, self.device, self.machine = request, facts, device, machine
         # Work that is ours and not the model's needs no simulating.
@@ -116,7 +116,7 @@ class ModelUnderTest:
         return model
 
     @cached_property
-    def given(self) -> Arguments | None:
+    def given(self) -> ModelInput | None:
         if self.reference:
             return self.reference.arguments
         reseed()
@@ -124,9 +124,11 @@ class ModelUnderTest:
 
     @property
     def is_random(self) -> bool:
-        return self.given is not None and any(isinstance(v, Shape) for v in self.given.by_name.values())
+        return self.given is not None and any(
+            isinstance(v, RandomTensor) for v in self.given.by_name.values()
+        )
 
-    def arguments(self, model: nn.Module, bounds: Range | None = None, seed: int = 1) -> Arguments:
+    def arguments(self, model: nn.Module, bounds: Range | None = None, seed: int = 1) -> ModelInput:
         assert self.given is not None
         if self.reference:  # NumPy makes float64 unless told otherwise.
             dtype = floating_dtype(model)
@@ -136,7 +138,7 @@ class ModelUnderTest:
         reseed(seed)
         return drawn(self.given, model, bounds or self.facts.input_range)
 
-    def forward(self, model: nn.Module, arguments: Arguments, seed: int = 0) -> Pass:
+    def forward(self, model: nn.Module, arguments: ModelInput, seed: int = 0) -> Pass:
         return Pass.forward(model, arguments, self.facts.gradients, self.device, seed)
 
     @cached_property

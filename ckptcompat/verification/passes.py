@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ckptcompat.verification.arguments import Arguments, outputs_in
+from ckptcompat.verification.arguments import ModelInput, outputs_in
 from ckptcompat.verification.report_builder import Gradients
 
 # A model that calls `exit` has failed like one that raises.
@@ -39,7 +39,7 @@ class Pass:
     def forward(
         cls,
         model: Callable[..., Any],
-        arguments: Arguments,
+        arguments: ModelInput,
         gradients: Gradients,
         device: str = "cpu",
         seed: int = 0,

@@ -250,7 +250,7 @@ def test_an_existing_output_is_kept(record):
 
 
 @pytest.mark.parametrize(
-    "file", sorted((ROOT / "ckptcompat/recording/portable").glob("*.py")), ids=lambda f: f.name
+    "file", sorted((ROOT / "ckptcompat/verification/reference/portable").glob("*.py")), ids=lambda f: f.name
 )
 def test_what_runs_there_needs_nothing_of_ours_and_no_python_3(file):
     tree = ast.parse(file.read_text(), feature_version=(3, 4))

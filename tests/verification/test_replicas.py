@@ -13,7 +13,7 @@ import ckptcompat
 from ckptcompat.verification.call import VerifyCall
 from ckptcompat.verification.replicas import checks
 from ckptcompat.verification.report_builder import ModelTraits, ReportBuilder
-from ckptcompat.verification.simulation import mixing, simulated_gpus
+from ckptcompat.verification.simulation import same_device, simulated_gpus
 
 from fixtures import models
 from tests.support.faulty_models import FAULTY, listed
@@ -136,7 +136,7 @@ def test_missing_gpus_are_not_simulated(options):
 
 
 def test_a_simulation_that_misses_a_known_fault_gives_no_verdict(monkeypatch):
-    monkeypatch.setattr(mixing.MixingRules, "_common_place", lambda *_: None)
+    monkeypatch.setattr(same_device.SameDeviceMode, "_common_tag", lambda *_: None)
     assert outcome(listed, inputs=ROWS, devices="sim:2") == ("inconclusive", {"replicas-unavailable"})
 
 
@@ -160,7 +160,7 @@ def test_a_torch_without_a_private_part_gives_no_verdict(part, monkeypatch):
 
 def test_a_simulation_that_cannot_be_imported_leaves_the_other_checks(monkeypatch):
     monkeypatch.delattr("torch.utils._python_dispatch.TorchDispatchMode")
-    monkeypatch.delitem(sys.modules, mixing.__name__)
+    monkeypatch.delitem(sys.modules, same_device.__name__)
     report = verified(models.mlp, inputs=["5x6"], devices="sim:2")
     assert summary(report) == ("inconclusive", {"replicas-unavailable"})
     assert check(report, "backward").status == "passed"

@@ -9,8 +9,8 @@ from ckptcompat.core.text import count, summarize_keys
 from ckptcompat.models.describe import state_of
 from ckptcompat.models.load import PreparedLoad
 from ckptcompat.tensors.bridge import is_lazy, tie_of
+from ckptcompat.verification.attributes import Holder, holders
 from ckptcompat.verification.passes import plain_values
-from ckptcompat.verification.replicas.attributes import Holder, holders
 from ckptcompat.verification.report_builder import ReportBuilder
 
 

@@ -30,7 +30,7 @@ class KnownChange:
 
 
 # For each change that made a difference, the first layer and line in which it did.
-Met = dict[KnownChange, tuple[str, str | None]]
+ChangesMet = dict[KnownChange, tuple[str, str | None]]
 
 
 def _named(func: Any, args: tuple[Any, ...], kwargs: Keywords) -> Keywords:
@@ -159,7 +159,7 @@ class OldBehaviour(TorchFunctionMode):
     def __init__(self, changes: Sequence[KnownChange], open_layers: list[str]) -> None:
         super().__init__()
         self.changes, self.open_layers = changes, open_layers
-        self.met: Met = {}
+        self.met: ChangesMet = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = getattr(func, "__name__", "").strip("_")

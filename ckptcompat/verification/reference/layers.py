@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from ckptcompat.core.reports import LayerComparison
 from ckptcompat.verification.closeness import Comparison, compare
-from ckptcompat.verification.reference.file import Event, Sample
+from ckptcompat.verification.reference_file import LayerEvent, Sample
 
 
 @dataclass(frozen=True)
-class Difference:
+class FirstDifference:
     # The layer whose own code or weights made it.
     layer: str
     description: str
@@ -19,9 +19,9 @@ class Difference:
 
 
 @dataclass(frozen=True)
-class Layers:
+class LayerResults:
     comparisons: tuple[LayerComparison, ...] = ()
-    first: Difference | None = None
+    first: FirstDifference | None = None
 
 
 def label(layer: str) -> str:
@@ -29,12 +29,12 @@ def label(layer: str) -> str:
 
 
 def compare_layers(
-    actual: list[Event], recorded: list[Event], rtol: float | None, atol: float | None
-) -> Layers:
+    actual: list[LayerEvent], recorded: list[LayerEvent], rtol: float | None, atol: float | None
+) -> LayerResults:
     """Layers that only one of the two runs has are left out."""
     counterparts = dict(_numbered(recorded))
     rows, first = [], None
-    callers: list[Event] = []
+    callers: list[LayerEvent] = []
     for position, (key, event) in enumerate(_numbered(actual)):
         if event.is_output:
             callers.pop()
@@ -53,20 +53,20 @@ def compare_layers(
             first = _difference(event, callers, position)
         if not event.is_output:
             callers.append(event)
-    return Layers(tuple(rows), first)
+    return LayerResults(tuple(rows), first)
 
 
-def _difference(event: Event, callers: list[Event], position: int) -> Difference:
+def _difference(event: LayerEvent, callers: list[LayerEvent], position: int) -> FirstDifference:
     if event.is_output or not callers:
-        return Difference(event.layer, f"in {label(event.layer)} ({event.type})", position)
+        return FirstDifference(event.layer, f"in {label(event.layer)} ({event.type})", position)
     # All that had returned so far matched, so it arose between the layers.
     caller = callers[-1]
-    return Difference(
+    return FirstDifference(
         caller.layer, f"in {label(caller.layer)} ({caller.type}), before it calls {event.layer}", position
     )
 
 
-def _numbered(events: list[Event]) -> Iterator[tuple[tuple[str, bool, int], Event]]:
+def _numbered(events: list[LayerEvent]) -> Iterator[tuple[tuple[str, bool, int], LayerEvent]]:
     calls: Counter[tuple[str, bool]] = Counter()
     for event in events:
         calls[event.layer, event.is_output] += 1

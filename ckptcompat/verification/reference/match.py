@@ -8,9 +8,9 @@ from ckptcompat.core.options import spell
 from ckptcompat.core.text import describe_exception, summarize_keys
 from ckptcompat.verification.closeness import Comparison
 from ckptcompat.verification.model_under_test import ModelUnderTest
-from ckptcompat.verification.reference.known_changes import KNOWN_CHANGES, Met
+from ckptcompat.verification.reference.comparison import ReferenceRun, run_on_reference
+from ckptcompat.verification.reference.known_changes import KNOWN_CHANGES, ChangesMet
 from ckptcompat.verification.reference.layers import label
-from ckptcompat.verification.reference.trial import Trial, run_trial
 from ckptcompat.verification.report_builder import ReportBuilder
 from ckptcompat.workers import locations
 
@@ -25,32 +25,32 @@ _ROUNDING = 1e-7
 
 def check(subject: ModelUnderTest, log: ReportBuilder) -> None:
     assert subject.reference is not None
-    trial, recorded = run_trial(subject), list(subject.reference.outputs)
-    log.layers = trial.layers.comparisons
-    if trial.error:
-        message = f"a pass on the reference's input raised {describe_exception(trial.error)}"
-        log.failed(
-            "reference", "model-error", ["backward"], message, location=locations.of_error(trial.error)
-        )
-    elif recorded == ["output"] and len(trial.unrecorded) > 1:
-        message = f"the reference holds one output and the model gives {len(trial.unrecorded)}"
-        fix = f"Name the recorded array after its place, such as {trial.unrecorded[0]}."
-        log.undecided("reference", "several-outputs", trial.unrecorded, message, fix=fix)
-    elif not trial.matches:
-        _report_mismatch(subject, trial, log)
+    run, recorded = run_on_reference(subject), list(subject.reference.outputs)
+    log.layers = run.layers.comparisons
+    if run.error:
+        message = f"a pass on the reference's input raised {describe_exception(run.error)}"
+        log.failed("reference", "model-error", ["backward"], message, location=locations.of_error(run.error))
+    elif recorded == ["output"] and len(run.unrecorded) > 1:
+        message = f"the reference holds one output and the model gives {len(run.unrecorded)}"
+        fix = f"Name the recorded array after its place, such as {run.unrecorded[0]}."
+        log.undecided("reference", "several-outputs", run.unrecorded, message, fix=fix)
+    elif not run.matches:
+        _report_mismatch(subject, run, log)
     else:
-        _warn_if_weak(subject, trial, recorded, log)
-        unrecorded = f"; not recorded: {summarize_keys(trial.unrecorded)}" if trial.unrecorded else ""
-        log.passed("reference", _summary(trial.comparisons) + unrecorded)
+        _warn_if_weak(subject, run, recorded, log)
+        unrecorded = f"; not recorded: {summarize_keys(run.unrecorded)}" if run.unrecorded else ""
+        log.passed("reference", _summary(run.comparisons) + unrecorded)
 
 
-def _warn_if_weak(subject: ModelUnderTest, trial: Trial, recorded: list[str], log: ReportBuilder) -> None:
+def _warn_if_weak(
+    subject: ModelUnderTest, run: ReferenceRun, recorded: list[str], log: ReportBuilder
+) -> None:
     """A match shows little if the output is tiny, or hides what happens inside as a saturated one does."""
-    outputs, request = {name: trial.comparisons[name] for name in recorded}, subject.request
+    outputs, request = {name: run.comparisons[name] for name in recorded}, subject.request
     # A tolerance that the user chose, or that half precision needs, is meant to hide as much.
     plain = max(_PLAIN_ERROR, 10 * max(comparison.rtol for comparison in outputs.values()))
     tiny = [name for name, c in outputs.items() if c.relative_error > plain and c.error > _ROUNDING]
-    apart = [row.name for row in trial.layers.comparisons if not row.matches and row.relative_error > plain]
+    apart = [row.name for row in run.layers.comparisons if not row.matches and row.relative_error > plain]
     if all(comparison.is_vacuous for comparison in outputs.values()):
         message = "the recorded output is so small that zeros would match it"
         log.warn("weak-reference", recorded, message, fix=f"Lower {spell('atol')}.")
@@ -68,17 +68,17 @@ def _warn_if_weak(subject: ModelUnderTest, trial: Trial, recorded: list[str], lo
 
 def explain_error(subject: ModelUnderTest) -> str:
     """The fix for a model that raises on its reference's input, if a known change is the cause."""
-    causes, is_whole = _causes(subject, run_trial(subject))
+    causes, is_whole = _causes(subject, run_on_reference(subject))
     return " ".join(f"Since PyTorch {c.release}, {c.summary}. {c.fix}" for c in causes) if is_whole else ""
 
 
-def _report_mismatch(subject: ModelUnderTest, trial: Trial, log: ReportBuilder) -> None:
-    differing = {name: comparison for name, comparison in trial.comparisons.items() if not comparison.matches}
-    first, (causes, is_whole) = trial.layers.first, _causes(subject, trial)
+def _report_mismatch(subject: ModelUnderTest, run: ReferenceRun, log: ReportBuilder) -> None:
+    differing = {name: comparison for name, comparison in run.comparisons.items() if not comparison.matches}
+    first, (causes, is_whole) = run.layers.first, _causes(subject, run)
     sentences, names = [f"against the reference, {_summary(differing)}"], [first.layer if first else ""]
     if first:
         sentences.append(f"The first difference is {first.description}")
-    elif trial.layers.comparisons:
+    elif run.layers.comparisons:
         sentences.append("The output of every layer matches")
     for change, (layer, _) in causes.items():
         sentences.append(
@@ -89,7 +89,7 @@ def _report_mismatch(subject: ModelUnderTest, trial: Trial, log: ReportBuilder) 
         effect = "the model matches" if is_whole else "that difference goes, but a later one stays"
         sentences.append(f"With the old behaviour {effect}")
         fix = " ".join(change.fix for change in causes)
-    elif trial.layers.comparisons:
+    elif run.layers.comparisons:
         fix = "No known change of PyTorch explains it. Compare the code and the weights with the original's."
     else:
         fix = "No known change of PyTorch explains it. With `ckptcompat record` the layer is named."
@@ -106,18 +106,18 @@ def _summary(comparisons: dict[str, Comparison]) -> str:
     return shown + (f"; and {len(worst_first) - _SHOWN} more" if worst_first[_SHOWN:] else "")
 
 
-def _causes(subject: ModelUnderTest, failed: Trial) -> tuple[Met, bool]:
+def _causes(subject: ModelUnderTest, failed: ReferenceRun) -> tuple[ChangesMet, bool]:
     """The fewest known changes that explain the mismatch, and whether they explain all of it."""
     recorded = subject.reference and subject.reference.release
     possible = [change for change in KNOWN_CHANGES if not recorded or recorded < Version(change.release)]
-    met = list(run_trial(subject, possible).met)[:_MOST_CHANGES] if possible else []
-    partial: Met = {}
+    met = list(run_on_reference(subject, possible).met)[:_MOST_CHANGES] if possible else []
+    partial: ChangesMet = {}
     reached = failed.layers.first.position if failed.layers.first else None
     for size in range(1, len(met) + 1):
         for changes in combinations(met, size):
-            trial = run_trial(subject, changes)
-            if trial.matches:
-                return trial.met, True
-            if reached is not None and trial.layers.first and trial.layers.first.position > reached:
-                partial, reached = trial.met, trial.layers.first.position
+            run = run_on_reference(subject, changes)
+            if run.matches:
+                return run.met, True
+            if reached is not None and run.layers.first and run.layers.first.position > reached:
+                partial, reached = run.met, run.layers.first.position
     return partial, False

@@ -16,11 +16,11 @@ from ckptcompat.core.text import dotted, summarize_keys
 from ckptcompat.core.tree import Select
 from ckptcompat.models.sources.factory import folder_of, split_spec
 from ckptcompat.tensors.bridge import Materializer
-from ckptcompat.verification.inputs import Shape, read_inputs
+from ckptcompat.verification.inputs import RandomTensor, read_inputs
 from ckptcompat.verification.reference.portable.tracing import to_array
 
 
-class Job:
+class RecordJob:
     def __init__(self, factory: str, model_args: Mapping[str, Any], inputs: Any) -> None:
         split_spec(factory, "factory")
         self.arrays: dict[str, Any] = {}
@@ -74,7 +74,7 @@ class Job:
 
     def _outline(self, value: Any, path: str) -> dict[str, Any]:
         match value:
-            case Shape(lengths, dtype, bounds):
+            case RandomTensor(lengths, dtype, bounds):
                 name = dtype and str(dtype).removeprefix("torch.")
                 if name and not hasattr(np, name.replace("bool", "bool_")):
                     raise UsageError(f"a reference cannot hold {name}", "Record in a dtype that NumPy has.")

@@ -8,26 +8,28 @@ import torch
 from ckptcompat.core.options import spell
 from ckptcompat.core.reports import Finding, Verdict
 from ckptcompat.core.text import summarize_keys
-from ckptcompat.verification.closeness import distant
+from ckptcompat.verification.closeness import beyond_tolerance
 from ckptcompat.verification.passes import MODEL_ERRORS, Pass
-from ckptcompat.verification.replicas.bench import Bench, Run, Tensors
+from ckptcompat.verification.replicas.runs import ReplicaRuns, RunResult, Tensors
 
 
-def differences(bench: Bench, actual: Run, expected: Run, *, is_strict: bool = False) -> dict[str, float]:
+def differences(
+    runs: ReplicaRuns, actual: RunResult, expected: RunResult, *, is_strict: bool = False
+) -> dict[str, float]:
     """The outputs that differ; or else the gradients, first of the first order and then of the second."""
-    far = partial(distant, is_strict=is_strict)
+    far = partial(beyond_tolerance, is_strict=is_strict)
     have_second = actual.second_gradients is not None and expected.second_gradients is not None
-    with bench.subject.unobserved():
+    with runs.subject.unobserved():
         # A tie that rounding breaks the other way changes an index at will.
         exact = {name: t for name, t in expected.outputs.items() if t.is_floating_point() or t.is_complex()}
         return (
             far(actual.outputs, exact if exact and not is_strict else expected.outputs)
             or far(actual.gradients, expected.gradients, are_gradients=True)
-            or (distant(_both(actual), _both(expected), are_gradients=True) if have_second else {})
+            or (beyond_tolerance(_both(actual), _both(expected), are_gradients=True) if have_second else {})
         )
 
 
-def _both(run: Run) -> Tensors:
+def _both(run: RunResult) -> Tensors:
     """Together, so that the first order gives a scale where the second is truly zero."""
     return run.gradients | {f"{name} (second order)": t for name, t in (run.second_gradients or {}).items()}
 
@@ -39,7 +41,7 @@ def mismatch(found: dict[str, float], mode: str) -> Finding:
     return Finding("replica-mismatch", tuple(found), f"{message} ({_worst(found)})", fix=fix)
 
 
-def per_replica(whole: Run, split: Run) -> list[str]:
+def per_replica(whole: RunResult, split: RunResult) -> list[str]:
     """The outputs that are one number for the batch, and so come back as one for each replica."""
     outputs = whole.outputs.items()
     return [
@@ -49,14 +51,14 @@ def per_replica(whole: Run, split: Run) -> list[str]:
     ]
 
 
-def explain_split(bench: Bench, whole: Run, found: dict[str, float]) -> Finding:
+def explain_split(runs: ReplicaRuns, whole: RunResult, found: dict[str, float]) -> Finding:
     """The replicas are sound, and yet the chunks give another result than the whole batch."""
-    if finding := wrong_dimension(bench, whole):
+    if finding := wrong_dimension(runs, whole):
         return finding
     if reshaped := [
         name for name, distance in found.items() if distance == float("inf") and name in whole.outputs
     ]:
-        message = f"{summarize_keys(reshaped)} is gathered along dimension {bench.dim}, not along its batch"
+        message = f"{summarize_keys(reshaped)} is gathered along dimension {runs.dim}, not along its batch"
         fix = "Put the batch in that dimension of every output, as by transposing an RNN's hidden state."
         return Finding("output-not-batched", tuple(reshaped), message, fix=fix)
     message = (
@@ -66,11 +68,11 @@ def explain_split(bench: Bench, whole: Run, found: dict[str, float]) -> Finding:
     return Finding("batch-dependent", tuple(found), f"{message} ({_worst(found)})", Verdict.WARN, fix=fix)
 
 
-def wrong_dimension(bench: Bench, whole: Run) -> Finding | None:
+def wrong_dimension(runs: ReplicaRuns, whole: RunResult) -> Finding | None:
     """If splitting the batch dimension changes the result, and splitting another does not."""
-    if whole.error or _splits(bench, whole, bench.dim):
+    if whole.error or _splits(runs, whole, runs.dim):
         return None
-    other = next((dim for dim in (0, 1) if dim != bench.dim and _splits(bench, whole, dim)), None)
+    other = next((dim for dim in (0, 1) if dim != runs.dim and _splits(runs, whole, dim)), None)
     if other is None:
         return None
     layers = [
@@ -79,31 +81,31 @@ def wrong_dimension(bench: Bench, whole: Run) -> Finding | None:
         if getattr(layer, "batch_first", None) is (other == 0)
     ]
     message = (
-        f"splitting dimension {bench.dim} changes the result and splitting dimension {other} does not, "
+        f"splitting dimension {runs.dim} changes the result and splitting dimension {other} does not, "
         f"so the batch lies in dimension {other}" + (f" (see {summarize_keys(layers)})" if layers else "")
     )
     fix = f"Use DataParallel(model, dim={other}) and {spell(batch_dim=other)}, or change batch_first."
     return Finding("wrong-batch-dimension", tuple(layers or ["input"]), message, fix=fix)
 
 
-def _splits(bench: Bench, whole: Run, dim: int) -> bool:
-    rows = bench.arguments.rows(dim)
+def _splits(runs: ReplicaRuns, whole: RunResult, dim: int) -> bool:
+    rows = runs.arguments.rows(dim)
     if rows < 2:
         return False
     halves = list(range(rows // 2)), list(range(rows // 2, rows))
     try:
         parts = [
             Pass.forward(
-                bench.fresh(False), bench.arguments.take(half, dim), "none", bench.subject.device
+                runs.fresh(False), runs.arguments.take(half, dim), "none", runs.subject.device
             ).outputs
             for half in halves
         ]
     except MODEL_ERRORS:
         return False
-    with bench.subject.unobserved():
+    with runs.subject.unobserved():
         batched = {name: output for name, output in whole.outputs.items() if output.numel() > 1}
         return bool(batched) and all(
-            any(not distant({name: joined}, {name: output}) for joined in _joinings(parts, name))
+            any(not beyond_tolerance({name: joined}, {name: output}) for joined in _joinings(parts, name))
             for name, output in batched.items()
         )
 

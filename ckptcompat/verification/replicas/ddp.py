@@ -11,12 +11,12 @@ from torch._C._distributed_c10d import FileStore, PrefixStore, Store
 from torch.distributed.rendezvous import rendezvous
 
 from ckptcompat.core.text import describe_exception, summarize_keys
-from ckptcompat.verification.arguments import Arguments, mapped, tensors_in
+from ckptcompat.verification.arguments import ModelInput, mapped, tensors_in
 from ckptcompat.verification.call import VerifyCall
-from ckptcompat.verification.closeness import distant
+from ckptcompat.verification.closeness import beyond_tolerance
 from ckptcompat.verification.model_under_test import ModelUnderTest
 from ckptcompat.verification.passes import MODEL_ERRORS, non_finite
-from ckptcompat.verification.replicas.cautions import unused_parameters
+from ckptcompat.verification.replicas.warnings import unused_parameters
 from ckptcompat.verification.report_builder import ReportBuilder
 from ckptcompat.verification.simulation import hidden_gpus
 from ckptcompat.workers import locations
@@ -111,7 +111,7 @@ def _train(subject: ModelUnderTest, log: ReportBuilder) -> None:
         result.backward(subject.loss(result), [model])
         _cut_history(model)
         gradients = _gradients(model)
-        if not step and (wrong := distant(gradients, expected, are_gradients=True)):
+        if not step and (wrong := beyond_tolerance(gradients, expected, are_gradients=True)):
             message = f"the gradient is not the mean of the ranks' own for {summarize_keys(wrong)}"
             log.failed("ddp", "ddp-mismatch", wrong, message)
         with torch.no_grad():
@@ -129,7 +129,7 @@ def _train(subject: ModelUnderTest, log: ReportBuilder) -> None:
         log.failed("ddp", "ranks-diverge", apart, message, fix=fix)
 
 
-def _share(arguments: Arguments, dim: int) -> Arguments:
+def _share(arguments: ModelInput, dim: int) -> ModelInput:
     """Each rank keeps the size of the batch, as it would in training, and has other rows."""
     rows, rank, size = arguments.rows(dim), distributed.get_rank(), distributed.get_world_size()
     if rows < 3:

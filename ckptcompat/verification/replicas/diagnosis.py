@@ -12,9 +12,9 @@ from ckptcompat.core.options import spell
 from ckptcompat.core.reports import Finding, Verdict
 from ckptcompat.core.text import describe_exception, summarize_keys
 from ckptcompat.verification.arguments import children
-from ckptcompat.verification.replicas.attributes import Holder, holders, registered
-from ckptcompat.verification.replicas.bench import Run
-from ckptcompat.verification.simulation.places import HOST, Place, place_of
+from ckptcompat.verification.attributes import Holder, holders, registered
+from ckptcompat.verification.replicas.runs import RunResult
+from ckptcompat.verification.simulation.tags import HOST, DeviceTag, tag_of
 from ckptcompat.workers import locations
 
 _MIX = re.compile(
@@ -38,7 +38,7 @@ _FIXES = {
 }
 
 
-def diagnose(run: Run, is_replicated: bool, first_gpu: int) -> Finding:
+def diagnose(run: RunResult, is_replicated: bool, first_gpu: int) -> Finding:
     error = run.error
     assert error is not None
     location, what = locations.of_error(error), describe_exception(error)
@@ -93,14 +93,14 @@ def compiled(model: torch.nn.Module, error: BaseException) -> Finding | None:
     return Finding("shared-across-replicas", culprits, message, fix=fix)
 
 
-def chosen_early(run: Run, is_imported_here: bool) -> Finding | None:
+def chosen_early(run: RunResult, is_imported_here: bool) -> Finding | None:
     """If the code asked for the CPU by name, perhaps only because it was never shown the simulated GPUs.
 
     Installed libraries are not. And a function comes with the values that its globals had in the caller.
     """
     assert run.error is not None
-    wanted = (p for p in run.clash if p.index == HOST and p.is_wanted and p.call not in ("cpu", "type"))
-    if not (stray := next(wanted, None)):
+    wanted = (p for p in run.clash if p.index == HOST and p.is_explicit and p.call not in ("cpu", "type"))
+    if not (misplaced := next(wanted, None)):
         return None
     frames = (frame for frame, _ in traceback.walk_tb(run.error.__traceback__))
     names = [
@@ -110,19 +110,19 @@ def chosen_early(run: Run, is_imported_here: bool) -> Finding | None:
         for name, value in frame.f_globals.items()
         if isinstance(value, str | torch.device) and str(value) == "cpu"
     ]
-    if stray.is_outside and not is_imported_here:
-        names.insert(0, stray.call)
-    if not (names or locations.is_installed(stray.location or "")):
+    if misplaced.is_outside and not is_imported_here:
+        names.insert(0, misplaced.call)
+    if not (names or locations.is_installed(misplaced.location or "")):
         return None
-    what = f"{stray.call} is on" if stray.is_outside else f"the call of {stray.call} asks for"
+    what = f"{misplaced.call} is on" if misplaced.is_outside else f"the call of {misplaced.call} asks for"
     message = f"{what} the CPU, perhaps only because that was chosen where no GPU showed"
     fix = "Name the factory as file.py:name or package.module:name, so that its code sees the simulated GPUs."
     return Finding(
         "device-chosen-early",
-        tuple(names or [stray.call]),
+        tuple(names or [misplaced.call]),
         message,
         Verdict.INCONCLUSIVE,
-        stray.location,
+        misplaced.location,
         fix,
     )
 
@@ -160,13 +160,13 @@ def _finding(kind: str, names: list[str], message: str, location: str | None = N
     return Finding(kind, tuple(dict.fromkeys(names)), message, location=location, fix=_FIXES[kind])
 
 
-def _mix(run: Run, is_replicated: bool, first_gpu: int) -> tuple[str, list[str], str]:
+def _mix(run: RunResult, is_replicated: bool, first_gpu: int) -> tuple[str, list[str], str]:
     """The kind, the names and the message for tensors of two devices in one operation."""
     assert run.error is not None
     here = first_gpu if run.device is None else run.device
     strays = [place for place in run.clash if place.index != here]
-    stray = next((place for place in strays if place.owner), strays[0] if strays else None)
-    suspects = _suspects(run, stray, here)
+    misplaced = next((place for place in strays if place.owner), strays[0] if strays else None)
+    suspects = _suspects(run, misplaced, here)
     names = list(dict.fromkeys(holder.name for holder in suspects))
     listed, is_on_host = summarize_keys(names), bool(suspects) and suspects[0].tensor.device.type == "cpu"
     if is_on_host and suspects[0].via_layer and isinstance(suspects[0].tensor, torch.nn.Parameter):
@@ -175,26 +175,26 @@ def _mix(run: Run, is_replicated: bool, first_gpu: int) -> tuple[str, list[str],
     if is_on_host:
         message = f"{listed} is neither parameter nor buffer, so it stays on the CPU"
         return "unregistered-tensor", names, message
-    if is_replicated and (suspects or (stray and stray.owner)):
-        owner = [stray.owner] if stray and stray.owner else []
+    if is_replicated and (suspects or (misplaced and misplaced.owner)):
+        owner = [misplaced.owner] if misplaced and misplaced.owner else []
         used, way = owner[0] if owner else "tensors", "" if names in ([], owner) else f", through {listed}"
         message = f"the replica on cuda:{here} uses the original's {used} on cuda:{first_gpu}{way}"
         return "shared-across-replicas", names + owner, message
-    if stray and stray.is_outside:
-        message = f"{stray.call} lies outside the model, so it stays on the CPU"
-        return "unregistered-tensor", [stray.call], message
-    if stray and stray.call:
-        line = f" at {stray.location}" if stray.location else ""
-        made = f"the call of {stray.call}{line} puts a tensor on {stray.device}"
-        kind = "created-on-cpu" if stray.index == HOST else "hard-coded-device"
-        return kind, [stray.call], f"{made}, where it meets tensors on cuda:{here}"
+    if misplaced and misplaced.is_outside:
+        message = f"{misplaced.call} lies outside the model, so it stays on the CPU"
+        return "unregistered-tensor", [misplaced.call], message
+    if misplaced and misplaced.call:
+        line = f" at {misplaced.location}" if misplaced.location else ""
+        made = f"the call of {misplaced.call}{line} puts a tensor on {misplaced.device}"
+        kind = "created-on-cpu" if misplaced.index == HOST else "hard-coded-device"
+        return kind, [misplaced.call], f"{made}, where it meets tensors on cuda:{here}"
     if not run.clash and "cpu" in str(run.error) and (call := _FACTORY_CALL.search(_source(run.error))):
         message = f"{call[1]} seems to put a tensor on the CPU: {describe_exception(run.error)}"
         return "created-on-cpu", [call[1]], message
     return "device-mismatch", [run.phase], f"the {run.phase} pass raised {describe_exception(run.error)}"
 
 
-def _suspects(run: Run, stray: Place | None, here: int) -> list[Holder]:
+def _suspects(run: RunResult, misplaced: DeviceTag | None, here: int) -> list[Holder]:
     """The attributes that lead to the stray tensor. Real GPUs do not say which it was, so any may be."""
     assert run.error is not None
     found = [holder for holder in holders(run.model) if holder.tensor.get_device() != here]
@@ -208,10 +208,14 @@ def _suspects(run: Run, stray: Place | None, here: int) -> list[Holder]:
             (h for h in named if h.tensor.dim() or id(h.tensor) in own), key=lambda h: not h.via_layer
         )
     exact = [
-        h for h in found if stray and stray.owner and getattr(place_of(h.tensor), "owner", "") == stray.owner
+        h
+        for h in found
+        if misplaced and misplaced.owner and getattr(tag_of(h.tensor), "owner", "") == misplaced.owner
     ]
-    if stray and not stray.owner and stray.index != HOST:  # Another replica may have left it in a cache.
-        exact = [h for h in named if place_of(h.tensor) is stray]
+    if (
+        misplaced and not misplaced.owner and misplaced.index != HOST
+    ):  # Another replica may have left it in a cache.
+        exact = [h for h in named if tag_of(h.tensor) is misplaced]
     return [holder for holder in exact if any(holder is other for other in named)] or exact
 
 

@@ -12,8 +12,8 @@ from torch import nn
 from ckptcompat.core.reports import Finding, Verdict
 from ckptcompat.core.text import summarize_keys
 from ckptcompat.verification.arguments import tensors_in
-from ckptcompat.verification.replicas.attributes import holders, plain, registered
-from ckptcompat.verification.simulation.places import HOST
+from ckptcompat.verification.attributes import holders, plain, registered
+from ckptcompat.verification.simulation.tags import HOST
 
 
 @contextmanager

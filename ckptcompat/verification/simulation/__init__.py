@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import comm
 
-from ckptcompat.verification.simulation.places import HOST, Machine, place_of
+from ckptcompat.verification.simulation.tags import HOST, FakeGpus, tag_of
 from ckptcompat.workers import locations
 
 _LEGACY_TYPES = "Float", "Double", "Half", "Long", "Int", "Short", "Char", "Byte", "Bool"
@@ -25,15 +25,15 @@ _PROPERTIES = SimpleNamespace(
 
 
 @contextmanager
-def simulated_gpus(count: int, package: str = "") -> Iterator[Machine]:
+def simulated_gpus(count: int, package: str = "") -> Iterator[FakeGpus]:
     """The patches hold for the whole process, until the block ends. `package` is the model's own."""
     # Imported late, so that the checks on the CPU run even if these cannot be.
     from ckptcompat.verification.simulation.collectives import Collectives
-    from ckptcompat.verification.simulation.mixing import MixingRules
-    from ckptcompat.verification.simulation.pretence import Pretence
+    from ckptcompat.verification.simulation.fake_devices import FakeDeviceMode
+    from ckptcompat.verification.simulation.same_device import SameDeviceMode
 
-    machine = Machine(count)
-    pretence, collectives = Pretence(machine), Collectives(machine)
+    gpus = FakeGpus(count)
+    mode, collectives = FakeDeviceMode(gpus), Collectives(gpus)
     data_parallel = importlib.import_module("torch.nn.parallel.data_parallel")
     with ExitStack() as stack:
         for name in ("broadcast_coalesced", "scatter", "gather", "reduce_add_coalesced"):
@@ -47,16 +47,16 @@ def simulated_gpus(count: int, package: str = "") -> Iterator[Machine]:
                 _check_balance=lambda _: None,
             )
         )
-        stack.enter_context(patched(torch.autograd, _engine_run_backward=_backward(machine, pretence)))
-        stack.enter_context(patched(torch.cuda, **_cuda(machine, package)))
+        stack.enter_context(patched(torch.autograd, _engine_run_backward=_backward(gpus, mode)))
+        stack.enter_context(patched(torch.cuda, **_cuda(gpus, package)))
         if hasattr(torch, "accelerator"):
             stack.enter_context(patched(torch.accelerator, is_available=lambda: False))
         # transformers fetches GPU kernels as soon as a model moves to a GPU, and none could run here.
         stack.enter_context(_variable("USE_HUB_KERNELS", "NO"))
         stack.enter_context(_without_compiler())
-        stack.enter_context(pretence)
-        stack.enter_context(MixingRules(machine))
-        yield machine
+        stack.enter_context(mode)
+        stack.enter_context(SameDeviceMode(gpus))
+        yield gpus
 
 
 @contextmanager
@@ -110,24 +110,24 @@ def patched(owner: Any, **replacements: Any) -> Iterator[None]:
         vars(owner).update(originals)
 
 
-def _backward(machine: Machine, pretence: AbstractContextManager[Any]) -> Callable[..., Any]:
+def _backward(gpus: FakeGpus, mode: AbstractContextManager[Any]) -> Callable[..., Any]:
     """A call of `backward` switches the pretence off, but hooks and custom derivatives need it."""
     run = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
 
     def run_backward(*args: Any, **kwargs: Any) -> Any:
-        before = machine.depth, machine.is_in_backward
-        machine.depth, machine.is_in_backward = 0, True
+        before = gpus.depth, gpus.is_in_backward
+        gpus.depth, gpus.is_in_backward = 0, True
         try:
-            with pretence:
+            with mode:
                 return run(*args, **kwargs)
         finally:
-            machine.depth, machine.is_in_backward = before
+            gpus.depth, gpus.is_in_backward = before
 
     return run_backward
 
 
-def _cuda(machine: Machine, package: str) -> dict[str, Any]:
-    def is_deceived() -> bool:
+def _cuda(gpus: FakeGpus, package: str) -> dict[str, Any]:
+    def sees_fake_gpus() -> bool:
         """Libraries are told that there is no GPU, or they would fetch and load kernels for it."""
         asker = sys._getframe(2)
         file, module = asker.f_code.co_filename, str(asker.f_globals.get("__name__"))
@@ -135,7 +135,7 @@ def _cuda(machine: Machine, package: str) -> dict[str, Any]:
         return is_own and not locations.is_torchs(file)
 
     def index_of(device: Any) -> int:
-        index = None if device is None or device == HOST else machine.index_of(device)
+        index = None if device is None or device == HOST else gpus.index_of(device)
         return HOST if index is None else index
 
     class Device:
@@ -143,19 +143,19 @@ def _cuda(machine: Machine, package: str) -> dict[str, Any]:
             self.idx = index_of(device)
 
         def __enter__(self) -> None:
-            self.scope = machine.on(self.idx)
+            self.scope = gpus.on(self.idx)
             self.scope.__enter__()
 
         def __exit__(self, *_: object) -> None:
             self.scope.__exit__(None, None, None)
 
     return {
-        "is_available": lambda: is_deceived(),  # It counts on one frame between itself and the asker.
-        "device_count": lambda: machine.count if is_deceived() else 0,
-        "current_device": lambda: machine.current,
-        "set_device": lambda device: setattr(machine, "current", max(index_of(device), 0)),
+        "is_available": lambda: sees_fake_gpus(),  # It counts on one frame between itself and the asker.
+        "device_count": lambda: gpus.count if sees_fake_gpus() else 0,
+        "current_device": lambda: gpus.current,
+        "set_device": lambda device: setattr(gpus, "current", max(index_of(device), 0)),
         "device": Device,
-        "device_of": lambda tensor: Device(getattr(place_of(tensor), "index", None)),
+        "device_of": lambda tensor: Device(getattr(tag_of(tensor), "index", None)),
         "synchronize": lambda device=None: None,
         "get_device_properties": lambda device=None: _PROPERTIES,
         "is_bf16_supported": lambda *_, **__: True,

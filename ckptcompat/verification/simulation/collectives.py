@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch._utils import ExceptionWrapper
 
-from ckptcompat.verification.simulation.places import Machine, Place, paused, place_of, put
+from ckptcompat.verification.simulation.tags import DeviceTag, FakeGpus, paused, set_tag, tag_of
 
 Tensors = Sequence[torch.Tensor]
 
 
 class Collectives:
-    def __init__(self, machine: Machine) -> None:
-        self.machine = machine
+    def __init__(self, gpus: FakeGpus) -> None:
+        self.gpus = gpus
 
     def broadcast_coalesced(
         self, tensors: Tensors, devices: Sequence[Any], *_: Any
@@ -25,7 +25,7 @@ class Collectives:
         """The first device keeps the originals."""
         with paused():
             originals = [_real(tensor) for tensor in tensors]
-            copies = ([put(t.clone(), self._place(device)) for t in originals] for device in devices[1:])
+            copies = ([set_tag(t.clone(), self._tag(device)) for t in originals] for device in devices[1:])
             return [originals, *copies]
 
     def scatter(
@@ -34,21 +34,21 @@ class Collectives:
         with paused():
             whole = _real(tensor)
             chunks = whole.chunk(len(devices), dim) if sizes is None else whole.split(list(sizes), dim)
-            places, now = map(self._place, devices), place_of(tensor)
+            tags, now = map(self._tag, devices), tag_of(tensor)
             return tuple(
-                chunk if now and now.index == place.index else put(chunk.clone(), place)
-                for chunk, place in zip(chunks, places, strict=False)
+                chunk if now and now.index == tag.index else set_tag(chunk.clone(), tag)
+                for chunk, tag in zip(chunks, tags, strict=False)
             )
 
     def gather(self, tensors: Tensors, dim: int, destination: Any) -> torch.Tensor:
         with paused():
-            return put(torch.cat([_real(tensor) for tensor in tensors], dim), self._place(destination))
+            return set_tag(torch.cat([_real(tensor) for tensor in tensors], dim), self._tag(destination))
 
     def reduce_add_coalesced(
         self, inputs: Sequence[Tensors], destination: Any, *_: Any
     ) -> tuple[torch.Tensor, ...]:
         with paused():
-            return tuple(put(_sum(parts), self._place(destination)) for parts in zip(*inputs, strict=True))
+            return tuple(set_tag(_sum(parts), self._tag(destination)) for parts in zip(*inputs, strict=True))
 
     def parallel_apply(
         self, modules: Sequence[Any], inputs: Sequence[Any], keywords: Sequence[Any], devices: Sequence[Any]
@@ -59,7 +59,7 @@ class Collectives:
             zip(modules, inputs, keywords, devices, strict=True)
         ):
             try:
-                with self.machine.on(self._place(device).index):
+                with self.gpus.on(self._tag(device).index):
                     outputs.append(module(*args, **kwargs))
             except Exception:
                 failures.append(ExceptionWrapper(where=f"in replica {number} on device {device}"))
@@ -67,10 +67,10 @@ class Collectives:
             failure.reraise()
         return outputs
 
-    def _place(self, device: Any) -> Place:
-        index = device if isinstance(device, int) else self.machine.index_of(device)
+    def _tag(self, device: Any) -> DeviceTag:
+        index = device if isinstance(device, int) else self.gpus.index_of(device)
         assert index is not None
-        return Place(index)
+        return DeviceTag(index)
 
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:

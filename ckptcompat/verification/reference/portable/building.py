@@ -6,7 +6,7 @@ from collections import OrderedDict
 
 import torch
 
-from .failures import Refusal, described
+from .failures import RecorderError, described
 from .values import rebuilt, to_tensor
 
 _WRAPPERS = "module", "_orig_mod"
@@ -22,7 +22,7 @@ def build(job):
     model = found if isinstance(found, torch.nn.Module) else found(**rebuilt(job["model_args"], None))
     if not isinstance(model, torch.nn.Module):
         cause = "the factory %s gave a %s, not a torch.nn.Module" % (job["model"], type(model).__name__)
-        raise Refusal("usage", cause, "Name a function that returns the model.")
+        raise RecorderError("usage", cause, "Name a function that returns the model.")
     return model
 
 
@@ -49,12 +49,12 @@ def load(model, state_dicts, arrays, select_option):
             reasons.append((entry["path"] and entry["path"] + ": ") + described(error))
     if len(fitting) > 1:
         names = ", ".join(repr(path) for path, _ in fitting)
-        raise Refusal(
+        raise RecorderError(
             "usage", "several state dicts fit the model", "Name one with %s: %s." % (select_option, names)
         )
     if not fitting:
         cause = "it does not fit the model under torch %s (%s)" % (torch.__version__, "; ".join(reasons[:3]))
-        raise Refusal("incompatible", cause, "Record with the original file, model code and release.")
+        raise RecorderError("incompatible", cause, "Record with the original file, model code and release.")
     model.load_state_dict(fitting[0][1])
     return fitting[0][0]
 

@@ -5,7 +5,7 @@ import sys
 import traceback
 
 
-class Refusal(Exception):
+class RecorderError(Exception):
     """Its arguments are the kind of the failure, its cause and the next step."""
 
 
@@ -17,11 +17,11 @@ def described(error):
 def attempt(kind, doing, next_step, function, *args):
     try:
         return function(*args)
-    except Refusal:
+    except RecorderError:
         raise
     except (Exception, SystemExit) as error:
         modules = sys.modules[__name__], sys.modules["torch"]
         foreign = tuple(os.path.dirname(module.__file__) + os.sep for module in modules)
         frames = [f for f in traceback.extract_tb(sys.exc_info()[2]) if not f[0].startswith(foreign + ("<",))]
         place = " at %s:%d" % (frames[-1][0], frames[-1][1]) if frames else ""
-        raise Refusal(kind, "%s raised %s%s" % (doing, described(error), place), next_step)
+        raise RecorderError(kind, "%s raised %s%s" % (doing, described(error), place), next_step)

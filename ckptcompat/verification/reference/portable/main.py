@@ -3,7 +3,7 @@
 import json
 import os
 
-from .failures import Refusal, described
+from .failures import RecorderError, described
 
 
 def main(folder):
@@ -11,7 +11,7 @@ def main(folder):
         job = _native(json.load(file))
     try:
         result = _record(job, folder)
-    except Refusal as refusal:
+    except RecorderError as refusal:
         result = {"refusal": refusal.args}
     with open(os.path.join(folder, "result.json"), "w") as file:
         json.dump(result, file)
@@ -22,7 +22,7 @@ def _record(job, folder):
         from .running import record
     except Exception as error:
         cause = "the old interpreter cannot import torch and NumPy: " + described(error)
-        raise Refusal("usage", cause, "Name the interpreter of the old environment.")
+        raise RecorderError("usage", cause, "Name the interpreter of the old environment.")
     return record(job, folder)
 
 

@@ -11,7 +11,7 @@ import torch
 from torch.autograd import Variable
 
 from . import building, tracing, values
-from .failures import Refusal, attempt
+from .failures import RecorderError, attempt
 
 FORMAT = 2
 # After a softmax the gradient of the sum is rounding noise, which no other release would repeat.
@@ -38,7 +38,7 @@ def record(job, folder):
     arrays.update((name, values.drawn(shape, model)) for name, shape in job["shapes"])
     try:
         recorded, about = run(True, 0)
-    except Refusal:  # A model that calls `.numpy()` on its input allows it no gradient.
+    except RecorderError:  # A model that calls `.numpy()` on its input allows it no gradient.
         recorded, about = run(False, 0)
     _check_outputs(recorded, run(False, 1)[0])
 
@@ -114,13 +114,15 @@ def _gradients(outputs, weights_for, leaves, parameters):
 def _check_outputs(recorded, again):
     names = [name for name in recorded if name.startswith("output")]
     if not names:
-        raise Refusal("run", "the model returns no tensor", "Wrap it so that it returns some.")
+        raise RecorderError("run", "the model returns no tensor", "Wrap it so that it returns some.")
     if any((recorded[name] != recorded[name]).any() for name in names):
         advice = "Check the weights, or give it a real input, or a shape with a range such as 5x3:0..1."
-        raise Refusal("run", "there is NaN in the model's output", advice)
+        raise RecorderError("run", "there is NaN in the model's output", advice)
     for name in names:
         if np.shape(again.get(name)) != recorded[name].shape or not np.allclose(
             again[name], recorded[name], 1e-3, 1e-5
         ):
             cause = "the model is random even in eval mode, so nothing could match its recording"
-            raise Refusal("run", cause, "Build it so that it does not sample, or make the noise an input.")
+            raise RecorderError(
+                "run", cause, "Build it so that it does not sample, or make the noise an input."
+            )

@@ -15,7 +15,7 @@ HOST = -1
 
 
 @dataclass(frozen=True)
-class Place:
+class DeviceTag:
     """A device, and how the tensor came to be there. What is computed from a tensor inherits its place."""
 
     index: int
@@ -25,7 +25,7 @@ class Place:
     # The model's name for the tensor.
     owner: str = ""
     # The call named this device, rather than leaving it to the default.
-    is_wanted: bool = False
+    is_explicit: bool = False
     # A global or a class holds it, and `call` is its name there.
     is_outside: bool = False
 
@@ -35,7 +35,7 @@ class Place:
 
 
 @dataclass
-class Machine:
+class FakeGpus:
     """The state of the virtual GPUs."""
 
     count: int
@@ -46,7 +46,7 @@ class Machine:
     # Then a tensor without a mark has come from a file or an extension, and is on the host.
     is_building: bool = False
     # The places of the tensors that last met in one operation and must not have.
-    clash: tuple[Place, ...] = ()
+    clash: tuple[DeviceTag, ...] = ()
 
     def index_of(self, device: Any) -> int | None:
         """None for a device that is not simulated, such as `meta`."""
@@ -76,13 +76,13 @@ class Machine:
             self.current = previous
 
 
-def place_of(tensor: torch.Tensor) -> Place | None:
+def tag_of(tensor: torch.Tensor) -> DeviceTag | None:
     return getattr(_storage(tensor), "_ckptcompat_place", None)
 
 
-def put(tensor: torch.Tensor, place: Place | None) -> torch.Tensor:
+def set_tag(tensor: torch.Tensor, tag: DeviceTag | None) -> torch.Tensor:
     if (storage := _storage(tensor)) is not None:
-        storage._ckptcompat_place = place
+        storage._ckptcompat_place = tag
     return tensor
 
 

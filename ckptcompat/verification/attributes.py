@@ -13,7 +13,7 @@ from torch import nn
 
 from ckptcompat.verification.arguments import tensors_in
 from ckptcompat.verification.passes import plain_values
-from ckptcompat.verification.simulation.places import HOST, Place, place_of, put
+from ckptcompat.verification.simulation.tags import HOST, DeviceTag, set_tag, tag_of
 
 _HOOKS = "_forward_hooks", "_forward_pre_hooks"
 _TORCHS_OWN = frozenset(vars(nn.Module())) - set(_HOOKS) | {"_flat_weights", "_flat_weight_refs", "_c"}
@@ -47,11 +47,11 @@ def mark_owners(model: nn.Module) -> None:
     """So that a clash of simulated devices can be traced to a name."""
     named = [(holder.name, holder.tensor) for holder in reversed(holders(model))]
     for name, tensor in (*named, *registered(model).items()):
-        put(tensor, replace(place_of(tensor) or Place(HOST), owner=name))
+        set_tag(tensor, replace(tag_of(tensor) or DeviceTag(HOST), owner=name))
     for name, value in _outside(model):
         for tensor, *_ in _reachable(value, set(), 2):
-            if place_of(tensor) is None:  # It came from the caller or from a file.
-                put(tensor, Place(HOST, name, is_wanted=True, is_outside=True))
+            if tag_of(tensor) is None:  # It came from the caller or from a file.
+                set_tag(tensor, DeviceTag(HOST, name, is_explicit=True, is_outside=True))
 
 
 def _outside(model: nn.Module) -> Iterator[tuple[str, Any]]:

@@ -18,7 +18,7 @@ from packaging.version import Version
 
 from ckptcompat.core import releases
 from ckptcompat.core.errors import UnreadableError, errors_name_file
-from ckptcompat.verification.arguments import Arguments
+from ckptcompat.verification.arguments import ModelInput
 
 FORMATS = 1, 2
 _HOW = "Write it with `ckptcompat record`, or with numpy.savez(path, input=..., output=...)."
@@ -35,7 +35,7 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Event:
+class LayerEvent:
     """What one call of a layer was given, or returned."""
 
     layer: str
@@ -46,12 +46,12 @@ class Event:
 
 @dataclass(frozen=True)
 class Reference:
-    arguments: Arguments
+    arguments: ModelInput
     outputs: Tensors
     # By the name of the input.
     input_grads: Tensors
     parameter_grads: dict[str, Sample]
-    events: list[Event]
+    events: list[LayerEvent]
     release: Version | None
 
     @classmethod
@@ -75,7 +75,7 @@ class Reference:
             )
 
 
-def read_arguments(path: str) -> Arguments:
+def read_arguments(path: str) -> ModelInput:
     with _archive(path) as archive:
         return _arguments(archive)
 
@@ -85,9 +85,9 @@ def read_array(path: str) -> torch.Tensor:
         return _tensor(np.load(file, allow_pickle=False))
 
 
-def events_from(entries: list[dict[str, Any]], arrays: Mapping[str, Any]) -> list[Event]:
+def events_from(entries: list[dict[str, Any]], arrays: Mapping[str, Any]) -> list[LayerEvent]:
     return [
-        Event(str(e["layer"]), str(e["type"]), e["side"] == "output", samples_from(e["samples"], arrays))
+        LayerEvent(str(e["layer"]), str(e["type"]), e["side"] == "output", samples_from(e["samples"], arrays))
         for e in entries
     ]
 
@@ -142,13 +142,13 @@ def _family(archive: Mapping[str, Any], name: str) -> Tensors:
     return {key: _tensor(archive[key]) for key in names}
 
 
-def _arguments(archive: Mapping[str, Any]) -> Arguments:
+def _arguments(archive: Mapping[str, Any]) -> ModelInput:
     if "args" in (about := _about(archive)):
-        return Arguments(_rebuilt(about["args"], archive), _rebuilt(about["kwargs"], archive))
+        return ModelInput(_rebuilt(about["args"], archive), _rebuilt(about["kwargs"], archive))
     if not (inputs := _family(archive, "input")):
         raise UnreadableError("it has no array 'input'", _HOW)
     if "input" in inputs:
-        return Arguments((inputs["input"],))
+        return ModelInput((inputs["input"],))
     tree: dict[str, Any] = {}
     for name, tensor in inputs.items():
         *parents, leaf = name.split(".")[1:]
@@ -157,7 +157,7 @@ def _arguments(archive: Mapping[str, Any]) -> Arguments:
             node = node.setdefault(key, {})
         node[leaf] = tensor
     positional = {key: tree.pop(key) for key in list(tree) if key.isdecimal()}
-    return Arguments(tuple(_listed(positional)), {key: _listed(value) for key, value in tree.items()})
+    return ModelInput(tuple(_listed(positional)), {key: _listed(value) for key, value in tree.items()})
 
 
 def _listed(node: Any) -> Any:

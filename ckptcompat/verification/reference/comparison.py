@@ -8,33 +8,40 @@ import torch
 from torch import nn
 
 from ckptcompat.core.text import count, summarize_keys
-from ckptcompat.verification.closeness import Comparison, compare, distance, distant, is_rescaled, tolerances
+from ckptcompat.verification.closeness import (
+    Comparison,
+    beyond_tolerance,
+    compare,
+    distance,
+    is_rescaled,
+    tolerances,
+)
 from ckptcompat.verification.model_under_test import ModelUnderTest
 from ckptcompat.verification.passes import MODEL_ERRORS, Pass, random_weights, weighted_sum
-from ckptcompat.verification.reference.file import Reference, Tensors, events_from, samples_from
-from ckptcompat.verification.reference.known_changes import KnownChange, Met, OldBehaviour
-from ckptcompat.verification.reference.layers import Layers, compare_layers
+from ckptcompat.verification.reference.known_changes import ChangesMet, KnownChange, OldBehaviour
+from ckptcompat.verification.reference.layers import LayerResults, compare_layers
 from ckptcompat.verification.reference.portable.tracing import Trace, cosine_weights, trainable
+from ckptcompat.verification.reference_file import Reference, Tensors, events_from, samples_from
 
 # However touchy a gradient is, it may not be further than this from the recorded one.
 _MOST_DISTANCE = 0.05
 
 
 @dataclass
-class Trial:
+class ReferenceRun:
     comparisons: dict[str, Comparison] = field(default_factory=dict)
     # Outputs that the reference does not hold.
     unrecorded: list[str] = field(default_factory=list)
-    layers: Layers = field(default_factory=Layers)
+    layers: LayerResults = field(default_factory=LayerResults)
     error: BaseException | None = None
-    met: Met = field(default_factory=dict)
+    met: ChangesMet = field(default_factory=dict)
 
     @property
     def matches(self) -> bool:
         return not self.error and all(comparison.matches for comparison in self.comparisons.values())
 
 
-def run_trial(subject: ModelUnderTest, changes: Sequence[KnownChange] = ()) -> Trial:
+def run_on_reference(subject: ModelUnderTest, changes: Sequence[KnownChange] = ()) -> ReferenceRun:
     """With `changes` turned back."""
     assert subject.reference is not None
     return _Runner(subject, subject.reference, changes).run()
@@ -46,27 +53,27 @@ class _Runner:
     reference: Reference
     changes: Sequence[KnownChange]
 
-    def run(self) -> Trial:
-        trial, model, request = Trial(), self.subject.fresh(), self.subject.request
+    def run(self) -> ReferenceRun:
+        run, model, request = ReferenceRun(), self.subject.fresh(), self.subject.request
         trace = Trace(model, is_sampling=bool(self.reference.events))
         old = OldBehaviour(self.changes, trace.open_layers)
-        trial.met = old.met
+        run.met = old.met
         try:
             with old if self.changes else nullcontext():
                 result = self.subject.forward(model, self.subject.arguments(model))
             events = events_from(trace.events, trace.arrays)
-            trial.layers = compare_layers(events, self.reference.events, request.rtol, request.atol)
+            run.layers = compare_layers(events, self.reference.events, request.rtol, request.atol)
             outputs = self._recorded_outputs(result)
             paired = set(map(id, outputs.values()))
-            trial.unrecorded = [name for name, output in result.outputs.items() if id(output) not in paired]
+            run.unrecorded = [name for name, output in result.outputs.items() if id(output) not in paired]
             for name, recorded in self.reference.outputs.items():
-                trial.comparisons[name] = self._compare(outputs.get(name), recorded)
-            trial.comparisons |= self._compare_input_grads(result, do_outputs_match=trial.matches)
-            if self.reference.parameter_grads and trial.matches:
-                trial.comparisons |= self._compare_parameter_grads(model, result, trace)
+                run.comparisons[name] = self._compare(outputs.get(name), recorded)
+            run.comparisons |= self._compare_input_grads(result, do_outputs_match=run.matches)
+            if self.reference.parameter_grads and run.matches:
+                run.comparisons |= self._compare_parameter_grads(model, result, trace)
         except MODEL_ERRORS as error:
-            trial.error = error
-        return trial
+            run.error = error
+        return run
 
     def _compare(self, actual: torch.Tensor | None, recorded: torch.Tensor) -> Comparison:
         if actual is None:
@@ -92,19 +99,21 @@ class _Runner:
             comparison = self._compare(actual, recorded)
             apart = distance(actual, recorded)
             is_doubtful = do_outputs_match and not comparison.matches and apart <= _MOST_DISTANCE
-            may_be_rounding = is_doubtful and self._forgives(actual) and not is_rescaled(actual, recorded)
-            if may_be_rounding and apart <= self._touchiness(name, actual):
+            may_be_rounding = (
+                is_doubtful and self._allows_rounding(actual) and not is_rescaled(actual, recorded)
+            )
+            if may_be_rounding and apart <= self._input_sensitivity(name, actual):
                 summary = f"is {apart:.1e} apart, which is less than rounding the input moves it"
                 comparison = replace(comparison, matches=True, summary=summary)
             comparisons[name.replace("input", "input_grad", 1)] = comparison
         return comparisons
 
-    def _forgives(self, gradient: torch.Tensor) -> bool:
+    def _allows_rounding(self, gradient: torch.Tensor) -> bool:
         """Not if the user asked for less than the default tolerance."""
         rtol = self.subject.request.rtol
         return rtol is None or rtol >= tolerances(gradient.dtype)[0]
 
-    def _touchiness(self, name: str, gradient: torch.Tensor) -> float:
+    def _input_sensitivity(self, name: str, gradient: torch.Tensor) -> float:
         """How far the gradient moves when the input does by no more than the tolerance.
 
         Among the millions of ReLUs of a large model, rounding flips a few, and the gradient jumps.
@@ -136,11 +145,13 @@ class _Runner:
             for name, sample in self.reference.parameter_grads.items()
             if name in actual and sample.values.shape == actual[name].shape
         }
-        is_strict = not all(map(self._forgives, recorded.values()))
+        is_strict = not all(map(self._allows_rounding, recorded.values()))
         # A wider tolerance holds for these too.
         far = {
             name: apart
-            for name, apart in distant(actual, recorded, are_gradients=True, is_strict=is_strict).items()
+            for name, apart in beyond_tolerance(
+                actual, recorded, are_gradients=True, is_strict=is_strict
+            ).items()
             if not self._compare(actual[name], recorded[name]).matches
         }
         if far:

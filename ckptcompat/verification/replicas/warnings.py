@@ -7,14 +7,14 @@ from torch import nn
 
 from ckptcompat.core.reports import Finding, Verdict
 from ckptcompat.core.text import summarize_keys
+from ckptcompat.verification import attributes
 from ckptcompat.verification.model_under_test import ZERO_GRAD_WARNING
 from ckptcompat.verification.passes import MODEL_ERRORS, Pass
-from ckptcompat.verification.replicas import attributes
-from ckptcompat.verification.replicas.bench import Bench, Run
+from ckptcompat.verification.replicas.runs import ReplicaRuns, RunResult
 from ckptcompat.verification.report_builder import ModelTraits
 
 
-def scalars(alone: Run) -> Iterator[Finding]:
+def scalars(alone: RunResult) -> Iterator[Finding]:
     if names := tuple(name for name, output in alone.outputs.items() if not output.dim()):
         message = f"{summarize_keys(names)} is one number, and comes back as one for each replica"
         fix = "Average them before backward, weighted by their rows; or return a value for each row."
@@ -35,16 +35,16 @@ def unused_parameters(model: nn.Module) -> Iterator[Finding]:
         yield Finding("unused-parameter", names, message, Verdict.WARN, fix=fix)
 
 
-def lost_state(bench: Bench, alone: Run, split: Run) -> Iterator[Finding]:
+def lost_state(runs: ReplicaRuns, alone: RunResult, split: RunResult) -> Iterator[Finding]:
     if not (lost := alone.changed - split.changed):
         return
     # What another batch of the same shape leaves as it is is a cache, which replicas merely fill again.
     # A flag is not: it stops something from being done twice.
     before = attributes.snapshot(alone.model)
     flags = {name for name, value in before.items() if isinstance(value, bool)}
-    other = bench.arguments.take([0, *range(bench.arguments.rows(bench.dim) - 1)], bench.dim)
+    other = runs.arguments.take([0, *range(runs.arguments.rows(runs.dim) - 1)], runs.dim)
     with suppress(*MODEL_ERRORS):
-        Pass.forward(alone.model, other, "none", bench.subject.device)
+        Pass.forward(alone.model, other, "none", runs.subject.device)
         lost &= attributes.changed(before, alone.model) | flags
     if names := tuple(sorted(lost)):
         message = f"forward assigns to {summarize_keys(names)}, which changes only a short-lived replica"

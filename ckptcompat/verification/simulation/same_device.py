@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ckptcompat.verification.simulation.places import HOST, Machine, Place, place_of, put, tensors_among
+from ckptcompat.verification.simulation.tags import HOST, DeviceTag, FakeGpus, set_tag, tag_of, tensors_among
 from ckptcompat.workers import locations
 
 _CROSSING = frozenset(
@@ -19,10 +19,10 @@ _INDEXING = frozenset({"index", "index_put", "index_put_", "_index_put_impl_", "
 _CONSTRUCTORS = frozenset({"lift_fresh", "empty"})
 
 
-class MixingRules(TorchDispatchMode):
-    def __init__(self, machine: Machine) -> None:
+class SameDeviceMode(TorchDispatchMode):
+    def __init__(self, gpus: FakeGpus) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.machine = machine
+        self.gpus = gpus
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -31,7 +31,7 @@ class MixingRules(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
         with torch._C.DisableTorchFunction():
-            place = None if name in _CROSSING else self._common_place(name, args, kwargs)
+            tag = None if name in _CROSSING else self._common_tag(name, args, kwargs)
             result = func(*args, **kwargs)
             if name in _CONSTRUCTORS and self._is_called_by_user():
                 call = (
@@ -39,37 +39,35 @@ class MixingRules(TorchDispatchMode):
                     if name == "lift_fresh" and "from_numpy" in sys._getframe(1).f_code.co_names
                     else "Tensor"
                 )
-                place = Place(HOST, call, locations.of_caller())
+                tag = DeviceTag(HOST, call, locations.of_caller())
             if name == "_pack_padded_sequence":
-                put(result[1], Place(HOST))
-            for tensor in tensors_among(result) if place else ():
-                if place_of(tensor) is None:
-                    put(tensor, place)
+                set_tag(result[1], DeviceTag(HOST))
+            for tensor in tensors_among(result) if tag else ():
+                if tag_of(tensor) is None:
+                    set_tag(tensor, tag)
             return result
 
     def _is_called_by_user(self) -> bool:
-        is_direct = not (self.machine.depth or self.machine.is_in_backward)
+        is_direct = not (self.gpus.depth or self.gpus.is_in_backward)
         return is_direct and locations.is_users(sys._getframe(2).f_code.co_filename)
 
-    def _common_place(self, name: str, args: Any, kwargs: dict[str, Any]) -> Place | None:
+    def _common_tag(self, name: str, args: Any, kwargs: dict[str, Any]) -> DeviceTag | None:
         tensors = list(tensors_among([args, list(kwargs.values())]))
-        placed = [(tensor, place) for tensor in tensors if (place := place_of(tensor))]
-        if name == "_pack_padded_sequence" and (lengths := place_of(args[1])) and lengths.index != HOST:
-            self.machine.clash = ()
+        tagged = [(tensor, tag) for tensor in tensors if (tag := tag_of(tensor))]
+        if name == "_pack_padded_sequence" and (lengths := tag_of(args[1])) and lengths.index != HOST:
+            self.gpus.clash = ()
             raise RuntimeError(
                 f"'lengths' argument should be a 1D CPU int64 tensor, but got {lengths.device}"
             )
-        if len({place.index for _, place in placed}) > 1:
-            placed = [pair for pair in placed if pair[1].index != HOST or not _may_stay(pair[0], name, args)]
-        places = [place for _, place in placed]
-        if len({place.index for place in places}) <= 1:
-            return next(
-                (place for place in places if place.owner or place.call), places[0] if places else None
-            )
-        if self.machine.is_in_backward and not self.machine.depth:
+        if len({tag.index for _, tag in tagged}) > 1:
+            tagged = [pair for pair in tagged if pair[1].index != HOST or not _may_stay(pair[0], name, args)]
+        tags = [tag for _, tag in tagged]
+        if len({tag.index for tag in tags}) <= 1:
+            return next((tag for tag in tags if tag.owner or tag.call), tags[0] if tags else None)
+        if self.gpus.is_in_backward and not self.gpus.depth:
             return None  # torch's own derivatives move their results, which cannot be seen here.
-        self.machine.clash = tuple(places)
-        devices = " and ".join(dict.fromkeys(str(place.device) for place in places))
+        self.gpus.clash = tuple(tags)
+        devices = " and ".join(dict.fromkeys(str(tag.device) for tag in tags))
         raise RuntimeError(f"Expected all tensors to be on the same device, but {name} was given {devices}")
 
 

@@ -10,11 +10,12 @@ import torch
 from torch import nn
 from torch.nn.parallel.scatter_gather import gather, scatter_kwargs
 
-from ckptcompat.verification.arguments import Arguments
+from ckptcompat.verification import attributes
+from ckptcompat.verification.arguments import ModelInput
 from ckptcompat.verification.model_under_test import ModelUnderTest
 from ckptcompat.verification.passes import MODEL_ERRORS, Pass
-from ckptcompat.verification.replicas import attributes, sharing
-from ckptcompat.verification.simulation.places import Machine, Place
+from ckptcompat.verification.replicas import sharing
+from ckptcompat.verification.simulation.tags import DeviceTag, FakeGpus
 
 Tensors = dict[str, torch.Tensor]
 
@@ -41,7 +42,7 @@ class Probe(nn.Module):
 
 
 @dataclass
-class Run:
+class RunResult:
     model: nn.Module
     outputs: Tensors = field(default_factory=dict)
     gradients: Tensors = field(default_factory=dict)
@@ -55,23 +56,23 @@ class Run:
     # Where it was raised: "forward", "gather", "backward" or "double backward"; and on which GPU.
     phase: str = "forward"
     device: int | None = None
-    clash: tuple[Place, ...] = ()
+    clash: tuple[DeviceTag, ...] = ()
     # What each replica returned.
     returned: list[Any] = field(default_factory=list)
 
 
 @dataclass
-class Bench:
+class ReplicaRuns:
     subject: ModelUnderTest
     indices: list[int]
-    arguments: Arguments = field(default_factory=Arguments)
+    arguments: ModelInput = field(default_factory=ModelInput)
 
     @property
     def dim(self) -> int:
         return self.subject.request.batch_dim
 
     @property
-    def machine(self) -> Machine | None:
+    def machine(self) -> FakeGpus | None:
         """None on real GPUs."""
         return self.subject.machine
 
@@ -81,11 +82,11 @@ class Bench:
             attributes.mark_owners(model)
         return model
 
-    def alone(self, training: bool, *, twice: bool = False, seed: int = 0) -> Run:
+    def single_device(self, training: bool, *, twice: bool = False, seed: int = 0) -> RunResult:
         model = self.fresh(training)
         return self._run([model], model, self.subject.device, twice, seed)
 
-    def replicated(self, training: bool, *, twice: bool = False, no_grad: bool = False) -> Run:
+    def replicated(self, training: bool, *, twice: bool = False, no_grad: bool = False) -> RunResult:
         probe = Probe(self.fresh(training))
         parallel = nn.DataParallel(probe, self.indices, dim=self.dim)
         with sharing.watching_stacks(probe.model) as stacks:
@@ -97,7 +98,7 @@ class Bench:
             run.phase = "gather"
         return run
 
-    def by_hand(self, training: bool, *, twice: bool = False, seed: int = 0) -> Run:
+    def per_chunk(self, training: bool, *, twice: bool = False, seed: int = 0) -> RunResult:
         """What replicas ought to compute: each chunk through a model of its own, on one device."""
         models, first = [self.fresh(training) for _ in self.indices], self.indices[0]
 
@@ -117,8 +118,8 @@ class Bench:
         twice: bool,
         seed: int = 0,
         no_grad: bool = False,
-    ) -> Run:
-        run, subject = Run(models[0]), self.subject
+    ) -> RunResult:
+        run, subject = RunResult(models[0]), self.subject
         if self.machine:
             self.machine.clash = ()
         with subject.unobserved():
