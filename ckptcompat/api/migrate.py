@@ -22,11 +22,11 @@ from ckptcompat.pipeline.opening import OpenCheckpoint, Source, open_source
 from ckptcompat.pipeline.output import Output
 
 
-class _Source(Options, kw_only=False):
+class _MigrateSource(Options, kw_only=False):
     source: Source
 
 
-class MigrateCall(MigrateOptions, Destination, _Source, kw_only=False):
+class MigrateCall(MigrateOptions, Destination, _MigrateSource, kw_only=False):
     _: KW_ONLY
     progress: Progress | None = None
 

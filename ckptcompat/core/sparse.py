@@ -12,7 +12,7 @@ from ckptcompat.core.storage import CHUNK_BYTES, dense_chunks, rechunk
 from ckptcompat.core.tree import SparseTensor, StoredTensor
 
 
-def has_sound_shapes(tensor: SparseTensor) -> bool:
+def has_valid_shapes(tensor: SparseTensor) -> bool:
     if len({part.dtype for part in tensor.indices}) != 1:
         return False
     first = tensor.indices[0]

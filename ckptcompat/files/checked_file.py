@@ -52,7 +52,7 @@ class _File(io.FileIO):
         if self._failure:
             raise self._failure
         if (self._read_back, self._read_back_crc) != (self._written, self._written_crc):
-            raise unsound("its bytes differ")
+            raise readback_error("its bytes differ")
 
     def close(self) -> None:
         _wait_for(self._settling)
@@ -91,7 +91,7 @@ def _wait_for(thread: threading.Thread | None) -> None:
         thread.join()
 
 
-def unsound(detail: str) -> WriteError:
+def readback_error(detail: str) -> WriteError:
     return WriteError(
         f"the output does not read back: {detail}", "Nothing was kept. Check the disk and try again."
     )

@@ -18,7 +18,7 @@ FileSource = str | os.PathLike[str] | IO[bytes]
 _MOST_OPEN = 4
 
 
-class Files(ExitStack):
+class InputFiles(ExitStack):
     def __init__(self) -> None:
         super().__init__()
         self._open: dict[str, IO[bytes]] = {}
@@ -35,7 +35,7 @@ class Files(ExitStack):
         return any(os.path.samestat(found, seen) for seen in self._seen)
 
     def open(self, path: Path) -> ByteSource:
-        with reading():
+        with as_unreadable():
             self._seen.append(status := path.stat())
             if not stat.S_ISREG(status.st_mode):
                 return self.adopt(self.enter_context(path.open("rb")))
@@ -63,7 +63,7 @@ class Files(ExitStack):
     def adopt(self, file: IO[bytes]) -> ByteSource:
         """Read the caller's stream from its position on. It stays open, and a seekable one is put back."""
         _require_binary(file)
-        with reading():
+        with as_unreadable():
             if not file.seekable():
                 return self.spool(iter(partial(file.read, CHUNK_BYTES), b""))
             start = file.tell()
@@ -89,7 +89,7 @@ class Files(ExitStack):
     def check_unchanged(self) -> None:
         """A writer that was still at work may have left a mix that no checksum shows."""
         for path, status in self._fetched.items():
-            with errors_name_file(path), reading():
+            with errors_name_file(path), as_unreadable():
                 _require_same(Path(path).stat(), status)
 
     def release(self) -> None:
@@ -99,7 +99,7 @@ class Files(ExitStack):
     def _fetch(self, path: str, status: os.stat_result, offset: int, length: int) -> bytes:
         if (file := self._open.get(path)) is None:
             self._close_down_to(_MOST_OPEN - 1)
-            with errors_name_file(path), reading():
+            with errors_name_file(path), as_unreadable():
                 file = self._open[path] = Path(path).open("rb")  # noqa: SIM115
                 _require_same(os.fstat(file.fileno()), status)
             self._fetched[path] = status
@@ -111,7 +111,7 @@ class Files(ExitStack):
 
 
 @contextmanager
-def reading() -> Iterator[None]:
+def as_unreadable() -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:

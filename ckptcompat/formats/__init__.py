@@ -5,13 +5,13 @@ from pathlib import Path
 
 from ckptcompat.core import limits
 from ckptcompat.core.checkpoint import Checkpoint
-from ckptcompat.files.inputs import Files, FileSource
+from ckptcompat.files.inputs import FileSource, InputFiles
+from ckptcompat.formats import flat_shards
 from ckptcompat.formats.folders import read_path
-from ckptcompat.formats.multi import flat_shards
 from ckptcompat.formats.recognition import read_file
 
 
-def read_checkpoint(source: FileSource, files: Files) -> Checkpoint:
+def read_checkpoint(source: FileSource, files: InputFiles) -> Checkpoint:
     """Recognise a checkpoint by its content and read its index. Its data can be read until `files` closes."""
     try:
         if isinstance(source, str | os.PathLike):

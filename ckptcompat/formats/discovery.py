@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ckptcompat.core.errors import CheckpointError, UnreadableError
-from ckptcompat.files.inputs import Files
+from ckptcompat.files.inputs import InputFiles
 from ckptcompat.formats import folders
 from ckptcompat.formats.multi import huggingface
 from ckptcompat.formats.recognition import promise_of
@@ -40,7 +40,7 @@ def is_one_checkpoint(folder: Path) -> bool:
 
 def shard_names(index: Path) -> list[str]:
     """Empty if this is no sound index. Reading it as a checkpoint will say why."""
-    with suppress(CheckpointError), Files() as files:
+    with suppress(CheckpointError), InputFiles() as files:
         if huggingface.recognises((source := files.open(index)).head()):
             return list(dict.fromkeys(huggingface.read_weight_map(source).values()))
     return []
@@ -82,7 +82,7 @@ def _is_spread(names: list[str]) -> bool:
 
 
 def _looks_like_one(path: Path) -> bool:
-    with suppress(CheckpointError, OSError), Files() as files:
+    with suppress(CheckpointError, OSError), InputFiles() as files:
         head = files.open(path).head() if path.is_file() else b""
         is_pickle = promise_of(head) == 1 and head.startswith(b"\x80")
         # Source code may quote a signature, but holds no NUL.

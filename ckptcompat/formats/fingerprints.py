@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from ckptcompat.core.reports import Evidence
-from ckptcompat.formats.pickles.parser import Pickle
+from ckptcompat.formats.pickles.parser import ParsedPickle
 
 STORAGE_SLICE = Evidence("a storage is a slice of another", latest="0.4.0")
 NO_HOOKS = Evidence("tensors have None for their backward hooks", "0.4.0", "0.4.1")
@@ -32,7 +32,7 @@ _ZIP_VERSIONS = {
 }
 
 
-def of_pickle(parsed: Pickle) -> list[Evidence]:
+def of_pickle(parsed: ParsedPickle) -> list[Evidence]:
     found = [evidence for name, evidence in _BY_NAME.items() if name in parsed.names]
     return [*found, _PYTHON2] if parsed.is_python2 else found
 

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.core.errors import UnreadableError, errors_name_file
-from ckptcompat.files.inputs import Files, reading
-from ckptcompat.formats.multi import flat_shards, huggingface
+from ckptcompat.files.inputs import InputFiles, as_unreadable
+from ckptcompat.formats import flat_shards
+from ckptcompat.formats.multi import huggingface
 from ckptcompat.formats.recognition import only_checkpoint, read_file
 
 DISTRIBUTED_INDEX = ".metadata"
@@ -19,8 +20,8 @@ _CONVENTIONAL = (
 )
 
 
-def read_path(path: Path, files: Files) -> Checkpoint:
-    with reading():
+def read_path(path: Path, files: InputFiles) -> Checkpoint:
+    with as_unreadable():
         names = sorted(child.name for child in path.iterdir() if child.is_file()) if path.is_dir() else None
     read_part = partial(read_file, files=files)
     if names is None:
@@ -40,7 +41,7 @@ def read_path(path: Path, files: Files) -> Checkpoint:
         return read_path(chosen, files)
 
 
-def _choose(folder: Path, names: list[str], files: Files) -> str:
+def _choose(folder: Path, names: list[str], files: InputFiles) -> str:
     if conventional := [name for name in _CONVENTIONAL if name in names]:
         return conventional[0]
     if "zero_to_fp32.py" in names or any("zero_pp_rank_" in name for name in names):

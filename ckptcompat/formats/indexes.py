@@ -22,7 +22,7 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 @contextmanager
-def expecting_sound(what: str) -> Iterator[None]:
+def as_corruption(what: str) -> Iterator[None]:
     """Turn the errors of picking a parsed structure apart into a refusal."""
     try:
         yield

@@ -12,7 +12,7 @@ from ckptcompat.core.errors import UnreadableError
 from ckptcompat.core.text import summarize_keys
 from ckptcompat.files import compression
 from ckptcompat.files.byte_source import ByteSource
-from ckptcompat.files.inputs import Files
+from ckptcompat.files.inputs import InputFiles
 from ckptcompat.files.zip import reader
 from ckptcompat.files.zip.reader import ZipArchive
 from ckptcompat.formats import not_checkpoints
@@ -27,7 +27,7 @@ _PROGRAMS = {
 }
 
 
-def read_file(source: ByteSource, files: Files) -> Checkpoint:
+def read_file(source: ByteSource, files: InputFiles) -> Checkpoint:
     return _Unpacker(files, source.size).read(source)
 
 
@@ -83,7 +83,7 @@ def only_checkpoint(heads: Mapping[str, bytes], place: str, next_step: str) -> s
 
 @dataclass(frozen=True)
 class _Unpacker:
-    files: Files
+    files: InputFiles
     outer_size: int
     layers: int = 0
 

@@ -17,7 +17,7 @@ from ckptcompat.core.text import describe_exception
 from ckptcompat.core.tree import Select, StoredTensor, Tensor, tensors_in
 from ckptcompat.engine.plan import Plan, plan
 from ckptcompat.engine.settings import PlanSettings
-from ckptcompat.files.inputs import Files
+from ckptcompat.files.inputs import InputFiles
 from ckptcompat.formats import read_checkpoint
 
 Source = str | os.PathLike[str] | IO[bytes] | Mapping[Any, Any]
@@ -28,7 +28,7 @@ _CURRENT = frozenset({"zip", "safetensors", "sharded-safetensors", "sharded", "m
 
 
 class OpenCheckpoint:
-    def __init__(self, name: str, checkpoint: Checkpoint, files: Files) -> None:
+    def __init__(self, name: str, checkpoint: Checkpoint, files: InputFiles) -> None:
         self.name, self.checkpoint, self.files = name, checkpoint, files
         self._tensors = list(tensors_in(checkpoint.root))  # Before any rule changes them.
 
@@ -70,7 +70,7 @@ class OpenCheckpoint:
 def open_source(source: Source, *, as_file: bool = False) -> Iterator[OpenCheckpoint]:
     """Errors raised while it is open name the source. `as_file` reads a mapping as if it had been saved."""
     name = _name_of(source)
-    with errors_name_file(name), Files() as files:
+    with errors_name_file(name), InputFiles() as files:
         try:
             if not isinstance(source, Mapping):
                 checkpoint = read_checkpoint(source, files)
@@ -85,7 +85,7 @@ def open_source(source: Source, *, as_file: bool = False) -> Iterator[OpenCheckp
             raise limits.too_deep() from None
 
 
-def _through_a_file(mapping: Mapping[Any, Any], files: Files) -> Checkpoint:
+def _through_a_file(mapping: Mapping[Any, Any], files: InputFiles) -> Checkpoint:
     """Reading what torch saves turns the caller's objects into plain values just as a file's are."""
     import tempfile
 

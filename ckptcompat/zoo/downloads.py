@@ -25,7 +25,7 @@ _HUB_NAMES = "model.safetensors", "pytorch_model.bin"
 
 
 @dataclass(frozen=True)
-class Wanted:
+class Download:
     address: str
     sha256: str | None
     cache: Path
@@ -47,7 +47,7 @@ class _Failure(Exception):
         self.is_passing = is_passing
 
 
-def at_hand(wanted: Wanted) -> Fetched | None:
+def cached_copy(wanted: Download) -> Fetched | None:
     """A copy that needs no word with its server."""
     if wanted.address.startswith("hf://") or not (wanted.sha256 or wanted.is_offline):
         return None
@@ -58,7 +58,7 @@ def at_hand(wanted: Wanted) -> Fetched | None:
     return Fetched(trouble="it is not in the cache, and this run is offline") if wanted.is_offline else None
 
 
-def fetch(_publish: object, wanted: Wanted) -> Fetched:
+def fetch(_publish: object, wanted: Download) -> Fetched:
     try:
         return _from_hub(wanted) if wanted.address.startswith("hf://") else _from_url(wanted)
     except _Failure as failure:
@@ -67,19 +67,19 @@ def fetch(_publish: object, wanted: Wanted) -> Fetched:
         return Fetched(trouble=f"cannot write to the cache {wanted.cache}: {error.strerror or error}")
 
 
-def _place(wanted: Wanted) -> Path:
+def _place(wanted: Download) -> Path:
     name = PurePosixPath(unquote(urlsplit(wanted.address).path)).name
     name = "".join(c if c.isalnum() or c in "-_." else "_" for c in name)[-60:].lstrip(".") or "checkpoint"
     return wanted.cache / f"downloads-{FORMAT}" / digest((wanted.address, wanted.sha256))[:32] / name
 
 
-def _from_url(wanted: Wanted) -> Fetched:
+def _from_url(wanted: Download) -> Fetched:
     from filelock import FileLock
 
     path = _place(wanted)
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.parent / ".lock"):  # Several models may share one file.
-        if fetched := at_hand(wanted):
+        if fetched := cached_copy(wanted):
             return fetched
         troubles = [_refresh(wanted.address, path, wanted.timeout, is_doubted=bool(wanted.sha256))]
         for name in shard_names(path):
@@ -165,7 +165,7 @@ def _explaining(timeout: float) -> Iterator[None]:
         raise _Failure(f"the request failed ({type(error).__name__})") from None
 
 
-def _from_hub(wanted: Wanted) -> Fetched:
+def _from_hub(wanted: Download) -> Fetched:
     """huggingface_hub keeps its own cache, token and retries."""
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     if wanted.is_offline:  # `local_files_only` alone still lets it make requests of its own.

@@ -13,14 +13,14 @@ from ckptcompat.core.errors import damaged, errors_name_file
 from ckptcompat.core.storage import ComputedStorage, array_chunks, as_array, dense_chunks
 from ckptcompat.core.tree import Shape, StoredTensor, contiguous_stride
 from ckptcompat.files.byte_source import ByteSource
-from ckptcompat.formats.indexes import expecting_sound, parse_json
+from ckptcompat.formats.indexes import as_corruption, parse_json
 from ckptcompat.formats.single import safetensors
 
 ReadFile = Callable[[ByteSource], Checkpoint]
 
 
 @dataclass(frozen=True)
-class Place:
+class FileRange:
     file: str
     source: ByteSource
     # From the same start to the end of the file.
@@ -31,7 +31,7 @@ class Place:
 class Chunk:
     offsets: Shape
     sizes: Shape
-    place: Place
+    place: FileRange
 
 
 class Assembler:
@@ -76,7 +76,7 @@ class Assembler:
 
 def _read_safetensors(source: ByteSource) -> dict[tuple[str, Shape], StoredTensor]:
     stored = safetensors.read_stored(source)
-    with expecting_sound("its list of chunks"):
+    with as_corruption("its list of chunks"):
         listed = parse_json(stored.annotations["DCP_SHARDING_INFO"].encode())
         return {(key, tuple(listed[key]["saved_offsets"])): tensor for key, tensor in stored.root.items()}
 

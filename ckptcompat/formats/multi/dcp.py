@@ -18,9 +18,9 @@ from ckptcompat.core.errors import UnreadableError, errors_name_file
 from ckptcompat.core.reports import Change, Evidence
 from ckptcompat.core.tree import StoredTensor, containers
 from ckptcompat.files.byte_source import ByteSource
-from ckptcompat.files.inputs import Files
-from ckptcompat.formats.indexes import expecting_sound
-from ckptcompat.formats.multi.assembly import Assembler, Chunk, Place, ReadFile
+from ckptcompat.files.inputs import InputFiles
+from ckptcompat.formats.indexes import as_corruption
+from ckptcompat.formats.multi.assembly import Assembler, Chunk, FileRange, ReadFile
 from ckptcompat.formats.pickles.parser import parse
 from ckptcompat.formats.pickles.records import fields_of, name_of, pairs_of
 from ckptcompat.formats.pickles.storages import checked_shape, is_size
@@ -28,7 +28,7 @@ from ckptcompat.formats.pickles.storages import checked_shape, is_size
 _NUMBER = re.compile(r"0|[1-9][0-9]{0,18}")
 
 
-def read(source: ByteSource, folder: Path, files: Files, read_file: ReadFile) -> Checkpoint:
+def read(source: ByteSource, folder: Path, files: InputFiles, read_file: ReadFile) -> Checkpoint:
     saved = parse(source.stream(), source.size)
     whole = Checkpoint(
         {}, "distributed", [Evidence("it is a distributed checkpoint", "1.12")], names=saved.names
@@ -36,7 +36,7 @@ def read(source: ByteSource, folder: Path, files: Files, read_file: ReadFile) ->
     open_rank_file = cache(partial(files.open_inside, folder))
     assembler = Assembler(read_file)
     budget = limits.GENERATED_VALUES + source.size
-    with expecting_sound("its .metadata"):
+    with as_corruption("its .metadata"):
         metadata = fields_of(saved.root.state)
         places = {}
         for index, info in pairs_of(metadata["storage_data"]):
@@ -49,7 +49,7 @@ def read(source: ByteSource, folder: Path, files: Files, read_file: ReadFile) ->
             with errors_name_file(str(folder / name)):
                 file, start = open_rank_file(name), _size(info["offset"])
                 window = file.window(start, _size(info["length"]))
-                place = Place(str(folder / name), window, file.window(start, file.size - start))
+                place = FileRange(str(folder / name), window, file.window(start, file.size - start))
             places[_text(index["fqn"]), None if offsets is None else checked_shape(offsets)] = place
 
         paths = fields_of(metadata.get("planner_data"))
@@ -84,7 +84,9 @@ def _moved(change: Change, key: str) -> Change:
     return replace(change, keys=tuple(f"{key}.{inner}" for inner in change.keys) or (key,))
 
 
-def _tensor(key: str, entry: dict[str, Any], places: dict[Any, Place], assembler: Assembler) -> StoredTensor:
+def _tensor(
+    key: str, entry: dict[str, Any], places: dict[Any, FileRange], assembler: Assembler
+) -> StoredTensor:
     properties = entry["properties"].state
     dtype_record = properties[0] if isinstance(properties, tuple) else fields_of(properties)["dtype"]
     dtype, shape = DTYPES[name_of(dtype_record).removeprefix("torch.")], checked_shape(entry["size"])

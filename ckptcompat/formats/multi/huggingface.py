@@ -10,8 +10,8 @@ from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.core.errors import UnreadableError, errors_name_file
 from ckptcompat.core.text import summarize_keys
 from ckptcompat.files.byte_source import ByteSource
-from ckptcompat.files.inputs import Files
-from ckptcompat.formats.indexes import expecting_sound, parse_json
+from ckptcompat.files.inputs import InputFiles
+from ckptcompat.formats.indexes import as_corruption, parse_json
 from ckptcompat.formats.single import safetensors
 
 INDEX_SUFFIX = ".index.json"
@@ -24,7 +24,7 @@ def recognises(head: bytes) -> bool:
 def read_weight_map(index: ByteSource) -> dict[str, str]:
     if index.size > limits.JSON_BYTES:
         raise limits.exceeded("bytes in its index", limits.JSON_BYTES)
-    with expecting_sound("its index of shards"):
+    with as_corruption("its index of shards"):
         weight_map = dict(parse_json(index.read_at(0, index.size))["weight_map"].items())
         if not weight_map or not all(isinstance(name, str) for name in weight_map.values()):
             raise ValueError
@@ -32,7 +32,7 @@ def read_weight_map(index: ByteSource) -> dict[str, str]:
 
 
 def read(
-    index: ByteSource, folder: Path, files: Files, read_file: Callable[[ByteSource], Checkpoint]
+    index: ByteSource, folder: Path, files: InputFiles, read_file: Callable[[ByteSource], Checkpoint]
 ) -> Checkpoint:
     weight_map = read_weight_map(index)
     keys_by_shard: dict[str, set[str]] = {}

@@ -11,7 +11,7 @@ from typing import Any
 from ckptcompat.core.errors import UnreadableError
 from ckptcompat.files import atomic
 from ckptcompat.files.checked_file import checked_file
-from ckptcompat.files.inputs import Files
+from ckptcompat.files.inputs import InputFiles
 from ckptcompat.formats.multi import huggingface
 
 
@@ -32,7 +32,7 @@ def earlier_files(path: Path) -> list[Path]:
     """What an earlier run wrote under this name. Left in place, it could be loaded instead."""
     stem, suffix = rf"{re.escape(path.stem)}-\d+-of-\d+", re.escape(path.suffix)
     names: set[str] = set()
-    with suppress(UnreadableError), Files() as files:
+    with suppress(UnreadableError), InputFiles() as files:
         listed = huggingface.read_weight_map(files.open(index_of(path))).values()
         names |= {name for name in listed if re.fullmatch(stem + suffix, name)}
     with suppress(OSError):

@@ -8,8 +8,8 @@ from typing import Any
 from ckptcompat.core import sparse
 from ckptcompat.core.errors import UnreadableError, WriteError
 from ckptcompat.core.tree import SparseTensor, StoredTensor, tensors_in
-from ckptcompat.files.checked_file import checked_file, unsound
-from ckptcompat.files.inputs import Files
+from ckptcompat.files.checked_file import checked_file, readback_error
+from ckptcompat.files.inputs import InputFiles
 from ckptcompat.formats import read_checkpoint
 from ckptcompat.formats.output import shard_sets
 from ckptcompat.formats.pickles.dialect import Dialect
@@ -52,12 +52,12 @@ def write_pickled(
 
 def _check_index(path: Path, index: bytes, dialect: Dialect) -> None:
     try:
-        with Files() as files:
+        with InputFiles() as files:
             again = dump(read_checkpoint(path, files).root, dialect)
     except UnreadableError as error:
-        raise unsound(error.cause) from error
+        raise readback_error(error.cause) from error
     if again.data != index:
-        raise unsound("its index differs")
+        raise readback_error("its index differs")
 
 
 def write_safetensors(
@@ -114,4 +114,4 @@ def _check_with_library(path: Path, tensors: Mapping[str, StoredTensor]) -> None
             "Nothing was kept. Older releases know fewer dtypes: upgrade safetensors, or write a .pth file.",
         ) from error
     if keys != tensors.keys():
-        raise unsound("its keys differ")
+        raise readback_error("its keys differ")

@@ -26,7 +26,7 @@ from ckptcompat.formats.pickles.builders import (
     torch_objects,
 )
 from ckptcompat.formats.pickles.fast_path import PlainTensor
-from ckptcompat.formats.pickles.parser import Pickle
+from ckptcompat.formats.pickles.parser import ParsedPickle
 from ckptcompat.formats.pickles.records import (
     INTEGER_BITS,
     Call,
@@ -57,7 +57,7 @@ def no_storages(stored: StorageId) -> Storage:
 
 class Interpreter:
     def __init__(
-        self, saved: Pickle, storage_for: Callable[[StorageId], Storage], log: ConversionLog
+        self, saved: ParsedPickle, storage_for: Callable[[StorageId], Storage], log: ConversionLog
     ) -> None:
         self.saved, self.storage_for, self.log = saved, storage_for, log
         self.evidence: dict[Evidence, None] = {}

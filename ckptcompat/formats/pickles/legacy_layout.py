@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ckptcompat.core.errors import damaged, truncated
 from ckptcompat.core.text import count
 from ckptcompat.files.byte_source import ByteSource, FileStorage
-from ckptcompat.formats.pickles.parser import Pickle, parse
+from ckptcompat.formats.pickles.parser import ParsedPickle, parse
 from ckptcompat.formats.pickles.records import PersistentId
 from ckptcompat.formats.pickles.storages import StorageId, parse_storage_id
 
@@ -19,14 +19,14 @@ COUNT_BYTES = 8
 
 
 @dataclass
-class Layout:
-    system: Pickle
-    saved: Pickle
+class LegacyLayout:
+    system: ParsedPickle
+    saved: ParsedPickle
     storages: dict[str, FileStorage]
     end: int
 
 
-def locate(source: ByteSource) -> Layout:
+def locate(source: ByteSource) -> LegacyLayout:
     stream = source.stream()
     magic, version, system, saved, keys = (parse(stream, source.size) for _ in range(5))
     if (magic.root, version.root) != (MAGIC, VERSION):
@@ -45,10 +45,10 @@ def locate(source: ByteSource) -> Layout:
             raise damaged(f"the tensor data at byte {position:,} has another length than its index says")
         storages[stored.key] = FileStorage(source.window(position + COUNT_BYTES, stored.nbytes))
         position += COUNT_BYTES + stored.nbytes
-    return Layout(system, saved, storages, end)
+    return LegacyLayout(system, saved, storages, end)
 
 
-def _storage_ids(saved: Pickle, keys: Pickle) -> list[StorageId]:
+def _storage_ids(saved: ParsedPickle, keys: ParsedPickle) -> list[StorageId]:
     """The storages in the order of their data. Only the saved object knows their element types."""
     by_key: dict[str, StorageId] = {}
     for record in saved.persistent_ids:

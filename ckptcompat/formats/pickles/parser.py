@@ -18,7 +18,7 @@ from ckptcompat.formats.pickles.records import DICT, FROZENSET, SET, Call, Globa
 
 
 @dataclass
-class Pickle:
+class ParsedPickle:
     root: Any
     protocol: int
     is_python2: bool
@@ -27,7 +27,7 @@ class Pickle:
     nbytes: int
 
 
-def parse(file: IO[bytes], end: int) -> Pickle:
+def parse(file: IO[bytes], end: int) -> ParsedPickle:
     """Parse the pickle at the file's position, and leave the position just after it."""
     parser = _Parser(file, end, takes_shortcuts=True)
     try:
@@ -43,7 +43,7 @@ def parse(file: IO[bytes], end: int) -> Pickle:
     except (IndexError, KeyError, TypeError, ValueError) as error:
         raise damaged(f"its index makes no sense at byte {file.tell():,}") from error
     nbytes = file.tell() - parser.start
-    return Pickle(root, parser.protocol, parser.is_python2, parser.names, parser.persistent_ids, nbytes)
+    return ParsedPickle(root, parser.protocol, parser.is_python2, parser.names, parser.persistent_ids, nbytes)
 
 
 class _Parser:

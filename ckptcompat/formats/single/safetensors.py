@@ -19,7 +19,7 @@ from ckptcompat.core.storage import dense_chunks
 from ckptcompat.core.text import count
 from ckptcompat.core.tree import StoredTensor, contiguous_stride
 from ckptcompat.files.byte_source import ByteSource, FileStorage
-from ckptcompat.formats.indexes import expecting_sound, parse_json
+from ckptcompat.formats.indexes import as_corruption, parse_json
 from ckptcompat.formats.pickles.storages import checked_shape, is_size
 
 ANNOTATIONS_KEY = "__metadata__"
@@ -62,7 +62,7 @@ def read_stored(source: ByteSource) -> Checkpoint:
         raise limits.exceeded("bytes in its header", limits.JSON_BYTES)
     text = source.read_at(_LENGTH_BYTES, length)
     data = source.window(_LENGTH_BYTES + length, source.size - _LENGTH_BYTES - length)
-    with expecting_sound("its header"):
+    with as_corruption("its header"):
         header = parse_json(text)
         annotations = header.pop(ANNOTATIONS_KEY, None) or {}
         "".join([*header, *annotations, *annotations.values()]).encode()  # All must be valid text.
@@ -99,7 +99,7 @@ def restore(checkpoint: Checkpoint) -> None:
     """Bring back the tied keys, `_metadata` and origin that the annotations describe."""
     tensors, annotations = checkpoint.root, checkpoint.annotations
     if OWN_KEY in annotations:
-        with expecting_sound("its ckptcompat annotation"):
+        with as_corruption("its ckptcompat annotation"):
             own = parse_json(annotations.pop(OWN_KEY).encode())
             if own["format"] != FORMAT:
                 raise UnreadableError("a newer ckptcompat wrote it", "Upgrade ckptcompat.")

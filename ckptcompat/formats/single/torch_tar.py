@@ -14,7 +14,7 @@ from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.core.errors import truncated
 from ckptcompat.files.byte_source import ByteSource, FileStorage
 from ckptcompat.formats import fingerprints
-from ckptcompat.formats.indexes import expecting_sound
+from ckptcompat.formats.indexes import as_corruption
 from ckptcompat.formats.pickles.interpreter import Interpreter
 from ckptcompat.formats.pickles.parser import parse
 from ckptcompat.formats.pickles.records import Call, Global, PersistentId
@@ -31,7 +31,7 @@ def read(members: Mapping[str, ByteSource]) -> Checkpoint:
     if lacking := [name for name in _MEMBERS if name not in members]:
         raise truncated(f"its tar lacks the member {lacking[0]}")
     saved = parse(members["pickle"].stream(), members["pickle"].size)
-    with expecting_sound("its list of tensors"):
+    with as_corruption("its list of tensors"):
         data, records = _storages(members["storages"], saved.names)
         records |= dict(_tensors(members["tensors"], records, saved.names))
         for reference in saved.persistent_ids:

@@ -17,7 +17,7 @@ from ckptcompat.files.zip.reader import ZipArchive
 from ckptcompat.files.zip.writer import ZipWriter
 from ckptcompat.formats import fingerprints
 from ckptcompat.formats.pickles.interpreter import Interpreter
-from ckptcompat.formats.pickles.parser import Pickle, parse
+from ckptcompat.formats.pickles.parser import ParsedPickle, parse
 from ckptcompat.formats.pickles.storages import StorageId
 from ckptcompat.formats.pickles.writer import Pickled
 
@@ -26,7 +26,7 @@ _SETTINGS = "version", ".data/version", "byteorder", ".format_version", ".storag
 _KNOWN_RECORDS = {"data.pkl", ".data/serialization_id", _ORIGIN_RECORD, *_SETTINGS}
 
 
-class Records:
+class ZipFolder:
     """The records in the folder of a zip that torch wrote."""
 
     def __init__(self, archive: ZipArchive, folder: str, log: conversions.ConversionLog) -> None:
@@ -49,7 +49,7 @@ class Records:
     def size(self, name: str) -> int:
         return self.archive.storage(self.folder + name).nbytes
 
-    def parse(self, name: str) -> Pickle:
+    def parse(self, name: str) -> ParsedPickle:
         data = self.read(name, limits.PICKLE_BYTES)
         return parse(io.BytesIO(data), len(data))
 
@@ -82,7 +82,7 @@ def folder_in(archive: ZipArchive) -> str | None:
 
 def read(archive: ZipArchive, folder: str) -> Checkpoint:
     log = conversions.ConversionLog()
-    records = Records(archive, folder, log)
+    records = ZipFolder(archive, folder, log)
     saved = records.parse("data.pkl")
     if saved.protocol != 2 or saved.is_python2:
         log.note(conversions.CONTAINER, "wrote the index with pickle protocol 2, which the safe loader needs")

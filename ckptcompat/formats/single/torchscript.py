@@ -8,7 +8,7 @@ from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.core.reports import EmbeddedSource, Layer
 from ckptcompat.core.tree import Storage
 from ckptcompat.files.zip.reader import ZipArchive
-from ckptcompat.formats.indexes import expecting_sound
+from ckptcompat.formats.indexes import as_corruption
 from ckptcompat.formats.pickles.builders.modules import as_module
 from ckptcompat.formats.pickles.builders.tensors import is_tensor
 from ckptcompat.formats.pickles.interpreter import Interpreter
@@ -29,7 +29,7 @@ def read(archive: ZipArchive, folder: str) -> Checkpoint:
         if name.startswith(f"{folder}code/") and name.endswith(".py")
     }
     log = conversions.ConversionLog()
-    records = torch_zip.Records(archive, folder, log)
+    records = torch_zip.ZipFolder(archive, folder, log)
     if "model.json" in records:
         checkpoint = torchscript_json.read(records, log)
     else:
@@ -45,7 +45,7 @@ def read(archive: ZipArchive, folder: str) -> Checkpoint:
 
 
 def _read_pickled(
-    records: torch_zip.Records, code: dict[str, str], log: conversions.ConversionLog
+    records: torch_zip.ZipFolder, code: dict[str, str], log: conversions.ConversionLog
 ) -> Checkpoint:
     saved, constants = records.parse("data.pkl"), records.parse("constants.pkl")
     saved.names |= constants.names
@@ -61,7 +61,7 @@ def _read_pickled(
     modules = _Modules(_registered_names(code), reader)
     listed = constants.root if isinstance(constants.root, tuple) else ()
     named_constants = {f"CONSTANTS.c{index}": record for index, record in enumerate(listed)}
-    with expecting_sound("its module"):
+    with as_corruption("its module"):
         root = modules.convert(saved.root, 0)
         if not modules.has_weights:  # Freezing turns every weight into a constant.
             root = modules.convert(saved.root, 0, {k: v for k, v in named_constants.items() if is_tensor(v)})

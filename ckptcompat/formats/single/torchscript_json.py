@@ -7,31 +7,31 @@ from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.core.conversions import ConversionLog
 from ckptcompat.core.dtypes import DTYPES
 from ckptcompat.core.reports import Evidence
-from ckptcompat.formats.indexes import expecting_sound, parse_json
+from ckptcompat.formats.indexes import as_corruption, parse_json
 from ckptcompat.formats.pickles.builders.modules import as_module
 from ckptcompat.formats.pickles.interpreter import Interpreter
-from ckptcompat.formats.pickles.parser import Pickle
+from ckptcompat.formats.pickles.parser import ParsedPickle
 from ckptcompat.formats.pickles.records import Call, Global, PersistentId
-from ckptcompat.formats.single.torch_zip import Records
+from ckptcompat.formats.single.torch_zip import ZipFolder
 
 _DTYPES = {"FLOAT": "float32", "DOUBLE": "float64"}
 _EVIDENCE = Evidence("the TorchScript archive has a model.json", "1.0", "1.3")
 
 
-def read(records: Records, log: ConversionLog) -> Checkpoint:
+def read(records: ZipFolder, log: ConversionLog) -> Checkpoint:
     text = records.read("model.json", limits.JSON_BYTES)
     attributes = records.parse("attributes.pkl").root if "attributes.pkl" in records else ()
-    with expecting_sound("its model.json"):
+    with as_corruption("its model.json"):
         model = parse_json(text)
         tensors = [_tensor(entry, records) for entry in model.get("tensors", ())]
         root = _module(model["mainModule"], tensors, attributes, 0)
-    saved = Pickle(root, 2, False, set(), [], len(text))
+    saved = ParsedPickle(root, 2, False, set(), [], len(text))
     reader = Interpreter(saved, lambda stored: records.storage(stored, subfolder=""), log)
     reader.set_aside += [((f"CONSTANTS.c{index}",), tensor) for index, tensor in enumerate(tensors)]
     return reader.checkpoint("torchscript", [_EVIDENCE])
 
 
-def _tensor(entry: dict[str, Any], records: Records) -> Call:
+def _tensor(entry: dict[str, Any], records: ZipFolder) -> Call:
     dtype, key = DTYPES[_DTYPES.get(entry["dataType"], entry["dataType"].lower())], entry["data"]["key"]
     length = records.size(key) // dtype.itemsize
     storage = PersistentId(

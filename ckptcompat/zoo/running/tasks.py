@@ -101,10 +101,10 @@ class Station:
         self, entry: Entry, address: str, sha256: str | None, should_stop: Callable[[], bool]
     ) -> downloads.Fetched:
         assert entry.download_timeout is not None
-        wanted = downloads.Wanted(
+        wanted = downloads.Download(
             address, sha256, self.folder, self.policy.is_offline, entry.download_timeout
         )
-        if fetched := downloads.at_hand(wanted):
+        if fetched := downloads.cached_copy(wanted):
             return fetched
         limit = entry.download_timeout * _DOWNLOAD_PATIENCE
         outcome, _ = run_isolated(f"{downloads.__name__}:fetch", (wanted,), limit, self.memory, should_stop)

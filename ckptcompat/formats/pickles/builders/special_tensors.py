@@ -51,7 +51,7 @@ def _sparse(reader: Interpreter, call: Call, path: TreePath) -> Tensor:
     indices, values = tuple(_dense(reader, part, path) for part in indices), _dense(reader, values, path)
     is_coalesced = None if is_coalesced is None else bool(is_coalesced)
     tensor = SparseTensor(values.dtype, checked_shape(shape), form, indices, values, is_coalesced)
-    if not sparse.has_sound_shapes(tensor):
+    if not sparse.has_valid_shapes(tensor):
         raise ValueError
     return tensor
 

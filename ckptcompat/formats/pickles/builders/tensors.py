@@ -12,8 +12,7 @@ from ckptcompat.core.errors import damaged
 from ckptcompat.core.text import dotted
 from ckptcompat.core.tree import MemoryStorage, Storage, StoredTensor, Tensor, TreePath, contiguous_stride
 from ckptcompat.files.byte_source import ByteSource, SwappedStorage
-from ckptcompat.formats import fingerprints
-from ckptcompat.formats.multi import flat_shards
+from ckptcompat.formats import fingerprints, flat_shards
 from ckptcompat.formats.pickles import legacy_layout
 from ckptcompat.formats.pickles.builders.python import Builder, build_object
 from ckptcompat.formats.pickles.fast_path import PlainTensor
