@@ -90,10 +90,11 @@ def _plan(
 ) -> Plan:
     if options.model is None:
         return opened.plan(settings, None, options.select, weights_only=weights_only)
+    from ckptcompat.verification.runner import MODULES
     from ckptcompat.workers.launching import warm_up
 
     if options.verify:
-        warm_up()  # So that the verifying process imports torch while this one does.
+        warm_up(*MODULES)  # So that the verifying process imports torch while this one does.
     from torch import nn
 
     from ckptcompat.models.describe import describe
@@ -126,7 +127,7 @@ def _shape(plan: Plan, extract: bool, dtype: DType | None) -> tuple[Any, list[Ch
 def _verified(staged: Path, where: TreePath, options: MigrateOptions) -> VerificationReport:
     """Verify the written file, and raise unless it passes. The user's rules have done their work in it."""
     from ckptcompat.verification.call import VerifyCall
-    from ckptcompat.verification.runner import verify_apart
+    from ckptcompat.verification.runner import run_verification
 
     assert options.model is not None
     keywords: dict[str, Any] = options.values_of(CheckOptions) | {
@@ -135,7 +136,7 @@ def _verified(staged: Path, where: TreePath, options: MigrateOptions) -> Verific
         "skip_rules": [rule.id for rule in builtin_rules() if rule.id in options.skip_rules],
         "allow_missing": options.allow_missing,
     }
-    result = verify_apart(VerifyCall(options.model, staged, **keywords))
+    result = run_verification(VerifyCall(options.model, staged, **keywords))
     result = replace(result, migration=None)  # That of the temporary file.
     if result.exit_code:
         outcome = "failed verification" if result.exit_code == 1 else "could not be verified"

@@ -3,7 +3,7 @@
 from ckptcompat.api.signatures import public
 from ckptcompat.core.reports import VerificationReport
 from ckptcompat.verification.call import VerifyCall
-from ckptcompat.verification.runner import verify_apart
+from ckptcompat.verification.runner import run_verification
 
 
 @public(VerifyCall)
@@ -19,4 +19,4 @@ def verify(call: VerifyCall) -> VerificationReport:
     are for wrong arguments and unreadable files. The model runs in other processes, so the caller's
     objects, random state and torch stay as they were.
     """
-    return verify_apart(call)
+    return run_verification(call)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields, is_dataclass
 from enum import StrEnum
 from typing import Any
@@ -170,7 +170,7 @@ class LoadReport(Record):
         return (self.missing_keys, self.unexpected_keys)[index]
 
 
-def verdict_of(findings: tuple[Finding, ...]) -> Verdict:
+def verdict_of(findings: Iterable[Finding]) -> Verdict:
     severities = {finding.severity for finding in findings}
     worst_first = Verdict.FAIL, Verdict.INCONCLUSIVE, Verdict.WARN
     return next((verdict for verdict in worst_first if verdict in severities), Verdict.PASS)

@@ -14,9 +14,12 @@ from ckptcompat.core.reports import (
     Verdict,
     VerificationReport,
 )
+from ckptcompat.verification.check_table import CHECKS
 
-CHECKS = "weights", "forward", "backward", "reference", "resume", "replicas", "ddp"
-_BREAKDOWNS = "timeout", "crash", "replicas-unavailable"
+# To `verify`, an input or a limit may be a bad guess. In a strict verification they are requirements.
+_STRICT_FAILURES = "model-error", "crash", "timeout", "out-of-memory"
+# These say that a check could not be made, which is more than a warning even where the check is advice.
+_BREAKDOWNS = "crash", "timeout", "out-of-memory", "replicas-unavailable", "gpus-unavailable"
 
 Gradients = Literal["all", "parameters", "none"]
 
@@ -28,8 +31,6 @@ class ModelTraits:
     gpus: int = 0
     # The model's code insists on CUDA, so even the run on one device is simulated.
     needs_gpu: bool = False
-    # Forward and backward went well enough to try replicas.
-    runs: bool = False
     trains: bool = False
     # What the model lets gradients be taken for.
     gradients: Gradients = "all"
@@ -42,20 +43,27 @@ class ModelTraits:
 @dataclass
 class ReportBuilder:
     model: str
+    facts: ModelTraits = field(default_factory=ModelTraits)
+    is_strict: bool = False
+    # The checks whose findings are only warnings.
+    advisory: tuple[str, ...] = ()
     findings: list[Finding] = field(default_factory=list)
     devices: list[str] = field(default_factory=list)
     migration: MigrationReport | None = None
     layers: tuple[LayerComparison, ...] = ()
-    facts: ModelTraits = field(default_factory=ModelTraits)
-    # The check in progress, which a crash or a hang is laid to.
-    running: str = CHECKS[0]
+    # The checks that cleared the way for those that need them, and the checks that fail the model.
+    cleared: set[str] = field(default_factory=set)
+    fatal: set[str] = field(default_factory=set)
+    # The check in progress, and whether a crash or a hang ended it.
+    running: str = next(iter(CHECKS))
+    broke_down: bool = False
     on_begin: Callable[[ReportBuilder], object] | None = None
     _checks: dict[str, Check] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"on_begin": None}
 
-    def report(self) -> VerificationReport:
+    def finished(self) -> VerificationReport:
         checks = (
             self._checks.get(name, Check(name, "not run", "an earlier check stopped it")) for name in CHECKS
         )
@@ -82,12 +90,19 @@ class ReportBuilder:
         self._conclude(check, "not run", reason)
 
     def add(self, check: str, finding: Finding, where: str = "") -> None:
-        """A warning leaves its check as it is. `where` names the devices."""
-        if not any((known.kind, known.names) == (finding.kind, finding.names) for known in self.findings):
-            self.findings.append(finding)
-        if finding.severity is not Verdict.WARN:
-            status = "failed" if finding.severity is Verdict.FAIL else "not run"
+        """Record a check's finding. A warning leaves its status as it is. `where` names the devices."""
+        severity = finding.severity
+        if self.is_strict and severity is Verdict.INCONCLUSIVE and finding.kind in _STRICT_FAILURES:
+            severity = Verdict.FAIL
+        if severity is not Verdict.WARN:
+            status = "failed" if severity is Verdict.FAIL else "not run"
             self._conclude(check, status, f"{finding.kind.replace('-', ' ')} {where}".rstrip())
+        if check in self.advisory and finding.kind not in _BREAKDOWNS:
+            severity = Verdict.WARN
+        if severity is Verdict.FAIL:
+            self.fatal.add(check)
+        if not any((known.kind, known.names) == (finding.kind, finding.names) for known in self.findings):
+            self.findings.append(replace(finding, severity=severity))
 
     def failed(self, check: str, kind: str, names: Iterable[str], message: str, **more: Any) -> None:
         self.add(check, Finding(kind, tuple(names), message, **more))
@@ -97,13 +112,6 @@ class ReportBuilder:
 
     def warn(self, kind: str, names: Iterable[str], message: str, **more: Any) -> None:
         self.failed("", kind, names, message, severity=Verdict.WARN, **more)
-
-    def soften(self, start: int) -> None:
-        """Make warnings of the findings from number `start` on, unless they say that a check broke down."""
-        self.findings[start:] = [
-            finding if finding.kind in _BREAKDOWNS else replace(finding, severity=Verdict.WARN)
-            for finding in self.findings[start:]
-        ]
 
     def _conclude(self, check: str, status: str, detail: str) -> None:
         if not self.has_failed(check):

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,34 +29,59 @@ _STARTUP_SECONDS = 300
 
 
 @dataclass(frozen=True)
-class Call:
-    """`function` is `module:name`. Its first argument is a function that reports progress."""
+class Job:
+    """A call of `function`, whose first argument is a function that reports progress."""
 
-    function: str
+    function: Callable[..., Any]
     arguments: tuple[Any, ...]
     environment: Mapping[str, str] | None = None
 
 
 @dataclass(frozen=True)
-class Outcome:
+class JobOutcome:
     # What the function returned, or else what it last reported.
     value: Any
-    seconds: float
-    # Empty if it returned. Otherwise "timeout", "crash", or "stopped" when another job crashed.
+    # Empty if it returned; else "error", "crash", "timeout", "out-of-memory", or "stopped" with another.
     ending: str = ""
     cause: str = ""
     location: str | None = None
+    # What it raised, if that is a refusal and no fault of its own.
+    error: CheckpointError | None = None
 
 
-def run_jobs(calls: Sequence[Call], timeout: float | None) -> list[Outcome]:
-    """Run the calls side by side. A `CheckpointError` in one of them is raised here."""
-    with ExitStack() as stack:
-        jobs = [stack.enter_context(_Job(call, timeout)) for call in calls]
-        outcomes: list[Outcome | None] = [None] * len(jobs)
-        while not all(outcomes) and not any(outcome and outcome.ending for outcome in outcomes):
-            time.sleep(_POLL_SECONDS)
-            outcomes = [outcome or job.poll() for job, outcome in zip(jobs, outcomes, strict=True)]
-        return [outcome or job.ended("stopped") for job, outcome in zip(jobs, outcomes, strict=True)]
+class Supervisor:
+    """Runs jobs, which share one time limit. Importing the modules in `preload` does not count."""
+
+    def __init__(self, timeout: float | None, preload: Sequence[str] = ()) -> None:
+        self.timeout, self.preload = timeout, preload
+        # How long the jobs have taken so far.
+        self.seconds = 0.0
+
+    def run(self, *jobs: Job) -> list[JobOutcome]:
+        """Run the jobs side by side, until all have returned or one has ended otherwise."""
+        time_left = None if self.timeout is None else max(self.timeout - self.seconds, 0.01)
+        with ExitStack() as stack:
+            running = [stack.enter_context(_RunningJob(job, time_left, self)) for job in jobs]
+            outcomes: list[JobOutcome | None] = [None] * len(jobs)
+            while not all(outcomes) and not any(outcome and outcome.ending for outcome in outcomes):
+                time.sleep(_POLL_SECONDS)
+                outcomes = [outcome or job.poll() for job, outcome in zip(running, outcomes, strict=True)]
+                if excess := self.watch([job.pid for job in running if job.pid]):
+                    outcomes = [
+                        done or job.ended("out-of-memory", excess)
+                        for job, done in zip(running, outcomes, strict=True)
+                    ]
+            self.seconds += max(job.seconds for job in running)
+            return [outcome or job.ended("stopped") for job, outcome in zip(running, outcomes, strict=True)]
+
+    def relay(self, text: str) -> None:
+        """Pass on what a job printed."""
+        if sys.stderr:
+            sys.stderr.write(text)
+
+    def watch(self, pids: list[int]) -> str:
+        """Look at the running processes. To end them for their memory, say how much they took."""
+        return ""
 
 
 def describe_status(status: int) -> str:
@@ -72,38 +97,48 @@ def _default_dtype() -> str:
     return str(ask()).removeprefix("torch.") if ask else "float32"
 
 
-class _Job:
-    def __init__(self, call: Call, timeout: float | None) -> None:
-        self.call, self.timeout = call, timeout
+class _RunningJob:
+    def __init__(self, job: Job, timeout: float | None, supervisor: Supervisor) -> None:
+        self.job, self.timeout, self.supervisor = job, timeout, supervisor
+        self.pid: int | None = None
         self.created = time.monotonic()
         self.started: float | None = None
         self.server: Server | None = None
         self.process: subprocess.Popen[bytes] | None = None
         self.decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
-    def __enter__(self) -> _Job:
+    def __enter__(self) -> _RunningJob:
         with ExitStack() as stack:
             folder = tempfile.TemporaryDirectory(prefix="ckptcompat-", ignore_cleanup_errors=True)
             self.folder = Path(stack.enter_context(folder)).resolve()
             self.output = stack.enter_context((self.folder / OUTPUT).open("w+b", buffering=0))
-            environment = {**os.environ, **(self.call.environment or {})}
-            context = Path.cwd(), environment, sys.path, self.timeout, _default_dtype()
-            arguments = pickle.dumps((current_speller(), self.call.arguments))
-            (self.folder / CALL).write_bytes(pickle.dumps((*context, self.call.function, arguments)))
+            environment = {**os.environ, **(self.job.environment or {})}
+            context = (
+                Path.cwd(),
+                environment,
+                sys.path,
+                self.timeout,
+                _default_dtype(),
+                self.supervisor.preload,
+            )
+            # Pickled apart, since unpickling it imports modules, for which the context must be in place.
+            call = pickle.dumps((current_speller(), self.job.function, self.job.arguments))
+            (self.folder / CALL).write_bytes(pickle.dumps((*context, call)))
             (self.folder / STATUS).touch()
             stack.callback(self._stop)
             if launching.CAN_FORK:
                 self.server = Server.shared()
-                self.server.send("start", self.folder)
+                self.server.send("import", *self.supervisor.preload)
+                self.server.send("start", str(self.folder))
             self.cleanup = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
         self.cleanup.close()
 
-    def poll(self) -> Outcome | None:
+    def poll(self) -> JobOutcome | None:
         if self.started is None and (self.folder / STARTED).exists():
-            self.started = time.monotonic()
+            self.started, self.pid = time.monotonic(), self._read(STARTED)
         if (
             self.started is None
             and self.process is None
@@ -115,24 +150,25 @@ class _Job:
         if (self.folder / RESULT).exists():
             result = self._read(RESULT)
             if isinstance(result, CheckpointError):
-                raise result
+                return JobOutcome(self._read(PROGRESS), "error", error=result)
             if isinstance(result, Exception):
                 return self.ended("crash", f"stopped on {result}")
-            return Outcome(result, self._seconds())
+            return JobOutcome(result)
         if status is not None:
             return self.ended("crash", describe_status(status))
         if self.started is None:
             is_stuck = time.monotonic() - self.created > _STARTUP_SECONDS
             return self.ended("timeout", "did not start") if is_stuck else None
-        if self.timeout is not None and self._seconds() > self.timeout + _GRACE_SECONDS:
+        if self.timeout is not None and self.seconds > self.timeout + _GRACE_SECONDS:
             return self.ended("timeout", "ran out of time")
         return None
 
-    def ended(self, ending: str, cause: str = "") -> Outcome:
+    def ended(self, ending: str, cause: str = "") -> JobOutcome:
         stack = (self.folder / STACK).read_text(errors="replace") if self.started else ""
-        return Outcome(self._read(PROGRESS), self._seconds(), ending, cause, locations.in_dump(stack))
+        return JobOutcome(self._read(PROGRESS), ending, cause, locations.in_dump(stack))
 
-    def _seconds(self) -> float:
+    @property
+    def seconds(self) -> float:
         return time.monotonic() - self.started if self.started else 0.0
 
     def _status(self) -> int | None:
@@ -148,12 +184,12 @@ class _Job:
         return pickle.loads(path.read_bytes()) if path.exists() else None
 
     def _relay_output(self) -> None:
-        if (text := self.decoder.decode(self.output.read())) and sys.stderr:
-            sys.stderr.write(text)
+        if text := self.decoder.decode(self.output.read()):
+            self.supervisor.relay(text)
 
     def _stop(self) -> None:
         if self.process:
             end(self.process)
         elif self.server:
-            self.server.send("stop", self.folder)
+            self.server.send("stop", str(self.folder))
         self._relay_output()

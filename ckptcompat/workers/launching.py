@@ -9,7 +9,6 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
@@ -28,8 +27,12 @@ _servers: dict[int, Server] = {}
 
 
 class Server:
-    def __init__(self, pid: int, orders: IO[bytes], status: Callable[[], int | None]) -> None:
-        self.pid, self.orders, self.status, self.owner = pid, orders, status, os.getpid()
+    """An interpreter that has imported what jobs need, and forks a process for each."""
+
+    def __init__(self) -> None:
+        self.process, self.owner = interpreter("serve"), os.getpid()
+        assert self.process.stdin is not None
+        self.orders, self.status = self.process.stdin, self.process.poll
         _servers[self.owner] = self
         atexit.register(self._close)
 
@@ -37,36 +40,25 @@ class Server:
     def shared(cls) -> Server:
         with _lock:
             server = _servers.get(os.getpid())
-            if server and server.status() is None:
-                return server
-            process = interpreter("serve")
-            assert process.stdin is not None
-            return cls(process.pid, process.stdin, process.poll)
+            return server if server and server.status() is None else cls()
 
-    def send(self, order: str, folder: Path) -> None:
+    def send(self, order: str, *subjects: str) -> None:
+        """Order it to "import" modules, or to "start" or "stop" the job in a folder."""
         # If it has gone, the job starts an interpreter of its own.
         with _lock, suppress(OSError, ValueError):
-            self.orders.write(json.dumps([order, str(folder)]).encode() + b"\n")
+            self.orders.write(json.dumps([order, subjects]).encode() + b"\n")
 
     def _close(self) -> None:
         self.orders.close()
         if self.owner == os.getpid() and self.status() is None:
-            with suppress(OSError):
-                os.kill(self.pid, signal.SIGTERM)
-                os.waitpid(self.pid, 0)
-            self.status()
+            self.process.terminate()
+            self.process.wait()
 
 
-def warm_up() -> None:
-    """Start the server now, for jobs that are soon to come."""
+def warm_up(*modules: str) -> None:
+    """Have the server import these now, once for all the jobs to come."""
     if CAN_FORK:
-        Server.shared()
-
-
-def expect_many_jobs() -> None:
-    """The server imports the slow rest of torch only in a gap between jobs, which a zoo never leaves."""
-    if CAN_FORK:
-        Server.shared().send("preload", Path())
+        Server.shared().send("import", *modules)
 
 
 def interpreter(*arguments: str, output: IO[bytes] | None = None) -> subprocess.Popen[bytes]:

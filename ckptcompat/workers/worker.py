@@ -5,7 +5,6 @@ import importlib
 import json
 import os
 import pickle
-import pkgutil
 import select
 import signal
 import sys
@@ -23,26 +22,25 @@ from ckptcompat.core.options.declaration import spelled_by
 from ckptcompat.workers.job_files import CALL, OUTPUT, PROGRESS, RESULT, STACK, STARTED, STATUS
 
 _IDLE_SECONDS = 120
-_PRELOADED = "ckptcompat.verification.checks.single", "ckptcompat.verification.replicas.checks"
-# The first optimizer imports this, which takes as long as torch itself. That pays once a caller comes back.
-_PRELOADED_LATER, _JOBS_BEFORE = "torch._dynamo", 6
 
 
 def work(folder: Path) -> NoReturn:
+    """Do the job in a folder, as the caller's process would, and leave the result there."""
     status = 1
     try:
         output = os.open(folder / OUTPUT, os.O_WRONLY | os.O_APPEND)
         os.dup2(output, 1)
         os.dup2(output, 2)
         sys.stdout = sys.stderr
-        directory, environment, sys.path[:], timeout, dtype, function, arguments = pickle.loads(
+        directory, environment, sys.path[:], timeout, dtype, preload, call = pickle.loads(
             (folder / CALL).read_bytes()
         )
         os.chdir(directory)
         os.environ.clear()
         os.environ.update(environment)
         importlib.invalidate_caches()
-        call = pkgutil.resolve_name(function)
+        _import_all(preload)
+        speller, function, arguments = pickle.loads(call)
         # Old models use deprecated APIs as a matter of course.
         warnings.simplefilter("ignore", FutureWarning)
         warnings.filterwarnings("ignore", r".*\bis deprecated", UserWarning)
@@ -53,11 +51,10 @@ def work(folder: Path) -> NoReturn:
             faulthandler.enable(stack, all_threads=False)
             if timeout is not None:
                 faulthandler.dump_traceback_later(timeout, file=stack)
-            (folder / STARTED).touch()
+            _publish(folder / STARTED, os.getpid())
             try:
-                speller, arguments = pickle.loads(arguments)
                 with spelled_by(speller):
-                    result = call(partial(_publish, folder / PROGRESS), *arguments)
+                    result = function(partial(_publish, folder / PROGRESS), *arguments)
             except CheckpointError as error:
                 result = error
             _publish(folder / RESULT, result)
@@ -82,36 +79,22 @@ def work_alone(folder: str) -> NoReturn:
     work(Path(folder))
 
 
-def preload() -> None:
-    # Asking CUDA itself whether there is a GPU would leave it unusable after a fork.
-    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    for name in _PRELOADED:
-        importlib.import_module(name)
-
-
 def serve() -> NoReturn:
     """Take orders from stdin, one a line, until it closes."""
-    preload()
+    # Asking CUDA itself whether there is a GPU would leave it unusable after a fork.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # The caller may ignore it, and then no status is kept.
     running: dict[str, int] = {}
-    unread, served, last_busy = b"", 0, time.monotonic()
+    unread, last_busy = b"", time.monotonic()
     try:
         while time.monotonic() - last_busy < _IDLE_SECONDS:
             if select.select([0], [], [], 0.005 if running else 1)[0]:
                 if not (received := os.read(0, 1 << 16)):
                     break
                 *orders, unread = (unread + received).split(b"\n")
-                for order, folder in map(json.loads, orders):
-                    if order == "start":
-                        served += 1
-                        if served > _JOBS_BEFORE and not running:
-                            importlib.import_module(_PRELOADED_LATER)
-                        running[folder] = _fork(Path(folder))
-                    elif order == "preload":
-                        importlib.import_module(_PRELOADED_LATER)
-                    elif folder in running:
-                        _kill(running[folder])
+                for order, subjects in map(json.loads, orders):
+                    _obey(order, subjects, running)
             if running:
                 last_busy = time.monotonic()
                 _reap(running)
@@ -119,6 +102,20 @@ def serve() -> NoReturn:
         for pid in running.values():
             _kill(pid)
         os._exit(0)
+
+
+def _obey(order: str, subjects: list[str], running: dict[str, int]) -> None:
+    if order == "import":
+        _import_all(subjects)
+    elif order == "start":
+        running[subjects[0]] = _fork(Path(subjects[0]))
+    elif subjects[0] in running:
+        _kill(running[subjects[0]])
+
+
+def _import_all(modules: list[str]) -> None:
+    for name in modules:
+        importlib.import_module(name)
 
 
 def _fork(folder: Path) -> int:

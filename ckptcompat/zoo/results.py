@@ -2,21 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ckptcompat.core.reports import Change, Check, Finding, LayerComparison, Record, Verdict, verdict_of
 
-# The levels by id, with the words that reports use.
-LEVELS = {
-    "readable": "readable",
-    "as-is": "loads as it is",
-    "migrated": "loads after migration",
-    "finite": "finite",
-    "gradients": "gradients",
-    "reference": "matches the reference",
-    "replicas": "replicas agree",
-    "resume": "resumes",
-}
 INTERRUPTED = 130
 
 
@@ -85,6 +75,19 @@ class ZooReport(Record):
 
     def __getitem__(self, name: str) -> ModelResult:
         return {model.name: model for model in self.models}[name]
+
+    def __contains__(self, model: object) -> bool:
+        """Whether it has this result, or a model of this name."""
+        return any(model in (own.name, own) for own in self.models)
+
+    def __iter__(self) -> Iterator[ModelResult]:
+        return iter(self.models)
+
+    def __reversed__(self) -> Iterator[ModelResult]:
+        return reversed(self.models)
+
+    def __len__(self) -> int:
+        return len(self.models)
 
 
 class ZooInterrupted(KeyboardInterrupt):

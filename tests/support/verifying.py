@@ -1,11 +1,8 @@
-"""Most tests verify in their own process, which is quicker. test_isolation.py covers the other processes."""
-
-from ckptcompat.verification.call import VerifyCall
-from ckptcompat.verification.runner import verify_here
+import ckptcompat
 
 
 def verified(factory, source=None, *, devices="cpu", **options):
-    return verify_here(VerifyCall(factory, source, devices=devices, **options))
+    return ckptcompat.verify(factory, source, devices=devices, **options)
 
 
 def summary(report):

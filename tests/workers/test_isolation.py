@@ -14,7 +14,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch import nn
 
 import ckptcompat
 from ckptcompat.workers import launching
@@ -22,7 +21,7 @@ from ckptcompat.workers import launching
 from fixtures import models
 from tests.support.healthy_models import ROWS, net
 from tests.support.helpers import MAIN, assert_same, fixture, snapshot
-from tests.support.verifying import check, summary, verified
+from tests.support.verifying import check, summary
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="looks into /proc")
 
@@ -105,17 +104,6 @@ def test_a_captured_model_and_torch_itself_are_untouched():
     assert model.training
     assert all(parameter.grad is None for parameter in model.parameters())
     assert torch.get_default_dtype() is torch.float32
-
-
-def test_verifying_in_this_process_leaves_no_patch_behind():
-    def patched():
-        owners = torch.cuda, torch.autograd, torch.nn.parallel.comm, sys.modules[nn.DataParallel.__module__]
-        return [{name: value for name, value in vars(owner).items() if callable(value)} for owner in owners]
-
-    before = patched()
-    verified(net(lambda self, x: self.fc(x) + torch.ones(4)), inputs=ROWS, devices="sim:2")
-    assert patched() == before
-    assert not torch.overrides.has_torch_function([torch.ones(1)])
 
 
 def test_an_open_file_is_read_and_left_where_it_was():

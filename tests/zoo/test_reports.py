@@ -17,8 +17,8 @@ from markdown_it import MarkdownIt
 from ckptcompat import Change, Check, Finding, Grade, LayerComparison, ModelResult, Verdict, ZooReport
 from ckptcompat.cli.views import zoo_views
 from ckptcompat.core.text import printable
+from ckptcompat.verification.check_table import LEVELS
 from ckptcompat.zoo.reporting.documents import render
-from ckptcompat.zoo.results import LEVELS
 
 AWKWARD = '</title></script><b id="x">\'&amp; ]]> `a``|\\|[b](c) @me\n# [red]\x1b[2J\0\udc80é'
 TEXTS = st.text(st.sampled_from(AWKWARD), min_size=1, max_size=30).filter(lambda text: text == text.strip())

@@ -9,6 +9,7 @@ from typing import Any, TextIO
 from ckptcompat.cli.lines import Line, show
 from ckptcompat.cli.views.views import COLOURS
 from ckptcompat.core.text import count, printable, summarize_keys
+from ckptcompat.verification.check_table import LEVELS
 from ckptcompat.zoo.reporting import wording
 from ckptcompat.zoo.results import ModelResult, ZooReport
 
@@ -24,7 +25,6 @@ _STYLES = {
     "not run": "dim",
 }
 _LABEL_WIDTH = 13
-_SHORT = {"migrated": "migr", "reference": "ref", "replicas": "repl", "resumes": "resume"}
 _FINDINGS_PER_MODEL, _OUTPUT_LINES = 5, 4
 
 
@@ -51,7 +51,7 @@ def zoo(report: ZooReport) -> Iterator[Line]:
 def _columns(stream: TextIO) -> list[str]:
     """A narrow terminal must leave room for the names."""
     is_narrow = stream.isatty() and shutil.get_terminal_size().columns < 100
-    return [(_SHORT.get(word, word) if is_narrow else word).ljust(4) for word in wording.COLUMNS.values()]
+    return [(level.abbreviation if is_narrow else level.column).ljust(4) for level in LEVELS.values()]
 
 
 def _cells(model: ModelResult, columns: list[str]) -> list[str]:

@@ -1,5 +1,8 @@
 """Runs a model forward and backward on one device."""
 
+from dataclasses import dataclass
+from typing import Literal
+
 from torch import nn
 
 from ckptcompat.core.errors import CheckpointError
@@ -13,28 +16,42 @@ from ckptcompat.verification.report_builder import Gradients, ReportBuilder
 from ckptcompat.workers import locations
 
 
-def check(subject: ModelUnderTest, model: nn.Module, log: ReportBuilder) -> None:
-    log.begin("forward")
+@dataclass(frozen=True)
+class FirstPass:
+    model: nn.Module
+    result: Pass
+    # Its outputs are finite, but for masks.
+    is_sound: bool
+
+
+def check_forward(subject: ModelUnderTest, log: ReportBuilder, model: nn.Module) -> FirstPass | None:
+    """Run the loaded model in eval mode, and return that pass if it gave any output."""
+    if subject.given is None:
+        fix = f"Give it one, such as {spell(inputs=['5x3x8x8'])}, or give {spell('reference')}."
+        log.undecided(
+            "forward", "no-input", ["forward"], "the model was not run, since it has no input", fix=fix
+        )
+        return None
     if not (found := _forward(subject, model, log)):
-        return
+        return None
     model, result = found
     if not result.outputs:
         log.undecided(
             "forward", "no-output", ["forward"], "the model returns no tensor, so there is nothing to check"
         )
-        return
+        return None
     if non_finite(result.outputs) and find_input_range(subject, log):
         model = subject.fresh()
         result = subject.forward(model, subject.arguments(model))
     is_sound = not non_finite(result.outputs) or explain_non_finite(subject, result, log, training=False)
     if is_sound:
         log.passed("forward", "finite in eval mode" + " but for masks" * bool(non_finite(result.outputs)))
-    if subject.reference:
-        log.begin("reference")
-        match.check(subject, log)
-    if is_sound:
-        log.begin("backward")
-        _backward(subject, model, result, log)
+    return FirstPass(model, result, is_sound)
+
+
+def check_backward(subject: ModelUnderTest, log: ReportBuilder, first: FirstPass) -> Literal[True] | None:
+    """Take gradients in eval and in train mode. True if that went well enough to go on."""
+    return (first.is_sound and _backward(subject, first.model, first.result, log)) or None
 
 
 def _forward(subject: ModelUnderTest, model: nn.Module, log: ReportBuilder) -> tuple[nn.Module, Pass] | None:
@@ -61,7 +78,7 @@ def _forward(subject: ModelUnderTest, model: nn.Module, log: ReportBuilder) -> t
     return None
 
 
-def _backward(subject: ModelUnderTest, model: nn.Module, result: Pass, log: ReportBuilder) -> None:
+def _backward(subject: ModelUnderTest, model: nn.Module, result: Pass, log: ReportBuilder) -> bool:
     modes, reached = [], set[str]()
     for mode in ("eval", "train"):
         try:
@@ -78,27 +95,25 @@ def _backward(subject: ModelUnderTest, model: nn.Module, result: Pass, log: Repo
             )
             if mode == "eval":
                 log.failed("backward", "model-error", ["backward"], message, location=location)
-                return
+                return False
             # BatchNorm needs more than one row, and detection models need targets.
             log.warn("train-mode-error", ["forward"], message, location=location)
             break
         if mode == "train" and with_nan(result.outputs):
             explain_non_finite(subject, result, log, training=True)
-            return
+            return False
         if broken := non_finite(gradients):
             if not log.facts.input_range and find_input_range(subject, log):
                 model = subject.fresh()
-                _backward(subject, model, subject.forward(model, subject.arguments(model)), log)
-            else:
-                message = f"in {mode} mode the gradient is not finite for {summarize_keys(broken)}"
-                fix = "Look for a square root, norm, logarithm or division at zero."
-                log.failed("backward", "non-finite-gradient", broken, message, fix=fix)
-            return
+                return _backward(subject, model, subject.forward(model, subject.arguments(model)), log)
+            message = f"in {mode} mode the gradient is not finite for {summarize_keys(broken)}"
+            fix = "Look for a square root, norm, logarithm or division at zero."
+            log.failed("backward", "non-finite-gradient", broken, message, fix=fix)
+            return False
         log.facts.trains = mode == "train"
         if gradients:
             modes.append(mode)
             reached |= gradients.keys() & dict(model.named_parameters()).keys()
-    log.facts.runs = True
     if modes:
         log.passed(
             "backward",
@@ -109,3 +124,4 @@ def _backward(subject: ModelUnderTest, model: nn.Module, result: Pass, log: Repo
         log.warn(
             "no-gradient", ["backward"], "no output of the model has a gradient, so no backward pass ran"
         )
+    return True

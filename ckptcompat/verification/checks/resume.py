@@ -17,7 +17,7 @@ from ckptcompat.verification.report_builder import ReportBuilder
 from ckptcompat.workers import locations
 
 
-def check(subject: ModelUnderTest, log: ReportBuilder) -> None:
+def check(subject: ModelUnderTest, log: ReportBuilder, _: object) -> None:
     """A file may hold the optimizers of other models too, so one that fits is enough."""
     with subject.unobserved(), open_source(subject.source) as opened:
         saved_states = find_parts(opened.checkpoint.root).optimizers

@@ -1,15 +1,14 @@
 """The first stage: the checks on one device."""
 
+import pkgutil
 import re
 
 import torch
-from torch import nn
 
-from ckptcompat.core.errors import IncompatibleError, PartialLoadError, UsageError
-from ckptcompat.core.options import spell
+from ckptcompat.core.errors import UsageError
 from ckptcompat.core.text import describe_exception
 from ckptcompat.verification.call import VerifyCall
-from ckptcompat.verification.checks import forward_backward, resume, weights
+from ckptcompat.verification.check_table import CHECKS
 from ckptcompat.verification.model_under_test import ModelUnderTest
 from ckptcompat.verification.report_builder import ReportBuilder
 from ckptcompat.verification.simulation import hidden_gpus, simulated_gpus
@@ -53,44 +52,12 @@ def _can_simulate(log: ReportBuilder) -> bool:
 
 
 def _run(subject: ModelUnderTest, log: ReportBuilder) -> None:
-    log.begin("weights")
-    model = subject.build()
-    _ = subject.given, subject.loss_function  # So that a mistake in them is told before any verdict.
-    if subject.request.source is None:
-        log.passed("weights", "no checkpoint was given, so these are the freshly built weights")
-        log.skipped("resume", "no checkpoint was given")
-    elif not _load(subject, model, log):
-        return
-    with subject.unobserved():
-        weights.check_finite(model, log)
-    if subject.given is None:
-        fix = f"Give it one, such as {spell(inputs=['5x3x8x8'])}, or give {spell('reference')}."
-        log.undecided(
-            "forward", "no-input", ["forward"], "the model was not run, since it has no input", fix=fix
-        )
-        return
-    forward_backward.check(subject, model, log)
-    if log.facts.runs and subject.request.source is not None:
-        log.begin("resume")
-        resume.check(subject, log)
-
-
-def _load(subject: ModelUnderTest, model: nn.Module, log: ReportBuilder) -> bool:
-    try:
-        prepared = subject.load(model)
-    except IncompatibleError as error:
-        for finding in error.findings:
-            log.failed("weights", finding.kind, finding.names, finding.message)
-        if not error.findings:
-            log.failed("weights", "incompatible", [], error.cause)
-        return False
-    except PartialLoadError as error:
-        log.failed("weights", "model-error", ["load_state_dict"], error.cause)
-        return False
-    with subject.unobserved():
-        weights.check_loaded(model, prepared, log)
-    for change in prepared.report.changes:
-        if not change.applied:
-            log.warn("undecided-change", change.keys, str(change))
-    log.migration = prepared.report.migration
-    return True
+    """Run each check on one device whose way the earlier ones have cleared."""
+    results: dict[str | None, object] = {None: None}
+    for spec in CHECKS.values():
+        if spec.is_on_one_device and spec.needs in results and not spec.skipped_because(subject.request):
+            log.begin(spec.name)
+            result = pkgutil.resolve_name(spec.target)(subject, log, results[spec.needs])
+            if result is not None:
+                results[spec.name] = result
+                log.cleared.add(spec.name)

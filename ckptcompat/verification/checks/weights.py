@@ -5,16 +5,52 @@ from typing import Any
 import torch
 from torch import nn
 
+from ckptcompat.core.errors import IncompatibleError, PartialLoadError
 from ckptcompat.core.text import count, summarize_keys
 from ckptcompat.models.describe import state_of
 from ckptcompat.models.load import PreparedLoad
 from ckptcompat.tensors.bridge import is_lazy, tie_of
 from ckptcompat.verification.attributes import Holder, holders
+from ckptcompat.verification.model_under_test import ModelUnderTest
 from ckptcompat.verification.passes import plain_values
 from ckptcompat.verification.report_builder import ReportBuilder
 
 
-def check_loaded(model: nn.Module, prepared: PreparedLoad, log: ReportBuilder) -> None:
+def check(subject: ModelUnderTest, log: ReportBuilder, earlier: None) -> nn.Module | None:
+    """Build and load the model, and return it unless the checkpoint does not fit."""
+    model = subject.build()
+    _ = subject.given, subject.loss_function  # So that a mistake in them is told before any verdict.
+    if subject.request.source is None:
+        log.passed("weights", "no checkpoint was given, so these are the freshly built weights")
+    elif not _load(subject, model, log):
+        return None
+    with subject.unobserved():
+        _check_finite(model, log)
+    return model
+
+
+def _load(subject: ModelUnderTest, model: nn.Module, log: ReportBuilder) -> bool:
+    try:
+        prepared = subject.load(model)
+    except IncompatibleError as error:
+        for finding in error.findings:
+            log.failed("weights", finding.kind, finding.names, finding.message)
+        if not error.findings:
+            log.failed("weights", "incompatible", [], error.cause)
+        return False
+    except PartialLoadError as error:
+        log.failed("weights", "model-error", ["load_state_dict"], error.cause)
+        return False
+    with subject.unobserved():
+        _check_loaded(model, prepared, log)
+    for change in prepared.report.changes:
+        if not change.applied:
+            log.warn("undecided-change", change.keys, str(change))
+    log.migration = prepared.report.migration
+    return True
+
+
+def _check_loaded(model: nn.Module, prepared: PreparedLoad, log: ReportBuilder) -> None:
     """Compare the model with the file, since a model's own loading code may keep other values."""
     state = {key: value for key, value in state_of(model).items() if isinstance(value, torch.Tensor)}
     loaded, converted = prepared.state, set(prepared.handled_by_model) & state.keys()
@@ -48,7 +84,7 @@ def check_loaded(model: nn.Module, prepared: PreparedLoad, log: ReportBuilder) -
     log.passed("weights", detail)
 
 
-def check_finite(model: nn.Module, log: ReportBuilder) -> None:
+def _check_finite(model: nn.Module, log: ReportBuilder) -> None:
     parameters = dict(model.named_parameters())
     values = {
         name: plain_values(tensor)

@@ -23,7 +23,7 @@ _PLAIN_ERROR = 1e-2
 _ROUNDING = 1e-7
 
 
-def check(subject: ModelUnderTest, log: ReportBuilder) -> None:
+def check(subject: ModelUnderTest, log: ReportBuilder, _: object) -> None:
     assert subject.reference is not None
     run, recorded = run_on_reference(subject), list(subject.reference.outputs)
     log.layers = run.layers.comparisons

@@ -1,14 +1,16 @@
 """Notes everything that checking a model reads, so that its result is reused only while that is unchanged.
 
-It cannot be removed again, so it belongs in a process that ends with its model.
+It cannot be removed again, so it belongs in a process that ends with its job.
 """
 
+import copy
 import os
 import stat
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cache, wraps
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -25,13 +27,22 @@ _EVENTS = frozenset(
 )
 
 
-class Witness:
-    def __init__(self) -> None:
-        self.answers: dict[str, str] = {}
-        # False once the model has consulted something that cannot be looked at again.
-        self.is_complete = True
+@dataclass
+class Dependencies:
+    """What the processes of one model have read so far. It goes from each to the next."""
+
+    # The fingerprint of each dependency.
+    answers: dict[str, str] = field(default_factory=dict)
+    # For each file, what shows whether it has been written to since it was hashed.
+    versions: dict[str, object] = field(default_factory=dict)
+    # False once the model has consulted something that cannot be looked at again.
+    is_complete: bool = True
+
+
+class DependencyTracker:
+    def __init__(self, known: Dependencies) -> None:
+        self.known = known
         self._made: list[str] = []
-        self._versions: dict[str, object] = {}
         self._modules = set(sys.modules)
         self._busy = threading.local()
 
@@ -48,14 +59,16 @@ class Witness:
             variables.__getitem__, lambda _, name: self._ask(f"variable:{os.fsdecode(name)}")
         )
 
-    def finish(self) -> dict[str, str] | None:
+    def finish(self) -> Dependencies:
         for name in sys.modules.keys() - self._modules:
             path = getattr(sys.modules[name], "__dict__", {}).get("__file__")
             if isinstance(path, str) and not _is_installed(Path(path).parent):
                 self.file(path)  # Compiled modules are opened out of sight.
         # A file that changed meanwhile may not have been read as it was hashed.
-        is_steady = all(_version(path) == seen for path, seen in list(self._versions.items()))
-        return dict(self.answers) if self.is_complete and is_steady else None
+        self.known.is_complete &= all(
+            _version(path) == seen for path, seen in list(self.known.versions.items())
+        )
+        return copy.deepcopy(self.known)  # The hooks go on adding to it.
 
     def file(self, path: object, kind: str = "file") -> None:
         if not isinstance(path, str | bytes | os.PathLike):
@@ -86,11 +99,11 @@ class Witness:
                 self.file(Path(folder, name.rpartition(".")[2]), "module")
 
     def _ask(self, question: str) -> None:
-        if question not in self.answers and not self._is_busy:
+        if question not in self.known.answers and not self._is_busy:
             with self._unheard():
                 if question.startswith("file:"):
-                    self._versions[question[5:]] = _version(question[5:])
-                self.answers[question] = observe(question)
+                    self.known.versions[question[5:]] = _version(question[5:])
+                self.known.answers[question] = observe(question)
 
     @property
     def _is_busy(self) -> bool:
@@ -126,9 +139,9 @@ class Witness:
                 self.file(arguments[0] or ".", "folder")
         elif event in _SPAWNS:  # Libraries run `uname` and the like as they are imported.
             caller = next(filter(_is_outside_python, _callers()), "")
-            self.is_complete &= locations.is_torchs(caller) or _is_installed(Path(caller).parent)
+            self.known.is_complete &= locations.is_torchs(caller) or _is_installed(Path(caller).parent)
         elif self._is_models_call():
-            self.is_complete = False
+            self.known.is_complete = False
 
     def _watching(self, function: Any, note: Callable[..., None]) -> Any:
         @wraps(function)

@@ -15,11 +15,12 @@ from pathlib import Path
 from typing import Any
 
 from ckptcompat.core.reports import Change, Check, Finding, Grade, LayerComparison, Verdict
+from ckptcompat.verification.check_table import LEVELS
 from ckptcompat.zoo.cache import machine
 from ckptcompat.zoo.cache.fingerprints import digest, observe
 from ckptcompat.zoo.manifest.entries import Entry
 from ckptcompat.zoo.manifest.preflight import matching
-from ckptcompat.zoo.results import LEVELS, ModelResult
+from ckptcompat.zoo.results import ModelResult
 
 FORMAT = 1
 

@@ -9,16 +9,6 @@ from ckptcompat.zoo.results import ModelResult, ZooReport
 
 # Worst first.
 STANDINGS = "failed", "not checked", "known", "fixed", "warned", "passed"
-COLUMNS = {
-    "readable": "read",
-    "as-is": "as is",
-    "migrated": "migrated",
-    "finite": "finite",
-    "gradients": "grads",
-    "reference": "reference",
-    "replicas": "replicas",
-    "resume": "resumes",
-}
 CELLS = {"passed": "yes", "simulated": "sim", "unmet": "no", "failed": "FAIL", "not run": "-"}
 LEGEND = "no: not met, which is allowed. sim: passed, but not on several real GPUs. -: not run."
 

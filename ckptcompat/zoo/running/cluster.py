@@ -14,7 +14,7 @@ from distributed import Client, get_worker, wait
 
 from ckptcompat.core.errors import UsageError
 from ckptcompat.core.text import count, describe_exception
-from ckptcompat.workers.isolation import Stopped
+from ckptcompat.workers.confinement import Stopped
 from ckptcompat.zoo.cache import machine
 from ckptcompat.zoo.cache.fingerprints import observe
 from ckptcompat.zoo.manifest.addresses import is_remote

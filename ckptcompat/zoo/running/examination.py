@@ -1,123 +1,170 @@
-"""Checks one model. This runs in the model's own process."""
-
-from __future__ import annotations
+"""Examines one model: reads its file, verifies it, and migrates it. Each step has processes of its own."""
 
 import os
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-
-import torch
+from typing import Any
 
 from ckptcompat.api.inspect import inspect
 from ckptcompat.api.migrate import migrate
 from ckptcompat.api.migrate_all import default_output
-from ckptcompat.core import releases
-from ckptcompat.core.errors import CheckpointError, IncompatibleError, UnreadableError, UsageError, WriteError
+from ckptcompat.core.errors import CheckpointError, IncompatibleError, UnreadableError, WriteError
 from ckptcompat.core.options.groups import RuleOptions
-from ckptcompat.core.reports import Finding, Verdict, VerificationReport, verdict_of
+from ckptcompat.core.reports import Finding, MigrationReport, Verdict, verdict_of
 from ckptcompat.core.text import count
 from ckptcompat.files.atomic import make_folder
 from ckptcompat.formats.registry import label_of
 from ckptcompat.models.sources.factory import build
-from ckptcompat.verification.runner import verify_here
-from ckptcompat.verification.simulation import hidden_gpus, simulated_gpus
+from ckptcompat.verification.runner import MODULES, Runner, breakdown
 from ckptcompat.workers import locations
-from ckptcompat.zoo.cache.dependencies import Witness
+from ckptcompat.workers.confinement import Confinement
+from ckptcompat.workers.jobs import Job, JobOutcome
+from ckptcompat.zoo.cache.dependencies import Dependencies, DependencyTracker
 from ckptcompat.zoo.cache.fingerprints import observe
 from ckptcompat.zoo.manifest.entries import Entry
-from ckptcompat.zoo.reporting.levels import Notes
+from ckptcompat.zoo.reporting.levels import ModelProgress
 
-_KINDS = {
-    IncompatibleError: "incompatible",
-    UnreadableError: "unreadable",
-    UsageError: "setup-error",
-    WriteError: "write-failed",
-}
+Publish = Callable[[Any], object]
+
+_KINDS = {IncompatibleError: "incompatible", UnreadableError: "unreadable", WriteError: "write-failed"}
 
 
-def examine(
-    publish: Callable[[Notes], object], entry: Entry, output: Path | None, threads: int, is_cached: bool
-) -> Notes:
-    """`output` is the path of the migrated file, less its suffix."""
+@dataclass(frozen=True)
+class Machine:
+    """The share of this machine that one model gets."""
+
+    threads: int
+    memory: int
+    should_stop: Callable[[], bool]
+
+
+class Examination(Confinement):
+    """Supervises the processes of one model, which run in the manifest's folder."""
+
+    def __init__(self, entry: Entry, share: Machine, is_cached: bool) -> None:
+        super().__init__(entry.timeout, (__name__, *MODULES), entry.memory or share.memory, share.should_stop)
+        self.entry, self.threads, self.progress = entry, share.threads, ModelProgress()
+        # What the result depends on, if it is to be cached.
+        self.dependencies = Dependencies() if is_cached else None
+
+    def examine(self, output: Path | None) -> ModelProgress:
+        """Go as far as the model allows. `output` is the path of the migrated file, less its suffix."""
+        try:
+            self.progress = self._step("read", "while reading the file", _read)
+            if not self.entry.factory or self._verify():
+                self._migrate(output)
+        except CheckpointError as error:
+            self.progress.stopped_by = (
+                error.finding if isinstance(error, _StepFailed) else _finding(error, self.entry)
+            )
+        return self.progress
+
+    def run(self, *jobs: Job) -> list[JobOutcome]:
+        setting = self.entry, self.threads, self.dependencies
+        outcomes = super().run(*(replace(job, function=_in_zoo, arguments=(*setting, job)) for job in jobs))
+        for index, outcome in enumerate(outcomes):
+            if not outcome.ending:
+                value, self.dependencies = outcome.value
+                outcomes[index] = replace(outcome, value=value)
+        return outcomes
+
+    def _step(self, name: str, when: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        self.progress.running = name
+        (outcome,) = self.run(Job(function, (self.entry, *arguments)))
+        if outcome.ending:
+            finding = breakdown(outcome, "the model's process", name, when, self.entry.timeout)
+            raise outcome.error or _StepFailed(replace(finding, severity=Verdict.FAIL))
+        return outcome.value
+
+    def _verify(self) -> bool:
+        """Whether the weights fit the model, so that the whole file can be migrated for it."""
+        runner = Runner(self.entry.verify_call(), self, is_strict=True)
+        try:
+            runner.run()
+        finally:
+            self.progress.verification, self.progress.running = runner.report, runner.report.running
+        return runner.report.migration is not None and not runner.report.broke_down
+
+    def _migrate(self, output: Path | None) -> None:
+        """Verifying looks at the weights alone, but anything in a file can make `torch.load` refuse it."""
+        progress, verification = self.progress, self.progress.verification
+        if verification:
+            has_failed = verdict_of(verification.findings) in (Verdict.FAIL, Verdict.INCONCLUSIVE)
+        else:
+            has_failed = verdict_of(progress.data_findings) is Verdict.FAIL
+        needs_gpu = bool(verification and verification.facts.needs_gpu)
+        report = self._step(
+            "migrate", "while migrating the file", _migrate, None if has_failed else output, needs_gpu
+        )
+        progress.changes, progress.destination, progress.is_planned = report.changes, report.destination, True
+
+
+class _StepFailed(CheckpointError):
+    def __init__(self, finding: Finding) -> None:
+        super().__init__(finding.message)
+        self.finding, self.args = finding, (finding,)  # It is pickled as its arguments.
+
+
+# The rest runs in the model's processes.
+
+
+def _in_zoo(
+    publish: Publish, entry: Entry, threads: int, known: Dependencies | None, job: Job
+) -> tuple[Any, Dependencies | None]:
+    """Do a job in the manifest's folder, and note what it reads."""
+    import torch
+
     os.chdir(entry.folder)
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(threads)
-    witness = Witness() if is_cached else None
-    if witness:
-        witness.start()
-        witness.file(entry.checkpoint)
-        witness.files_named_by([entry.model_args, entry.inputs, entry.loss], entry.folder)
-    examination = _Examination(entry, publish)
-    notes = examination.notes
+    tracker = DependencyTracker(known) if known else None
+    if tracker:
+        tracker.start()
+        tracker.file(entry.checkpoint)
+        tracker.files_named_by([entry.model_args, entry.inputs, entry.loss], entry.folder)
     try:
-        if examination.read() and examination.verify():
-            examination.migrate(output)
-    except CheckpointError as error:
-        notes.stop(_finding(error, entry))
-    notes.read = witness.finish() if witness else None
-    return notes
+        value = job.function(publish, *job.arguments)
+    except CheckpointError as error:  # Here, where its traceback still shows the model's line.
+        raise error if isinstance(error, _StepFailed) else _StepFailed(_finding(error, entry)) from None
+    return value, tracker.finish() if tracker else None
 
 
-class _Examination:
-    def __init__(self, entry: Entry, publish: Callable[[Notes], object]) -> None:
-        self.entry, self.publish, self.notes = entry, publish, Notes()
-
-    def read(self) -> bool:
-        entry, notes = self.entry, self.notes
-        if entry.sha256 and entry.sha256 != (found := observe(f"file:{entry.checkpoint}")):
-            fix = "Fetch the file again. If it was replaced on purpose, update the manifest."
-            message = f"its SHA-256 is {found}, and the manifest expects {entry.sha256}"
-            notes.stop(Finding("sha256-mismatch", (), message, fix=fix))
-            return False
-        report = inspect(entry.checkpoint, check_data=True)
-        notes.summary = f"{label_of(report.container)}, {count(len(report.tensors), 'tensor')}"
-        notes.data_findings = report.findings
+def _read(_: Publish, entry: Entry) -> ModelProgress:
+    if entry.sha256 and entry.sha256 != (found := observe(f"file:{entry.checkpoint}")):
+        fix = "Fetch the file again. If it was replaced on purpose, update the manifest."
+        message = f"its SHA-256 is {found}, and the manifest expects {entry.sha256}"
+        raise _StepFailed(Finding("sha256-mismatch", (), message, fix=fix))
+    report = inspect(entry.checkpoint, check_data=True)
+    return ModelProgress(
+        summary=f"{label_of(report.container)}, {count(len(report.tensors), 'tensor')}",
+        data_findings=report.findings,
         # These stand in until the whole file has been planned for the model.
-        notes.changes = tuple(change for change in report.changes if change.rule.startswith("read/"))
-        return True
+        changes=tuple(change for change in report.changes if change.rule.startswith("read/")),
+    )
 
-    def verify(self) -> bool:
-        if self.entry.factory:
-            self._begin("weights", None)
-            self.notes.verification = verify_here(self.entry.verify_call(), self._begin)
-        return not self.notes.verification or self.notes.verification.migration is not None
 
-    def migrate(self, output: Path | None) -> None:
-        """Verifying looks at the weights alone, but anything in a file can make `torch.load` refuse it."""
-        entry, notes, verification = self.entry, self.notes, self.notes.verification
-        self._begin("migrate", verification)
-        to = releases.of_version(torch.__version__)
-        has_failed = (
-            verification.exit_code if verification else verdict_of(notes.data_findings) is Verdict.FAIL
-        )
-        destination = None
-        if output and not has_failed:
-            suffix = default_output(Path(entry.checkpoint), to).suffix
-            destination = output.with_name(output.name + suffix)
-            make_folder(destination.parent)
-        report = migrate(
-            entry.checkpoint,
-            destination,
-            to=str(to),
-            model=self._model() if entry.factory else None,
-            select=entry.select,
-            overwrite=True,
-            dry_run=destination is None,
-            **entry.values_of(RuleOptions),
-        )
-        notes.changes, notes.destination, notes.is_planned = report.changes, report.destination, True
+def _migrate(_: Publish, entry: Entry, output: Path | None, needs_gpu: bool) -> MigrationReport:
+    from ckptcompat.models.load import installed_release
+    from ckptcompat.verification.simulation import hidden_gpus, simulated_gpus
 
-    def _model(self) -> torch.nn.Module:
-        assert self.notes.verification is not None
-        request = self.entry.verify_call()
-        insists_on_cuda = "cpu" not in self.notes.verification.devices
-        with simulated_gpus(1, request.package) if insists_on_cuda else hidden_gpus():
-            return build(request.factory, request.model_args)
-
-    def _begin(self, check: str, report: VerificationReport | None) -> None:
-        self.notes.running, self.notes.verification = check, report
-        self.publish(self.notes)
+    to, model, destination = installed_release(), None, None
+    if output:
+        destination = output.with_name(output.name + default_output(Path(entry.checkpoint), to).suffix)
+        make_folder(destination.parent)
+    if entry.factory:
+        with simulated_gpus(1, entry.verify_call().package) if needs_gpu else hidden_gpus():
+            model = build(entry.factory, entry.model_args)
+    return migrate(
+        entry.checkpoint,
+        destination,
+        to=str(to),
+        model=model,
+        select=entry.select,
+        overwrite=True,
+        dry_run=destination is None,
+        **entry.values_of(RuleOptions),
+    )
 
 
 def _finding(error: CheckpointError, entry: Entry) -> Finding:

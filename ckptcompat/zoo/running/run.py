@@ -34,7 +34,7 @@ class Run:
     def __call__(self) -> ZooReport:
         started, tasks = time.monotonic(), self._prepare()
         folder = str(self.options.cache_dir.absolute()) if self.options.cache_dir else None
-        policy = Policy(len(tasks), folder, self.options.cache, self.options.offline)
+        policy = Policy(folder, self.options.cache, self.options.offline)
         is_interrupted = False
         try:
             if self.options.scheduler is None:

@@ -7,34 +7,33 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ckptcompat.core.options import spell
 from ckptcompat.core.options.declaration import spelled_by
 from ckptcompat.core.reports import Finding, Verdict
-from ckptcompat.workers.isolation import Stopped, run_isolated
-from ckptcompat.workers.jobs import Outcome
-from ckptcompat.workers.launching import expect_many_jobs
+from ckptcompat.workers.confinement import Confinement, Stopped
+from ckptcompat.workers.jobs import Job
+from ckptcompat.workers.launching import warm_up
 from ckptcompat.zoo import downloads
 from ckptcompat.zoo.cache import machine
 from ckptcompat.zoo.cache.result_cache import ResultCache
 from ckptcompat.zoo.manifest.addresses import is_remote, shown
 from ckptcompat.zoo.manifest.entries import Entry
 from ckptcompat.zoo.manifest.keys import as_keys
-from ckptcompat.zoo.reporting.levels import Notes, result_of, unchecked
+from ckptcompat.zoo.reporting.levels import result_of, unchecked
 from ckptcompat.zoo.results import ModelResult
+from ckptcompat.zoo.running.examination import Examination, Machine
 
 # The default limit, as a share of the machine's memory.
 _MEMORY_SHARE = 0.8
 # A whole download may take this many times as long as its server may stay silent.
 _DOWNLOAD_PATIENCE = 240
-_MODELS_WORTH_WARMING = 4
-_STEPS = {"read": "reading the file", "migrate": "migrating the file", "weights": "building and loading"}
+# The first optimizer imports this, which takes as long as torch itself.
+_SLOW_IMPORT = "torch._dynamo"
 
 
 @dataclass(frozen=True)
 class Policy:
     """What holds for all the models of a run."""
 
-    models: int
     cache_folder: str | None = None
     reuses_results: bool = True
     is_offline: bool = False
@@ -91,10 +90,7 @@ class Station:
         is_reusable = not (task.output or entry.ddp)
         slot = self.cache.slot(local, check_stop) if self.cache and is_reusable else None
         found = self.cache.get(slot, check_stop) if self.cache and slot else None
-        if found is None:
-            found, read = self._examine(replace(task, entry=local), slot is not None, should_stop)
-            if self.cache and slot and read is not None:
-                self.cache.put(slot, found, read)
+        found = found or self._examine(local, task.output, slot, should_stop)
         return replace(found, checkpoint=shown(entry.checkpoint), findings=(*found.findings, *warnings))
 
     def _fetch(
@@ -107,34 +103,20 @@ class Station:
         if fetched := downloads.cached_copy(wanted):
             return fetched
         limit = entry.download_timeout * _DOWNLOAD_PATIENCE
-        outcome, _ = run_isolated(f"{downloads.__name__}:fetch", (wanted,), limit, self.memory, should_stop)
+        (outcome,) = Confinement(limit, (), self.memory, should_stop).run(Job(downloads.fetch, (wanted,)))
+        if outcome.error:
+            raise outcome.error
         return downloads.Fetched(trouble=f"the download {outcome.cause}") if outcome.ending else outcome.value
 
     def _examine(
-        self, task: Task, is_cached: bool, should_stop: Callable[[], bool]
-    ) -> tuple[ModelResult, dict[str, str] | None]:
-        entry = task.entry
-        if entry.factory and self.policy.models >= _MODELS_WORTH_WARMING:
-            expect_many_jobs()
-        outcome, printed = run_isolated(
-            "ckptcompat.zoo.running.examination:examine",
-            (entry, task.output, self.threads, is_cached),
-            entry.timeout,
-            entry.memory or self.memory,
-            should_stop,
-        )
-        notes = outcome.value or Notes()
-        if outcome.ending:
-            notes.stop(_blame(entry, outcome, notes.running))
-        result = replace(result_of(entry, notes), output=printed, seconds=outcome.seconds)
-        return result, notes.read
-
-
-def _blame(entry: Entry, outcome: Outcome, step: str) -> Finding:
-    kind, fix = {
-        "timeout": ("timeout", f"If it is only slow, give it more than {spell(timeout=entry.timeout)}."),
-        "memory": ("out-of-memory", f"If it needs that much, raise {spell('memory')}."),
-    }.get(outcome.ending, ("crash", ""))
-    during = f"while {_STEPS[step]}" if step in _STEPS else f"during the {step} check"
-    message = f"the model's process {outcome.cause} {during}"
-    return Finding(kind, (step,), message, location=outcome.location, fix=fix)
+        self, entry: Entry, output: Path | None, slot: Path | None, should_stop: Callable[[], bool]
+    ) -> ModelResult:
+        """Examine a model, and keep its result in the cache's `slot` if there is one."""
+        if entry.factory:
+            warm_up(_SLOW_IMPORT)
+        examination = Examination(entry, Machine(self.threads, self.memory, should_stop), slot is not None)
+        result = result_of(entry, examination.examine(output))
+        result = replace(result, output=examination.printed, seconds=examination.seconds)
+        if self.cache and slot and (read := examination.dependencies) and read.is_complete:
+            self.cache.put(slot, result, read.answers)
+        return result

@@ -11,8 +11,9 @@ from markupsafe import Markup
 
 from ckptcompat.core.reports import LayerComparison
 from ckptcompat.core.text import printable, summarize_keys
+from ckptcompat.verification.check_table import LEVELS
 from ckptcompat.zoo.reporting import wording
-from ckptcompat.zoo.results import LEVELS, ZooReport
+from ckptcompat.zoo.results import ZooReport
 
 # The plot's axis, in powers of ten. An exact match lies below it, and an unbounded error above.
 _LOWEST, _HIGHEST = -9, 0
@@ -31,7 +32,7 @@ def render(report: ZooReport) -> str:
     return environment.get_template("page.html").render(
         report=report,
         wording=wording,
-        levels=LEVELS,
+        levels={name: level.title for name, level in LEVELS.items()},
         numbers=Counter(map(wording.standing, report.models)),
         plot=_plot,
         summarize_keys=summarize_keys,

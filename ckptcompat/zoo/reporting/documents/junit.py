@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from xml.etree import ElementTree
 
 from ckptcompat.core.text import printable
+from ckptcompat.verification.check_table import LEVELS
 from ckptcompat.zoo.reporting import wording
-from ckptcompat.zoo.results import LEVELS, ModelResult, ZooReport
+from ckptcompat.zoo.results import ModelResult, ZooReport
 
 _TAGS = {"failed": "failure", "not checked": "error", "known": "skipped"}
 
@@ -53,7 +54,7 @@ def _findings(model: ModelResult) -> Iterator[str]:
 
 def _details(model: ModelResult) -> Iterator[str]:
     yield f"checkpoint: {model.checkpoint}"
-    yield from (f"{LEVELS[level.name]}: {level.status} ({level.detail})" for level in model.levels)
+    yield from (f"{LEVELS[level.name].title}: {level.status} ({level.detail})" for level in model.levels)
     if model.baseline == "fixed":
         yield "fixed: the baseline still lists it"
     yield from _findings(model)

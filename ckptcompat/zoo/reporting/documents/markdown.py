@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from ckptcompat.core.text import count, printable, shortened
+from ckptcompat.verification.check_table import LEVELS
 from ckptcompat.zoo.reporting import wording
 from ckptcompat.zoo.results import ModelResult, ZooReport
 
@@ -27,8 +28,8 @@ def render(report: ZooReport) -> str:
     lines += [
         "<details><summary>Levels</summary>",
         "",
-        _row(["model", "result", *wording.COLUMNS.values()]),
-        _row(["---"] * (2 + len(wording.COLUMNS))),
+        _row(["model", "result", *(level.column for level in LEVELS.values())]),
+        _row(["---"] * (2 + len(LEVELS))),
         *_within(_TABLE_CHARACTERS, map(_levels, models)),
         "",
         wording.LEGEND,
