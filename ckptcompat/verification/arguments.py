@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
+Tensors = dict[str, torch.Tensor]
 Convert = Callable[[str, torch.Tensor], torch.Tensor]
 
 
 @dataclass(frozen=True)
 class ModelInput:
-    """A lone positional argument is named `input`; others `input.0` or `input.mask`."""
+    """The arguments of a forward pass. A lone one is named `input`; others `input.0` or `input.mask`."""
 
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
@@ -26,7 +27,7 @@ class ModelInput:
         return {f"input.{key}": value for key, value in (*enumerate(self.args), *self.kwargs.items())}
 
     @property
-    def tensors(self) -> dict[str, torch.Tensor]:
+    def tensors(self) -> Tensors:
         return {path: t for name, value in self.by_name.items() for path, t in tensors_in(value, name)}
 
     def map(self, convert: Convert) -> ModelInput:
@@ -40,14 +41,16 @@ class ModelInput:
     def take(self, rows: list[int], dim: int) -> ModelInput:
         """These rows of each tensor that is as long as the batch."""
         length = self.rows(dim)
-        return self.map(
-            lambda _, t: (
-                t.index_select(dim, torch.tensor(rows)) if t.dim() > dim and t.shape[dim] == length else t
-            )
-        )
+
+        def select(_: str, tensor: torch.Tensor) -> torch.Tensor:
+            is_batched = tensor.dim() > dim and tensor.shape[dim] == length
+            return tensor.index_select(dim, torch.tensor(rows)) if is_batched else tensor
+
+        return self.map(select)
 
 
 def children(value: Any) -> list[tuple[Any, Any]]:
+    """The keys and items of a container, a dataclass or a distribution."""
     if isinstance(value, Mapping):
         return list(value.items())
     if isinstance(value, list | tuple):
@@ -66,8 +69,8 @@ def tensors_in(value: Any, path: str) -> Iterator[tuple[str, torch.Tensor]]:
         yield from tensors_in(item, f"{path}.{key}")
 
 
-def outputs_in(returned: Any) -> dict[str, torch.Tensor]:
-    """If no container holds a tensor, the attributes of other objects are searched too."""
+def outputs_in(returned: Any) -> Tensors:
+    """The tensors in a model's result, by path. If no container holds one, attributes are searched too."""
     found = dict(tensors_in(returned, "output"))
     objects = [("output", returned), *((f"output.{key}", item) for key, item in children(returned))]
     return found or {
@@ -78,7 +81,7 @@ def outputs_in(returned: Any) -> dict[str, torch.Tensor]:
 
 
 def mapped(value: Any, path: str, convert: Convert) -> Any:
-    """A copy in containers of the same types, so that the model may change it."""
+    """A copy with each tensor converted, in new containers of the same types, which the model may change."""
     if isinstance(value, torch.Tensor):
         return convert(path, value)
     if isinstance(value, torch.nn.utils.rnn.PackedSequence):  # Its batch sizes must stay on the host.

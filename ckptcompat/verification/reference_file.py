@@ -18,12 +18,11 @@ from packaging.version import Version
 
 from ckptcompat.core import releases
 from ckptcompat.core.errors import UnreadableError, errors_name_file
-from ckptcompat.verification.arguments import ModelInput
+from ckptcompat.verification.arguments import ModelInput, Tensors
 
-FORMATS = 1, 2
+_FORMATS = 1, 2
 _HOW = "Write it with `ckptcompat record`, or with numpy.savez(path, input=..., output=...)."
-
-Tensors = dict[str, torch.Tensor]
+_DAMAGE = AttributeError, EOFError, LookupError, TypeError, ValueError, zipfile.BadZipFile, zlib.error
 
 
 @dataclass(frozen=True)
@@ -46,6 +45,8 @@ class LayerEvent:
 
 @dataclass(frozen=True)
 class Reference:
+    """The contents of a reference file."""
+
     arguments: ModelInput
     outputs: Tensors
     # By the name of the input.
@@ -61,10 +62,9 @@ class Reference:
             if not (outputs := _family(archive, "output")):
                 raise UnreadableError("this reference has no array 'output'", _HOW)
             gradients = {n.replace("_grad", "", 1): t for n, t in _family(archive, "input_grad").items()}
-            if strays := sorted(gradients.keys() - arguments.tensors.keys()):
-                raise UnreadableError(
-                    f"this reference has a gradient for {strays[0]!r}, but no such input", _HOW
-                )
+            if unknown := sorted(gradients.keys() - arguments.tensors.keys()):
+                cause = f"this reference has a gradient for {unknown[0]!r}, but no such input"
+                raise UnreadableError(cause, _HOW)
             return cls(
                 arguments,
                 outputs,
@@ -104,18 +104,9 @@ def _opened(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
                 yield file
         except OSError as error:
             raise UnreadableError(f"cannot read it: {error.strerror or error}", "Check the path.") from error
-        except (
-            AttributeError,
-            EOFError,
-            LookupError,
-            TypeError,
-            ValueError,
-            zipfile.BadZipFile,
-            zlib.error,
-        ) as error:
-            raise UnreadableError(
-                f"it is not made of sound numeric arrays ({type(error).__name__})", _HOW
-            ) from error
+        except _DAMAGE as error:
+            cause = f"it is not made of sound numeric arrays ({type(error).__name__})"
+            raise UnreadableError(cause, _HOW) from error
 
 
 @contextmanager
@@ -126,7 +117,7 @@ def _archive(path: str | os.PathLike[str]) -> Iterator[Mapping[str, Any]]:
             raise UnreadableError("this is not a reference: it is no complete .npz file", _HOW)
         file.seek(0)
         with np.load(file, allow_pickle=False) as archive:
-            if "format_version" in archive and archive["format_version"].item() not in FORMATS:
+            if "format_version" in archive and archive["format_version"].item() not in _FORMATS:
                 raise UnreadableError("this reference has a newer format", "Upgrade ckptcompat.")
             yield archive
 

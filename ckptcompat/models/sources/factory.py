@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckptcompat.core.errors import UsageError
 from ckptcompat.core.options import spell
@@ -23,23 +23,33 @@ if TYPE_CHECKING:
 Factory = str | Callable[..., "nn.Module"]
 
 
+class Spec(NamedTuple):
+    """Names a function of the user's, as `package.module:name` or `path/to/file.py:name`."""
+
+    module: str
+    attribute: str
+
+    @classmethod
+    def split(cls, text: str) -> Spec:
+        """Split at the last colon, since a path may hold one too. A part that is missing is empty."""
+        module, _, attribute = text.rpartition(":")
+        return cls(module, attribute)
+
+    @property
+    def is_file(self) -> bool:
+        return self.module.endswith(".py") or Path(self.module).name != self.module
+
+
 def name_of(factory: object) -> str:
     return factory if isinstance(factory, str) else getattr(factory, "__name__", type(factory).__name__)
 
 
-def not_a_factory(value: object) -> UsageError:
-    return UsageError(
-        f"expected a factory, not a {type(value).__name__}",
-        "Pass a function that builds a new model, since each check needs a fresh one.",
-    )
-
-
 def check_factory(factory: object) -> None:
     torch = sys.modules.get("torch")  # Without it there can be no model.
-    if not (isinstance(factory, str) or callable(factory)) or (
-        torch and isinstance(factory, torch.nn.Module)
-    ):
-        raise not_a_factory(factory)
+    is_model = torch and isinstance(factory, torch.nn.Module)
+    if is_model or not (isinstance(factory, str) or callable(factory)):
+        next_step = "Pass a function that builds a new model, since each check needs a fresh one."
+        raise UsageError(f"expected a factory, not a {type(factory).__name__}", next_step)
 
 
 def build(factory: Factory, model_args: Mapping[str, Any] | None = None) -> nn.Module:
@@ -59,58 +69,53 @@ class Builder:
 
         found = resolve(self.name, "factory") if self._function is None else self._function
         if isinstance(found, nn.Module):
-            return self._built_on_import(found)
+            # A file is run again for each model, so its model is new. A package's is shared.
+            if self.model_args or not Spec.split(self.name).is_file:
+                cause = f"the factory {self.name} is a model that is already built"
+                raise UsageError(cause, _form("factory"))
+            return found
         self._function = found
-        with (
-            importable(self.factory),
-            users_code(f"the factory {self.name}: building the model", _form("factory")),
-        ):
+        doing = f"the factory {self.name}: building the model"
+        with importable(self.factory), users_code(doing, _form("factory")):
             model = found(**self.model_args)
         if not isinstance(model, nn.Module):
             cause = f"the factory {self.name} gave a {type(model).__name__}, not a torch.nn.Module"
             raise UsageError(cause, _form("factory"))
         return model
 
-    def _built_on_import(self, model: nn.Module) -> nn.Module:
-        """A file is run again for each model, so that one belongs to nobody else. A package's does."""
-        if self.model_args or not _is_file(self.name.rpartition(":")[0]):
-            raise UsageError(f"the factory {self.name} is a model that is already built", _form("factory"))
-        return model
+
+def checked_spec(text: str, role: str) -> Spec:
+    """Split `text`, and refuse it if a part or its file is missing. `role` is what errors call it."""
+    spec = Spec.split(text)
+    if not (spec.module and spec.attribute):
+        raise UsageError(f"{text!r} names no {role}", _form(role))
+    if spec.is_file and not (spec.module.endswith(".py") and Path(spec.module).is_file()):
+        raise UsageError(f"there is no Python file {spec.module} for the {role}", _form(role))
+    return spec
 
 
-def split_spec(spec: str, role: str) -> tuple[str, str]:
-    place, _, attribute = spec.rpartition(":")
-    if not (place and attribute):
-        raise UsageError(f"{spec!r} names no {role}", _form(role))
-    if _is_file(place) and not (place.endswith(".py") and Path(place).is_file()):
-        raise UsageError(f"there is no Python file {place} for the {role}", _form(role))
-    return place, attribute
-
-
-def resolve(spec: str, role: str) -> Any:
-    """What `package.module:name` or `path/to/file.py:name` stands for."""
-    place, attribute = split_spec(spec, role)
-    with importable(spec), users_code(f"the {role} {spec}: importing {place}", _form(role)):
-        module = _import_file(Path(place)) if _is_file(place) else importlib.import_module(place)
+def resolve(text: str, role: str) -> Any:
+    """Import what a spec names."""
+    spec = checked_spec(text, role)
+    with importable(text), users_code(f"the {role} {text}: importing {spec.module}", _form(role)):
+        module = _import_file(Path(spec.module)) if spec.is_file else importlib.import_module(spec.module)
     try:
-        return reduce(getattr, attribute.split("."), module)
+        return reduce(getattr, spec.attribute.split("."), module)
     except AttributeError:
-        own = [
-            key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__
-        ]
-        raise UsageError(
-            f"the {role} {spec}: {place} has no {attribute!r}", suggest(attribute, own)
-        ) from None
+        own = [key for key, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__]
+        cause = f"the {role} {text}: {spec.module} has no {spec.attribute!r}"
+        raise UsageError(cause, suggest(spec.attribute, own)) from None
 
 
-def folder_of(spec: str) -> Path:
+def folder_of(text: str) -> Path:
     """Where the neighbours of a spec's module are imported from."""
-    place = spec.rpartition(":")[0]
-    return Path(place).resolve().parent if _is_file(place) else Path.cwd()
+    spec = Spec.split(text)
+    return Path(spec.module).resolve().parent if spec.is_file else Path.cwd()
 
 
 @contextmanager
 def importable(factory: object) -> Iterator[None]:
+    """Put the folder of a spec on `sys.path` during the block. A function needs none."""
     folders = [str(folder_of(factory))] if isinstance(factory, str) else []
     sys.path[:0] = folders
     try:
@@ -138,10 +143,6 @@ def _form(role: str) -> str:
     return (
         f"Write package.module:factory or path/to/file.py:factory; {spell('model_args')} gives it arguments."
     )
-
-
-def _is_file(place: str) -> bool:
-    return place.endswith(".py") or Path(place).name != place
 
 
 def _import_file(path: Path) -> ModuleType:

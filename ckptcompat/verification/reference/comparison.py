@@ -8,27 +8,24 @@ import torch
 from torch import nn
 
 from ckptcompat.core.text import count, summarize_keys
-from ckptcompat.verification.closeness import (
-    Comparison,
-    beyond_tolerance,
-    compare,
-    distance,
-    is_rescaled,
-    tolerances,
-)
+from ckptcompat.verification import closeness
+from ckptcompat.verification.arguments import Tensors
+from ckptcompat.verification.closeness import Comparison, tolerances
 from ckptcompat.verification.model_under_test import ModelUnderTest
 from ckptcompat.verification.passes import MODEL_ERRORS, Pass, random_weights, weighted_sum
 from ckptcompat.verification.reference.known_changes import ChangesMet, KnownChange, OldBehaviour
 from ckptcompat.verification.reference.layers import LayerResults, compare_layers
 from ckptcompat.verification.reference.portable.tracing import Trace, cosine_weights, trainable
-from ckptcompat.verification.reference_file import Reference, Tensors, events_from, samples_from
+from ckptcompat.verification.reference_file import Reference, events_from, samples_from
 
-# However touchy a gradient is, it may not be further than this from the recorded one.
+# However sensitive a gradient is, it may not be further than this from the recorded one.
 _MOST_DISTANCE = 0.05
 
 
 @dataclass
 class ReferenceRun:
+    """How each recorded output and gradient compares, by its name."""
+
     comparisons: dict[str, Comparison] = field(default_factory=dict)
     # Outputs that the reference does not hold.
     unrecorded: list[str] = field(default_factory=list)
@@ -42,13 +39,13 @@ class ReferenceRun:
 
 
 def run_on_reference(subject: ModelUnderTest, changes: Sequence[KnownChange] = ()) -> ReferenceRun:
-    """With `changes` turned back."""
+    """Run a fresh model on the reference's input, with `changes` turned back, and compare."""
     assert subject.reference is not None
-    return _Runner(subject, subject.reference, changes).run()
+    return _Comparer(subject, subject.reference, changes).run()
 
 
 @dataclass
-class _Runner:
+class _Comparer:
     subject: ModelUnderTest
     reference: Reference
     changes: Sequence[KnownChange]
@@ -68,7 +65,8 @@ class _Runner:
             run.unrecorded = [name for name, output in result.outputs.items() if id(output) not in paired]
             for name, recorded in self.reference.outputs.items():
                 run.comparisons[name] = self._compare(outputs.get(name), recorded)
-            run.comparisons |= self._compare_input_grads(result, do_outputs_match=run.matches)
+            if self.reference.input_grads:
+                run.comparisons |= self._compare_input_grads(result, do_outputs_match=run.matches)
             if self.reference.parameter_grads and run.matches:
                 run.comparisons |= self._compare_parameter_grads(model, result, trace)
         except MODEL_ERRORS as error:
@@ -78,10 +76,10 @@ class _Runner:
     def _compare(self, actual: torch.Tensor | None, recorded: torch.Tensor) -> Comparison:
         if actual is None:
             return Comparison(False, "is not among the model's outputs")
-        return compare(actual, recorded, self.subject.request.rtol, self.subject.request.atol)
+        return closeness.compare(actual, recorded, self.subject.request.rtol, self.subject.request.atol)
 
     def _recorded_outputs(self, result: Pass) -> Tensors:
-        """By name; or by order, if a tuple has since become a dict."""
+        """Pair the outputs with the recorded ones: by name, or by order if a tuple has become a dict."""
         outputs, names = result.outputs, self.reference.outputs.keys()
         if len(outputs) == len(names) and not outputs.keys() & names:
             return dict(zip(names, outputs.values(), strict=True))
@@ -94,14 +92,12 @@ class _Runner:
 
     def _compare_input_grads(self, result: Pass, do_outputs_match: bool) -> dict[str, Comparison]:
         comparisons = {}
-        for name, actual in self._input_grads(result).items() if self.reference.input_grads else ():
+        for name, actual in self._input_grads(result).items():
             recorded = self.reference.input_grads[name]
             comparison = self._compare(actual, recorded)
-            apart = distance(actual, recorded)
-            is_doubtful = do_outputs_match and not comparison.matches and apart <= _MOST_DISTANCE
-            may_be_rounding = (
-                is_doubtful and self._allows_rounding(actual) and not is_rescaled(actual, recorded)
-            )
+            apart = closeness.distance(actual, recorded)
+            is_near = do_outputs_match and apart <= _MOST_DISTANCE and self._allows_rounding(actual)
+            may_be_rounding = is_near and not (comparison.matches or closeness.is_rescaled(actual, recorded))
             if may_be_rounding and apart <= self._input_sensitivity(name, actual):
                 summary = f"is {apart:.1e} apart, which is less than rounding the input moves it"
                 comparison = replace(comparison, matches=True, summary=summary)
@@ -109,7 +105,7 @@ class _Runner:
         return comparisons
 
     def _allows_rounding(self, gradient: torch.Tensor) -> bool:
-        """Not if the user asked for less than the default tolerance."""
+        """Whether the user's tolerance is at least the default one."""
         rtol = self.subject.request.rtol
         return rtol is None or rtol >= tolerances(gradient.dtype)[0]
 
@@ -128,16 +124,14 @@ class _Runner:
             model = self.subject.fresh()
             with OldBehaviour(self.changes, []) if self.changes else nullcontext():
                 result = self.subject.forward(model, self.subject.arguments(model).map(nudged))
-            moves.append(distance(self._input_grads(result)[name], gradient))
+            moves.append(closeness.distance(self._input_grads(result)[name], gradient))
         return max(moves)
 
     def _compare_parameter_grads(self, model: nn.Module, result: Pass, trace: Trace) -> dict[str, Comparison]:
-        """Of the parameters that still have their name and size, and still train."""
+        """Compare the gradients of the parameters that still have their name and size, and still train."""
         outputs = self._recorded_outputs(result)
         result.backward(weighted_sum(outputs, lambda _, shape: torch.tensor(cosine_weights(shape))), [model])
-        gradients = [
-            (name, torch.zeros_like(p) if p.grad is None else p.grad) for name, p in trainable(model)
-        ]
+        gradients = [(key, torch.zeros_like(p) if p.grad is None else p.grad) for key, p in trainable(model)]
         samples = samples_from(trace.sample(gradients, "input"), trace.arrays)
         actual = {name: sample.values for name, sample in samples.items()}
         recorded = {
@@ -146,14 +140,9 @@ class _Runner:
             if name in actual and sample.values.shape == actual[name].shape
         }
         is_strict = not all(map(self._allows_rounding, recorded.values()))
+        far = closeness.beyond_tolerance(actual, recorded, are_gradients=True, is_strict=is_strict)
         # A wider tolerance holds for these too.
-        far = {
-            name: apart
-            for name, apart in beyond_tolerance(
-                actual, recorded, are_gradients=True, is_strict=is_strict
-            ).items()
-            if not self._compare(actual[name], recorded[name]).matches
-        }
+        far = {name: far[name] for name in far if not self._compare(actual[name], recorded[name]).matches}
         if far:
             summary = f"differs by up to {100 * max(far.values()):.3g}% for {summarize_keys(far)}"
         else:

@@ -20,6 +20,8 @@ OldCall = Callable[[Any, tuple[Any, ...], Keywords], Any]
 
 @dataclass(frozen=True)
 class KnownChange:
+    """One change of behaviour, and the way to make its calls as they were before."""
+
     # What the user's code has to mention.
     name: str
     release: str
@@ -40,11 +42,9 @@ def _named(func: Any, args: tuple[Any, ...], kwargs: Keywords) -> Keywords:
 def _aligned(func: Any, args: tuple[Any, ...], kwargs: Keywords) -> Any:
     given = _named(func, args, kwargs)
     is_linear = func.__name__ != "interpolate" or given.get("mode", "").endswith("linear")
-    return (
-        func(**given | {"align_corners": True})
-        if is_linear and not given.get("align_corners")
-        else NotImplemented
-    )
+    if not is_linear or given.get("align_corners"):
+        return NotImplemented
+    return func(**given | {"align_corners": True})
 
 
 def _halved_padding(func: Any, args: tuple[Any, ...], kwargs: Keywords) -> Any:
@@ -70,11 +70,9 @@ def _truncated(func: Any, args: tuple[Any, ...], kwargs: Keywords) -> Any:
 
     if kwargs or len(args) != 2 or not all(map(is_whole, args)):
         return NotImplemented
-    return (
-        args[0].div_(args[1], rounding_mode="trunc")
-        if func.__name__ == "div_"
-        else torch.div(*args, rounding_mode="trunc")
-    )
+    if func.__name__ == "div_":
+        return args[0].div_(args[1], rounding_mode="trunc")
+    return torch.div(*args, rounding_mode="trunc")
 
 
 def _float_fill(func: Any, args: tuple[Any, ...], kwargs: Keywords) -> Any:
@@ -84,13 +82,12 @@ def _float_fill(func: Any, args: tuple[Any, ...], kwargs: Keywords) -> Any:
 
 
 def _byte_mask(func: Any, args: tuple[Any, ...], kwargs: Keywords) -> Any:
-    """Only arithmetic tells the two types apart, so masks are cast there and stay bool elsewhere."""
+    """Cast masks to uint8 in arithmetic, which alone tells it from bool."""
     is_mask = [isinstance(value, torch.Tensor) and value.dtype is torch.bool for value in args]
     if not (all(is_mask) or (any(is_mask) and "add" not in func.__name__)):
         return NotImplemented
-    return func(
-        *(value.byte() if mask else value for value, mask in zip(args, is_mask, strict=True)), **kwargs
-    )
+    cast = [value.byte() if mask else value for value, mask in zip(args, is_mask, strict=True)]
+    return func(*cast, **kwargs)
 
 
 KNOWN_CHANGES = (
@@ -163,12 +160,11 @@ class OldBehaviour(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = getattr(func, "__name__", "").strip("_")
-        return self._call(
-            [change for change in self.changes if call in change.calls], func, args, kwargs or {}
-        )
+        changes = [change for change in self.changes if call in change.calls]
+        return self._call(changes, func, args, kwargs or {})
 
     def _call(self, changes: list[KnownChange], func: Any, args: Any, kwargs: Keywords) -> Any:
-        """Two changes may touch one call, so each calls through those after it."""
+        """Make the call as it was. Two changes may touch it, so each calls through those after it."""
         if not changes:
             return func(*args, **kwargs)
 
@@ -181,7 +177,6 @@ class OldBehaviour(TorchFunctionMode):
         result = changes[0].as_before(rest, args, kwargs)
         if result is NotImplemented:
             return rest(*args, **kwargs)
-        self.met.setdefault(
-            changes[0], (self.open_layers[-1] if self.open_layers else "", locations.of_caller())
-        )
+        layer = self.open_layers[-1] if self.open_layers else ""
+        self.met.setdefault(changes[0], (layer, locations.of_caller()))
         return result

@@ -31,7 +31,7 @@ def label(layer: str) -> str:
 def compare_layers(
     actual: list[LayerEvent], recorded: list[LayerEvent], rtol: float | None, atol: float | None
 ) -> LayerResults:
-    """Layers that only one of the two runs has are left out."""
+    """Compare the calls of layers that both runs have, and find the first that differs."""
     counterparts = dict(_numbered(recorded))
     rows, first = [], None
     callers: list[LayerEvent] = []
@@ -39,16 +39,12 @@ def compare_layers(
         if event.is_output:
             callers.pop()
         samples = counterparts[key].samples if key in counterparts else {}
-        found = [
-            _compare(event.samples[path], samples[path], rtol, atol)
-            for path in samples
-            if path in event.samples
-        ]
+        shared = [path for path in samples if path in event.samples]
+        found = [_compare(event.samples[path], samples[path], rtol, atol) for path in shared]
         worst = max(found, key=lambda comparison: (not comparison.matches, comparison.error), default=None)
         if worst and event.is_output:
-            rows.append(
-                LayerComparison(event.layer, event.type, worst.error, worst.relative_error, worst.matches)
-            )
+            row = LayerComparison(event.layer, event.type, worst.error, worst.relative_error, worst.matches)
+            rows.append(row)
         if worst and not worst.matches and not first:
             first = _difference(event, callers, position)
         if not event.is_output:
@@ -61,9 +57,8 @@ def _difference(event: LayerEvent, callers: list[LayerEvent], position: int) -> 
         return FirstDifference(event.layer, f"in {label(event.layer)} ({event.type})", position)
     # All that had returned so far matched, so it arose between the layers.
     caller = callers[-1]
-    return FirstDifference(
-        caller.layer, f"in {label(caller.layer)} ({caller.type}), before it calls {event.layer}", position
-    )
+    description = f"in {label(caller.layer)} ({caller.type}), before it calls {event.layer}"
+    return FirstDifference(caller.layer, description, position)
 
 
 def _numbered(events: list[LayerEvent]) -> Iterator[tuple[tuple[str, bool, int], LayerEvent]]:

@@ -45,7 +45,7 @@ def check(subject: ModelUnderTest, log: ReportBuilder, _: object) -> None:
 def _warn_if_weak(
     subject: ModelUnderTest, run: ReferenceRun, recorded: list[str], log: ReportBuilder
 ) -> None:
-    """A match shows little if the output is tiny, or hides what happens inside as a saturated one does."""
+    """Warn of a match that shows little: the output is tiny, or so saturated that it hides the layers."""
     outputs, request = {name: run.comparisons[name] for name in recorded}, subject.request
     # A tolerance that the user chose, or that half precision needs, is meant to hide as much.
     plain = max(_PLAIN_ERROR, 10 * max(comparison.rtol for comparison in outputs.values()))
@@ -81,9 +81,8 @@ def _report_mismatch(subject: ModelUnderTest, run: ReferenceRun, log: ReportBuil
     elif run.layers.comparisons:
         sentences.append("The output of every layer matches")
     for change, (layer, _) in causes.items():
-        sentences.append(
-            f"Since PyTorch {change.release}, {change.summary} ({change.name}, in {label(layer)})"
-        )
+        where = f"{change.name}, in {label(layer)}"
+        sentences.append(f"Since PyTorch {change.release}, {change.summary} ({where})")
         names += layer, change.name
     if causes:
         effect = "the model matches" if is_whole else "that difference goes, but a later one stays"
@@ -99,11 +98,9 @@ def _report_mismatch(subject: ModelUnderTest, run: ReferenceRun, log: ReportBuil
 
 
 def _summary(comparisons: dict[str, Comparison]) -> str:
-    worst_first = sorted(
-        comparisons, key=lambda name: (not name.startswith("output"), -comparisons[name].error)
-    )
-    shown = "; ".join(f"{name} {comparisons[name].summary}" for name in worst_first[:_SHOWN])
-    return shown + (f"; and {len(worst_first) - _SHOWN} more" if worst_first[_SHOWN:] else "")
+    ranked = sorted(comparisons, key=lambda name: (not name.startswith("output"), -comparisons[name].error))
+    shown = "; ".join(f"{name} {comparisons[name].summary}" for name in ranked[:_SHOWN])
+    return shown + (f"; and {len(ranked) - _SHOWN} more" if ranked[_SHOWN:] else "")
 
 
 def _causes(subject: ModelUnderTest, failed: ReferenceRun) -> tuple[ChangesMet, bool]:

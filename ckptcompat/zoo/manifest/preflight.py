@@ -4,7 +4,6 @@ import ast
 import difflib
 import glob
 import os
-import re
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
@@ -13,12 +12,12 @@ from ckptcompat.core import releases
 from ckptcompat.core.errors import UsageError
 from ckptcompat.core.text import suggest
 from ckptcompat.engine.settings import PlanSettings
+from ckptcompat.models.sources.factory import Spec
+from ckptcompat.verification.input_grammar import form_of, split_keyword
 from ckptcompat.zoo.manifest.addresses import is_remote
 from ckptcompat.zoo.manifest.entries import Entry
 from ckptcompat.zoo.manifest.keys import errors_name_key
 
-_SHAPE = re.compile(r"[1-9]\d*(x[1-9]\d*)*(:[a-z][\w.]*)?(:[-\d.]+\.\.[-\d.]+)?", re.IGNORECASE)
-_ARRAY_FILES = ".npy", ".npz", ".pt", ".pth", ".safetensors"
 # With one of these, a module may have names that its source does not spell.
 _DYNAMIC = {"*", "__getattr__", "globals", "locals", "vars", "setattr", "exec", "modules"}
 
@@ -30,6 +29,7 @@ def check_options(entry: Entry) -> None:
 
 
 def check_files(entry: Entry) -> None:
+    """Refuse files and functions that do not exist, and inputs that have no known form."""
     for key, location in (("checkpoint", entry.checkpoint), ("reference", entry.reference)):
         if location and not is_remote(location):
             with errors_name_key(key):
@@ -40,14 +40,14 @@ def check_files(entry: Entry) -> None:
         if isinstance(spec, str):
             with errors_name_key(key):
                 _check_spec(entry.folder, spec)
-    with errors_name_key("inputs"):
-        for text in entry.inputs if isinstance(entry.inputs, list) else ():
-            _check_input(entry.folder, re.sub(r"^[A-Za-z_]\w*=", "", text))
+    if isinstance(entry.inputs, list):
+        with errors_name_key("inputs"):
+            for text in entry.inputs:
+                _check_input(entry.folder, split_keyword(text)[1])
     for pattern in entry.depends:
         if not matching(entry.folder, pattern):
-            raise UsageError(
-                f"{pattern!r} matches no file", "Paths are relative to the manifest.", option="depends"
-            )
+            next_step = "Paths are relative to the manifest."
+            raise UsageError(f"{pattern!r} matches no file", next_step, option="depends")
 
 
 def matching(folder: Path, pattern: str) -> list[Path]:
@@ -66,33 +66,34 @@ def _check_path(folder: Path, name: str) -> None:
 
 
 def _check_input(folder: Path, text: str) -> None:
-    if text.endswith(_ARRAY_FILES):
+    form = form_of(text)
+    if form in ("array file", "arguments file"):
         _check_path(folder, text)
-    elif re.fullmatch(r"(.+\.py|[A-Za-z_][\w.]+):[A-Za-z_][\w.]*", text):
+    elif form == "function":
         _check_spec(folder, text)
-    elif not _SHAPE.fullmatch(text):
+    elif form is None:
         next_step = 'Write "5x3x8x8" or "mask=5x12:int64:0..1", or name a file or file.py:function.'
         raise UsageError(f"the input {text!r} is not a shape", next_step)
 
 
-def _check_spec(folder: Path, spec: str) -> None:
-    place, _, attribute = spec.rpartition(":")
-    if not (place and attribute):
-        raise UsageError(f"{spec!r} names no function", "Write file.py:name or package.module:name.")
-    if not (place.endswith(".py") or "/" in place):
+def _check_spec(folder: Path, text: str) -> None:
+    spec = Spec.split(text)
+    if not (spec.module and spec.attribute):
+        raise UsageError(f"{text!r} names no function", "Write file.py:name or package.module:name.")
+    if not spec.is_file:
         return  # Only the process that runs the model can tell what it can import.
-    _check_path(folder, place)
+    _check_path(folder, spec.module)
     try:
-        spelled, defined = _names_in((folder / place).read_bytes())
+        spelled, defined = _names_in((folder / spec.module).read_bytes())
     except (OSError, RecursionError, SyntaxError, ValueError):
         return  # A fault of that file, which fails its models and no others.
-    if (name := attribute.partition(".")[0]) not in spelled and not spelled & _DYNAMIC:
-        raise UsageError(f"{place} has no {name!r}", suggest(name, defined))
+    if (name := spec.attribute.partition(".")[0]) not in spelled and not spelled & _DYNAMIC:
+        raise UsageError(f"{spec.module} has no {name!r}", suggest(name, defined))
 
 
 @lru_cache(maxsize=32)
 def _names_in(source: bytes) -> tuple[set[str], list[str]]:
-    """All that it spells, and its functions and classes."""
+    """Every identifier in the source, and the names of its functions and classes."""
     tree = ast.parse(source)
     defined = [node.name for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
     return set(_identifiers(tree)), defined

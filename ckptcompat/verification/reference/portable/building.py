@@ -38,7 +38,7 @@ def _import_file(path):
 
 
 def load(model, state_dicts, arrays, select_option):
-    """The path of the only state dict that fits, as the old release's own `load_state_dict` judges it."""
+    """Load the only state dict that the old release's own `load_state_dict` takes, and return its path."""
     fitting, reasons = [], []
     for entry in state_dicts:
         state = _state(entry, arrays, model.state_dict())
@@ -48,10 +48,8 @@ def load(model, state_dicts, arrays, select_option):
         except Exception as error:
             reasons.append((entry["path"] and entry["path"] + ": ") + described(error))
     if len(fitting) > 1:
-        names = ", ".join(repr(path) for path, _ in fitting)
-        raise RecorderError(
-            "usage", "several state dicts fit the model", "Name one with %s: %s." % (select_option, names)
-        )
+        next_step = "Name one with %s: %s." % (select_option, ", ".join(repr(path) for path, _ in fitting))
+        raise RecorderError("usage", "several state dicts fit the model", next_step)
     if not fitting:
         cause = "it does not fit the model under torch %s (%s)" % (torch.__version__, "; ".join(reasons[:3]))
         raise RecorderError("incompatible", cause, "Record with the original file, model code and release.")
@@ -64,7 +62,7 @@ def _bare(key):
 
 
 def _state(entry, arrays, own):
-    """Keys follow the model's where they differ in nothing but the prefixes of wrappers."""
+    """Make the state dict, with the model's keys where they differ only in the prefixes of wrappers."""
     saved, names = [key for key, _ in entry["tensors"]], {}
     by_bare = {_bare(key): key for key in own}
     if len(by_bare) == len(own) and len(set(map(_bare, saved))) == len(saved):

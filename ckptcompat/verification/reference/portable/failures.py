@@ -6,7 +6,7 @@ import traceback
 
 
 class RecorderError(Exception):
-    """Its arguments are the kind of the failure, its cause and the next step."""
+    """A failure to report to the caller. Its arguments are its kind, its cause and the next step."""
 
 
 def described(error):
@@ -15,6 +15,7 @@ def described(error):
 
 
 def attempt(kind, doing, next_step, function, *args):
+    """Call `function`, and turn what it raises into a `RecorderError` with the user's line."""
     try:
         return function(*args)
     except RecorderError:

@@ -11,8 +11,8 @@ def main(folder):
         job = _native(json.load(file))
     try:
         result = _record(job, folder)
-    except RecorderError as refusal:
-        result = {"refusal": refusal.args}
+    except RecorderError as error:
+        result = {"error": error.args}
     with open(os.path.join(folder, "result.json"), "w") as file:
         json.dump(result, file)
 
@@ -27,7 +27,7 @@ def _record(job, folder):
 
 
 def _native(value):
-    """Python 2's json gives `unicode`, where models and old releases expect `str`."""
+    """Turn the `unicode` of Python 2's json into the `str` that models and old releases expect."""
     if isinstance(value, dict):
         return {_native(key): _native(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -19,6 +19,7 @@ _NOISE = 1e-4
 
 
 def record(job, folder):
+    """Write `reference.npz` in `folder`, and return a summary of it."""
     arrays = dict(np.load(os.path.join(folder, "job.npz")))
 
     def fresh():
@@ -66,9 +67,8 @@ def _run(model, job, arrays, with_input_grads, seed):
 
     def as_argument(name):
         array = recorded[name] = arrays[name]
-        variable = Variable(
-            values.to_tensor(array), requires_grad=with_input_grads and array.dtype.kind == "f"
-        )
+        requires_grad = with_input_grads and array.dtype.kind == "f"
+        variable = Variable(values.to_tensor(array), requires_grad=requires_grad)
         if variable.requires_grad:
             leaves[name] = variable
         return variable.clone()
@@ -86,10 +86,8 @@ def _run(model, job, arrays, with_input_grads, seed):
         of_sum = _gradients(live, np.ones, leaves, parameters)
         of_cosines = _gradients(live, tracing.cosine_weights, leaves, parameters)
         for name, gradient in of_sum.items():
-            if (
-                np.isfinite(gradient).all()
-                and np.abs(gradient).sum() >= _NOISE * np.abs(of_cosines[name]).sum()
-            ):
+            noise = _NOISE * np.abs(of_cosines[name]).sum()
+            if np.isfinite(gradient).all() and np.abs(gradient).sum() >= noise:
                 recorded[name.replace("input", "input_grad", 1)] = gradient
         reached = [(name, parameter.grad) for name, parameter in parameters if parameter.grad is not None]
         about["parameter_grads"] = trace.sample(reached, "input")
@@ -98,7 +96,7 @@ def _run(model, job, arrays, with_input_grads, seed):
 
 
 def _gradients(outputs, weights_for, leaves, parameters):
-    """Those of the inputs. The parameters keep theirs."""
+    """Run backward and return the gradients of the inputs. The parameters keep theirs."""
     for _, leaf in list(leaves.items()) + parameters:
         leaf.grad = None
     weights = []
@@ -106,9 +104,8 @@ def _gradients(outputs, weights_for, leaves, parameters):
         weight = np.where(np.isinf(array), 0, weights_for(array.shape)).astype(array.dtype)
         weights.append(Variable(values.to_tensor(weight)))
     torch.autograd.backward(outputs, weights, retain_graph=True)
-    return OrderedDict(
-        (name, tracing.to_array(leaf.grad)) for name, leaf in leaves.items() if leaf.grad is not None
-    )
+    reached = [(name, leaf.grad) for name, leaf in leaves.items() if leaf.grad is not None]
+    return OrderedDict((name, tracing.to_array(gradient)) for name, gradient in reached)
 
 
 def _check_outputs(recorded, again):
@@ -119,9 +116,8 @@ def _check_outputs(recorded, again):
         advice = "Check the weights, or give it a real input, or a shape with a range such as 5x3:0..1."
         raise RecorderError("run", "there is NaN in the model's output", advice)
     for name in names:
-        if np.shape(again.get(name)) != recorded[name].shape or not np.allclose(
-            again[name], recorded[name], 1e-3, 1e-5
-        ):
+        has_same_shape = np.shape(again.get(name)) == recorded[name].shape
+        if not (has_same_shape and np.allclose(again[name], recorded[name], 1e-3, 1e-5)):
             cause = "the model is random even in eval mode, so nothing could match its recording"
             raise RecorderError(
                 "run", cause, "Build it so that it does not sample, or make the noise an input."

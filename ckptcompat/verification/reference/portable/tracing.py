@@ -41,7 +41,7 @@ def to_array(tensor):
 
 
 def cosine_weights(shape):
-    """For a loss that every release computes alike, and that has a gradient even after a softmax."""
+    """Weights for a loss that every release computes alike, and that has a gradient even after a softmax."""
     return np.cos(np.arange(int(np.prod(shape)), dtype="float64")).reshape(tuple(shape))
 
 
@@ -69,7 +69,7 @@ def trainable(model):
 
 
 class Trace(object):
-    """`events` is made of JSON values, which refer to `arrays` by name."""
+    """Hooks every layer, and lists its calls in `events`: JSON values that refer to `arrays` by name."""
 
     def __init__(self, model, is_sampling=True):
         self.events, self.arrays, self.is_sampling = [], {}, is_sampling
@@ -80,6 +80,7 @@ class Trace(object):
                 self._watch(name, layer)
 
     def sample(self, tensors, side):
+        """Keep evenly spaced values of each named tensor in `arrays`, and return their descriptions."""
         samples = {}
         for path, tensor in tensors:
             if not getattr(tensor, "is_nested", False):
