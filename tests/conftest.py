@@ -1,6 +1,10 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from ckptcompat.workers.launching import warm_up
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -15,6 +19,30 @@ settings.register_profile(
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 
+# In CI a test may be skipped only for what no script can install, or for a download that was not asked for.
+EXPECTED_SKIPS = "needs a real GPU", "needs two real GPUs", "would take the real GPUs", "CKPTCOMPAT_HUB_TESTS"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _without_hidden_skip((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _without_hidden_skip((yield))
+
+
+def _without_hidden_skip(report):
+    if report.skipped and os.environ.get("CI") and not hasattr(report, "wasxfail"):
+        *_, reason = report.longrepr
+        if not any(expected in reason for expected in EXPECTED_SKIPS):
+            report.outcome, report.longrepr = (
+                "failed",
+                f"{reason}, which CI does not allow (tests/conftest.py)",
+            )
+    return report
+
 
 @pytest.fixture(autouse=True)
 def _seeded_and_in_a_scratch_folder(tmp_path, monkeypatch):
@@ -23,10 +51,7 @@ def _seeded_and_in_a_scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _judged_by_the_default_loader(monkeypatch):
-    """Before 2.6 the safe loader is not the default, and knows no Counter, set or quantized tensor."""
-    if torch.__version__ < "2.6":
-        load = torch.load
-        monkeypatch.setattr(
-            torch, "load", lambda *args, **options: load(*args, **options | {"weights_only": False})
-        )
+def _warm_workers(request):
+    """Otherwise each job that builds an optimizer would spend seconds on this import."""
+    if request.node.get_closest_marker("slow"):
+        warm_up("torch._dynamo")

@@ -19,6 +19,8 @@ from tests.support.healthy_models import ROWS, net
 from tests.support.helpers import MAIN, fixture, reference, spec
 from tests.support.verifying import check, summary
 
+pytestmark = pytest.mark.slow
+
 pytestmark = pytest.mark.skipif(not distributed.is_available(), reason="torch was built without it")
 
 

@@ -16,6 +16,8 @@ from tests.support.healthy_models import ROWS, Net, net
 from tests.support.helpers import MAIN, fixture, migrated, reference, spec
 from tests.support.verifying import check, outcome, verified
 
+pytestmark = pytest.mark.slow
+
 
 class Applying(nn.Linear):
     def __init__(self, function):

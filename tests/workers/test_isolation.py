@@ -23,6 +23,8 @@ from tests.support.healthy_models import ROWS, net
 from tests.support.helpers import MAIN, assert_same, fixture, snapshot
 from tests.support.verifying import check, summary
 
+pytestmark = pytest.mark.slow
+
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="looks into /proc")
 
 

@@ -18,6 +18,8 @@ from fixtures import models
 from tests.support import zoos
 from tests.support.zoos import checked, model, own_cache  # noqa: F401
 
+pytestmark = pytest.mark.slow
+
 
 def rewrite(path, old, new):
     """Keeping the size and the times, which fools Python's own cache of bytecode."""

@@ -4,18 +4,18 @@ import socket
 import threading
 from pathlib import Path
 
+import distributed
 import psutil
 import pytest
 
 import ckptcompat
+from ckptcompat.zoo.running import cluster
 
 from tests.support import zoos
 from tests.support.helpers import cli
 from tests.support.zoos import checked, kinds, manifest, model, own_cache  # noqa: F401
 
-distributed = pytest.importorskip("distributed")
-
-from ckptcompat.zoo.running import cluster  # noqa: E402
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")

@@ -104,10 +104,22 @@ def test_the_live_table_fits_the_terminal_and_keeps_failures_in_view(monkeypatch
     assert lines[-1].endswith(printable(AWKWARD))
 
 
+def test_the_page_needs_no_network():
+    assert not re.search(
+        r"\b(src|href)=|url\(|@import", render("html", report_of(row("a"), row("b", "broken")))
+    )
+
+
+def test_a_report_is_a_collection_of_its_models():
+    report = report_of(first := row("a"), second := row("b"))
+    assert (list(report), list(reversed(report)), len(report)) == ([first, second], [second, first], 2)
+    assert [item in report for item in ("a", second, "c", 0)] == [True, True, False, False]
+
+
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
 def test_the_filters_work_in_a_browser():
     page = render("html", report_of(row("alpha"), row("beta", "broken arm"), row(AWKWARD, "broken leg")))
-    assert not re.search(r"\b(src|href)=|url\(|@import", page)
     probe = """<script>
       const tries = [["search", "broken"], ["search", "ARM be"], ["standing", "passed"], ["level", "finite"]];
       const counts = tries.map(([id, value]) => {
@@ -123,6 +135,8 @@ def test_the_filters_work_in_a_browser():
     Path("page.html").write_text(page.replace("</body>", f"{probe}</body>"), encoding="utf-8")
     flags = "--headless --disable-gpu --disable-background-networking --disable-component-update"
     command = ["chromium", *flags.split(), f"--user-data-dir={Path('profile').absolute()}", "--dump-dom"]
-    command += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
+    command.append("--host-resolver-rules=MAP * ~NOTFOUND")
+    if hasattr(os, "geteuid") and os.geteuid() == 0:
+        command.append("--no-sandbox")
     done = subprocess.run([*command, Path("page.html").absolute().as_uri()], capture_output=True, timeout=120)
     assert b"<title>2 1 1 2</title>" in done.stdout

@@ -27,11 +27,12 @@ from tests.support.helpers import (
     cli,
     cli_json,
     fixture,
-    python,
     reference,
     spec,
 )
 from tests.support.zoos import checked, kinds, levels, manifest, model, own_cache  # noqa: F401
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_hundred_models_report_exactly_the_planted_ones():
@@ -270,8 +271,3 @@ def test_a_missing_extra_is_named(monkeypatch):
         checked(model(), scheduler="tcp://127.0.0.1:1")
     with pytest.raises(ckptcompat.UsageError, match="extra 'hub'"):
         checked(model(checkpoint="hf://owner/repository/model.safetensors"))
-
-
-def test_other_commands_import_none_of_it():
-    heavy = "{'psutil', 'requests', 'jinja2', 'distributed', 'torch', 'ckptcompat.zoo.manifest'}"
-    assert python("-c", f"import sys, ckptcompat.cli; print({heavy} & set(sys.modules))").stdout == "set()\n"

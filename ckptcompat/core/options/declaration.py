@@ -124,7 +124,11 @@ def literal(value: Any) -> str:
         return f"[{', '.join(map(literal, value))}]"
     if isinstance(value, float):
         return f"{value:g}"
-    return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else shortened(repr(value))
+    return (
+        json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+        if isinstance(value, str)
+        else shortened(repr(value))
+    )
 
 
 _speller: ContextVar[Speller] = ContextVar("speller", default=as_keywords)
