@@ -1,21 +1,9 @@
+"""A checkpoint that has been read."""
+
 from dataclasses import dataclass, field
 from typing import Any
 
 from ckptcompat.core.reports import Change, EmbeddedSource, Evidence, Layer
-
-# The ids that reports use for containers, and how messages spell them.
-CONTAINERS = {
-    "tar": "tar container",
-    "legacy": "legacy stream",
-    "zip": "zip container",
-    "torchscript": "TorchScript archive",
-    "pickle": "plain pickle",
-    "safetensors": "safetensors file",
-    "sharded-safetensors": "safetensors shards",
-    "sharded": "sharded checkpoint",
-    "distributed": "distributed checkpoint",
-    "mapping": "mapping",
-}
 
 
 @dataclass
@@ -23,6 +11,7 @@ class Checkpoint:
     """What a reader returns. Its tensors can be read for as long as the file is open."""
 
     root: Any
+    # The id of its row in the table of containers.
     container: str
     evidence: list[Evidence] = field(default_factory=list)
     # What reading itself changed, such as an object that became a dict.
@@ -35,3 +24,5 @@ class Checkpoint:
     names: set[str] = field(default_factory=set)
     layers: list[Layer] = field(default_factory=list)
     sources: list[EmbeddedSource] = field(default_factory=list)
+    # Whether it came out of an archive or was compressed.
+    is_packed: bool = False

@@ -34,8 +34,12 @@ def too_deep() -> UnreadableError:
     return exceeded("levels of nesting", NESTING)
 
 
+def too_many_values() -> UnreadableError:
+    return exceeded("values expanded from shared references", GENERATED_VALUES)
+
+
 def check_expansion(stored: int, expanded: int, what: str = "the file") -> None:
-    """For decompression, and for views that repeat their storage."""
+    """Refuse what grows too much: by decompression, or as a view that repeats its storage."""
     limit = max(EXPANSION_FLOOR, EXPANSION_RATIO * stored)
     if expanded > limit:
         raise UnreadableError(

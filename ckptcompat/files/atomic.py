@@ -1,5 +1,6 @@
 """Puts finished files in place, or leaves nothing."""
 
+import errno
 import os
 import shutil
 import signal
@@ -12,7 +13,6 @@ from pathlib import Path
 
 from ckptcompat.core.errors import WriteError
 from ckptcompat.core.options import spell
-from ckptcompat.files.locks import locked, only_one
 
 _STAGING_SUFFIX = ".ckptcompat-partial"
 _LOCK = ".lock"
@@ -21,7 +21,8 @@ _GRACE_SECONDS = 600
 
 
 def check_destination(destination: Path, overwrite: bool) -> None:
-    with _writing(destination):
+    """Raise unless a file may be written there."""
+    with as_write_error(destination):
         if not destination.parent.is_dir():
             raise WriteError("its folder does not exist", "Create the folder first.", file=str(destination))
         if destination.exists() and not destination.is_file():
@@ -35,25 +36,42 @@ def staging(destination: Path) -> Iterator[Path]:
     """Yield a temporary folder beside `destination`, in which files have their final names."""
     folder = destination.parent / f".{destination.name[:40]}.{os.urandom(4).hex()}{_STAGING_SUFFIX}"
     try:
-        with _writing(destination):
+        with as_write_error(destination):
             _remove_abandoned(destination.parent)
             folder.mkdir()
-            with locked(folder / _LOCK, wait=True):
+            with _locked(folder / _LOCK, wait=True):
                 (folder / "files").mkdir()
                 yield folder / "files"
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 
 
+@contextmanager
+def _locked(path: Path, *, wait: bool) -> Iterator[bool]:
+    """Hold a lock that dies with its process. Yields False if it is taken or the file system has no locks."""
+    from filelock import FileLock  # Slow to import, and only writing needs it.
+
+    lock = FileLock(path, blocking=wait, fallback_to_soft=False)  # A soft lock would outlive a killed run.
+    try:
+        lock.acquire()
+    except OSError as error:
+        if error.errno == errno.EACCES:  # Another user's lock file, whose run must not be overtaken.
+            raise
+    try:
+        yield lock.is_locked
+    finally:
+        lock.release()
+
+
 def _remove_abandoned(parent: Path) -> None:
-    """A run that was killed could not clean up, but its lock went with it."""
+    """Remove the folders of runs that were killed. They could not clean up, but their locks are free."""
     with suppress(OSError):
         for name in (name for name in os.listdir(parent) if name.endswith(_STAGING_SUFFIX)):  # noqa: PTH208
             with suppress(OSError):
                 folder = parent / name
                 if (folder / "files").is_dir():
-                    with locked(folder / _LOCK, wait=False) as lock:
-                        is_abandoned = lock is not None
+                    with _locked(folder / _LOCK, wait=False) as is_abandoned:
+                        pass
                 else:
                     is_abandoned = time.time() - folder.stat().st_mtime > _GRACE_SECONDS
                 if is_abandoned:
@@ -62,25 +80,32 @@ def _remove_abandoned(parent: Path) -> None:
 
 @contextmanager
 def exclusively(destination: Path) -> Iterator[None]:
-    """While several files change names, no other run may, and Ctrl-C waits."""
-    with only_one(destination.with_name(f".{destination.name[:40]}.ckptcompat-lock")):
-        # Signals go to the main thread alone, and only it may change their handlers.
-        deferred = (
-            (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        )
-        arrived: list[int] = []
-        handlers = {
-            number: signal.signal(number, lambda number, _: arrived.append(number))
-            for number in deferred
-            if signal.getsignal(number) is not None
-        }
+    """Keep other runs out, and Ctrl-C waiting, while several files change names."""
+    lock = destination.with_name(f".{destination.name[:40]}.ckptcompat-lock")
+    with _locked(lock, wait=True), _signals_deferred():
         try:
             yield
         finally:
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
-            for received in arrived:
-                signal.raise_signal(received)
+            # While it is held, so that a run that waits for it starts again with a new file.
+            with suppress(OSError):  # Windows keeps an open file.
+                lock.unlink()
+
+
+@contextmanager
+def _signals_deferred() -> Iterator[None]:
+    arrived: list[int] = []
+    handlers = {}
+    if threading.current_thread() is threading.main_thread():  # No other gets signals, or may handle them.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if signal.getsignal(number) is not None:
+                handlers[number] = signal.signal(number, lambda number, _: arrived.append(number))
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for received in arrived:
+            signal.raise_signal(received)
 
 
 def publish(staged: list[Path], folder: Path, overwrite: bool, superseded: list[Path]) -> None:
@@ -96,10 +121,10 @@ def publish(staged: list[Path], folder: Path, overwrite: bool, superseded: list[
     _sync_folder(folder)
     for old in superseded:
         if old not in final:
-            withdraw(old)
+            remove(old)
 
 
-def withdraw(path: Path) -> None:
+def remove(path: Path) -> None:
     path.unlink(missing_ok=True)
     _sync_folder(path.parent)
 
@@ -146,14 +171,14 @@ def _exists(destination: Path) -> WriteError:
 
 
 @contextmanager
-def _writing(destination: Path) -> Iterator[None]:
+def as_write_error(destination: Path) -> Iterator[None]:
+    """Turn the system's errors into a `WriteError` that names `destination`."""
     try:
         yield
     except OSError as error:
+        cause = f"cannot write it: {error.strerror or error}"
         next_step = "Check the folder's permissions and free space, or name another output."
-        raise WriteError(
-            f"cannot write it: {error.strerror or error}", next_step, file=str(destination)
-        ) from error
+        raise WriteError(cause, next_step, file=str(destination)) from error
 
 
 def make_folder(folder: Path) -> None:

@@ -12,6 +12,9 @@ from ckptcompat.core.errors import damaged, truncated
 from ckptcompat.core.storage import CHUNK_BYTES, rechunk
 from ckptcompat.core.tree import Storage
 
+# Enough to recognise a format by.
+HEAD_BYTES = 2048
+
 
 @dataclass(frozen=True, slots=True)
 class ByteSource:
@@ -25,10 +28,10 @@ class ByteSource:
         return cls(lambda offset, length: data[offset : offset + length], len(data))
 
     def head(self) -> bytes:
-        """Enough to recognise a format by."""
-        return self.read_at(0, min(self.size, 2048))
+        return self.read_at(0, min(self.size, HEAD_BYTES))
 
     def window(self, offset: int, length: int) -> ByteSource:
+        """The range at `offset`, as a source of its own."""
         if offset < 0 or length < 0:
             raise damaged("it refers to bytes before its start")
         if offset + length > self.size:
@@ -84,7 +87,7 @@ class FileStorage(Storage):
         return self.source.chunks()
 
     def check(self) -> None:
-        """It has no checksum, and its length is checked already."""
+        """Nothing to do: it has no checksum, and its length is checked already."""
 
     def part(self, start: int, length: int) -> Iterator[bytes]:
         return self.source.window(start, length).chunks()

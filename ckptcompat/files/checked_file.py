@@ -59,7 +59,7 @@ class _File(io.FileIO):
         super().close()
 
     def _settle(self, end: int, previous: threading.Thread | None) -> None:
-        """One stretch syncs while the one before it is still being read back."""
+        """Sync and read back up to `end`. One stretch syncs while the one before it is still being read."""
         with self._noting_failure():
             os.fsync(self.fileno())
         _wait_for(previous)
@@ -79,9 +79,9 @@ class _File(io.FileIO):
 
 
 def _keep_freed_chunks() -> None:
-    """glibc keeps freed memory up to twice the largest block that it has freed.
+    """Make glibc keep freed chunks, which it would otherwise give back after every tensor and fault in again.
 
-    Left at one chunk, it would give the chunks back after every tensor and fault them in again.
+    It keeps up to twice the largest block that it has freed.
     """
     bytes(4 * CHUNK_BYTES)
 

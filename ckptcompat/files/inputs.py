@@ -2,6 +2,7 @@
 
 import os
 import stat
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -75,8 +76,6 @@ class InputFiles(ExitStack):
 
     def spool(self, chunks: Iterable[bytes]) -> ByteSource:
         """Keep bytes that can only be read in order in a temporary file."""
-        import tempfile
-
         try:
             file = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
             file.writelines(chunks)
@@ -87,7 +86,7 @@ class InputFiles(ExitStack):
         return ByteSource(partial(_read, file), file.tell())
 
     def check_unchanged(self) -> None:
-        """A writer that was still at work may have left a mix that no checksum shows."""
+        """Raise if an input has changed. A writer still at work may leave a mix that no checksum shows."""
         for path, status in self._fetched.items():
             with errors_name_file(path), as_unreadable():
                 _require_same(Path(path).stat(), status)
@@ -112,6 +111,7 @@ class InputFiles(ExitStack):
 
 @contextmanager
 def as_unreadable() -> Iterator[None]:
+    """Turn the system's errors into an `UnreadableError`."""
     try:
         yield
     except FileNotFoundError:

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 
 from ckptcompat.core.reports import Evidence
-from ckptcompat.formats.pickles.parser import ParsedPickle
 
 STORAGE_SLICE = Evidence("a storage is a slice of another", latest="0.4.0")
 NO_HOOKS = Evidence("tensors have None for their backward hooks", "0.4.0", "0.4.1")
@@ -11,6 +10,8 @@ HOOKS = Evidence("tensors have an empty dict of backward hooks", "1.0")
 BY_CLASS = Evidence("tensors are rebuilt by calling their class", latest="0.1.10")
 TAR = Evidence("the container is a tar", latest="0.1.9")
 LEGACY_STREAM = Evidence("the container is the legacy stream", "0.1.10")
+DISTRIBUTED = Evidence("it is a distributed checkpoint", "1.12")
+MODEL_JSON = Evidence("the TorchScript archive has a model.json", "1.0", "1.3")
 
 _PYTHON2 = Evidence("Python 2 wrote it", latest="1.5")
 _BY_NAME = {
@@ -32,9 +33,9 @@ _ZIP_VERSIONS = {
 }
 
 
-def of_pickle(parsed: ParsedPickle) -> list[Evidence]:
-    found = [evidence for name, evidence in _BY_NAME.items() if name in parsed.names]
-    return [*found, _PYTHON2] if parsed.is_python2 else found
+def of_pickle(names: set[str], is_python2: bool) -> list[Evidence]:
+    found = [evidence for name, evidence in _BY_NAME.items() if name in names]
+    return [*found, _PYTHON2] if is_python2 else found
 
 
 def of_zip(records: Iterable[str], version: str) -> list[Evidence]:

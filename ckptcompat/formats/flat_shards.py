@@ -1,10 +1,11 @@
 """Refuses one rank's share of a flattened model, which would otherwise pass for the whole."""
 
 import re
-from typing import Any
+from typing import Any, NoReturn
 
 from ckptcompat.core.errors import UnreadableError
 from ckptcompat.core.tree import containers
+from ckptcompat.formats.candidate import Clues, Confidence
 
 _FSDP_KEY = re.compile(r"(^|\.)(_flat_param|flat_param_\d+|_fsdp_wrapped_module\.flat_param)$")
 _ZERO_KEYS = frozenset({"fp32_flat_groups", "single_partition_of_fp32_groups", "fp32_groups_flat_partition"})
@@ -17,18 +18,24 @@ def fsdp_refusal() -> UnreadableError:
     )
 
 
-def zero_refusal() -> UnreadableError:
-    return UnreadableError(
+def zero_confidence(clues: Clues) -> Confidence:
+    if any("zero_pp_rank_" in name for name in clues.names):
+        return Confidence.LIKELY
+    return Confidence.POSSIBLE if "zero_to_fp32.py" in clues.names else Confidence.NONE
+
+
+def refuse_zero(_: object) -> NoReturn:
+    raise UnreadableError(
         "this holds flat DeepSpeed ZeRO shards, which lack the layout of the whole model",
         "Merge them with the zero_to_fp32.py that DeepSpeed saved beside them, and name its output.",
     )
 
 
-def check(root: Any) -> None:
+def refuse_if_partial(root: Any) -> None:
     for path, node in containers(root):
         if isinstance(node, dict) and len(path) < 3:
             if not _ZERO_KEYS.isdisjoint(node) or _has_zero3_placeholders(node):
-                raise zero_refusal()
+                refuse_zero(node)
             if any(isinstance(key, str) and "flat_param" in key and _FSDP_KEY.search(key) for key in node):
                 raise fsdp_refusal()
 

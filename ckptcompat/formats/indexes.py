@@ -10,6 +10,7 @@ from ckptcompat.core.errors import CheckpointError, damaged
 
 
 def parse_json(data: bytes) -> Any:
+    """Parse JSON within the limits, and refuse a key that appears twice."""
     if data.count(b"[") + data.count(b"{") > limits.PICKLE_OBJECTS:
         raise limits.exceeded("objects in its index", limits.PICKLE_OBJECTS)
     return json.loads(data, object_pairs_hook=_without_duplicates)
@@ -23,7 +24,7 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 @contextmanager
 def as_corruption(what: str) -> Iterator[None]:
-    """Turn the errors of picking a parsed structure apart into a refusal."""
+    """Report the errors of picking a parsed structure apart as corruption of `what`."""
     try:
         yield
     except CheckpointError:

@@ -31,9 +31,23 @@ _KINDS = (
     (rb"\x08[\x02-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]", "an ONNX model", _ORIGINAL),
     (rb"\x93NUMPY", "a NumPy array", NOT_PYTORCH),
 )
+# Zips of torch's that hold a program, by a record. Their sample inputs would pass for a checkpoint.
+_PROGRAMS = {
+    "archive_format": "a torch.export or AOTInductor archive",
+    "serialized_exported_program.json": "a torch.export archive",
+    ".data/extern_modules": "a torch.package archive",
+}
+
+
+def refuse_program(records: list[str]) -> None:
+    for name in records:
+        if kind := _PROGRAMS.get(name.partition("/")[2] or name):
+            next_step = "Use the checkpoint that it was made from, or have its author save the state dict."
+            raise UnreadableError(f"this is {kind}, which holds a program", next_step)
 
 
 def refusal(source: ByteSource) -> UnreadableError:
+    """The error for a file that no container took."""
     head = source.head()
     if not head:
         return UnreadableError("the file is empty", "Saving or downloading it failed. Fetch it again.")

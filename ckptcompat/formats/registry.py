@@ -1,8 +1,89 @@
-"""The table of containers."""
+"""The table of containers. Reading, discovery, the names of files and the reports all follow it."""
 
-from ckptcompat.core.checkpoint import CONTAINERS
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ckptcompat.core.checkpoint import Checkpoint
+from ckptcompat.files import packing
+from ckptcompat.formats import flat_shards
+from ckptcompat.formats.candidate import Candidate, Clues, Confidence
+from ckptcompat.formats.multi import dcp, huggingface
+from ckptcompat.formats.single import legacy, plain_pickle, safetensors, torch_tar, torch_zip, torchscript
+
+
+class Container(NamedTuple):
+    """One way of storing a checkpoint."""
+
+    # What reports call it in JSON, and in words.
+    id: str
+    label: str
+    confidence: Callable[[Clues], Confidence] = lambda _: Confidence.NONE
+    # Returns None if a closer look shows that the candidate is something else.
+    read: Callable[[Candidate], Checkpoint | None] = lambda _: None
+    # The ends of file names that only a checkpoint has.
+    suffixes: tuple[str, ...] = ()
+    # Whether default `torch.load` or the safetensors library opens it as it is.
+    is_current: bool = False
+    is_multi_file: bool = False
+    is_safetensors: bool = False
+
+
+# They are tried in this order. Multi-file containers come first, since one of their files could pass for a
+# whole checkpoint. safetensors comes before zips and pickles, whose signatures its length can spell.
+CONTAINERS = (
+    Container(
+        "zero", "ZeRO shards", flat_shards.zero_confidence, flat_shards.refuse_zero, is_multi_file=True
+    ),
+    Container(
+        "sharded-safetensors",
+        "safetensors shards",
+        huggingface.confidence,
+        huggingface.read,
+        (".safetensors.index.json",),
+        is_current=True,
+        is_multi_file=True,
+        is_safetensors=True,
+    ),
+    # The reader above gives this id if a shard is no safetensors file.
+    Container(
+        "sharded", "sharded checkpoint", suffixes=(".bin.index.json",), is_current=True, is_multi_file=True
+    ),
+    Container("distributed", "distributed checkpoint", dcp.confidence, dcp.read, is_multi_file=True),
+    Container("legacy", "legacy stream", legacy.confidence, legacy.read),
+    Container(
+        "safetensors",
+        "safetensors file",
+        safetensors.confidence,
+        safetensors.read,
+        (".safetensors",),
+        is_current=True,
+        is_safetensors=True,
+    ),
+    Container("torchscript", "TorchScript archive", torch_zip.confidence, torchscript.read),
+    Container(
+        "zip", "zip container", torch_zip.confidence, torch_zip.read, torch_zip.SUFFIXES, is_current=True
+    ),
+    Container("tar", "tar container", torch_tar.confidence, torch_tar.read),
+    Container("pickle", "plain pickle", plain_pickle.confidence, plain_pickle.read),
+    Container("mapping", "mapping", is_current=True),
+)
+BY_ID = {container.id: container for container in CONTAINERS}
 
 
 def label_of(container: str) -> str:
     """What reports call the container that has this id."""
-    return CONTAINERS[container]
+    return BY_ID[container].label
+
+
+def confidence(clues: Clues) -> Confidence:
+    """How likely it is that this is a checkpoint of any container, packed or not."""
+    least = Confidence.POSSIBLE if packing.kind_of(clues.head) else Confidence.NONE
+    return max(least, *(container.confidence(clues) for container in CONTAINERS))
+
+
+def read(candidate: Candidate, least: Confidence = Confidence.POSSIBLE) -> Checkpoint | None:
+    """Read it as the first container that is confident enough and whose reader takes it."""
+    for container in CONTAINERS:
+        if container.confidence(candidate) >= least and (checkpoint := container.read(candidate)):
+            return checkpoint
+    return None

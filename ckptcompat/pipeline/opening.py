@@ -1,15 +1,14 @@
 """The steps that every entry point shares: read, date and plan."""
 
-from __future__ import annotations
-
 import os
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import IO, Any
 
 from ckptcompat.core import conversions, limits
-from ckptcompat.core.checkpoint import CONTAINERS, Checkpoint
+from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.core.errors import UsageError, errors_name_file
 from ckptcompat.core.model_spec import ModelSpec
 from ckptcompat.core.reports import Change, MigrationReport
@@ -18,18 +17,18 @@ from ckptcompat.core.tree import Select, StoredTensor, Tensor, tensors_in
 from ckptcompat.engine.plan import Plan, plan
 from ckptcompat.engine.settings import PlanSettings
 from ckptcompat.files.inputs import InputFiles
-from ckptcompat.formats import read_checkpoint
+from ckptcompat.formats import registry
+from ckptcompat.formats.reading import read_checkpoint
 
 Source = str | os.PathLike[str] | IO[bytes] | Mapping[Any, Any]
 
 
-# What default `torch.load` or the safetensors library opens as it is.
-_CURRENT = frozenset({"zip", "safetensors", "sharded-safetensors", "sharded", "mapping"})
-
-
 class OpenCheckpoint:
+    """A checkpoint that has been read, with the files that hold its data."""
+
     def __init__(self, name: str, checkpoint: Checkpoint, files: InputFiles) -> None:
         self.name, self.checkpoint, self.files = name, checkpoint, files
+        self.container = registry.BY_ID[checkpoint.container]
         self._tensors = list(tensors_in(checkpoint.root))  # Before any rule changes them.
 
     def plan(
@@ -45,13 +44,14 @@ class OpenCheckpoint:
         return plan(self.checkpoint, settings, model, select, strict=strict, weights_only=weights_only)
 
     def report(self, plan: Plan, new_container: str | None = None) -> MigrationReport:
+        """Report what reading and `plan` changed. `new_container` is the id of the output's container."""
         container, changes = self.checkpoint.container, self.checkpoint.conversions
         selected = plan.selected.name if plan.selected else None
         if plan.weights_only and selected:
             changes = list(_within(changes, selected))
-        new_container = new_container or (container if container in _CURRENT else "zip")
+        new_container = new_container or (container if self.container.is_current else "zip")
         if container not in (new_container, "mapping"):
-            message = f"replaced the {CONTAINERS[container]} with the {CONTAINERS[new_container]}"
+            message = f"replaced the {self.container.label} with the {registry.label_of(new_container)}"
             changes = [conversions.CONTAINER.change(message), *changes]
         return MigrationReport(
             source=self.name,
@@ -68,7 +68,7 @@ class OpenCheckpoint:
 
 @contextmanager
 def open_source(source: Source, *, as_file: bool = False) -> Iterator[OpenCheckpoint]:
-    """Errors raised while it is open name the source. `as_file` reads a mapping as if it had been saved."""
+    """Read a checkpoint, whose name then goes into errors. `as_file` reads a mapping as if it were saved."""
     name = _name_of(source)
     with errors_name_file(name), InputFiles() as files:
         try:
@@ -86,9 +86,7 @@ def open_source(source: Source, *, as_file: bool = False) -> Iterator[OpenCheckp
 
 
 def _through_a_file(mapping: Mapping[Any, Any], files: InputFiles) -> Checkpoint:
-    """Reading what torch saves turns the caller's objects into plain values just as a file's are."""
-    import tempfile
-
+    """Save a mapping and read it back, which turns the caller's objects into plain values as a file's are."""
     import torch
 
     try:

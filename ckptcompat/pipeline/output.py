@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -18,12 +17,12 @@ from ckptcompat.core.errors import UsageError
 from ckptcompat.core.options import spell
 from ckptcompat.core.reports import Change
 from ckptcompat.files import atomic
+from ckptcompat.formats import file_names
 from ckptcompat.formats.output import shard_sets, support, write
-from ckptcompat.formats.pickles.dialect import Dialect
+from ckptcompat.formats.pickles.writer import Dialect
 from ckptcompat.pipeline.opening import OpenCheckpoint, Source
 
 _OLDEST = Version("0.3.0")
-_PACKING = r"(\.(tar|zip))?(\.(gz|bz2|xz))$|\.(tgz|zip)$|\.(safetensors|bin)\.index\.json$|\.safetensors$"
 
 
 @dataclass
@@ -41,8 +40,7 @@ class Output:
     @classmethod
     def replacing(cls, source: Source, opened: OpenCheckpoint, to: Version) -> Output:
         is_file = isinstance(source, str | os.PathLike) and Path(source).is_file()
-        is_packed = any(change.message.startswith("unpacked it") for change in opened.checkpoint.conversions)
-        if not is_file or is_packed or opened.checkpoint.container.startswith("sharded"):
+        if not is_file or opened.checkpoint.is_packed or opened.container.is_multi_file:
             raise UsageError(
                 f"{spell('in_place')} replaces one plain file, which this is not",
                 f"Name an output with {spell('destination')}.",
@@ -64,7 +62,7 @@ class Output:
                 f"Raise {spell('to')}.",
             )
         dialect = Dialect(to)
-        stays_safetensors = opened.checkpoint.container.endswith("safetensors") and not dialect.is_legacy
+        stays_safetensors = opened.container.is_safetensors and not dialect.is_legacy
         path = Path(destination) if destination is not None else _default_path(source, stays_safetensors)
         if path.suffix.lower() == ".safetensors" if path else stays_safetensors:
             return cls(path, "safetensors", dialect, max_shard_size, opened)
@@ -149,7 +147,7 @@ def _default_path(source: Source, is_safetensors: bool) -> Path | None:
     if given.is_dir():
         given = given if given.name not in ("", "..") else given.resolve()
         return given.parent / f"{given.name}.migrated{suffix}"
-    bare = Path(re.sub(_PACKING, "", given.name) or "checkpoint")
+    bare = Path(file_names.without_format(given.name) or "checkpoint")
     if bare.name != given.name and bare.suffix not in (".pt", ".pth", ".ckpt", ".bin"):
         return given.with_name(f"{bare.name}.migrated{suffix}")
     return given.with_name(f"{bare.stem}.migrated{suffix if is_safetensors else bare.suffix}")

@@ -11,8 +11,7 @@ from typing import Any
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from ckptcompat.core.text import describe_exception
-from ckptcompat.formats.discovery import shard_names
-from ckptcompat.formats.multi.huggingface import INDEX_SUFFIX
+from ckptcompat.formats.multi.huggingface import STANDARD_FILES, shard_names
 from ckptcompat.zoo.cache.fingerprints import digest, observe
 from ckptcompat.zoo.manifest.addresses import HUB_ADDRESS
 
@@ -21,7 +20,6 @@ FORMAT = 1
 # The pause before each further attempt.
 _PAUSES = 0.5, 2.0
 _PASSING_STATUSES = 408, 425, 429, 500, 502, 503, 504
-_HUB_NAMES = "model.safetensors", "pytorch_model.bin"
 
 
 @dataclass(frozen=True)
@@ -180,7 +178,7 @@ def _from_hub(wanted: Download) -> Fetched:
     def download(name: str, revision: str | None) -> Path:
         return Path(hf_hub_download(found["repo"], name, revision=revision, **options))
 
-    names = [found["file"]] if found["file"] else [n + end for n in _HUB_NAMES for end in ("", INDEX_SUFFIX)]
+    names = [found["file"]] if found["file"] else STANDARD_FILES
     for name in names:
         try:
             path = download(name, found["revision"] and unquote(found["revision"]))

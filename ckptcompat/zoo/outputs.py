@@ -14,6 +14,7 @@ from ckptcompat.core.options.groups import RuleOptions
 from ckptcompat.files import atomic
 from ckptcompat.files.atomic import make_folder
 from ckptcompat.files.checked_file import checked_file
+from ckptcompat.formats import file_names
 from ckptcompat.zoo.cache.fingerprints import observe
 from ckptcompat.zoo.manifest import reading
 from ckptcompat.zoo.manifest.addresses import is_remote
@@ -23,7 +24,6 @@ from ckptcompat.zoo.results import ModelResult
 
 MIGRATED_MANIFEST = "zoo.toml"
 
-_SUFFIXES = re.compile(r"(\.(pth|pt|th|ckpt|bin|safetensors|index|json|tar|zip|tgz|gz|bz2|xz|pkl))+$", re.I)
 _STARTING_ADVICE = """\
 # Without a factory, a model is only read. To load and run it, give it one, and an input or a reference:
 #
@@ -61,11 +61,8 @@ def write(path: Path, text: str) -> None:
 
 def write_report(path: Path, text: str) -> None:
     """Straight into the file, which may be a pipe or belong to a CI runner."""
-    try:
+    with atomic.as_write_error(path):
         path.write_bytes(text.encode(errors="backslashreplace"))
-    except OSError as error:
-        cause = f"cannot write it: {error.strerror or error}"
-        raise WriteError(cause, "Check the folder's permissions and free space.", file=str(path)) from error
 
 
 def plan_migrated(folder: Path, source: Path, entries: Sequence[Entry], overwrite: bool) -> dict[str, Path]:
@@ -114,7 +111,8 @@ def _inputs(entries: Sequence[Entry]) -> Iterable[Path]:
 
 
 def _stem(name: str) -> str:
-    parts = (re.sub(r"[^\w.+ -]", "_", part).strip(". ")[:60] for part in _SUFFIXES.sub("", name).split("/"))
+    bare = file_names.without_suffixes(name)
+    parts = (re.sub(r"[^\w.+ -]", "_", part).strip(". ")[:60] for part in bare.split("/"))
     return "/".join(filter(None, parts)) or "model"
 
 

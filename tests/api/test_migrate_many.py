@@ -52,12 +52,9 @@ def test_what_counts_as_a_checkpoint():
         Path(name).touch()
     for name in ("w/no_suffix", "w/.hidden.pth"):
         torch.save(models.mlp().state_dict(), name)
-    for other in (
-        reference(MAIN),
-        FIXTURES / "models.py",
-        Path(ckptcompat.__file__).parent / "formats/recognition.py",
-    ):
+    for other in (reference(MAIN), FIXTURES / "models.py"):
         shutil.copy(other, "w")
+    Path("w/reader.py").write_text('FIRST_MEMBER = "sys_info"')  # It quotes the mark of a container.
     Path("w/loop").symlink_to(".")
     found = [path.as_posix() for path in checkpoints_below(Path("w"))]
     assert found == ["w/big/model.safetensors.index.json", "w/empty.ckpt", "w/no_suffix", "w/ranks"]

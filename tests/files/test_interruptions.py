@@ -259,7 +259,7 @@ def test_a_file_system_without_links_or_locks(monkeypatch):
         raise OSError(95, "Operation not supported")
 
     monkeypatch.setattr(os, "link", unsupported)
-    monkeypatch.setattr("ckptcompat.files.locks._take", unsupported)
+    monkeypatch.setattr("msvcrt.locking" if os.name == "nt" else "fcntl.flock", unsupported)
     Path("old.pth").write_bytes(data := saved(prefixed(weights(2))))
     ckptcompat.migrate("old.pth", "model.safetensors", max_shard_size=500)
     ckptcompat.migrate("old.pth", in_place=True)

@@ -3,7 +3,6 @@
 `zipfile` takes five times as long for each record, which decides the speed of a file with many tensors.
 """
 
-import itertools
 import struct
 from collections.abc import Callable
 from typing import TypeVar
@@ -35,7 +34,7 @@ _Describe = Callable[[bytes, int, int, int, int, int, int], T]
 
 
 def read_directory(source: ByteSource, describe: _Describe[T]) -> dict[str, T]:
-    """The files by name, without the folders."""
+    """Return what `describe` makes of each file's entry, by name. Folders are left out."""
     try:
         start, length, count = _locate(source)
         if length > limits.JSON_BYTES:
@@ -69,12 +68,9 @@ def _locate(source: ByteSource) -> tuple[int, int, int]:
 
 def _members(data: bytes, count: int, describe: _Describe[T]) -> dict[str, T]:
     members: dict[str, T] = {}
-    position, end, unpack = 0, len(data), _ENTRY.unpack_from
-    for number in itertools.count():
-        if position == end:
-            if (number - count) % 0x10000:  # Some writers let the count wrap around.
-                raise ValueError
-            break
+    number, position, end, unpack = 0, 0, len(data), _ENTRY.unpack_from
+    while position != end:
+        number += 1
         signature, flags, method, crc, stored, size, name_length, extra, comment, offset = unpack(
             data, position
         )
@@ -90,6 +86,8 @@ def _members(data: bytes, count: int, describe: _Describe[T]) -> dict[str, T]:
             raise damaged("its zip has two records of one name")
         if name[-1:] != "/":
             members[name] = describe(raw_name, flags, method, crc, stored, size, offset)
+    if (number - count) % 0x10000:  # Some writers let the count wrap around.
+        raise ValueError
     return members
 
 
@@ -99,7 +97,6 @@ def _widened(extra: bytes, values: list[int]) -> list[int]:
         kind, length = EXTRA.unpack_from(extra, position)
         position += EXTRA.size + length
         if kind == ZIP64_EXTRA:
-            wide = list(
-                struct.unpack_from(f"<{values.count(OVERFLOW)}Q", extra[position - length : position])
-            )
-            return [wide.pop(0) if value == OVERFLOW else value for value in values]
+            field = extra[position - length : position]
+            wide = iter(struct.unpack_from(f"<{values.count(OVERFLOW)}Q", field))
+            return [next(wide) if value == OVERFLOW else value for value in values]

@@ -10,9 +10,9 @@ from ckptcompat.core import limits
 from ckptcompat.core.errors import UnreadableError, damaged
 from ckptcompat.core.storage import CHUNK_BYTES
 from ckptcompat.core.tree import Storage
-from ckptcompat.files.byte_source import ByteSource
+from ckptcompat.files.byte_source import HEAD_BYTES, ByteSource
 from ckptcompat.files.checksum import crc32
-from ckptcompat.files.zip.directory import END, LOCAL, read_directory
+from ckptcompat.files.zip.directory import LOCAL, read_directory
 
 # Of a local header, the signature and the lengths of the name and the extra field.
 _HEADER = struct.Struct("<4s22xHH")
@@ -22,10 +22,6 @@ _METHODS = _STORED, _DEFLATED = 0, 8
 # A small record is read at one go with its header, whose extra field is seldom longer than this.
 _SMALL, _USUAL_EXTRA = 4096, 128
 _BLOCK = 8192
-
-
-def recognises(head: bytes) -> bool:
-    return head.startswith((LOCAL, END[0]))
 
 
 class ZipArchive:
@@ -95,7 +91,7 @@ class ZipRecord(Storage):
         if not self.is_compressed:
             return self._stored().head()
         try:
-            return zlib.decompressobj(-zlib.MAX_WBITS).decompress(self._stored().head(), 2048)
+            return zlib.decompressobj(-zlib.MAX_WBITS).decompress(self._stored().head(), HEAD_BYTES)
         except zlib.error as error:
             raise damaged(f"{self._name} cannot be decompressed") from error
 
@@ -119,11 +115,8 @@ class ZipRecord(Storage):
 
     @property
     def _name(self) -> str:
-        return (
-            f"the data of {self.owner}"
-            if self.owner
-            else f"the record {self.raw_name.decode(errors='replace')}"
-        )
+        name = self.raw_name.decode(errors="replace")
+        return f"the data of {self.owner}" if self.owner else f"the record {name}"
 
     def _checked_chunks(self) -> Iterator[bytes]:
         chunks, crc = self._stored().chunks(), 0
@@ -147,9 +140,8 @@ class ZipRecord(Storage):
         start += _HEADER_BYTES
         # No CRC covers the directory, so a damaged name shows only against its second copy.
         is_named = name_length == len(self.raw_name) and block[start : start + name_length] == self.raw_name
-        if not (signature == LOCAL and is_named) or (
-            self.stored_size != self.nbytes and not self.is_compressed
-        ):
+        is_sized = self.stored_size == self.nbytes or self.is_compressed
+        if not (signature == LOCAL and is_named and is_sized):
             raise damaged(f"{self._name} has no valid header")
         return block, start + name_length + extra, self.offset + length + extra
 

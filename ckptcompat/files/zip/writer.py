@@ -58,25 +58,22 @@ class ZipWriter:
         self._write(END[1].pack(END[0], 0, 0, count, count, length, start, 0))
 
     def _stream(self, name: bytes, size: int, chunks: Iterable[bytes]) -> int:
-        """The CRC is known only afterwards, so it follows the data."""
+        """Write a large record, and return its CRC. That is known only afterwards, so it follows the data."""
         is_zip64 = size >= _ZIP64_FROM
         extra = struct.pack("<HHQQ", ZIP64_EXTRA, 16, 0, 0) if is_zip64 else b""
-        self._position += self._write(self._header(name, _HAS_DESCRIPTOR, 0, OVERFLOW * is_zip64, extra))
+        header = self._header(name, _HAS_DESCRIPTOR, 0, OVERFLOW if is_zip64 else 0, extra)
+        self._position += self._write(header)
         crc = 0
         for chunk in chunks:
             crc = crc32(chunk, crc)
             self._position += self._write(chunk)
             self._advance(len(chunk))
-        self._position += self._write(
-            _DESCRIPTOR + struct.pack("<IQQ" if is_zip64 else "<III", crc, size, size)
-        )
+        descriptor = _DESCRIPTOR + struct.pack("<IQQ" if is_zip64 else "<III", crc, size, size)
+        self._position += self._write(descriptor)
         return crc
 
     def _header(self, name: bytes, flags: int, crc: int, size: int, extra: bytes) -> bytes:
         version = _ZIP64_VERSION if extra else _VERSION
         extra += _PADDINGS[-(self._position + _FIXED_BYTES + len(name) + len(extra)) % _ALIGNMENT]
-        return (
-            _HEADER.pack(LOCAL, version, flags, _FIRST_DAY, crc, size, size, len(name), len(extra))
-            + name
-            + extra
-        )
+        fixed = _HEADER.pack(LOCAL, version, flags, _FIRST_DAY, crc, size, size, len(name), len(extra))
+        return fixed + name + extra

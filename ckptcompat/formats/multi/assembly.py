@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import cache, partial
 from itertools import combinations, pairwise
+from typing import NamedTuple
 
 from ckptcompat.core import limits
 from ckptcompat.core.checkpoint import Checkpoint
@@ -16,41 +16,37 @@ from ckptcompat.files.byte_source import ByteSource
 from ckptcompat.formats.indexes import as_corruption, parse_json
 from ckptcompat.formats.single import safetensors
 
-ReadFile = Callable[[ByteSource], Checkpoint]
 
-
-@dataclass(frozen=True)
-class FileRange:
+class FileRange(NamedTuple):
     file: str
     source: ByteSource
     # From the same start to the end of the file.
     rest: ByteSource
 
 
-@dataclass(frozen=True)
-class Chunk:
+class Chunk(NamedTuple):
     offsets: Shape
     sizes: Shape
-    place: FileRange
+    stored: FileRange
 
 
 class Assembler:
-    def __init__(self, read_file: ReadFile) -> None:
-        self.read_file = read_file
+    def __init__(self, read_part: Callable[[ByteSource], Checkpoint]) -> None:
+        self.read_part = read_part
         self.read_safetensors = cache(_read_safetensors)
 
     def tensor(self, key: str, dtype: DType, shape: Shape, chunks: list[Chunk]) -> StoredTensor:
         chunks = sorted(chunks, key=lambda chunk: chunk.offsets)
         _check_coverage(key, shape, chunks)
         nbytes = math.prod(shape) * dtype.itemsize
-        limits.check_expansion(sum(chunk.place.source.size for chunk in chunks), nbytes, key)
+        limits.check_expansion(sum(chunk.stored.source.size for chunk in chunks), nbytes, key)
         storage = ComputedStorage(nbytes, partial(self._assemble, key, dtype, shape, chunks), key)
         return StoredTensor(dtype, shape, storage, 0, contiguous_stride(shape))
 
     def _assemble(self, key: str, dtype: DType, shape: Shape, chunks: list[Chunk]) -> Iterator[bytes]:
         if all(chunk.sizes[1:] == shape[1:] for chunk in chunks):  # Split by rows, so it streams.
             for chunk in chunks:
-                with errors_name_file(chunk.place.file):
+                with errors_name_file(chunk.stored.file):
                     yield from dense_chunks(self._open(key, dtype, chunk))
             return
         import numpy as np
@@ -58,16 +54,16 @@ class Assembler:
         whole = np.empty(shape, f"V{dtype.itemsize}")
         for chunk in chunks:
             region = tuple(slice(span.start, span.stop) for span in _spans(chunk))
-            with errors_name_file(chunk.place.file):
+            with errors_name_file(chunk.stored.file):
                 whole[region] = as_array(self._open(key, dtype, chunk)).reshape(chunk.sizes)
         yield from array_chunks(whole)
 
     def _open(self, key: str, dtype: DType, chunk: Chunk) -> StoredTensor:
-        """A chunk is a small file of `torch.save`, or a tensor in the one safetensors file of its rank."""
-        if safetensors.recognises(chunk.place.rest.head()):
-            tensor = self.read_safetensors(chunk.place.rest).get((key, chunk.offsets))
+        """Read a chunk: a small file of `torch.save`, or a tensor in the one safetensors file of its rank."""
+        if safetensors.recognises(chunk.stored.rest.head()):
+            tensor = self.read_safetensors(chunk.stored.rest).get((key, chunk.offsets))
         else:
-            tensor = self.read_file(chunk.place.source).root
+            tensor = self.read_part(chunk.stored.source).root
         if not (isinstance(tensor, StoredTensor) and (tensor.dtype, tensor.shape) == (dtype, chunk.sizes)):
             raise damaged(f"a chunk of {key} is not what .metadata describes")
         tensor.storage.owner = key
@@ -94,7 +90,7 @@ def _check_coverage(key: str, shape: Shape, chunks: list[Chunk]) -> None:
 
 
 def _overlap(spans: list[list[range]]) -> bool:
-    """No two chunks start at one place, so those of a grid cannot overlap."""
+    """Whether two chunks overlap. No two start at one place, so those of a grid cannot."""
     cuts = (sorted({(span.start, span.stop) for span in axis}) for axis in zip(*spans, strict=True))
     if all(one[1] <= other[0] for axis in cuts for one, other in pairwise(axis)):
         return False

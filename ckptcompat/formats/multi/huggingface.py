@@ -2,23 +2,47 @@
 
 import re
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from ckptcompat.core import limits
 from ckptcompat.core.checkpoint import Checkpoint
-from ckptcompat.core.errors import UnreadableError, errors_name_file
+from ckptcompat.core.errors import CheckpointError, UnreadableError, errors_name_file
 from ckptcompat.core.text import summarize_keys
 from ckptcompat.files.byte_source import ByteSource
 from ckptcompat.files.inputs import InputFiles
+from ckptcompat.formats.candidate import Candidate, Clues, Confidence
 from ckptcompat.formats.indexes import as_corruption, parse_json
 from ckptcompat.formats.single import safetensors
 
 INDEX_SUFFIX = ".index.json"
+# What `from_pretrained` would take from a folder, in its order.
+STANDARD_FILES = [n + end for n in ("model.safetensors", "pytorch_model.bin") for end in ("", INDEX_SUFFIX)]
+SHARD_NAME = re.compile(r"-\d+-of-(?!0*1\.)\d+\.(safetensors|bin)$")
+_INDEX_START = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"(metadata|weight_map)"')
 
 
-def recognises(head: bytes) -> bool:
-    return re.match(rb'(\xef\xbb\xbf)?\s*\{\s*"(metadata|weight_map)"', head) is not None
+def confidence(clues: Clues) -> Confidence:
+    # Only an index that lies in a folder has shards beside it.
+    return Confidence.LIKELY if clues.file_name and _INDEX_START.match(clues.head) else Confidence.NONE
+
+
+def standard_file(names: Sequence[str]) -> str | None:
+    return next((name for name in STANDARD_FILES if name in names), None)
+
+
+def only_index(names: Sequence[str]) -> str | None:
+    indexes = [name for name in names if name.endswith(INDEX_SUFFIX)]
+    return indexes[0] if len(indexes) == 1 else None
+
+
+def shard_names(index: Path) -> list[str]:
+    """The files that an index names. Empty if it is no valid index; reading it will say why."""
+    with suppress(CheckpointError), InputFiles() as files:
+        if _INDEX_START.match((source := files.open(index)).head()):
+            return list(dict.fromkeys(read_weight_map(source).values()))
+    return []
 
 
 def read_weight_map(index: ByteSource) -> dict[str, str]:
@@ -31,20 +55,18 @@ def read_weight_map(index: ByteSource) -> dict[str, str]:
     return weight_map
 
 
-def read(
-    index: ByteSource, folder: Path, files: InputFiles, read_file: Callable[[ByteSource], Checkpoint]
-) -> Checkpoint:
-    weight_map = read_weight_map(index)
+def read(index: Candidate) -> Checkpoint:
+    weight_map = read_weight_map(index.source)
     keys_by_shard: dict[str, set[str]] = {}
     for key, name in weight_map.items():
         keys_by_shard.setdefault(name, set()).add(key)
 
     whole = Checkpoint(OrderedDict.fromkeys(weight_map), "sharded-safetensors")
     for name, keys in keys_by_shard.items():
-        source = files.open_inside(folder, name)
-        with errors_name_file(str(folder / name)):
+        source = index.files.open_inside(index.folder, name)
+        with errors_name_file(str(index.folder / name)):
             is_safetensors = safetensors.recognises(source.head())
-            shard = safetensors.read_stored(source) if is_safetensors else read_file(source)
+            shard = safetensors.read_stored(source) if is_safetensors else index.read_part(source)
             _check_against_index(shard, keys)
         whole.root.update(shard.root)
         if isinstance(metadata := getattr(shard.root, "_metadata", None), dict):
@@ -54,8 +76,7 @@ def read(
         whole.conversions += [change for change in shard.conversions if change not in whole.conversions]
         whole.annotations |= shard.annotations
         whole.names |= shard.names
-    safetensors.restore(whole)
-    return whole
+    return safetensors.restored(whole)
 
 
 def _check_against_index(shard: Checkpoint, keys: set[str]) -> None:

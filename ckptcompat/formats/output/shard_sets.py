@@ -51,7 +51,7 @@ def publish(staged: list[Path], folder: Path, overwrite: bool, superseded: list[
 
 
 def _publish_under_other_names(shards: list[Path], index: Path, folder: Path) -> list[Path]:
-    """After this, no index names the old shards, and they can be replaced one by one."""
+    """Publish the shards under interim names, so that no index names the old ones while they are replaced."""
     (scratch := index.parent / "interim").mkdir()
     mark = f".interim-{os.urandom(4).hex()}"
     links = {shard.name: scratch / shard.with_stem(shard.stem + mark).name for shard in shards}
@@ -59,7 +59,7 @@ def _publish_under_other_names(shards: list[Path], index: Path, folder: Path) ->
         for shard in shards:
             os.link(shard, links[shard.name])
     except OSError:  # A file system without hard links has no index meanwhile.
-        atomic.withdraw(folder / index.name)
+        atomic.remove(folder / index.name)
         return []
     written = json.loads(index.read_bytes())
     weight_map = {key: links[name].name for key, name in written["weight_map"].items()}

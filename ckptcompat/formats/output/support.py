@@ -21,7 +21,7 @@ from ckptcompat.core.tree import (
     tensors_in,
     walk,
 )
-from ckptcompat.formats.pickles.dialect import Dialect
+from ckptcompat.formats.pickles.writer import Dialect
 from ckptcompat.formats.single import safetensors
 
 # The first release that is known to load each kind of value as it is written here.

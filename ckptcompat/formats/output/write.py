@@ -10,10 +10,9 @@ from ckptcompat.core.errors import UnreadableError, WriteError
 from ckptcompat.core.tree import SparseTensor, StoredTensor, tensors_in
 from ckptcompat.files.checked_file import checked_file, readback_error
 from ckptcompat.files.inputs import InputFiles
-from ckptcompat.formats import read_checkpoint
 from ckptcompat.formats.output import shard_sets
-from ckptcompat.formats.pickles.dialect import Dialect
-from ckptcompat.formats.pickles.writer import dump
+from ckptcompat.formats.pickles.writer import Dialect, dump
+from ckptcompat.formats.reading import read_checkpoint
 from ckptcompat.formats.single import legacy, safetensors, torch_zip
 
 # Called with the bytes done so far and the bytes in all.

@@ -1,4 +1,4 @@
-"""A shortcut through the long runs of keys and ordinary tensors that make up most of a checkpoint's pickle.
+"""A fast path through the long runs of keys and ordinary tensors that make up most of a checkpoint's pickle.
 
 One regular expression takes the place of some twenty opcodes, and gives the same records. Of what they
 remember, only the keys and the tensor are kept; the parser starts again if anything else is asked for.
@@ -37,8 +37,12 @@ _FIRST_WINDOW, _LARGEST_WINDOW = 512, 1 << 16
 _Kind = tuple[DType, Global, tuple[Any, ...], tuple[Any, ...]]
 
 
+class Restart(Exception):
+    """The pickle needs something that the fast path did not keep, so it must be parsed again without."""
+
+
 class PlainTensor(Call):
-    """A call of `_rebuild_tensor_v2` that is known to be sound: not empty, and inside its storage."""
+    """A call of `_rebuild_tensor_v2` that is known to be valid: not empty, and inside its storage."""
 
     __slots__ = ("dtype",)
     callee, is_instance, kwargs, state = _REBUILD, False, None, None
@@ -101,11 +105,12 @@ def _kind(
     """All but the keys. None unless the remembered values and the numbers are those of an ordinary tensor."""
     length, view, offset, shape, stride, hooks = spelled
     remembered = [memo.get(index) for index in _numbers(_GET, head + hooks + (device or b""))]
-    match remembered + ([] if device else [cuda.decode()]):
+    match remembered if device else [*remembered, cuda.decode()]:
         case [Global() as function, "storage", Global() as cls, Global() as empty, str(location)]:
             dtype, layout = known_dtype(cls.name), _layout(length + offset, shape, stride)
             if layout and dtype and not dtype.is_quantized and (function, empty) == (_REBUILD, _ORDERED_DICT):
-                return dtype, cls, (location, layout[0], *[None] * len(view)), (*layout[1:], False, _NO_HOOKS)
+                no_slice = (None,) if view else ()
+                return dtype, cls, (location, layout[0], *no_slice), (*layout[1:], False, _NO_HOOKS)
     return None
 
 

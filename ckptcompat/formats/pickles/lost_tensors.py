@@ -1,26 +1,22 @@
 """Sees to it that no tensor is lost without being named, when a record has no place in the tree."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ckptcompat.core import conversions, limits
 from ckptcompat.core.tree import TreePath, tensors_in
 from ckptcompat.formats.pickles.builders.numpy import ARRAY_NAMES
 from ckptcompat.formats.pickles.builders.tensors import is_storage, is_tensor
+from ckptcompat.formats.pickles.context import ReadContext
 from ckptcompat.formats.pickles.records import Call, PersistentId, label
-
-if TYPE_CHECKING:
-    from ckptcompat.formats.pickles.interpreter import Interpreter
 
 _HOLDERS = Call, PersistentId, list, tuple
 
 
-def account_for(reader: Interpreter, root: Any, converted: set[int]) -> None:
-    """`converted` has the ids of the records that went into `root`."""
+def account_for(reader: ReadContext, root: Any, converted: set[int]) -> None:
+    """Keep or name each tensor that `root` lacks. `converted` has the ids of the records that are in it."""
     kept = _identities(root)
-    for path, holder, record in reader.spares:
+    for path, holder, record in reader.keep_if_unreferenced:
         found = _tensor_records(reader, [(path, record)], converted)
         if any(_is_lost(reader, tensor, kept) for _, tensor in found):
             holder[path[-1]] = reader.convert(record, path)
@@ -34,7 +30,7 @@ def _identities(tree: Any) -> set[Hashable]:
     return {part.identity for tensor in tensors_in(tree) for part in tensor.parts}
 
 
-def _is_lost(reader: Interpreter, record: Any, kept: set[Hashable]) -> bool:
+def _is_lost(reader: ReadContext, record: Any, kept: set[Hashable]) -> bool:
     # What becomes of it is no change to the result.
     log, reader.log = reader.log, conversions.ConversionLog()
     parts = _identities(reader.convert(record, ()))
@@ -43,9 +39,9 @@ def _is_lost(reader: Interpreter, record: Any, kept: set[Hashable]) -> bool:
 
 
 def _tensor_records(
-    reader: Interpreter, pending: list[tuple[TreePath, Any]], converted: set[int]
+    reader: ReadContext, pending: list[tuple[TreePath, Any]], converted: set[int]
 ) -> Iterator[tuple[TreePath, Any]]:
-    """The list may grow meanwhile, since a tensor's own attributes can hold tensors."""
+    """Yield the tensors below some records. `pending` may grow, since a tensor's attributes can hold more."""
     seen: set[int] = set()
     for path, record in pending:
         if not isinstance(record, _HOLDERS) or id(record) in converted or id(record) in seen:

@@ -29,15 +29,13 @@ class ParsedPickle:
 
 def parse(file: IO[bytes], end: int) -> ParsedPickle:
     """Parse the pickle at the file's position, and leave the position just after it."""
-    parser = _Parser(file, end, takes_shortcuts=True)
+    parser = _Parser(file, end, may_use_fast_path=True)
     try:
         try:
             root = parser.run()
-        except KeyError:
-            if not parser.took_shortcut:
-                raise
-            file.seek(parser.start)  # It asked for something that the shortcut did not remember.
-            root = (parser := _Parser(file, end, takes_shortcuts=False)).run()
+        except fast_path.Restart:
+            file.seek(parser.start)
+            root = (parser := _Parser(file, end, may_use_fast_path=False)).run()
     except EOFError:
         raise truncated("it ends in the middle of its index") from None
     except (IndexError, KeyError, TypeError, ValueError) as error:
@@ -47,9 +45,9 @@ def parse(file: IO[bytes], end: int) -> ParsedPickle:
 
 
 class _Parser:
-    def __init__(self, file: IO[bytes], end: int, takes_shortcuts: bool) -> None:
+    def __init__(self, file: IO[bytes], end: int, may_use_fast_path: bool) -> None:
         self.file, self.start, self.end = file, file.tell(), end
-        self.takes_shortcuts, self.took_shortcut = takes_shortcuts, False
+        self.may_use_fast_path, self.used_fast_path = may_use_fast_path, False
         self.stack: list[Any] = []
         self.outer_stacks: list[list[Any]] = []
         self.memo: dict[int, Any] = {}
@@ -67,11 +65,8 @@ class _Parser:
                 if opcode in _OBJECTS and (objects := objects + 1) > limits.PICKLE_OBJECTS:
                     raise limits.exceeded("objects in its index", limits.PICKLE_OBJECTS)
                 value = make(self)  # May switch stacks, so it comes before the lookup of `self.stack`.
-                if (
-                    opcode in _GET_BYTES
-                    and fast_path.starts_a_run(value)
-                    and (run := self.tensor_run(opcode, objects))
-                ):
+                may_start_run = opcode in _GET_BYTES and fast_path.starts_a_run(value)
+                if may_start_run and (run := self.tensor_run(opcode, objects)):
                     objects += run * _OBJECTS_PER_TENSOR
                 else:
                     self.stack.append(value)
@@ -84,17 +79,15 @@ class _Parser:
         raise limits.exceeded("operations in its index", limits.PICKLE_OPERATIONS)
 
     def tensor_run(self, opcode: bytes, objects: int) -> int:
-        if not (self.takes_shortcuts and self.protocol == 2):
+        if not (self.may_use_fast_path and self.protocol == 2):
             return 0
-        start, most = (
-            self.file.tell() - _GET_BYTES[opcode],
-            (limits.PICKLE_OBJECTS - objects) // _OBJECTS_PER_TENSOR,
-        )
+        start = self.file.tell() - _GET_BYTES[opcode]
+        most = (limits.PICKLE_OBJECTS - objects) // _OBJECTS_PER_TENSOR
         references = fast_path.read_run(self.file, start, self.stack, self.memo, most)
         if len(references) > most:
             raise limits.exceeded("objects in its index", limits.PICKLE_OBJECTS)
         self.persistent_ids += references
-        self.took_shortcut |= bool(references)
+        self.used_fast_path |= bool(references)
         return len(references)
 
     # Arguments.
@@ -164,9 +157,6 @@ class _Parser:
         self.persistent_ids.append(PersistentId(value))
         return self.persistent_ids[-1]
 
-    def marked_dict(self) -> Call:
-        return Call(DICT, entries=_paired(self.pop_marked()))
-
     def marked_instance(self, *cls: Global) -> Call:
         values = (*cls, *self.pop_marked())
         return Call(values[0], values[1:], is_instance=True)
@@ -193,9 +183,14 @@ class _Parser:
         self.memo[index] = self.stack[-1]
 
     def remember_next(self) -> None:
-        if self.took_shortcut:  # It counts on every value having been remembered.
-            raise KeyError
+        if self.used_fast_path:  # It counts on every value having been remembered.
+            raise fast_path.Restart
         self.remember(len(self.memo))
+
+    def recall(self, index: int) -> Any:
+        if self.used_fast_path and index not in self.memo:
+            raise fast_path.Restart
+        return self.memo[index]
 
     def extend(self, items: list[Any]) -> None:
         target = self.stack[-1]
@@ -217,7 +212,7 @@ class _Parser:
         if not isinstance(top := self.stack[-1], Call):
             raise TypeError
         if isinstance(top, fast_path.PlainTensor):  # It has no room for more.
-            raise KeyError
+            raise fast_path.Restart
         return top
 
 
@@ -282,7 +277,7 @@ _VALUES: dict[bytes, Callable[[_Parser], Any]] = {
     pickle.EMPTY_LIST: lambda p: [],
     pickle.LIST: _Parser.pop_marked,
     pickle.EMPTY_DICT: lambda p: Call(DICT),
-    pickle.DICT: _Parser.marked_dict,
+    pickle.DICT: lambda p: Call(DICT, entries=_paired(p.pop_marked())),
     pickle.EMPTY_SET: lambda p: Call(SET),
     pickle.FROZENSET: lambda p: Call(FROZENSET, items=p.pop_marked()),
     pickle.GLOBAL: _Parser.name_from_lines,
@@ -297,16 +292,16 @@ _VALUES: dict[bytes, Callable[[_Parser], Any]] = {
     pickle.INST: lambda p: p.marked_instance(p.name_from_lines()),
     pickle.PERSID: lambda p: p.persistent_id(p.line().decode("ascii")),
     pickle.BINPERSID: lambda p: p.persistent_id(p.stack.pop()),
-    pickle.GET: lambda p: p.memo[int(p.line())],
-    pickle.BINGET: lambda p: p.memo[p.take(1)[0]],
-    pickle.LONG_BINGET: lambda p: p.memo[p.unsigned(4)],
+    pickle.GET: lambda p: p.recall(int(p.line())),
+    pickle.BINGET: lambda p: p.recall(p.take(1)[0]),
+    pickle.LONG_BINGET: lambda p: p.recall(p.unsigned(4)),
     pickle.DUP: lambda p: p.stack[-1],
 }
 
 _GET_BYTES = {pickle.BINGET: 2, pickle.LONG_BINGET: 5}
-
-# Those of them that make a container or an object.
 _OBJECTS_PER_TENSOR = 9
+
+# The opcodes that make a container or an object.
 _OBJECTS = frozenset(
     getattr(pickle, name)
     for name in (

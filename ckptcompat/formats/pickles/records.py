@@ -1,5 +1,6 @@
 """Inert stand-ins for everything that a pickle would import, call or look up."""
 
+import re
 from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
 from dataclasses import dataclass, field
 from typing import Any
@@ -74,12 +75,11 @@ def label(key: Any, index: int = 0) -> Any:
 
 
 def name_of(callee: Any) -> str:
+    """The dotted name of a class or function, however the pickle refers to it."""
     match callee:
         case Global(name) | PersistentId(("module", Global(name), *_)):
             return name[:300]
-        case Call(Global(maker), (_, str(name), *_)) if maker.startswith("dill.") and maker.endswith(
-            "._create_type"
-        ):
+        case Call(Global(maker), (_, str(name), *_)) if re.fullmatch(r"(?s)dill\.(.*\.)?_create_type", maker):
             return f"<dill>.{name[:300]}"
     return "<unnamed>"
 
@@ -101,6 +101,7 @@ def dict_record(entries: dict[str, Any]) -> Call:
 
 
 def fields_of(mapping: Any) -> dict[str, Any]:
+    """The entries of a dict record that have text for a key."""
     return {key: value for key, value in pairs_of(mapping) if isinstance(key, str)}
 
 

@@ -1,9 +1,8 @@
 """The persistent ids by which a checkpoint's pickle refers to tensor data."""
 
 import math
-from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptcompat.core import limits
 from ckptcompat.core.dtypes import BY_STORAGE_NAME, DTYPES, DType
@@ -14,8 +13,7 @@ from ckptcompat.formats.pickles.records import Call, Global, PersistentId
 _UNTYPED = {"torch.storage.UntypedStorage", "torch.storage._UntypedStorage", "torch.UntypedStorage"}
 
 
-@dataclass(frozen=True, slots=True)
-class StorageId:
+class StorageId(NamedTuple):
     key: str
     dtype: DType
     length: int

@@ -9,8 +9,11 @@ import struct
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import chain
 from typing import Any
+
+from packaging.version import Version
 
 from ckptcompat.core.dtypes import DType
 from ckptcompat.core.tree import (
@@ -22,7 +25,22 @@ from ckptcompat.core.tree import (
     TorchValue,
     contiguous_stride,
 )
-from ckptcompat.formats.pickles.dialect import Dialect
+
+_version = cache(Version)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What the release that will read a pickle understands. None is today's."""
+
+    release: Version | None = None
+
+    def has(self, release: str) -> bool:
+        return self.release is None or self.release >= _version(release)
+
+    @property
+    def is_legacy(self) -> bool:
+        return not self.has("1.6")
 
 
 @dataclass(frozen=True)
@@ -34,7 +52,7 @@ class Pickled:
 
 _TODAY = Dialect()
 # An opcode and its argument.
-_SHORT, _LONG = struct.Struct("<cB"), struct.Struct("<cI")
+_short, _long = struct.Struct("<cB").pack, struct.Struct("<cI").pack
 
 
 def dump(root: Any, dialect: Dialect = _TODAY) -> Pickled:
@@ -45,7 +63,7 @@ def dump(root: Any, dialect: Dialect = _TODAY) -> Pickled:
 
 
 def length_of(storage: Storage, dtype: DType) -> int:
-    """In the elements that torch counts."""
+    """A storage's length in the elements that torch counts."""
     return storage.nbytes // dtype.itemsize if dtype.storage_name else storage.nbytes
 
 
@@ -138,12 +156,11 @@ class _Writer:
             self._dense(tensor)
         elif isinstance(tensor, SparseTensor):
             layout = TorchValue("torch.serialization._get_layout", (f"torch.{tensor.form}",))
-            data = *tensor.parts, TorchValue("torch.Size", (tensor.shape,))
-            flags = (
-                (tensor.is_coalesced,) if tensor.is_coalesced is not None and self.dialect.has("2.1") else ()
-            )
-            is_old_csr = tensor.form == "sparse_csr" and not self.dialect.has("2.0")
-            self._call(f"torch._utils._rebuild_sparse{'_csr' * is_old_csr}_tensor", layout, (*data, *flags))
+            data: tuple[Any, ...] = *tensor.parts, TorchValue("torch.Size", (tensor.shape,))
+            if tensor.is_coalesced is not None and self.dialect.has("2.1"):
+                data = *data, tensor.is_coalesced
+            kind = "sparse_csr" if tensor.form == "sparse_csr" and not self.dialect.has("2.0") else "sparse"
+            self._call(f"torch._utils._rebuild_{kind}_tensor", layout, data)
         elif isinstance(tensor, QuantizedTensor):
             self._name("torch._utils._rebuild_qtensor")
             self._layout(replace(tensor.integers, shape=tensor.shape, stride=tensor.stride))
@@ -168,7 +185,7 @@ class _Writer:
         self.out += pickle.TUPLE + pickle.REDUCE
 
     def _dense(self, tensor: StoredTensor) -> None:
-        """Most tensors of a large file differ from an earlier one in nothing but their storage."""
+        """Write a dense tensor, from a template if it differs from an earlier one only in its storage."""
         storage, dtype = tensor.storage, tensor.dtype
         kind = dtype.name, storage.nbytes, tensor.offset, tensor.shape, tensor.stride, tensor.requires_grad
         if not tensor.pending and (template := self._templates.get(kind)):
@@ -182,7 +199,7 @@ class _Writer:
 
     def _storage_key(self, storage: Storage, dtype: DType) -> bytes:
         key = b"%d" % self.storage_keys.setdefault((storage, dtype.name), len(self.storage_keys))
-        return _LONG.pack(pickle.BINUNICODE, len(key)) + key
+        return _long(pickle.BINUNICODE, len(key)) + key
 
     def _spell_out(self, tensor: StoredTensor) -> None:
         if not self.dialect.has("0.4"):
@@ -213,8 +230,9 @@ class _Writer:
         self.out += key
         self._text("cpu")
         self._integer(length_of(storage, dtype))
-        self.out += pickle.NONE * self.dialect.is_legacy + pickle.TUPLE  # It is no slice of another.
-        self.out += pickle.BINPERSID
+        if self.dialect.is_legacy:
+            self.out += pickle.NONE  # It is no slice of another.
+        self.out += pickle.TUPLE + pickle.BINPERSID
         self._integer(tensor.offset)
         self._tuple(tensor.shape)
         self._tuple(tensor.stride)
@@ -240,7 +258,7 @@ class _Writer:
             self._recall(value)
         else:
             data = value.encode("utf-8", "surrogatepass")
-            self.out += _LONG.pack(pickle.BINUNICODE, len(data)) + data
+            self.out += _long(pickle.BINUNICODE, len(data)) + data
             self._remember(value)
 
     def _bytes(self, value: bytes) -> None:
@@ -281,12 +299,8 @@ class _Writer:
 
     def _recall(self, key: Hashable) -> None:
         index = self._memo[key]
-        self.out += (
-            _SHORT.pack(pickle.BINGET, index) if index < 1 << 8 else _LONG.pack(pickle.LONG_BINGET, index)
-        )
+        self.out += _short(pickle.BINGET, index) if index < 256 else _long(pickle.LONG_BINGET, index)
 
     def _remember(self, key: Hashable) -> None:
         index = self._memo[key] = len(self._memo)
-        self.out += (
-            _SHORT.pack(pickle.BINPUT, index) if index < 1 << 8 else _LONG.pack(pickle.LONG_BINPUT, index)
-        )
+        self.out += _short(pickle.BINPUT, index) if index < 256 else _long(pickle.LONG_BINPUT, index)

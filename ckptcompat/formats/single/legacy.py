@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from typing import IO
 
-from ckptcompat.core import conversions
 from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.core.dtypes import DTYPES
-from ckptcompat.files.byte_source import ByteSource
 from ckptcompat.formats import fingerprints
+from ckptcompat.formats.candidate import Candidate, Clues, Confidence
 from ckptcompat.formats.pickles.interpreter import Interpreter
 from ckptcompat.formats.pickles.legacy_layout import COUNT_BYTES, MAGIC, VERSION, locate
 from ckptcompat.formats.pickles.records import fields_of
@@ -17,16 +16,16 @@ from ckptcompat.formats.pickles.writer import Pickled, dump, length_of
 _ORIGIN_KEY = "ckptcompat"
 
 
-def recognises(head: bytes) -> bool:
+def confidence(clues: Clues) -> Confidence:
     # Binary from protocol 2, after a frame header from protocol 4, and decimal text before.
-    return MAGIC.to_bytes(10, "little") in head[:24] or head[1:].startswith(str(MAGIC).encode())
+    is_marked = MAGIC.to_bytes(10, "little") in clues.head[:24] or clues.head.startswith(b"%d" % MAGIC, 1)
+    return Confidence.LIKELY if is_marked else Confidence.NONE
 
 
-def read(source: ByteSource) -> Checkpoint:
-    layout = locate(source)
-    log = conversions.ConversionLog()
-    log.note_trailing(source.size - layout.end)
-    reader = Interpreter(layout.saved, lambda stored: layout.storages[stored.key], log)
+def read(candidate: Candidate) -> Checkpoint:
+    layout = locate(candidate.source)
+    reader = Interpreter(layout.saved, lambda stored: layout.storages[stored.key])
+    reader.log.note_trailing(candidate.source.size - layout.end)
     checkpoint = reader.checkpoint("legacy", [fingerprints.LEGACY_STREAM])
     checkpoint.evidence += reader.evidence
     if isinstance(origin := fields_of(layout.system.root).get(_ORIGIN_KEY), str):

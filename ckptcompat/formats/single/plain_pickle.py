@@ -1,14 +1,15 @@
 """Reads what `pickle.dump` or dill wrote. Each storage is embedded in the pickle itself."""
 
 import re
+from typing import NoReturn
 
-from ckptcompat.core import conversions
 from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.core.errors import UnreadableError
 from ckptcompat.core.storage import CHUNK_BYTES
-from ckptcompat.files.byte_source import ByteSource
+from ckptcompat.files import packing
 from ckptcompat.formats import not_checkpoints
-from ckptcompat.formats.pickles.interpreter import Interpreter, no_storages
+from ckptcompat.formats.candidate import Candidate, Clues, Confidence
+from ckptcompat.formats.pickles.interpreter import Interpreter
 from ckptcompat.formats.pickles.parser import parse
 
 # Protocols 0 and 1 have no header, so these are the ways in which they start a container or an object.
@@ -17,12 +18,14 @@ _START = (
 )
 
 
-def recognises(head: bytes) -> bool:
-    return re.match(_START, head) is not None
+def confidence(clues: Clues) -> Confidence:
+    # A tar starts with the name of a member, which may be anything.
+    is_pickle = re.match(_START, clues.head) and not packing.kind_of(clues.head)
+    return Confidence.POSSIBLE if is_pickle else Confidence.NONE
 
 
-def read(source: ByteSource) -> Checkpoint:
-    stream = source.stream()
+def read(candidate: Candidate) -> Checkpoint:
+    source, stream = candidate.source, candidate.source.stream()
     try:
         saved = parse(stream, source.size)
     except UnreadableError:
@@ -30,9 +33,13 @@ def read(source: ByteSource) -> Checkpoint:
         if b"NumpyArrayWrapper" in source.read_at(0, min(stream.tell(), source.size, CHUNK_BYTES)):
             raise UnreadableError("this is a joblib file", not_checkpoints.NOT_PYTORCH) from None
         raise
-    log = conversions.ConversionLog()
-    log.note_trailing(source.size - stream.tell())
-    reader = Interpreter(saved, no_storages, log)
+    reader = Interpreter(saved, _no_storages)
+    reader.log.note_trailing(source.size - stream.tell())
     checkpoint = reader.checkpoint("pickle")
     checkpoint.evidence += reader.evidence
     return checkpoint
+
+
+def _no_storages(_: object) -> NoReturn:
+    next_step = "If it is the data.pkl of an unpacked checkpoint, name the original file."
+    raise UnreadableError("this pickle refers to tensor data that is not in it", next_step)

@@ -1,8 +1,8 @@
 """Reads and writes safetensors: an 8-byte length, a JSON header, and the tensors' dense bytes.
 
 The library is not used to move the data. Its reader takes only a path and gives no offsets. Its writer needs
-every tensor in memory at once, and orders the metadata at random: 20 equal calls gave 18 different files.
-It does check each file that is written here.
+every tensor in memory at once, and orders the metadata at random. It does check each file that
+is written here.
 """
 
 import json
@@ -19,6 +19,7 @@ from ckptcompat.core.storage import dense_chunks
 from ckptcompat.core.text import count
 from ckptcompat.core.tree import StoredTensor, contiguous_stride
 from ckptcompat.files.byte_source import ByteSource, FileStorage
+from ckptcompat.formats.candidate import Candidate, Clues, Confidence
 from ckptcompat.formats.indexes import as_corruption, parse_json
 from ckptcompat.formats.pickles.storages import checked_shape, is_size
 
@@ -49,14 +50,16 @@ def recognises(head: bytes) -> bool:
     return head[4:9] == b"\0\0\0\0{"
 
 
-def read(source: ByteSource) -> Checkpoint:
-    checkpoint = read_stored(source)
-    restore(checkpoint)
-    return checkpoint
+def confidence(clues: Clues) -> Confidence:
+    return Confidence.LIKELY if recognises(clues.head) else Confidence.NONE
+
+
+def read(candidate: Candidate) -> Checkpoint:
+    return restored(read_stored(candidate.source))
 
 
 def read_stored(source: ByteSource) -> Checkpoint:
-    """Only the tensors that this file stores, which in a shard is all that can be known."""
+    """Read only the tensors that this file stores, which in a shard is all that can be known."""
     length = int.from_bytes(source.read_at(0, _LENGTH_BYTES), "little")
     if length > limits.JSON_BYTES:
         raise limits.exceeded("bytes in its header", limits.JSON_BYTES)
@@ -81,9 +84,8 @@ def read_stored(source: ByteSource) -> Checkpoint:
 
 def _tensor(name: str, entry: dict[str, Any], data: ByteSource) -> StoredTensor:
     if entry["dtype"] not in _DTYPES:
-        raise UnreadableError(
-            f"{name} has the dtype {entry['dtype']}, which torch lacks", "Convert it first."
-        )
+        cause = f"{name} has the dtype {entry['dtype']}, which torch lacks"
+        raise UnreadableError(cause, "Convert it first.")
     dtype, shape = _DTYPES[entry["dtype"]], checked_shape(entry["shape"])
     if entry["dtype"] == "F4":  # safetensors counts the values, and torch the bytes that hold two.
         shape = (*shape[:-1], shape[-1] // 2)
@@ -95,7 +97,7 @@ def _tensor(name: str, entry: dict[str, Any], data: ByteSource) -> StoredTensor:
     return StoredTensor(dtype, shape, storage, 0, contiguous_stride(shape))
 
 
-def restore(checkpoint: Checkpoint) -> None:
+def restored(checkpoint: Checkpoint) -> Checkpoint:
     """Bring back the tied keys, `_metadata` and origin that the annotations describe."""
     tensors, annotations = checkpoint.root, checkpoint.annotations
     if OWN_KEY in annotations:
@@ -111,7 +113,9 @@ def restore(checkpoint: Checkpoint) -> None:
                     {key: entries[key] for key in own["keys"] if key in entries} | entries
                 )
             if own["_metadata"] is not None:
-                vars(tensors)["_metadata"] = OrderedDict(_checked_metadata(own["_metadata"]))
+                if not is_json_metadata(own["_metadata"]):
+                    raise ValueError
+                vars(tensors)["_metadata"] = OrderedDict(own["_metadata"])
             checkpoint.origin_record = json.dumps(own["origin"], indent=1).encode()
             for tied in own["ties"]:
                 annotations.pop(tied, None)
@@ -122,12 +126,7 @@ def restore(checkpoint: Checkpoint) -> None:
             tensors[tied] = tensors[annotations.pop(tied)]
             log.note(conversions.TIE, "restored a key that was stored under another name", (tied,))
     checkpoint.conversions += log.changes()
-
-
-def _checked_metadata(metadata: Any) -> dict[str, Any]:
-    if not is_json_metadata(metadata):
-        raise ValueError
-    return dict(metadata)
+    return checkpoint
 
 
 def is_json_metadata(value: Any, depth: int = 0) -> bool:
@@ -148,6 +147,7 @@ def without_ties(tensors: Mapping[str, StoredTensor]) -> tuple[dict[str, StoredT
 
 
 def own_annotation(keys: list[str], ties: dict[str, str], metadata: Any, origin_record: bytes) -> str:
+    """The text under `OWN_KEY`, from which `restored` rebuilds the state dict."""
     own = {
         "format": FORMAT,
         "origin": json.loads(origin_record),

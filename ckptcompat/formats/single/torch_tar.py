@@ -6,14 +6,16 @@ integers. In `pickle`, the saved object, both appear as persistent ids.
 """
 
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import IO, Any
 
-from ckptcompat.core import conversions, limits
+from ckptcompat.core import limits
 from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.core.errors import truncated
+from ckptcompat.files import packing
 from ckptcompat.files.byte_source import ByteSource, FileStorage
 from ckptcompat.formats import fingerprints
+from ckptcompat.formats.candidate import Candidate, Clues, Confidence
 from ckptcompat.formats.indexes import as_corruption
 from ckptcompat.formats.pickles.interpreter import Interpreter
 from ckptcompat.formats.pickles.parser import parse
@@ -23,11 +25,16 @@ from ckptcompat.formats.pickles.storages import storage_dtype
 _MEMBERS = "pickle", "tensors", "storages"
 
 
-def recognises(members: Mapping[str, ByteSource]) -> bool:
-    return next(iter(members), None) == "sys_info" or members.keys() >= {"sys_info", *_MEMBERS}
+def confidence(clues: Clues) -> Confidence:
+    if b"sys_info" in clues.head[:1200]:
+        return Confidence.LIKELY
+    return Confidence.POSSIBLE if packing.kind_of(clues.head) == "tar" else Confidence.NONE
 
 
-def read(members: Mapping[str, ByteSource]) -> Checkpoint:
+def read(candidate: Candidate) -> Checkpoint | None:
+    members = candidate.tar_members if packing.kind_of(candidate.head) == "tar" else {}
+    if not (next(iter(members), None) == "sys_info" or members.keys() >= {"sys_info", *_MEMBERS}):
+        return None
     if lacking := [name for name in _MEMBERS if name not in members]:
         raise truncated(f"its tar lacks the member {lacking[0]}")
     saved = parse(members["pickle"].stream(), members["pickle"].size)
@@ -39,8 +46,7 @@ def read(members: Mapping[str, ByteSource]) -> Checkpoint:
                 reference.value = ("module", *reference.value)
             else:
                 reference.target = records[int(reference.value)]
-    reader = Interpreter(saved, lambda stored: data[stored.key], conversions.ConversionLog())
-    return reader.checkpoint("tar", [fingerprints.TAR])
+    return Interpreter(saved, lambda stored: data[stored.key]).checkpoint("tar", [fingerprints.TAR])
 
 
 def _storages(source: ByteSource, names: set[str]) -> tuple[dict[str, FileStorage], dict[int, Any]]:
@@ -53,8 +59,9 @@ def _storages(source: ByteSource, names: set[str]) -> tuple[dict[str, FileStorag
         stream.seek(stream.tell() + window.size)
         data[str(int(key))] = FileStorage(window)
         records[int(key)] = PersistentId(("storage", cls, str(int(key)), (*location, "cpu")[0], length, None))
-    for key, root, offset, length in _next(stream, source, names) if stream.tell() < source.size else ():
-        records[int(key)] = PersistentId((*records[int(root)].value[:-1], (key, offset, length)))
+    if stream.tell() < source.size:
+        for key, root, offset, length in _next(stream, source, names):
+            records[int(key)] = PersistentId((*records[int(root)].value[:-1], (key, offset, length)))
     return data, records
 
 

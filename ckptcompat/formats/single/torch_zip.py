@@ -12,15 +12,18 @@ from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.core.errors import damaged
 from ckptcompat.core.reports import Evidence
 from ckptcompat.core.tree import Storage
+from ckptcompat.files import packing
 from ckptcompat.files.byte_source import SwappedStorage
 from ckptcompat.files.zip.reader import ZipArchive
 from ckptcompat.files.zip.writer import ZipWriter
 from ckptcompat.formats import fingerprints
+from ckptcompat.formats.candidate import Candidate, Clues, Confidence
 from ckptcompat.formats.pickles.interpreter import Interpreter
 from ckptcompat.formats.pickles.parser import ParsedPickle, parse
 from ckptcompat.formats.pickles.storages import StorageId
 from ckptcompat.formats.pickles.writer import Pickled
 
+SUFFIXES = ".pth", ".pt", ".th", ".ckpt"
 _ORIGIN_RECORD = "ckptcompat/origin.json"
 _SETTINGS = "version", ".data/version", "byteorder", ".format_version", ".storage_alignment"
 _KNOWN_RECORDS = {"data.pkl", ".data/serialization_id", _ORIGIN_RECORD, *_SETTINGS}
@@ -29,8 +32,8 @@ _KNOWN_RECORDS = {"data.pkl", ".data/serialization_id", _ORIGIN_RECORD, *_SETTIN
 class ZipFolder:
     """The records in the folder of a zip that torch wrote."""
 
-    def __init__(self, archive: ZipArchive, folder: str, log: conversions.ConversionLog) -> None:
-        self.archive, self.folder, self.log = archive, folder, log
+    def __init__(self, archive: ZipArchive, folder: str) -> None:
+        self.archive, self.folder, self.log = archive, folder, conversions.ConversionLog()
         self._swapped: dict[Storage, Storage] = {}
         byte_order = self._setting("byteorder") or "little"
         if byte_order not in ("little", "big"):
@@ -71,18 +74,22 @@ class ZipFolder:
         return self.read(name, 100).decode("latin-1").strip() if name in self else ""
 
 
-def folder_in(archive: ZipArchive) -> str | None:
-    """An ordinary zip may hold a data.pkl too, but no version beside it."""
-    folders = (name.removesuffix("data.pkl") for name in archive.named if name.endswith("/data.pkl"))
-    match [f for f in folders if f"{f}version" in archive.members or f"{f}.data/version" in archive.members]:
-        case [folder]:
-            return folder
-    return None
+def confidence(clues: Clues) -> Confidence:
+    if packing.kind_of(clues.head) != "zip":
+        return Confidence.NONE
+    is_marked = any(record in clues.head[:300] for record in (b"/data.pkl", b"/version", b"/data/"))
+    return Confidence.LIKELY if is_marked else Confidence.POSSIBLE
 
 
-def read(archive: ZipArchive, folder: str) -> Checkpoint:
-    log = conversions.ConversionLog()
-    records = ZipFolder(archive, folder, log)
+def read(candidate: Candidate) -> Checkpoint | None:
+    archive = candidate.zip_archive
+    folders = [name.removesuffix("data.pkl") for name in archive.named if name.endswith("/data.pkl")]
+    # An ordinary zip may hold a data.pkl too, but no version beside it.
+    folders = [f for f in folders if archive.members.keys() & {f"{f}version", f"{f}.data/version"}]
+    if len(folders) != 1:
+        return None
+    records = ZipFolder(archive, folder := folders[0])
+    log = records.log
     saved = records.parse("data.pkl")
     if saved.protocol != 2 or saved.is_python2:
         log.note(conversions.CONTAINER, "wrote the index with pickle protocol 2, which the safe loader needs")
@@ -90,8 +97,7 @@ def read(archive: ZipArchive, folder: str) -> Checkpoint:
     for name in archive.members:
         if not name.startswith(storages) and (record := name.removeprefix(folder)) not in _KNOWN_RECORDS:
             log.note(conversions.LEFT_OUT, "left out a zip record that torch.load does not read", (record,))
-    reader = Interpreter(saved, records.storage, log)
-    checkpoint = reader.checkpoint("zip", records.evidence())
+    checkpoint = Interpreter(saved, records.storage, log).checkpoint("zip", records.evidence())
     if _ORIGIN_RECORD in records:
         checkpoint.origin_record = records.read(_ORIGIN_RECORD, limits.JSON_BYTES)
     return checkpoint

@@ -1,39 +1,46 @@
-"""Reads the tensors of a TorchScript archive. Its code is only searched as text, never compiled."""
+"""Reads the tensors of a TorchScript archive. Its code is only searched as text, never compiled.
+
+Up to 1.2, `model.json` lists the modules and the tensors. Later they are pickled, as in the zip container.
+"""
 
 import re
 from typing import Any
 
 from ckptcompat.core import conversions, limits
 from ckptcompat.core.checkpoint import Checkpoint
+from ckptcompat.core.dtypes import DTYPES
 from ckptcompat.core.reports import EmbeddedSource, Layer
 from ckptcompat.core.tree import Storage
 from ckptcompat.files.zip.reader import ZipArchive
-from ckptcompat.formats.indexes import as_corruption
+from ckptcompat.formats import fingerprints
+from ckptcompat.formats.candidate import Candidate
+from ckptcompat.formats.indexes import as_corruption, parse_json
 from ckptcompat.formats.pickles.builders.modules import as_module
 from ckptcompat.formats.pickles.builders.tensors import is_tensor
 from ckptcompat.formats.pickles.interpreter import Interpreter
-from ckptcompat.formats.pickles.records import DICT, Call, fields_of
+from ckptcompat.formats.pickles.parser import ParsedPickle
+from ckptcompat.formats.pickles.records import DICT, Call, Global, PersistentId, fields_of
 from ckptcompat.formats.pickles.storages import StorageId
-from ckptcompat.formats.single import torch_zip, torchscript_json
+from ckptcompat.formats.single.torch_zip import ZipFolder
 
+_DTYPES = {"FLOAT": "float32", "DOUBLE": "float64"}
 _COPY = re.compile(r"___torch_mangle_\d+\.")
 _CLASS = re.compile(
     r"^class (\w+)\(Module\):\n(?:  __parameters__ = \[(.*)\]\n)?(?:  __buffers__ = \[(.*)\]\n)?", re.M
 )
 
 
-def read(archive: ZipArchive, folder: str) -> Checkpoint:
+def read(candidate: Candidate) -> Checkpoint | None:
+    archive = candidate.zip_archive
+    if not (folder := _folder_in(archive)):
+        return None
     code = {
         name.removeprefix(f"{folder}code/"): archive.read(name, limits.JSON_BYTES).decode(errors="replace")
         for name in archive.members
         if name.startswith(f"{folder}code/") and name.endswith(".py")
     }
-    log = conversions.ConversionLog()
-    records = torch_zip.ZipFolder(archive, folder, log)
-    if "model.json" in records:
-        checkpoint = torchscript_json.read(records, log)
-    else:
-        checkpoint = _read_pickled(records, code, log)
+    records = ZipFolder(archive, folder)
+    checkpoint = _read_json(records) if "model.json" in records else _read_pickled(records, code)
     for name in sorted(records):
         if name.startswith("extra/"):
             checkpoint.conversions.append(conversions.LEFT_OUT.change("left out an extra file", name))
@@ -44,9 +51,17 @@ def read(archive: ZipArchive, folder: str) -> Checkpoint:
     return checkpoint
 
 
-def _read_pickled(
-    records: torch_zip.ZipFolder, code: dict[str, str], log: conversions.ConversionLog
-) -> Checkpoint:
+def _folder_in(archive: ZipArchive) -> str | None:
+    layouts = ("constants.pkl", "data.pkl"), ("model.json", "version")
+    for name in archive.named:
+        if name.endswith(("/constants.pkl", "/model.json")):
+            folder = name.partition("/")[0] + "/"
+            if any(all(folder + record in archive.members for record in layout) for layout in layouts):
+                return folder
+    return None
+
+
+def _read_pickled(records: ZipFolder, code: dict[str, str]) -> Checkpoint:
     saved, constants = records.parse("data.pkl"), records.parse("constants.pkl")
     saved.names |= constants.names
     for reference in constants.persistent_ids:
@@ -57,7 +72,7 @@ def _read_pickled(
     def storage_for(stored: StorageId) -> Storage:
         return records.storage(stored, "" if stored.key.startswith("constants/") else "data/")
 
-    reader = Interpreter(saved, storage_for, log)
+    reader = Interpreter(saved, storage_for, records.log)
     modules = _Modules(_registered_names(code), reader)
     listed = constants.root if isinstance(constants.root, tuple) else ()
     named_constants = {f"CONSTANTS.c{index}": record for index, record in enumerate(listed)}
@@ -82,7 +97,7 @@ def _registered_names(code: dict[str, str]) -> dict[str, list[str] | None]:
 
 
 def _saves_itself(record: Call) -> bool:
-    """With a `__getstate__`, as packed weights do."""
+    """Whether it has a `__getstate__`, as packed weights do."""
     return not (record.state is None or (isinstance(record.state, Call) and record.state.callee == DICT))
 
 
@@ -118,3 +133,45 @@ class _Modules:
             name: record for name, record in fields.items() if name not in entries and name not in children
         }
         return as_module(module.callee, entries, children, others)
+
+
+def _read_json(records: ZipFolder) -> Checkpoint:
+    text = records.read("model.json", limits.JSON_BYTES)
+    attributes = records.parse("attributes.pkl").root if "attributes.pkl" in records else ()
+    with as_corruption("its model.json"):
+        model = parse_json(text)
+        tensors = [_json_tensor(entry, records) for entry in model.get("tensors", ())]
+        root = _json_module(model["mainModule"], tensors, attributes, 0)
+    saved = ParsedPickle(root, 2, False, set(), [], len(text))
+    reader = Interpreter(saved, lambda stored: records.storage(stored, subfolder=""), records.log)
+    reader.set_aside += [((f"CONSTANTS.c{index}",), tensor) for index, tensor in enumerate(tensors)]
+    return reader.checkpoint("torchscript", [fingerprints.MODEL_JSON])
+
+
+def _json_tensor(entry: dict[str, Any], records: ZipFolder) -> Call:
+    dtype, key = DTYPES[_DTYPES.get(entry["dataType"], entry["dataType"].lower())], entry["data"]["key"]
+    length = records.size(key) // dtype.itemsize
+    storage = PersistentId(
+        ("storage", Global(f"torch.{dtype.storage_name}Storage"), key, entry.get("device", "cpu"), length)
+    )
+    shape, stride = ([int(number) for number in entry.get(name, ())] for name in ("dims", "strides"))
+    layout = storage, int(entry.get("offset", 0)), shape, stride
+    if entry.get("isQuantized"):
+        scheme = Global("torch.per_tensor_affine"), float(entry["scale"]), int(entry.get("zeroPoint", 0))
+        return Call(Global("torch._utils._rebuild_qtensor"), (*layout, scheme, False, None))
+    return Call(Global("torch._utils._rebuild_tensor_v2"), (*layout, False, None))
+
+
+def _json_module(entry: dict[str, Any], tensors: list[Call], attributes: Any, depth: int) -> Call:
+    if depth > limits.NESTING:
+        raise limits.too_deep()
+    entries = {str(item["name"]): tensors[int(item["tensorId"])] for item in entry.get("parameters", ())}
+    for item in entry.get("attributes", ()):  # From 1.1, buffers are among these.
+        if item["type"] == "Tensor" and int(item["id"]) >= 0:
+            reference = attributes[int(item["id"])]
+            entries[str(item["name"])] = tensors[reference.args[0] if reference.args else reference.state]
+    children = {
+        str(child["name"]): _json_module(child, tensors, attributes, depth + 1)
+        for child in entry.get("submodules", ())
+    }
+    return as_module(Global("torch.jit.ScriptModule"), entries, children)

@@ -1,25 +1,21 @@
 """Turns a pickled `nn.Module` into what its `state_dict()` would have given."""
 
-from __future__ import annotations
-
 from collections import OrderedDict
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ckptcompat.core import conversions, limits
 from ckptcompat.core.reports import Layer
 from ckptcompat.core.text import dotted
 from ckptcompat.core.tree import TreePath
+from ckptcompat.formats.pickles.context import ReadContext
 from ckptcompat.formats.pickles.records import Call, Global, dict_record, fields_of
 from ckptcompat.formats.pickles.storages import is_size
-
-if TYPE_CHECKING:
-    from ckptcompat.formats.pickles.interpreter import Interpreter
 
 _REGISTRIES = frozenset({"_parameters", "_buffers", "_modules"})
 
 
-def is_module(reader: Interpreter, record: Any) -> bool:
+def is_module(reader: ReadContext, record: Any) -> bool:
     fields = _fields(record)
     reader.spend(len(fields) // 2)
     return fields.keys() >= _REGISTRIES
@@ -45,7 +41,7 @@ def as_module(
     return Call(cls, is_instance=True, state=dict_record(fields))
 
 
-def build_state_dict(reader: Interpreter, call: Call, path: TreePath) -> OrderedDict[str, Any]:
+def build_state_dict(reader: ReadContext, call: Call, path: TreePath) -> OrderedDict[str, Any]:
     reader.note(conversions.MODULE, f"kept only the state dict of {call.name}", path)
     versions: OrderedDict[str, Any] = OrderedDict()
     state = OrderedDict(reader.convert_pairs(_entries(reader, call, path, "", (), versions), path))
@@ -55,7 +51,7 @@ def build_state_dict(reader: Interpreter, call: Call, path: TreePath) -> Ordered
 
 
 def _entries(
-    reader: Interpreter,
+    reader: ReadContext,
     module: Call,
     path: TreePath,
     prefix: str,
@@ -108,7 +104,7 @@ def _is_quantized_linear(module: Call) -> bool:
 
 
 def _quantized_entries(fields: dict[str, Any]) -> dict[str, Any]:
-    """Quantized layers keep their state in plain attributes, and add it to the state dict themselves."""
+    """What a quantized layer adds to the state dict from its plain attributes."""
     match fields:
         case {"scale": float(scale), "zero_point": int(zero_point)}:
             return {"scale": _number("Float", scale), "zero_point": _number("Long", zero_point)}
@@ -121,12 +117,8 @@ def _quantized_entries(fields: dict[str, Any]) -> dict[str, Any]:
 
 def _quantized_convolution(layer: Any) -> dict[str, Any]:
     match layer:
-        case Call(state=(*_, weight, bias, float(scale), int(zero_point), bool())) if (
-            ".quantized." in layer.name
-        ):
-            return {"weight": weight, "bias": bias} | _quantized_entries(
-                {"scale": scale, "zero_point": zero_point}
-            )
+        case Call(state=(*_, weight, bias, float(scale), int(zero), bool())) if ".quantized." in layer.name:
+            return {"weight": weight, "bias": bias} | _quantized_entries({"scale": scale, "zero_point": zero})
     return {}
 
 

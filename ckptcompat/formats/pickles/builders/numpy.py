@@ -1,35 +1,30 @@
 """NumPy arrays and scalars, read without NumPy: arrays become tensors, and scalars numbers."""
 
-from __future__ import annotations
-
 import math
 import struct
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from ckptcompat.core import conversions
 from ckptcompat.core.dtypes import DTYPES, STRUCT_CODES, DType
 from ckptcompat.core.tree import Shape, StoredTensor, TreePath, contiguous_stride
 from ckptcompat.files.byte_source import swap_bytes
-from ckptcompat.formats.pickles.builders.python import Builder, build_object
+from ckptcompat.formats.pickles.builders.python import build_object
+from ckptcompat.formats.pickles.context import Builder, ReadContext
 from ckptcompat.formats.pickles.records import Call, Global
 from ckptcompat.formats.pickles.storages import checked_shape
-
-if TYPE_CHECKING:
-    from ckptcompat.formats.pickles.interpreter import Interpreter
 
 _CLASSES = "numpy.ndarray", "numpy.matrix", "numpy.memmap"
 # By NumPy's code for a type, such as f4.
 _NUMBERS = {f"{name[0]}{DTYPES[name].itemsize}": DTYPES[name] for name in STRUCT_CODES}
 
 
-@dataclass(frozen=True)
-class _Element:
+class _Element(NamedTuple):
     code: str
     is_big_endian: bool
 
     @classmethod
-    def parse(cls, record: Any) -> _Element:
+    def parse(cls, record: Any) -> "_Element":
         match record:
             case Call(Global("numpy.dtype"), (str(code), *_), state=(_, str(order), *_)):
                 return cls(code, order == ">")
@@ -48,23 +43,21 @@ class _Element:
             return data.decode("utf-32-be" if self.is_big_endian else "utf-32-le").rstrip("\0")
         if self.code.startswith("S"):
             return data.rstrip(b"\0")
-        parts = struct.unpack(
-            (">" if self.is_big_endian else "<") + STRUCT_CODES[_NUMBERS[self.code].name], data
-        )
+        order = ">" if self.is_big_endian else "<"
+        parts = struct.unpack(order + STRUCT_CODES[_NUMBERS[self.code].name], data)
         return complex(*parts) if len(parts) == 2 else parts[0]
 
 
-def _scalar(reader: Interpreter, call: Call, path: TreePath) -> Any:
+def _scalar(reader: ReadContext, call: Call, path: TreePath) -> Any:
     element = _Element.parse(call.args[0])
     if not (element.dtype or element.is_text):
         return build_object(reader, call, path)
-    reader.note(
-        conversions.PLAIN, f"turned a NumPy scalar into a {'number' if element.dtype else 'string'}", path
-    )
+    kind = "number" if element.dtype else "string"
+    reader.note(conversions.PLAIN, f"turned a NumPy scalar into a {kind}", path)
     return element.decode(reader.bytes_of(call.args[1]))
 
 
-def _array(reader: Interpreter, call: Call, path: TreePath) -> Any:
+def _array(reader: ReadContext, call: Call, path: TreePath) -> Any:
     axes: Any = None
     match call.args, call.state:
         case (Global(cls), *_), (*_, shape, dtype, fortran, data) if cls in _CLASSES:
@@ -111,7 +104,7 @@ def _nest(values: list[Any], shape: Shape, stride: Shape, start: int) -> Any:
     return [_nest(values, shape[1:], stride[1:], start + index * stride[0]) for index in range(shape[0])]
 
 
-def _dtype(reader: Interpreter, call: Call, path: TreePath) -> Any:
+def _dtype(reader: ReadContext, call: Call, path: TreePath) -> Any:
     if dtype := _Element.parse(call).dtype:
         reader.note(conversions.PLAIN, "turned a NumPy dtype into its name", path)
         return dtype.name

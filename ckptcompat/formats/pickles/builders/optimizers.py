@@ -1,22 +1,18 @@
 """Turns a pickled optimizer or scheduler into what its `state_dict()` would have given."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ckptcompat.core import conversions
 from ckptcompat.core.tree import TreePath
-from ckptcompat.formats.pickles.builders.python import Builder
 from ckptcompat.formats.pickles.builders.tensors import is_tensor
+from ckptcompat.formats.pickles.context import Builder, ReadContext
 from ckptcompat.formats.pickles.records import Call, fields_of, pairs_of
-
-if TYPE_CHECKING:
-    from ckptcompat.formats.pickles.interpreter import Interpreter
 
 _FUNCTIONS = "lr_lambdas", "_scale_fn_custom", "_scale_fn_ref", "scale_fn", "anneal_func"
 
 
 def builder_for(call: Call) -> Builder | None:
+    """The builder for an object that has the fields of an optimizer or a scheduler."""
     match fields_of(call.state):
         case {"state": Call(), "param_groups": [*groups]} if groups and all(map(_is_group, groups)):
             return _optimizer
@@ -34,7 +30,7 @@ def _identity(record: Any) -> int:
     return id(getattr(record, "target", None) or record)
 
 
-def _optimizer(reader: Interpreter, call: Call, path: TreePath) -> dict[str, Any]:
+def _optimizer(reader: ReadContext, call: Call, path: TreePath) -> dict[str, Any]:
     reader.note(conversions.OPTIMIZER, f"turned a pickled {call.name} into its state dict", path)
     fields = fields_of(call.state)
     groups = [fields_of(group) for group in fields.pop("param_groups")]
@@ -54,17 +50,17 @@ def _optimizer(reader: Interpreter, call: Call, path: TreePath) -> dict[str, Any
     }
     fields.pop("defaults", None)  # Every group repeats them.
     result |= reader.convert_pairs(fields.items(), path)
-    reader.spares.append(((*path, "__parameters__"), result, parameters))
+    reader.keep_if_unreferenced.append(((*path, "__parameters__"), result, parameters))
     return result
 
 
 def _attributes_of(function: Any) -> Any:
-    """`state_dict()` keeps the attributes of a callable object, and None for a plain function."""
+    """What `state_dict()` keeps: the attributes of a callable object, and None for a plain function."""
     is_object = isinstance(function, Call) and function.is_instance and pairs_of(function.state)
     return function.state if is_object else None
 
 
-def _scheduler(reader: Interpreter, call: Call, path: TreePath) -> dict[str, Any]:
+def _scheduler(reader: ReadContext, call: Call, path: TreePath) -> dict[str, Any]:
     reader.note(conversions.OPTIMIZER, f"turned a pickled {call.name} into its state dict", path)
     fields = fields_of(call.state)
     optimizer = fields.pop("optimizer")
@@ -81,5 +77,5 @@ def _scheduler(reader: Interpreter, call: Call, path: TreePath) -> dict[str, Any
         else:  # `load_state_dict` would put its name in the place of the new scheduler's own function.
             del fields[name]
     result = reader.convert_pairs(fields.items(), path)
-    reader.spares.append(((*path, "__optimizer__"), result, optimizer))
+    reader.keep_if_unreferenced.append(((*path, "__optimizer__"), result, optimizer))
     return result

@@ -1,29 +1,22 @@
 """Containers and objects of Python itself, and objects of classes that are unknown here."""
 
-from __future__ import annotations
-
 from collections import Counter, OrderedDict
-from collections.abc import Callable
 from pathlib import PurePosixPath, PureWindowsPath
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ckptcompat.core import conversions
 from ckptcompat.core.tree import TreePath
+from ckptcompat.formats.pickles.context import Builder, ReadContext
 from ckptcompat.formats.pickles.records import DICT, Call, fields_of, name_of, pairs_of
-
-if TYPE_CHECKING:
-    from ckptcompat.formats.pickles.interpreter import Interpreter
-
-Builder = Callable[["Interpreter", Call, TreePath], Any]
 
 _NAMESPACES = "argparse.Namespace", "types.SimpleNamespace"
 
 
-def _dict(reader: Interpreter, call: Call, path: TreePath) -> dict[Any, Any]:
+def _dict(reader: ReadContext, call: Call, path: TreePath) -> dict[Any, Any]:
     return reader.convert_pairs(pairs_of(call), path)
 
 
-def _ordered_dict(reader: Interpreter, call: Call, path: TreePath) -> OrderedDict[Any, Any]:
+def _ordered_dict(reader: ReadContext, call: Call, path: TreePath) -> OrderedDict[Any, Any]:
     ordered = OrderedDict(_dict(reader, call, path))
     for name, value in fields_of(call.state).items():
         if name == "_metadata":
@@ -34,12 +27,12 @@ def _ordered_dict(reader: Interpreter, call: Call, path: TreePath) -> OrderedDic
     return ordered
 
 
-def _counter(reader: Interpreter, call: Call, path: TreePath) -> Counter[Any]:
+def _counter(reader: ReadContext, call: Call, path: TreePath) -> Counter[Any]:
     listed = [pair for argument in call.args for pair in pairs_of(argument)]
     return Counter(reader.convert_pairs(listed + pairs_of(call), path))
 
 
-def _default_dict(reader: Interpreter, call: Call, path: TreePath) -> dict[Any, Any]:
+def _default_dict(reader: ReadContext, call: Call, path: TreePath) -> dict[Any, Any]:
     reader.note(conversions.PLAIN, "turned a defaultdict into a dict", path)
     reader.set_aside.append(((*path, "default_factory"), call.args))
     return _dict(reader, call, path)
@@ -52,7 +45,7 @@ def _members(call: Call) -> list[Any]:
     return call.items
 
 
-def _set(reader: Interpreter, call: Call, path: TreePath) -> set[Any]:
+def _set(reader: ReadContext, call: Call, path: TreePath) -> set[Any]:
     if call.name.endswith("frozenset"):
         reader.note(conversions.PLAIN, "turned a frozenset into a set", path)
     reader.spend(len(members := _members(call)))
@@ -60,30 +53,30 @@ def _set(reader: Interpreter, call: Call, path: TreePath) -> set[Any]:
     return {reader.convert_key(member, path, index, hashes) for index, member in enumerate(members)}
 
 
-def _list(reader: Interpreter, call: Call, path: TreePath) -> list[Any]:
+def _list(reader: ReadContext, call: Call, path: TreePath) -> list[Any]:
     reader.note(conversions.PLAIN, f"turned a {call.name.rpartition('.')[2]} into a list", path)
     return reader.convert_items(_members(call), path)
 
 
-def _range(reader: Interpreter, call: Call, path: TreePath) -> list[int]:
+def _range(reader: ReadContext, call: Call, path: TreePath) -> list[int]:
     numbers = range(*call.args)
     reader.spend(len(numbers))
     reader.note(conversions.PLAIN, "turned a range into a list", path)
     return reader.convert_items(numbers, path)
 
 
-def _bytes(reader: Interpreter, call: Call, path: TreePath) -> bytes | bytearray:
+def _bytes(reader: ReadContext, call: Call, path: TreePath) -> bytes | bytearray:
     if call.name == "builtins.bytes":
         reader.note(conversions.CONTAINER, "spelled empty bytes as the safe loader needs them", path)
     data = reader.bytes_of(call)
     return bytearray(data) if call.name.endswith("bytearray") else data
 
 
-def _complex(reader: Interpreter, call: Call, path: TreePath) -> complex:
+def _complex(reader: ReadContext, call: Call, path: TreePath) -> complex:
     return complex(*call.args)
 
 
-def _path(reader: Interpreter, call: Call, path: TreePath) -> str:
+def _path(reader: ReadContext, call: Call, path: TreePath) -> str:
     reader.note(conversions.PLAIN, "turned a path into a string", path)
     flavour = PureWindowsPath if "Windows" in call.name else PurePosixPath
     parts = reader.convert_items(call.args, path)
@@ -91,8 +84,8 @@ def _path(reader: Interpreter, call: Call, path: TreePath) -> str:
     return str(flavour(*parts))
 
 
-def _code(reader: Interpreter, call: Call, path: TreePath) -> str:
-    """dill saves classes and functions whole, as bytecode."""
+def _code(reader: ReadContext, call: Call, path: TreePath) -> str:
+    """Replace a class or function, which dill saves whole as bytecode, with its name."""
     reader.note(conversions.CODE, "replaced a class or function with its name", path)
     reader.set_aside.append((path, [call.args, call.state]))
     match call.args:
@@ -101,7 +94,7 @@ def _code(reader: Interpreter, call: Call, path: TreePath) -> str:
     return name_of(call)
 
 
-def _first_argument(reader: Interpreter, call: Call, path: TreePath) -> Any:
+def _first_argument(reader: ReadContext, call: Call, path: TreePath) -> Any:
     return reader.convert(call.args[0], path)
 
 
@@ -116,7 +109,7 @@ def _attributes(state: Any) -> list[tuple[Any, Any]]:
     return [("__state__", state)]
 
 
-def build_object(reader: Interpreter, call: Call, path: TreePath) -> Any:
+def build_object(reader: ReadContext, call: Call, path: TreePath) -> Any:
     """Keep all the data of an object whose class is not at hand, or of a call that is not made."""
     attributes, entries = _attributes(call.state), pairs_of(call)
     has_arguments = bool(call.args or call.kwargs)

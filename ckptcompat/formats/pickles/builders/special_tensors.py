@@ -1,11 +1,9 @@
 """Sparse, quantized and meta tensors."""
 
-from __future__ import annotations
-
 import math
 import struct
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ckptcompat.core import conversions, sparse
 from ckptcompat.core.dtypes import DTYPES, STRUCT_CODES
@@ -18,26 +16,23 @@ from ckptcompat.core.tree import (
     TreePath,
     contiguous_stride,
 )
-from ckptcompat.formats.pickles.builders.python import Builder
 from ckptcompat.formats.pickles.builders.tensors import can_require_grad, storage_of, view
+from ckptcompat.formats.pickles.context import Builder, ReadContext
 from ckptcompat.formats.pickles.records import Call, name_of
 from ckptcompat.formats.pickles.storages import checked_shape, is_size
-
-if TYPE_CHECKING:
-    from ckptcompat.formats.pickles.interpreter import Interpreter
 
 _COMPRESSED = "sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc"
 # Types that pack several elements into a byte, and so do not stride as others do.
 _PER_BYTE = {"quint4x2": 2, "quint2x4": 4}
 
 
-def _dense(reader: Interpreter, record: Any, path: TreePath) -> StoredTensor:
+def _dense(reader: ReadContext, record: Any, path: TreePath) -> StoredTensor:
     if not isinstance(tensor := reader.convert(record, path), StoredTensor):
         raise ValueError
     return tensor
 
 
-def _sparse(reader: Interpreter, call: Call, path: TreePath) -> Tensor:
+def _sparse(reader: ReadContext, call: Call, path: TreePath) -> Tensor:
     layout, data = call.args
     form = (layout.args[0] if isinstance(layout, Call) else name_of(layout)).removeprefix("torch.")
     if form == "sparse_coo":
@@ -56,7 +51,7 @@ def _sparse(reader: Interpreter, call: Call, path: TreePath) -> Tensor:
     return tensor
 
 
-def _quantized(reader: Interpreter, call: Call, path: TreePath) -> Tensor:
+def _quantized(reader: ReadContext, call: Call, path: TreePath) -> Tensor:
     record, offset, shape, stride, (scheme, scale, zero_point, *axis), *_ = call.args
     scheme, shape = name_of(scheme).removeprefix("torch."), checked_shape(shape)
     if per_byte := _PER_BYTE.get(storage_of(reader, record)[0].dtype.name):
@@ -80,7 +75,7 @@ def _quantized(reader: Interpreter, call: Call, path: TreePath) -> Tensor:
     return QuantizedTensor(integers.dtype, shape, integers, scheme, scale, zero_point, int(axis[0]))
 
 
-def _per_channel(reader: Interpreter, record: Any, dtype: str, path: TreePath) -> StoredTensor:
+def _per_channel(reader: ReadContext, record: Any, dtype: str, path: TreePath) -> StoredTensor:
     if isinstance(values := reader.convert(record, path), list):  # Up to 1.5.
         reader.spend(len(values))
         data = struct.pack(f"<{len(values)}{STRUCT_CODES[dtype]}", *values)
@@ -88,7 +83,7 @@ def _per_channel(reader: Interpreter, record: Any, dtype: str, path: TreePath) -
     return _dense(reader, record, path)
 
 
-def _meta(reader: Interpreter, call: Call, path: TreePath) -> Tensor:
+def _meta(reader: ReadContext, call: Call, path: TreePath) -> Tensor:
     dtype, shape, _, requires_grad = call.args
     tensor = MetaTensor(DTYPES[name_of(dtype).removeprefix("torch.")], checked_shape(shape))
     if tensor.dtype.is_quantized:

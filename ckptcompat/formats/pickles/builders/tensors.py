@@ -1,10 +1,8 @@
 """Every way in which torch has pickled a dense tensor."""
 
-from __future__ import annotations
-
 import struct
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ckptcompat.core import conversions
 from ckptcompat.core.dtypes import BY_STORAGE_NAME, DTYPES, STRUCT_CODES, DType
@@ -14,8 +12,8 @@ from ckptcompat.core.tree import MemoryStorage, Storage, StoredTensor, Tensor, T
 from ckptcompat.files.byte_source import ByteSource, SwappedStorage
 from ckptcompat.formats import fingerprints, flat_shards
 from ckptcompat.formats.pickles import legacy_layout
-from ckptcompat.formats.pickles.builders.python import Builder, build_object
-from ckptcompat.formats.pickles.fast_path import PlainTensor
+from ckptcompat.formats.pickles.builders.python import build_object
+from ckptcompat.formats.pickles.context import Builder, ReadContext
 from ckptcompat.formats.pickles.records import Call, Global, PersistentId, fields_of, name_of, pairs_of
 from ckptcompat.formats.pickles.storages import (
     StorageId,
@@ -26,11 +24,9 @@ from ckptcompat.formats.pickles.storages import (
     storage_dtype,
 )
 
-if TYPE_CHECKING:
-    from ckptcompat.formats.pickles.interpreter import Interpreter
 
-
-def storage_of(reader: Interpreter, record: Any) -> tuple[StorageId, Storage]:
+def storage_of(reader: ReadContext, record: Any) -> tuple[StorageId, Storage]:
+    """The storage that a record refers to or embeds."""
     if isinstance(record, PersistentId):
         stored = parse_storage_id(record.target or record)
         return stored, reader.storage_for(stored)
@@ -41,8 +37,8 @@ def storage_of(reader: Interpreter, record: Any) -> tuple[StorageId, Storage]:
     return reader.embedded[record]
 
 
-def _embedded_storage(reader: Interpreter, record: Any) -> tuple[StorageId, Storage]:
-    """Outside `torch.save`, a storage pickles its own data."""
+def _embedded_storage(reader: ReadContext, record: Any) -> tuple[StorageId, Storage]:
+    """Read a storage that pickled its own data, as it does outside `torch.save`."""
     match record:
         case Call(Global("torch.storage._load_from_bytes"), (data,)):
             # The real function is an unrestricted `torch.load` of these bytes.
@@ -59,7 +55,7 @@ def _embedded_storage(reader: Interpreter, record: Any) -> tuple[StorageId, Stor
     raise ValueError
 
 
-def view(reader: Interpreter, layout: Any, path: TreePath, dtype: DType | None = None) -> StoredTensor:
+def view(reader: ReadContext, layout: Any, path: TreePath, dtype: DType | None = None) -> StoredTensor:
     """The tensor that (storage, offset, shape, stride) describes, checked against its storage."""
     record, offset, shape, stride = layout
     shape, stride = checked_shape(shape), checked_sizes(stride)
@@ -78,7 +74,7 @@ def view(reader: Interpreter, layout: Any, path: TreePath, dtype: DType | None =
 
     storage.owner = storage.owner or dotted(path)
     if stored.location != "cpu":
-        _note_move(reader, stored.location, path)
+        reader.note_move(stored.location, path)
     if stored.view:
         reader.evidence[fingerprints.STORAGE_SLICE] = None
     if not all(shape):
@@ -86,29 +82,14 @@ def view(reader: Interpreter, layout: Any, path: TreePath, dtype: DType | None =
     return StoredTensor(dtype, shape, storage, start + offset, stride)
 
 
-def quick_tensor(reader: Interpreter, call: PlainTensor, path: TreePath) -> StoredTensor:
-    """What `view` would give, without the checks that the parser has made."""
-    reference, offset, shape, stride, _, _ = call.args
-    _, _, key, location, length = reference.value[:5]
-    storage = reader.storage_for(StorageId(key, call.dtype, length, location))
-    storage.owner = storage.owner or (path[0] if len(path) == 1 and type(path[0]) is str else dotted(path))
-    if location != "cpu":
-        _note_move(reader, location, path)
-    return StoredTensor(call.dtype, shape, storage, offset, stride)
-
-
-def _note_move(reader: Interpreter, location: str, path: TreePath) -> None:
-    reader.note(conversions.DEVICE, f"moved from {location[:40]} to the CPU", path)
-
-
-def _plain_view(reader: Interpreter, layout: Any, path: TreePath, dtype: DType | None = None) -> StoredTensor:
+def _plain_view(reader: ReadContext, layout: Any, path: TreePath, dtype: DType | None = None) -> StoredTensor:
     tensor = view(reader, layout, path, dtype)
     if tensor.dtype.is_quantized:  # Without its scale it means nothing.
         raise ValueError
     return tensor
 
 
-def _view_before_scalars(reader: Interpreter, layout: Any, path: TreePath, dtype: DType | None) -> Tensor:
+def _view_before_scalars(reader: ReadContext, layout: Any, path: TreePath, dtype: DType | None) -> Tensor:
     record, offset, shape, _ = layout
     if checked_sizes(shape):
         return _plain_view(reader, layout, path)
@@ -119,16 +100,16 @@ def _view_before_scalars(reader: Interpreter, layout: Any, path: TreePath, dtype
     return _plain_view(reader, (record, offset, (0,), (1,)), path)
 
 
-def _tensor_by_class(reader: Interpreter, call: Call, path: TreePath) -> Tensor:
+def _tensor_by_class(reader: ReadContext, call: Call, path: TreePath) -> Tensor:
     reader.evidence[fingerprints.BY_CLASS] = None
     return _view_before_scalars(reader, call.state, path, _TENSOR_CLASSES[call.name])
 
 
-def _tensor_v1(reader: Interpreter, call: Call, path: TreePath) -> Tensor:
+def _tensor_v1(reader: ReadContext, call: Call, path: TreePath) -> Tensor:
     return _view_before_scalars(reader, call.args, path, None)
 
 
-def _tensor_v2(reader: Interpreter, call: Call, path: TreePath) -> Tensor:
+def _tensor_v2(reader: ReadContext, call: Call, path: TreePath) -> Tensor:
     requires_grad, hooks, *rest = call.args[4:]
     dtype = DTYPES[name_of(rest.pop(0)).removeprefix("torch.")] if call.name.endswith("v3") else None
     tensor = _plain_view(reader, call.args[:4], path, dtype)
@@ -136,9 +117,8 @@ def _tensor_v2(reader: Interpreter, call: Call, path: TreePath) -> Tensor:
     if pairs_of(hooks):
         reader.note(conversions.LEFT_OUT, "left out the backward hooks of a tensor", path)
     pending = tuple(sorted(flag for flag, is_set in fields_of(rest[0]).items() if is_set)) if rest else ()
-    if not set(pending) <= (
-        {"conj", "neg"} if tensor.dtype.is_complex else {"neg"} if tensor.dtype.is_floating else set()
-    ):
+    allowed = {"conj", "neg"} if tensor.dtype.is_complex else {"neg"} if tensor.dtype.is_floating else set()
+    if not allowed.issuperset(pending):
         raise ValueError
     if pending or requires_grad:
         return replace(tensor, requires_grad=can_require_grad(tensor, requires_grad), pending=pending)
@@ -150,7 +130,7 @@ def can_require_grad(tensor: Tensor, wanted: Any) -> bool:
     return bool(wanted) and (tensor.dtype.is_floating or tensor.dtype.is_complex)
 
 
-def _wrapped(reader: Interpreter, record: Any, requires_grad: Any, path: TreePath, is_parameter: bool) -> Any:
+def _wrapped(reader: ReadContext, record: Any, requires_grad: Any, path: TreePath, is_parameter: bool) -> Any:
     tensor = reader.convert(record, path)
     if isinstance(tensor, dict):  # A wrapper subclass.
         return tensor
@@ -159,7 +139,7 @@ def _wrapped(reader: Interpreter, record: Any, requires_grad: Any, path: TreePat
     return replace(tensor, requires_grad=can_require_grad(tensor, requires_grad), is_parameter=is_parameter)
 
 
-def _variable(reader: Interpreter, call: Call, path: TreePath) -> Any:
+def _variable(reader: ReadContext, call: Call, path: TreePath) -> Any:
     is_parameter = call.name.endswith(".Parameter")
     match call.args, call.state:
         case (), (data, gradient, _, requires_grad, _):  # 0.1.5 to 0.1.8
@@ -177,13 +157,13 @@ def _variable(reader: Interpreter, call: Call, path: TreePath) -> Any:
     return _wrapped(reader, data, requires_grad, path, is_parameter)
 
 
-def _parameter(reader: Interpreter, call: Call, path: TreePath) -> Any:
+def _parameter(reader: ReadContext, call: Call, path: TreePath) -> Any:
     data, requires_grad, _, *state = call.args
     _set_aside_attributes(reader, state[0] if state else None, path)
     return _wrapped(reader, data, requires_grad, path, is_parameter=True)
 
 
-def _subclass(reader: Interpreter, call: Call, path: TreePath) -> Any:
+def _subclass(reader: ReadContext, call: Call, path: TreePath) -> Any:
     rebuild, cls, args, state = call.args
     refuse_partial_tensor(name_of(cls))
     if name_of(rebuild).endswith("_rebuild_wrapper_subclass"):  # Its data is all in its attributes.
@@ -197,26 +177,25 @@ def _subclass(reader: Interpreter, call: Call, path: TreePath) -> Any:
     return tensor
 
 
-def _set_aside_attributes(reader: Interpreter, state: Any, path: TreePath) -> None:
+def _set_aside_attributes(reader: ReadContext, state: Any, path: TreePath) -> None:
     if pairs_of(state) or isinstance(state, tuple):
         reader.note(conversions.LEFT_OUT, "left out the Python attributes of a tensor", path)
         reader.set_aside.append((path, state))
 
 
-def _from_another_device(reader: Interpreter, call: Call, path: TreePath) -> Any:
+def _from_another_device(reader: ReadContext, call: Call, path: TreePath) -> Any:
     data, dtype, device, requires_grad = call.args
     tensor = _wrapped(reader, data, requires_grad, path, is_parameter=False)
     if not isinstance(tensor, Tensor):
         raise ValueError
-    is_widened = name_of(dtype) != f"torch.{tensor.dtype.name}"  # NumPy has no bfloat16.
-    source = device[:40] if isinstance(device, str) else "its device"
-    reader.note(
-        conversions.DEVICE, f"moved from {source} to the CPU{f' as {tensor.dtype.name}' * is_widened}", path
-    )
+    message = f"moved from {device[:40] if isinstance(device, str) else 'its device'} to the CPU"
+    if name_of(dtype) != f"torch.{tensor.dtype.name}":  # NumPy has no bfloat16.
+        message += f" as {tensor.dtype.name}"
+    reader.note(conversions.DEVICE, message, path)
     return tensor
 
 
-def build_bare_storage(reader: Interpreter, record: PersistentId | Call, path: TreePath) -> Tensor:
+def build_bare_storage(reader: ReadContext, record: PersistentId | Call, path: TreePath) -> Tensor:
     stored, _ = storage_of(reader, record)
     reader.note(conversions.TENSOR, "turned a bare storage into a tensor", path)
     return _plain_view(reader, (record, 0, (stored.view[1] if stored.view else stored.length,), (1,)), path)

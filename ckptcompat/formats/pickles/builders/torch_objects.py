@@ -1,19 +1,14 @@
 """torch's small value types."""
 
-from __future__ import annotations
-
 import re
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ckptcompat.core import conversions, limits
 from ckptcompat.core.dtypes import DTYPES
 from ckptcompat.core.tree import TorchValue, TreePath
-from ckptcompat.formats.pickles.builders.python import Builder
+from ckptcompat.formats.pickles.context import Builder, ReadContext
 from ckptcompat.formats.pickles.records import Call
 from ckptcompat.formats.pickles.storages import is_size
-
-if TYPE_CHECKING:
-    from ckptcompat.formats.pickles.interpreter import Interpreter
 
 SCHEMES = (
     "per_tensor_affine",
@@ -28,7 +23,7 @@ _LAYOUT = r"torch\.(strided|jagged|_mkldnn|sparse_(coo|[cb]s[rc]))"
 _DEVICE = r"(cpu|cuda|meta|mps|xla|xpu|hpu|ipu|hip|lazy|vulkan)(:[1-9]?[0-9])?"
 
 
-def _size(reader: Interpreter, call: Call, path: TreePath) -> TorchValue:
+def _size(reader: ReadContext, call: Call, path: TreePath) -> TorchValue:
     (lengths,) = call.args
     if not isinstance(lengths, tuple | list) or len(lengths) > limits.RANK:
         raise ValueError
@@ -37,7 +32,7 @@ def _size(reader: Interpreter, call: Call, path: TreePath) -> TorchValue:
     return TorchValue(call.name, (tuple(map(int, lengths)),))
 
 
-def _device(reader: Interpreter, call: Call, path: TreePath) -> TorchValue | str:
+def _device(reader: ReadContext, call: Call, path: TreePath) -> TorchValue | str:
     name, *index = call.args
     if not (isinstance(name, str) and len(index) < 2 and all(map(is_size, index))):
         raise ValueError
@@ -49,14 +44,14 @@ def _device(reader: Interpreter, call: Call, path: TreePath) -> TorchValue | str
     return spelled
 
 
-def _layout(reader: Interpreter, call: Call, path: TreePath) -> TorchValue:
+def _layout(reader: ReadContext, call: Call, path: TreePath) -> TorchValue:
     (name,) = call.args
     if not re.fullmatch(_LAYOUT, name):
         raise ValueError
     return TorchValue(call.name, (name,))
 
 
-def _version(reader: Interpreter, call: Call, path: TreePath) -> Any:
+def _version(reader: ReadContext, call: Call, path: TreePath) -> Any:
     reader.note(conversions.PLAIN, "turned a torch version into a string", path)
     return reader.convert(call.args[0], path)
 

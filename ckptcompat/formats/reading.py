@@ -1,0 +1,137 @@
+"""Reads a path or a stream: chooses the checkpoint in a folder or archive, and takes off its packing."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from pathlib import Path
+
+from ckptcompat.core import conversions, limits
+from ckptcompat.core.checkpoint import Checkpoint
+from ckptcompat.core.errors import UnreadableError, errors_name_file
+from ckptcompat.core.text import summarize_keys
+from ckptcompat.files import packing
+from ckptcompat.files.byte_source import HEAD_BYTES, ByteSource
+from ckptcompat.files.inputs import FileSource, InputFiles, as_unreadable
+from ckptcompat.formats import flat_shards, not_checkpoints, registry
+from ckptcompat.formats.candidate import Candidate, Clues, Confidence
+from ckptcompat.formats.multi import dcp, huggingface
+
+
+def read_checkpoint(source: FileSource, files: InputFiles) -> Checkpoint:
+    """Recognise a checkpoint by its content and read its index. Its data can be read until `files` closes."""
+    try:
+        if isinstance(source, str | os.PathLike):
+            checkpoint = _read_path(Path(source), files)
+        else:
+            checkpoint = _read_file(_candidate(files.adopt(source), files))
+    except RecursionError:
+        raise limits.too_deep() from None
+    flat_shards.refuse_if_partial(checkpoint.root)
+    return checkpoint
+
+
+def _candidate(source: ByteSource, files: InputFiles, path: Path = Path()) -> Candidate:
+    return Candidate(
+        source.head(),
+        path.name,
+        source=source,
+        folder=path.parent,
+        files=files,
+        read_part=lambda part: _read_file(_candidate(part, files)),
+        outer_size=source.size,
+    )
+
+
+def _read_path(path: Path, files: InputFiles) -> Checkpoint:
+    with as_unreadable():
+        names = sorted(child.name for child in path.iterdir() if child.is_file()) if path.is_dir() else None
+    if names is None:
+        return _read_file(_candidate(files.open(path), files, path))
+
+    folder = replace(_candidate(ByteSource.of_bytes(b""), files), folder=path, names=names)
+    name = huggingface.standard_file(names)
+    if checkpoint := registry.read(folder, Confidence.CERTAIN) or (None if name else registry.read(folder)):
+        return checkpoint
+    if not (name := name or huggingface.only_index(names)):
+        name = _only_checkpoint({name: files.open(path / name).head() for name in names}, "folder")
+    with errors_name_file(str(path / name)):
+        return _read_path(path / name, files)
+
+
+def _read_file(candidate: Candidate) -> Checkpoint:
+    if checkpoint := registry.read(candidate):
+        return checkpoint
+    match packing.kind_of(candidate.head):
+        case None:
+            raise not_checkpoints.refusal(candidate.source)
+        case "tar":
+            members = candidate.tar_members
+            return _read_member(
+                candidate, "tar", {n: m.head() for n, m in members.items()}, members.__getitem__
+            )
+        case "zip":
+            archive = candidate.zip_archive
+            if len(archive.members) > limits.ARCHIVE_MEMBERS:
+                raise limits.exceeded("members in an archive", limits.ARCHIVE_MEMBERS)
+            heads = {name: archive.storage(name).head() for name in archive.members}
+            return _read_member(
+                candidate, "zip", heads, lambda n: _spool(candidate, archive.storage(n).chunks())
+            )
+        case compression:
+            chunks = packing.decompress(candidate.source, compression, candidate.outer_size)
+            return _unpack(candidate, compression, partial(_spool, candidate, chunks))
+
+
+def _read_member(
+    archive: Candidate, kind: str, heads: dict[str, bytes], open_member: Callable[[str], ByteSource]
+) -> Checkpoint:
+    name = _only_checkpoint(heads, kind)
+    checkpoint = _unpack(archive, f"{kind} (member {name})", partial(open_member, name))
+    if others := [other for other in heads if other != name]:
+        checkpoint.conversions.append(
+            conversions.LEFT_OUT.change("left out another file of the archive", *others)
+        )
+    return checkpoint
+
+
+def _unpack(outer: Candidate, layer: str, open_inner: Callable[[], ByteSource]) -> Checkpoint:
+    if outer.packing_depth == limits.ARCHIVE_LAYERS:
+        raise limits.exceeded("layers of packing", limits.ARCHIVE_LAYERS)
+    inner = _candidate(open_inner(), outer.files)
+    checkpoint = _read_file(
+        replace(inner, outer_size=outer.outer_size, packing_depth=outer.packing_depth + 1)
+    )
+    checkpoint.conversions.insert(0, conversions.CONTAINER.change(f"unpacked it from {layer}"))
+    return replace(checkpoint, is_packed=True)
+
+
+def _spool(outer: Candidate, chunks: Iterator[bytes]) -> ByteSource:
+    first = next(chunks, b"")
+    if not registry.confidence(Clues(first[:HEAD_BYTES])):  # No need to unpack the rest.
+        raise not_checkpoints.refusal(ByteSource.of_bytes(first))
+    return outer.files.spool(chain([first], chunks))
+
+
+def _only_checkpoint(heads: Mapping[str, bytes], place: str) -> str:
+    """The name of the one checkpoint among the files of a folder, tar or zip. It never guesses."""
+    choose = (
+        "Name one of them." if place == "folder" else "Unpack it, and name the file or folder that you want."
+    )
+    if any(name.endswith(dcp.RANK_SUFFIX) or huggingface.SHARD_NAME.search(name) for name in heads):
+        cause = f"this {place} holds the shards of a checkpoint"
+        if place == "folder":
+            raise UnreadableError(f"{cause} without their index", "Copy or download the whole folder again.")
+        raise UnreadableError(cause, choose)
+    confidences = {name: registry.confidence(Clues(head)) for name, head in heads.items()}
+    best = max(confidences.values(), default=Confidence.NONE)
+    if not best:
+        is_tensorflow = any(name.endswith(("saved_model.pb", ".weights.h5")) for name in heads)
+        found = "a TensorFlow or Keras model" if is_tensorflow else summarize_keys(heads) or "nothing"
+        cause = f"this {place} is not a PyTorch checkpoint: it holds {found}"
+        raise UnreadableError(cause, not_checkpoints.NOT_PYTORCH)
+    names = [name for name, confidence in confidences.items() if confidence == best]
+    if len(names) > 1:
+        raise UnreadableError(f"this {place} holds several checkpoints: {', '.join(names[:8])}", choose)
+    return names[0]
