@@ -134,7 +134,7 @@ def _size(value: Any) -> int:
 
 def _find_renames(old: _Side, new: _Side) -> dict[str, str]:
     """Pair up entries that only one side has. A pair must be the only one that a criterion allows."""
-    wrappers = {rule.wrapper for rule in builtin_rules()}
+    wrappers = builtin_rules().wrappers
     gone = {name: value for name, value in old.entries.items() if name not in new.entries}
     come = {name: value for name, value in new.entries.items() if name not in old.entries}
     renamed: dict[str, str] = {}

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ckptcompat.api.signatures import public
 from ckptcompat.core.errors import MigrationWarning, UsageError
+from ckptcompat.core.keys import EXTRA_STATE
 from ckptcompat.core.options.groups import LoadOptions, ResumeOptions, SelectOptions
 from ckptcompat.core.reports import Grade, LoadReport, MigrationReport
 from ckptcompat.core.tree import Select
@@ -70,7 +71,7 @@ def migrate_state_dict(call: MigrateStateDictCall) -> dict[str, Any]:
         raise UsageError(cause, "For a file, use ckptcompat.load.")
     if call.model is not None:
         next_step = "Pass the one with the weights."
-        if any(isinstance(v, Mapping) and "_extra_state" not in str(k) for k, v in state_dict.items()):
+        if any(isinstance(v, Mapping) and EXTRA_STATE not in str(k) for k, v in state_dict.items()):
             raise UsageError("this mapping holds other mappings, so it is no state dict", next_step)
         if not all(isinstance(key, str) for key in state_dict):
             raise UsageError("this mapping has keys that are no strings", next_step)

@@ -9,13 +9,15 @@ from ckptcompat.core.errors import UsageError
 from ckptcompat.core.options.groups import OwnRules
 from ckptcompat.core.reports import Grade, Record
 from ckptcompat.core.text import suggest
-from ckptcompat.engine.rules.loading import builtin_rules, users_rules
+from ckptcompat.engine import steps
+from ckptcompat.engine.rules.loading import load_rules
 from ckptcompat.engine.rules.rule import Rule
-from ckptcompat.engine.settings import ALLOW_MISSING, DROP, RENAME
 
 
 @dataclass(frozen=True)
 class RuleInfo(Record):
+    """A rule or a built-in step, as its manual describes it."""
+
     id: str
     title: str
     grade: Grade
@@ -30,28 +32,6 @@ class RuleInfo(Record):
     library: str = "torch"
 
 
-_STEPS = (
-    *(RuleInfo(step.id, step.title, step.grade) for step in conversions.ALL),
-    RuleInfo(DROP, "Keys are left out, as asked", Grade.LOSSY),
-    RuleInfo(RENAME, "Keys and layers get other names, as asked", Grade.EXACT),
-    RuleInfo(
-        ALLOW_MISSING, "A pattern of keys that may be missing is flagged if it matches none", Grade.UNDECIDED
-    ),
-    RuleInfo("fit/tie", "A key that the model ties to another gets that one's tensor", Grade.EXACT),
-    RuleInfo("optimizer/order", "Optimizer state follows parameters that change places", Grade.ASSUMED),
-    RuleInfo("optimizer/reset", "Optimizer state that cannot follow its parameter is named", Grade.LOSSY),
-    RuleInfo(
-        "optimizer/class", "A state that could be Adam's or AdamW's goes into the class given", Grade.ASSUMED
-    ),
-    RuleInfo(
-        "optimizer/rate", "A scheduler that is resumed without its optimizer is flagged", Grade.UNDECIDED
-    ),
-    RuleInfo("optimizer/scaler", "The empty state of a disabled GradScaler is skipped", Grade.ASSUMED),
-    RuleInfo("load/cast", "Loading casts to the model's dtype, and refuses an overflow", Grade.LOSSY),
-    RuleInfo("load/meta", "Meta tensors that the file cannot fill are named", Grade.UNDECIDED),
-)
-
-
 class RulesCall(OwnRules, kw_only=False):
     id: str | None = None
 
@@ -59,14 +39,11 @@ class RulesCall(OwnRules, kw_only=False):
 @public(RulesCall)
 def rules(call: RulesCall) -> tuple[RuleInfo, ...]:
     """List every rule and built-in step, or only the one with this `id`."""
-    id = call.id
-    cases: dict[str, list[Rule]] = {}
-    for rule in (*builtin_rules(), *users_rules(call.rules)):
-        cases.setdefault(rule.id, []).append(rule)
-    known = {info.id: info for info in (*map(_info, cases.values()), *_STEPS)}
-    if id is not None and id not in known:
-        raise UsageError(f"there is no rule {id!r}", suggest(id, known))
-    return tuple(known.values()) if id is None else (known[id],)
+    known = {id: _info(cases) for id, cases in load_rules(call.rules).by_id().items()}
+    known |= {step.id: RuleInfo(step.id, step.title, step.grade) for step in (*conversions.ALL, *steps.ALL)}
+    if call.id is not None and call.id not in known:
+        raise UsageError(f"there is no rule {call.id!r}", suggest(call.id, known))
+    return tuple(known.values()) if call.id is None else (known[call.id],)
 
 
 def _info(cases: list[Rule]) -> RuleInfo:

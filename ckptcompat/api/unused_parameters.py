@@ -30,7 +30,9 @@ def find_unused_parameters(model: nn.Module, loss: torch.Tensor) -> list[str]:
     """
     import torch
 
-    _require_module(model)
+    from ckptcompat.models.describe import require_module
+
+    require_module(model)
     if not isinstance(loss, torch.Tensor):
         raise UsageError(f"the loss is a {type(loss).__name__}", "Pass the tensor, before .item().")
     reached, seen = {id(loss)}, set[_Edge]()
@@ -53,19 +55,14 @@ def keep_unused_gradients_none(model: nn.Module) -> RemovableHandle:
     """
     from torch import nn
 
-    _require_module(model)
+    from ckptcompat.models.describe import require_module
+
+    require_module(model)
     wrapped: nn.Module = model.module if isinstance(model, nn.DataParallel) else model
     if any(isinstance(layer, nn.DataParallel) for layer in wrapped.modules()):
         cause = "the DataParallel is inside this model, which is not itself replicated"
         raise UsageError(cause, "Pass the DataParallel.")
     return wrapped.register_forward_pre_hook(_watch_broadcast)
-
-
-def _require_module(model: object) -> None:
-    from torch import nn
-
-    if not isinstance(model, nn.Module):
-        raise UsageError(f"the model is a {type(model).__name__}", "Pass an instance of torch.nn.Module.")
 
 
 def _sources(node: Any, output: int, model: nn.Module) -> Iterator[_Edge]:
@@ -101,9 +98,7 @@ def _run_again(node: Any, model: nn.Module) -> list[torch.Tensor]:
 
 
 def _watch_broadcast(replica: nn.Module, _: object) -> None:
-    copies = (
-        copy for layer in replica.modules() for copy in vars(layer).get("_former_parameters", {}).values()
-    )
+    copies = (x for layer in replica.modules() for x in vars(layer).get("_former_parameters", {}).values())
     node: Any = next((copy.grad_fn for copy in copies if copy.grad_fn), None)
     token = object()
     # Replicas call this from several threads, and only one may go on.
@@ -113,9 +108,7 @@ def _watch_broadcast(replica: nn.Module, _: object) -> None:
 
     # Before the node runs, a gradient that never arrived is still None.
     def before(arrived: tuple[Any, ...]) -> None:
-        is_used[:] = (
-            any(gradient is not None for gradient in arrived[index::count]) for index in range(count)
-        )
+        is_used[:] = (any(x is not None for x in arrived[index::count]) for index in range(count))
 
     def after(sums: tuple[Any, ...], _: object) -> tuple[Any, ...]:
         return tuple(total if used else None for total, used in zip(sums, is_used, strict=True))

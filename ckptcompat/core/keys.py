@@ -2,6 +2,8 @@
 
 from collections.abc import Container, Iterable, Iterator, Set
 
+EXTRA_STATE = "_extra_state"
+
 
 def layer_of(key: str) -> str:
     return key.rpartition(".")[0]
@@ -13,6 +15,11 @@ def leaf_of(key: str) -> str:
 
 def join(layer: str, name: str) -> str:
     return f"{layer}.{name}" if layer and name else layer or name
+
+
+def is_extra_state(key: object) -> bool:
+    """Whether it holds the result of a layer's `get_extra_state`, which may be anything."""
+    return isinstance(key, str) and key.endswith(EXTRA_STATE)
 
 
 def layers_above(key: str) -> Iterator[str]:
@@ -39,5 +46,5 @@ def is_below_any(key: str, layers: Set[str]) -> bool:
     return bool(layers) and not layers.isdisjoint(layers_above(key))
 
 
-def without_segments(key: str, segments: Container[str | None]) -> str:
+def without_segments(key: str, segments: Container[str]) -> str:
     return ".".join(segment for segment in key.split(".") if segment not in segments)

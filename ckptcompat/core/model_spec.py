@@ -58,7 +58,9 @@ class DryLoadResult:
 
 @dataclass(frozen=True)
 class ModelSpec:
-    slots: Mapping[str, ExpectedEntry]
+    """A model's state dict and layers, described without torch."""
+
+    entries: Mapping[str, ExpectedEntry]
     layers: Mapping[str, ModelLayer]
     # Torch's own, by the key that the plain tensor would have. Authors' variants are not among them.
     reparametrizations: Mapping[str, Reparametrization] = field(default_factory=dict)
@@ -67,12 +69,13 @@ class ModelSpec:
     dry_load: Callable[[Mapping[str, Any], Any], DryLoadResult | None] | None = None
 
     def takes(self, key: str, value: Any) -> bool:
-        slot = self.slots.get(key)
-        if slot is None:
+        """Whether the model has this key, and the value has the shape that it needs."""
+        expected = self.entries.get(key)
+        if expected is None:
             return False
-        if slot.opaque:
-            return isinstance(value, slot.opaque)
-        return not slot.is_tensor or (isinstance(value, Tensor) and slot.shape in (None, value.shape))
+        if expected.opaque:
+            return isinstance(value, expected.opaque)
+        return not expected.is_tensor or (isinstance(value, Tensor) and expected.shape in (None, value.shape))
 
     def layer(self, path: str) -> ModelLayer:
         return self.layers.get(path, ModelLayer())

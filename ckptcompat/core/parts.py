@@ -3,8 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from ckptcompat.core.keys import is_extra_state
 from ckptcompat.core.tree import Tensor, TreePath, containers
 
+# A dict of the tree, with its path.
 DictAt = tuple[TreePath, dict[Any, Any]]
 
 
@@ -21,7 +23,7 @@ class CheckpointParts:
 
 
 def find_parts(root: Any) -> CheckpointParts:
-    contents = CheckpointParts()
+    parts = CheckpointParts()
     # What lies inside these only looks like a state dict: a parameter's moments, a layer's extra state.
     opaque: set[int] = set()
     inner: set[int] = set()
@@ -29,22 +31,26 @@ def find_parts(root: Any) -> CheckpointParts:
         if not isinstance(node, dict) or id(node) in opaque:
             continue
         if is_optimizer(node):
-            contents.optimizers.append((path, node))
-            opaque.update(id(part) for _, part in containers([node["state"], node["param_groups"]]))
+            parts.optimizers.append((path, node))
+            opaque |= _ids_within([node["state"], node["param_groups"]])
         elif _is_scheduler(node):
-            (contents.inner_schedulers if id(node) in inner else contents.schedulers).append((path, node))
-            inner.update(id(part) for _, part in containers(node.get("_schedulers")))
+            (parts.inner_schedulers if id(node) in inner else parts.schedulers).append((path, node))
+            inner |= _ids_within(node.get("_schedulers"))
             # A saved method drags in a copy of its scheduler and of the optimizer.
-            opaque.update(id(part) for _, part in containers([node.get("scale_fn"), node.get("anneal_func")]))
+            opaque |= _ids_within([node.get("scale_fn"), node.get("anneal_func")])
         elif "_growth_tracker" in node and "scale" in node:
-            contents.scalers.append((path, node))
+            parts.scalers.append((path, node))
         elif isinstance(node.get("shadow_params"), list):
-            contents.shadows.append((path, node))
+            parts.shadows.append((path, node))
         elif _is_state_dict(node):
-            contents.state_dicts.append((path, node))
-            extra = [value for key, value in node.items() if key.endswith("_extra_state")]
-            opaque.update(id(part) for _, part in containers(extra))
-    return contents
+            parts.state_dicts.append((path, node))
+            extra = [value for key, value in node.items() if is_extra_state(key)]
+            opaque |= _ids_within(extra)
+    return parts
+
+
+def _ids_within(root: Any) -> set[int]:
+    return {id(node) for _, node in containers(root)}
 
 
 def is_optimizer(node: dict[Any, Any]) -> bool:
@@ -67,5 +73,5 @@ def _is_state_dict(node: dict[Any, Any]) -> bool:
     if hasattr(node, "_metadata") or any("." in name for name in names):
         return True
     # Not a training checkpoint that keeps a loss tensor beside its state dict.
-    nested = any(isinstance(value, dict) and not key.endswith("_extra_state") for key, value in node.items())
+    nested = any(isinstance(value, dict) and not is_extra_state(key) for key, value in node.items())
     return not nested and 2 * len(names) >= len(node)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ckptcompat.core.errors import IncompatibleError, UsageError
+from ckptcompat.core.keys import is_extra_state
 from ckptcompat.core.options import spell
 from ckptcompat.core.parts import CheckpointParts, DictAt
 from ckptcompat.core.reports import Finding
@@ -10,7 +11,8 @@ from ckptcompat.core.text import dotted
 from ckptcompat.core.tree import Select, Tensor, TreePath
 
 
-def locate(root: Any, select: Select, contents: CheckpointParts) -> DictAt:
+def locate(root: Any, select: Select, parts: CheckpointParts) -> DictAt:
+    """The state dict that `select` names."""
     path = _find_path(root, select) if isinstance(select, str) else tuple(select)
     node = root
     try:
@@ -18,16 +20,17 @@ def locate(root: Any, select: Select, contents: CheckpointParts) -> DictAt:
             node = node[key] if isinstance(node, dict | list | tuple) else None
     except (LookupError, TypeError):
         node = None
-    is_known = any(node is known for _, known in contents.state_dicts)
+    is_known = any(node is known for _, known in parts.state_dicts)
     if path is None or not (is_known or _could_be_state_dict(node)):
         raise UsageError(
-            f"{spell(select=select)} is not a state dict in this file", how_to_select(contents.state_dicts)
+            f"{spell(select=select)} is not a state dict in this file", how_to_select(parts.state_dicts)
         )
     assert isinstance(node, dict)
     return path, node
 
 
 def only(candidates: list[DictAt]) -> DictAt:
+    """The one state dict; none or several are refused."""
     require_any(candidates)
     if len(candidates) > 1:
         raise UsageError("it holds several state dicts, and only one can be kept", how_to_select(candidates))
@@ -46,9 +49,7 @@ def _could_be_state_dict(node: Any) -> bool:
         isinstance(node, dict)
         and all(isinstance(key, str) for key in node)
         and (not node or hasattr(node, "_metadata") or any(isinstance(v, Tensor) for v in node.values()))
-        and not any(
-            isinstance(value, dict | list) and not key.endswith("_extra_state") for key, value in node.items()
-        )
+        and not any(isinstance(v, dict | list) and not is_extra_state(key) for key, v in node.items())
     )
 
 

@@ -1,7 +1,5 @@
 """Reads TOML files and their tables strictly, so that a mistake is reported with its place."""
 
-from __future__ import annotations
-
 import re
 import tomllib
 import unicodedata
@@ -52,6 +50,8 @@ def _likely_mistake(text: str, error: str) -> str:
 
 
 class Table:
+    """A table that has only the `allowed` keys. `place` names it in errors."""
+
     def __init__(self, values: Any, place: str, allowed: Collection[str]) -> None:
         self.place = place
         if not isinstance(values, dict):

@@ -25,14 +25,14 @@ _SMALLEST_ADDRESS = 1 << 20
 
 
 def date(
-    container_evidence: Iterable[Evidence], contents: CheckpointParts, has_pickled_optimizer: bool
+    container_evidence: Iterable[Evidence], parts: CheckpointParts, has_pickled_optimizer: bool
 ) -> Origin:
     """The range of releases that the container and the contents allow."""
-    evidence = list(dict.fromkeys([*container_evidence, *_content_evidence(contents)]))
+    evidence = list(dict.fromkeys([*container_evidence, *_content_evidence(parts)]))
     if has_pickled_optimizer and _INDICES in evidence:  # Reading gave it those numbers.
         evidence.remove(_INDICES)
     earliest, latest = _bounds(evidence)
-    leaves = (leaf_of(key) for _, node in contents.state_dicts for key in node)
+    leaves = (leaf_of(key) for _, node in parts.state_dicts for key in node)
     # Only within 0.4: in later files, frozen BatchNorm classes of authors' own look the same.
     if (earliest, latest) == ("0.4.0", "0.4.1") and "running_mean" in leaves:
         evidence.append(_NO_COUNTER)
@@ -40,18 +40,16 @@ def date(
 
 
 def age_of(node: dict[Any, Any], origin: Origin, release: Version | None) -> Age:
+    """Whether one dict of a file is older or newer than a release."""
     if release is None:
         return Age.UNDATED
     if origin.latest and Version(origin.latest) < release:
         return Age.OLDER
     # A new container proves nothing here: old weights are often loaded and saved again.
     evidence = _optimizer_evidence(node) if is_optimizer(node) else _state_dict_evidence(node)
-    floors = (
-        Version(seen.earliest)
-        for seen in evidence
-        if seen.earliest and (seen is not _INDICES or seen in origin.evidence)
-    )
-    return Age.NEWER if any(floor >= release for floor in floors) else Age.UNDATED
+    # An optimizer's numbers count only if dating kept them.
+    floors = (seen.earliest for seen in evidence if seen is not _INDICES or seen in origin.evidence)
+    return Age.NEWER if any(floor and Version(floor) >= release for floor in floors) else Age.UNDATED
 
 
 def _bounds(evidence: list[Evidence]) -> tuple[str | None, str | None]:
@@ -64,10 +62,10 @@ def _bounds(evidence: list[Evidence]) -> tuple[str | None, str | None]:
     return earliest, latest
 
 
-def _content_evidence(contents: CheckpointParts) -> Iterator[Evidence]:
-    for _, node in contents.state_dicts:
+def _content_evidence(parts: CheckpointParts) -> Iterator[Evidence]:
+    for _, node in parts.state_dicts:
         yield from _state_dict_evidence(node)
-    for _, node in contents.optimizers:
+    for _, node in parts.optimizers:
         yield from _optimizer_evidence(node)
 
 

@@ -1,14 +1,14 @@
 """A working copy of one dict in the tree, which remembers where each entry came from."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from ckptcompat.core.errors import IncompatibleError
 from ckptcompat.core.keys import common_layer, join, layer_of, layers_above, layers_holding, leaf_of
 from ckptcompat.core.model_spec import ModelSpec
 from ckptcompat.core.options import spell
-from ckptcompat.core.reports import Finding
+from ckptcompat.core.reports import Change, Finding, Grade
 from ckptcompat.core.text import dotted
 from ckptcompat.core.tree import TreePath
 from ckptcompat.transforms.edit import DictView, Edit
@@ -18,14 +18,21 @@ _Row = tuple[str, Any, str | None]
 
 
 class DictDraft:
-    def __init__(self, path: TreePath, node: dict[Any, Any]) -> None:
-        self.path = path
-        self.node = node
+    """Rules change `entries` and `metadata`. The tree's own `node` stays as it is until `commit`."""
+
+    def __init__(self, path: TreePath, node: dict[Any, Any], model: ModelSpec | None = None) -> None:
+        self.path, self.node, self.model = path, node, model
         self.entries = dict(node)
         metadata = getattr(node, "_metadata", None)
         self.metadata: dict[Any, Any] | None = metadata if isinstance(metadata, dict) else None
-        # What the user asked for that found something to do here.
-        self.requests_met: set[object] = set()
+        self.changes: list[Change] = []
+        # The user's options and rules that found something to do here.
+        self.used: set[object] = set()
+        # Its keys when the model was first consulted.
+        self.own_keys: list[str] = []
+        # Once it is fitted: the keys that the model lacks, and those that only the model's own hooks take.
+        self.left_over: Collection[str] = ()
+        self.for_hooks: Collection[str] = ()
         # Only for the keys that a rule has touched. A key of the file stands for its own lineage.
         self._lineages: dict[str, Lineage | str] = {}
         # The layers in which rules changed what there is to put in order.
@@ -37,6 +44,9 @@ class DictDraft:
     def name(self) -> str:
         return dotted(self.path)
 
+    def report(self, rule: str, grade: Grade, message: str, keys: Iterable[str], hint: str = "") -> None:
+        self.changes.append(Change(rule, grade, message, self.name, tuple(keys), hint))
+
     def lineage(self, key: str) -> Lineage:
         found = self._lineages.get(key, key)
         return found if isinstance(found, Lineage) else Lineage.of_key(found)
@@ -45,8 +55,8 @@ class DictDraft:
         found = self._lineages.get(key)
         return not isinstance(found, Lineage) or bool(found.origins)
 
-    def scene(self, target: ModelSpec | None) -> DictView:
-        return DictView(self.entries, self.lineage, self.has_layer, self.metadata or {}, target)
+    def view(self) -> DictView:
+        return DictView(self.entries, self.lineage, self.has_layer, self.metadata or {}, self.model)
 
     def mentions(self, text: str) -> bool:
         """Whether any key has this in it: a quick way to rule a pattern out."""
@@ -61,9 +71,7 @@ class DictDraft:
 
     def move_layers(self, new_path: Callable[[str], str]) -> None:
         """Give layers new paths, in the keys and in `_metadata`."""
-        moved = [
-            join(new_path(layer), leaf) for layer, _, leaf in (key.rpartition(".") for key in self.entries)
-        ]
+        moved = [join(new_path(layer_of(key)), leaf_of(key)) for key in self.entries]
         lineages = [self._lineages.get(key, key) for key in self.entries]
         self._rebuild(moved, self.entries.values(), self.entries)
         self._lineages = dict(zip(moved, lineages, strict=True))
@@ -71,6 +79,7 @@ class DictDraft:
         self.move_metadata(new_path)
 
     def move_metadata(self, new_path: Callable[[str], str]) -> None:
+        """Give layers new paths in `_metadata` alone."""
         if self.metadata is not None:
             # A layer follows its wrapper in `_metadata`, so its entry rightly replaces the wrapper's.
             layers = sorted(self.metadata, key=lambda layer: len(str(layer)))
@@ -79,6 +88,7 @@ class DictDraft:
             self.metadata = OrderedDict((layer, entries[layer]) for layer in moved.values())
 
     def accept(self, edits: Sequence[Edit]) -> None:
+        """Carry out edits that were all made from the present entries."""
         # A key is no obstacle if another of the edits moves it away.
         vacated = {key for edit in edits for key in edit.removed}
         for edit in edits:
@@ -91,18 +101,21 @@ class DictDraft:
             self._lineages |= edit.lineages
         moved = {new: old for edit in edits for new, old in edit.sources.items() if old}
         self._follow_renamed_layers(moved)
-        self._disturbed.update(
-            common_layer(old, new)
+        nested = {
+            new
             for new, old in moved.items()
-            if not self.lineage(new).is_direct
-            or (layer_of(old) != layer_of(new) and leaf_of(old) != leaf_of(new))
-        )
-        self._restore_structural_order(moved)
-        self._take_notes(edits)
+            if layer_of(old) != layer_of(new) and leaf_of(old) != leaf_of(new)
+        }
+        disturbing = (new for new in moved if new in nested or not self.lineage(new).is_direct)
+        self._disturbed.update(common_layer(moved[new], new) for new in disturbing)
+        self._restore_structural_order(moved, {common_layer(moved[new], new) for new in nested})
+        for edit in edits:
+            if edit.metadata_updates and (self.metadata is not None or edit.needs_metadata):
+                self._update_metadata(edit)
 
-    def order_like(self, target: ModelSpec) -> None:
-        """Only the model knows where the tensors that rules made or moved stand among their layer's."""
-        position = {key: index for index, key in enumerate(target.slots)}
+    def order_like(self, model: ModelSpec) -> None:
+        """Put the tensors that rules made or moved where the model has them, within their layer."""
+        position = {key: index for index, key in enumerate(model.entries)}
         self._sort_within(self._disturbed, lambda _, key: position.get(key))
 
     def commit(self) -> dict[Any, Any]:
@@ -150,21 +163,16 @@ class DictDraft:
             kept = [(layer, entry) for layer, entry in self.metadata.items() if layer not in replaced]
             self.metadata = OrderedDict((paths.get(layer, layer), entry) for layer, entry in kept)
 
-    def _take_notes(self, edits: Sequence[Edit]) -> None:
-        for edit in edits:
-            if edit.notes and (self.metadata is not None or edit.needs_metadata):
-                # The tree's own table may be shared with another state dict.
-                is_shared = self.metadata is None or self.metadata is getattr(self.node, "_metadata", None)
-                metadata = OrderedDict(self.metadata or {}) if is_shared else self.metadata
-                assert metadata is not None
-                for layer, notes in edit.notes.items():
-                    if isinstance(entry := metadata.get(layer, {} if edit.needs_metadata else None), dict):
-                        metadata[layer] = {
-                            k: v for k, v in (entry | notes).items() if notes.get(k, 0) is not None
-                        }
-                self.metadata = metadata
+    def _update_metadata(self, edit: Edit) -> None:
+        # The tree's own table may be shared with another state dict.
+        if self.metadata is None or self.metadata is getattr(self.node, "_metadata", None):
+            self.metadata = OrderedDict(self.metadata or {})
+        for layer, updates in edit.metadata_updates.items():
+            if isinstance(entry := self.metadata.get(layer, {} if edit.needs_metadata else None), dict):
+                removed = {name for name, value in updates.items() if value is None}
+                self.metadata[layer] = {k: v for k, v in (entry | updates).items() if k not in removed}
 
-    def _restore_structural_order(self, moved: dict[str, str]) -> None:
+    def _restore_structural_order(self, moved: dict[str, str], layers: set[str]) -> None:
         """Order keys that moved into or out of a child layer as `state_dict()` would.
 
         That is a layer's own tensors, then its children, the newest last. Optimizers number their
@@ -174,11 +182,6 @@ class DictDraft:
         def rank(layer: str, key: str) -> int:
             return 0 if layer_of(key) == layer else 2 if key in moved and layer_of(moved[key]) == layer else 1
 
-        layers = {
-            common_layer(old, new)
-            for new, old in moved.items()
-            if layer_of(old) != layer_of(new) and leaf_of(old) != leaf_of(new)
-        }
         self._sort_within(layers, rank)
 
     def _sort_within(self, layers: Iterable[str], rank: Callable[[str, str], int | None]) -> None:

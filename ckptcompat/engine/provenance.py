@@ -44,6 +44,7 @@ class Provenance:
         return replace(self.origin, latest=min(ceilings, key=Version, default=None))
 
     def after(self, rules: list[str], fitted: list[str], lowered_to: Version | None) -> Provenance:
+        """The record once a migration has applied these rules."""
         targets = filter(None, (self.lowered_to, str(lowered_to or "")))
         return Provenance(
             replace(self.origin, rules=tuple(dict.fromkeys([*self.origin.rules, *rules]))),
@@ -55,13 +56,8 @@ class Provenance:
         return replace(self, fitted=("",) if path in self.fitted else ())
 
     def encode(self) -> bytes:
-        record = {
-            "format": FORMAT,
-            **self.origin.to_dict(),
-            "fitted": self.fitted,
-            "lowered_to": self.lowered_to,
-        }
-        return json.dumps(record, indent=1).encode()
+        history = {"fitted": self.fitted, "lowered_to": self.lowered_to}
+        return json.dumps({"format": FORMAT, **self.origin.to_dict(), **history}, indent=1).encode()
 
     @classmethod
     def decode(cls, data: bytes) -> Provenance:
@@ -69,20 +65,18 @@ class Provenance:
             record = json.loads(data)
             if record["format"] != FORMAT:
                 raise UnreadableError("a newer ckptcompat wrote its record of origin", "Upgrade ckptcompat.")
-            evidence = tuple(
-                Evidence(
-                    str(item["seen"]),
-                    _release(item["earliest"]),
-                    _release(item["latest"]),
-                    str(item["about"]),
-                )
-                for item in record["evidence"]
-            )
+            evidence = tuple(map(_evidence, record["evidence"]))
             rules, fitted = (tuple(map(str, record[name])) for name in ("rules", "fitted"))
             origin = Origin(_release(record["earliest"]), _release(record["latest"]), evidence, rules)
             return cls(origin, fitted, _release(record.get("lowered_to")))
         except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
             raise damaged("its record of origin is malformed") from error
+
+
+def _evidence(item: Any) -> Evidence:
+    return Evidence(
+        str(item["seen"]), _release(item["earliest"]), _release(item["latest"]), str(item["about"])
+    )
 
 
 def _release(value: Any) -> str | None:

@@ -11,7 +11,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from ckptcompat.core.errors import UsageError
-from ckptcompat.core.keys import join, layer_of, leaf_of
+from ckptcompat.core.keys import is_extra_state, join, layer_of, leaf_of
 from ckptcompat.core.model_spec import ExpectedEntry, Form, ModelLayer, ModelSpec, Reparametrization
 from ckptcompat.core.tree import StoredTensor, Tensor
 from ckptcompat.models import hooks
@@ -25,18 +25,23 @@ _RESIZED = {
 }
 
 
-def describe(model: nn.Module) -> ModelSpec:
+def require_module(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise UsageError(f"the model is a {type(model).__name__}", "Pass an instance of torch.nn.Module.")
+
+
+def describe(model: nn.Module) -> ModelSpec:
+    require_module(model)
     modules = dict(model.named_modules(remove_duplicate=False))
     layers = {path: _layer(module) for path, module in modules.items()}
-    slots = {key: _slot(key, value, layers.get(layer_of(key))) for key, value in state_of(model).items()}
+    entries = {key: _expected_entry(key, v, layers.get(layer_of(key))) for key, v in state_of(model).items()}
     forms = {join(path, name): form for path, module in modules.items() for name, form in _forms(module)}
     hooked = frozenset(path for path, module in modules.items() if hooks.has_own_loading(module))
-    return ModelSpec(slots, layers, forms, hooked, partial(hooks.dry_load, model))
+    return ModelSpec(entries, layers, forms, hooked, partial(hooks.dry_load, model))
 
 
 def state_of(model: nn.Module) -> dict[str, Any]:
+    """The state dict with the model's own tensors in it, not detached ones."""
     try:
         return model.state_dict(keep_vars=True)
     except TypeError:  # An override that takes no arguments.
@@ -44,29 +49,26 @@ def state_of(model: nn.Module) -> dict[str, Any]:
 
 
 def _layer(module: nn.Module) -> ModelLayer:
-    classes = {cls.__name__ for cls in type(module).__mro__} | {
-        getattr(module, "original_name", "") if isinstance(module, torch.jit.ScriptModule) else ""
-    }
+    classes = {cls.__name__ for cls in type(module).__mro__}
+    if isinstance(module, torch.jit.ScriptModule):
+        classes.add(getattr(module, "original_name", ""))
     features = vars(module).get("num_features")
     return ModelLayer(frozenset(classes), module._version, features if isinstance(features, int) else None)
 
 
-def _slot(key: str, value: Any, layer: ModelLayer | None) -> ExpectedEntry:
+def _expected_entry(key: str, value: Any, layer: ModelLayer | None) -> ExpectedEntry:
     if isinstance(value, torch.ScriptObject):
         return ExpectedEntry(is_tensor=False, opaque=torch.ScriptObject)
-    if not isinstance(value, torch.Tensor) or key.endswith("_extra_state"):
+    if not isinstance(value, torch.Tensor) or is_extra_state(key):
         return ExpectedEntry(is_tensor=False)
     is_parameter = isinstance(value, nn.Parameter) or value.requires_grad
     if is_lazy(value):
         return ExpectedEntry(True, None, is_parameter, id(value))
-    is_resized = layer and any(
-        cls in layer.classes and leaf_of(key) in names for cls, names in _RESIZED.items()
-    )
+    is_resized = layer and any(leaf_of(key) in _RESIZED[name] for name in _RESIZED.keys() & layer.classes)
     has_data = not (value.is_meta or value.is_quantized) and value.layout is torch.strided
     shape = None if is_resized else tuple(value.shape)
-    return ExpectedEntry(
-        True, shape, is_parameter, tie_of(value), dtype_of(value), partial(_copy, value) if has_data else None
-    )
+    copy = partial(_copy, value) if has_data else None
+    return ExpectedEntry(True, shape, is_parameter, tie_of(value), dtype_of(value), copy)
 
 
 def _copy(value: torch.Tensor) -> Tensor:
@@ -82,7 +84,9 @@ def _forms(module: nn.Module) -> Iterator[tuple[str, Reparametrization]]:
         elif isinstance(hook, prune.BasePruningMethod):
             yield hook._tensor_name, Reparametrization(Form.PRUNING)
     chains = module._modules.get("parametrizations") if isinstance(module._modules, dict) else None
-    for name, chain in chains.items() if isinstance(chains, nn.ModuleDict) else ():
+    if not isinstance(chains, nn.ModuleDict):
+        return
+    for name, chain in chains.items():
         match list(chain.children()):
             case [parametrizations._WeightNorm()]:
                 yield name, Reparametrization(Form.WEIGHT_NORM)

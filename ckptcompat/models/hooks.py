@@ -22,15 +22,15 @@ _SMALL = 4096
 
 
 def has_own_loading(module: nn.Module) -> bool:
-    """torch's own code does not count: rules stand in for it, and get right what it gets silently wrong."""
+    """Whether a layer has loading code besides torch's own, for which the rules stand in."""
     hooks = *module._load_state_dict_pre_hooks.values(), *module._load_state_dict_post_hooks.values()
     functions = type(module)._load_from_state_dict, *(getattr(hook, "hook", hook) for hook in hooks)
     return any(not str(getattr(function, "__module__", "")).startswith("torch.") for function in functions)
 
 
 def dry_load(model: nn.Module, entries: Mapping[str, Any], metadata: Any) -> DryLoadResult | None:
-    """None if the stand-in cannot be made, or refuses the state dict."""
-    for read in (_hollow_if_large, _real):  # A hook may need the values.
+    """Load into a stand-in for the model. None if that cannot be made, or refuses the state dict."""
+    for read in (_meta_if_large, _real):  # A hook may need the values.
         try:
             with warnings.catch_warnings(), torch.random.fork_rng(devices=[]), torch.inference_mode(False):
                 warnings.simplefilter("ignore")
@@ -54,9 +54,8 @@ def _load(twin: nn.Module, state: OrderedDict[str, Any]) -> DryLoadResult:
 
 
 def _tensors(model: nn.Module) -> dict[str, torch.Tensor]:
-    return dict(
-        [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
-    )
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    return parameters | dict(model.named_buffers(remove_duplicate=False))
 
 
 def _stand_in(model: nn.Module) -> nn.Module:
@@ -64,14 +63,7 @@ def _stand_in(model: nn.Module) -> nn.Module:
     for module in model.modules():
         for value in (*module._parameters.values(), *module._buffers.values(), *vars(module).values()):
             if isinstance(value, torch.Tensor) and not is_lazy(value) and id(value) not in memo:
-                light = (
-                    value.detach().clone()
-                    if value.numel() <= _SMALL
-                    else torch.empty_like(value, device="meta")
-                )
-                memo[id(value)] = (
-                    nn.Parameter(light, value.requires_grad) if isinstance(value, nn.Parameter) else light
-                )
+                memo[id(value)] = _light_copy(value)
     twin = copy.deepcopy(model, memo)
     for module in twin.modules():
         for wrapped in module._load_state_dict_pre_hooks.values():
@@ -81,8 +73,13 @@ def _stand_in(model: nn.Module) -> nn.Module:
     return twin
 
 
+def _light_copy(value: torch.Tensor) -> torch.Tensor:
+    light = value.detach().clone() if value.numel() <= _SMALL else torch.empty_like(value, device="meta")
+    return nn.Parameter(light, value.requires_grad) if isinstance(value, nn.Parameter) else light
+
+
 def _rebound(hook: Any, copies: Mapping[int, Any]) -> Any:
-    """`deepcopy` leaves a function as it is, still holding the real model in its closure or its globals."""
+    """The hook with copies in its closure and globals, where `deepcopy` leaves the real model."""
 
     def copied(value: Any) -> Any:
         return copies.get(id(value), value) if isinstance(value, nn.Module | torch.Tensor) else value
@@ -91,9 +88,8 @@ def _rebound(hook: Any, copies: Mapping[int, Any]) -> Any:
         return hook
     cells = tuple(CellType(copied(cell.cell_contents)) for cell in hook.__closure__ or ())
     names = {name: copied(value) for name, value in hook.__globals__.items()}
-    function = FunctionType(
-        hook.__code__, names, hook.__name__, tuple(map(copied, hook.__defaults__ or ())), cells
-    )
+    defaults = tuple(map(copied, hook.__defaults__ or ()))
+    function = FunctionType(hook.__code__, names, hook.__name__, defaults, cells)
     function.__kwdefaults__ = {name: copied(value) for name, value in (hook.__kwdefaults__ or {}).items()}
     return function
 
@@ -114,7 +110,7 @@ def _real(tensor: Tensor) -> torch.Tensor:
     return Materializer().tensor(tensor).detach().clone()  # A hook may write to it.
 
 
-def _hollow_if_large(tensor: Tensor) -> torch.Tensor:
+def _meta_if_large(tensor: Tensor) -> torch.Tensor:
     if tensor.numel <= _SMALL or tensor.layout != "dense" or tensor.dtype.is_quantized:
         return _real(tensor)
     return torch.empty(tensor.shape, dtype=torch_dtype(tensor.dtype), device="meta")

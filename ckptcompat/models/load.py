@@ -13,11 +13,12 @@ from torch import nn
 
 from ckptcompat.core import releases
 from ckptcompat.core.errors import IncompatibleError, PartialLoadError, UnreadableError, UsageError
-from ckptcompat.core.keys import is_below_any
+from ckptcompat.core.keys import is_below_any, leaf_of
 from ckptcompat.core.model_spec import ModelSpec
 from ckptcompat.core.reports import Change, Finding, Grade, LoadReport, MigrationReport
 from ckptcompat.core.text import describe_exception, summarize_keys
 from ckptcompat.core.tree import Select
+from ckptcompat.engine import steps
 from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.settings import PlanSettings
 from ckptcompat.models import meta, streaming
@@ -28,13 +29,13 @@ from ckptcompat.models.values import check_values
 from ckptcompat.pipeline.opening import OpenCheckpoint, Source, open_source
 from ckptcompat.tensors.bridge import Materializer
 
-META_STEP = "load/meta"
-
 _installing: ContextVar[nn.Module | None] = ContextVar("installing", default=None)
 
 
 @dataclass
 class PreparedLoad:
+    """A load that has passed every check, and has not touched the model yet."""
+
     model: nn.Module
     state: OrderedDict[str, Any]
     # The optimizer, the scheduler and the scaler, each with its state.
@@ -66,10 +67,8 @@ class PreparedLoad:
             raise self._partial(f"load_state_dict raised {describe_exception(error)}") from error
         finally:
             _installing.reset(token)
-        expected = {key.rpartition(".")[2] for key in self.report.missing_keys}
-        if withheld := [
-            k for k in getattr(result, "missing_keys", ()) if k.rpartition(".")[2] not in expected
-        ]:
+        allowed = set(map(leaf_of, self.report.missing_keys))
+        if withheld := [key for key in getattr(result, "missing_keys", ()) if leaf_of(key) not in allowed]:
             raise self._partial(f"the model's own loading code withheld {summarize_keys(withheld)}")
 
     def _partial(self, reason: str) -> PartialLoadError:
@@ -85,12 +84,12 @@ def prepare_load(
     source: Source,
     select: Select | None,
     strict: bool,
-    options: PlanSettings,
+    settings: PlanSettings,
     training: Training,
 ) -> PreparedLoad:
-    """With all the file's values in `state`, where they can be compared with the model's afterwards."""
+    """Prepare a load with all the file's values in `state`, to compare with the model's afterwards."""
     with open_source(source) as opened:
-        return prepare(model, opened, select, strict, options, training, streams=False)
+        return prepare(model, opened, select, strict, settings, training, streams=False)
 
 
 def prepare(
@@ -98,20 +97,21 @@ def prepare(
     opened: OpenCheckpoint,
     select: Select | None,
     strict: bool,
-    options: PlanSettings,
+    settings: PlanSettings,
     training: Training,
     *,
     streams: bool,
 ) -> PreparedLoad:
-    """With `streams`, most tensors are checked now and read again by `install`: keep the file open."""
+    """Plan and check a load. With `streams`, `install` reads most tensors again: keep the file open."""
     if model is None:
         raise UsageError("the model is None", "Pass an instance of torch.nn.Module.")
     training.check()
-    plan = opened.plan(options, describe(model), select, strict=strict, weights_only=training == Training())
-    report, fit, selected, target = opened.report(plan), plan.fit, plan.selected, plan.target
+    plan = opened.plan(settings, describe(model), select, strict=strict, weights_only=training == Training())
+    report, fit, selected = opened.report(plan), plan.fit, plan.selected
     assert fit is not None
     assert selected is not None
-    assert target is not None
+    spec = selected.model
+    assert spec is not None
     _refuse_shards(model, fit.matched)
     changes = check_values(fit.matched, model, lambda tensor: Materializer().tensor(tensor), selected.name)
     reader = Materializer()
@@ -119,26 +119,22 @@ def prepare(
 
     # An override of `load_state_dict` is owed the file's values.
     is_torchs = getattr(model.load_state_dict, "__func__", None) is nn.Module.load_state_dict
-    direct = streaming.transfers(model, target, fit.matched) if streams and is_torchs else {}
+    direct = streaming.transfers(model, spec, fit.matched) if streams and is_torchs else {}
     streaming.check(direct.values())
-    others = reader.tree(
-        {key: value for key, value in (fit.matched | fit.for_hooks).items() if key not in direct}
-    )
+    others = reader.tree({key: v for key, v in (fit.matched | fit.for_hooks).items() if key not in direct})
     # For the direct ones, torch finds that it is asked to copy a tensor onto itself.
-    state = OrderedDict(
-        (key, direct[key][1] if key in direct else others[key]) for key in fit.matched | others
-    )
+    state = OrderedDict(fit.matched | others | {key: live for key, (_, live) in direct.items()})
     if selected.metadata is not None:
         vars(state)["_metadata"] = _loadable_metadata(reader.tree(selected.metadata))
 
-    on_meta, left = meta.hollow_tensors(model, [*fit.matched, *fit.by_hooks])
+    on_meta, left = meta.tensors_to_allocate(model, [*fit.matched, *fit.by_hooks])
     if left:
         message = "the file cannot fill these, so they stay on the meta device"
         hint = "Make them anew before you run the model, or build it on a real device."
-        changes.append(Change(META_STEP, Grade.UNDECIDED, message, keys=tuple(left), hint=hint))
+        changes.append(Change(steps.META.id, Grade.UNDECIDED, message, keys=tuple(left), hint=hint))
     report = replace(report, changes=(*report.changes, *changes, *assumptions))
     result = LoadReport([*fit.missing, *fit.waived], fit.unexpected, report)
-    handled = {*fit.by_hooks, *_converted(selected, target)}
+    handled = {*fit.by_hooks, *_converted(selected, spec)}
     return PreparedLoad(model, state, states, result, handled, on_meta, list(direct.values()))
 
 
@@ -146,9 +142,9 @@ def _refuse_shards(model: nn.Module, entries: Mapping[str, Any]) -> None:
     def is_sharded(value: object) -> bool:
         return type(value).__name__ == "DTensor"
 
-    slots = state_of(model)
+    live = state_of(model)
     if keys := [
-        k for k, v in entries.items() if is_sharded(slots[k]) and not is_sharded(getattr(v, "value", v))
+        k for k, v in entries.items() if is_sharded(live[k]) and not is_sharded(getattr(v, "value", v))
     ]:
         cause = f"the model holds only this rank's shards of {summarize_keys(keys)}"
         next_step = (
@@ -157,12 +153,12 @@ def _refuse_shards(model: nn.Module, entries: Mapping[str, Any]) -> None:
         raise IncompatibleError(cause, next_step, [Finding("layout-mismatch", tuple(keys), cause)])
 
 
-def _converted(section: DictDraft, target: ModelSpec) -> list[str]:
+def _converted(draft: DictDraft, spec: ModelSpec) -> list[str]:
     """The keys of layers that have loading code of their own, and were saved by another version of it."""
-    notes = section.metadata or {}
-    versions = {path: entry.get("version") for path, entry in notes.items() if isinstance(entry, dict)}
-    dated = {path for path in target.hooked if versions.get(path, 1) != target.layer(path).version}
-    return [key for key in target.slots if is_below_any(key, dated)]
+    saved = draft.metadata or {}
+    versions = {path: entry.get("version") for path, entry in saved.items() if isinstance(entry, dict)}
+    dated = {path for path in spec.hooked if versions.get(path, 1) != spec.layer(path).version}
+    return [key for key in spec.entries if is_below_any(key, dated)]
 
 
 def _loadable_metadata(metadata: dict[Any, Any]) -> dict[Any, Any]:

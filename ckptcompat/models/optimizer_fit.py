@@ -9,64 +9,53 @@ from typing import Any
 import torch
 from torch import nn
 
+from ckptcompat.core import optimizer_kinds as kinds
 from ckptcompat.core.keys import without_segments
 from ckptcompat.core.parts import DictAt
 from ckptcompat.core.reports import Change, Grade
 from ckptcompat.core.text import dotted, summarize_keys
-from ckptcompat.core.tree import Tensor
-from ckptcompat.engine.optimizers.matching import SCALAR_STATE, names_of
-from ckptcompat.engine.optimizers.remap import ORDER_STEP
+from ckptcompat.engine import steps
+from ckptcompat.engine.optimizers.matching import names_of
 from ckptcompat.engine.plan import Plan
 from ckptcompat.engine.rules.loading import builtin_rules
 
-# Options that torch added later, and fills in itself when a saved state lacks them.
-_LATE_OPTIONS = frozenset(
-    {"amsgrad", "capturable", "centered", "decoupled_weight_decay", "differentiable", "foreach", "fused"}
-    | {"initial_accumulator_value", "maximize", "nesterov"}
-)
-# Options that only one or two classes have, and the moment by which those with alike options differ.
-_TELLING_OPTIONS = frozenset({"amsgrad", "betas", "dampening", "momentum_decay"})
-_SECOND_MOMENTS = {
-    "Adamax": "exp_inf",
-    **dict.fromkeys(("Adam", "AdamW", "RAdam", "SparseAdam"), "exp_avg_sq"),
-}
-
 
 class OptimizerFit:
+    """Judges the saved states of a plan for one live optimizer."""
+
     def __init__(self, optimizer: torch.optim.Optimizer, model: nn.Module, plan: Plan) -> None:
         self.optimizer, self.changes = optimizer, plan.changes
         self.names = {id(parameter): name for name, parameter in model.named_parameters()}
-        self._wrappers = {rule.wrapper for rule in builtin_rules()}
+        self._wrappers = builtin_rules().wrappers
         bare = {name: without_segments(name, self._wrappers) for name in self.names.values()}
         self._other_models = {
             dotted(path): {without_segments(key, self._wrappers) for key in node}
-            for path, node in plan.contents.state_dicts
+            for path, node in plan.parts.state_dicts
         }
         uses = Counter(bare.values())
         self._spelling = {short: name for name, short in bare.items() if uses[short] == 1}
 
-    def objection(self, located: DictAt) -> str:
-        path, saved = located
+    def objection(self, candidate: DictAt) -> str:
+        """Why a saved state does not fit. Empty if it does."""
+        path, saved = candidate
         sizes = [len(group["params"]) for group in saved["param_groups"]]
         live_sizes = [len(group["params"]) for group in self.optimizer.param_groups]
         if sizes != live_sizes:
             return f"its groups hold {sizes} parameters, not {live_sizes}"
         for group, live in zip(saved["param_groups"], self.optimizer.param_groups, strict=True):
-            reason = self._class_objection(group, saved["state"]) or self._order_objection(
-                dotted(path), group, live
-            )
+            reason = self._class_objection(group, saved) or self._order_objection(dotted(path), group, live)
             if reason := reason or self._shape_objection(saved["state"], group, live):
                 return reason
         return ""
 
-    def assumptions(self, located: DictAt) -> list[Change]:
-        path, saved = located
+    def assumptions(self, candidate: DictAt) -> list[Change]:
+        path, saved = candidate
         is_adam = type(self.optimizer) in (torch.optim.Adam, torch.optim.AdamW)
         groups = saved["param_groups"]
         if is_adam and any(g.get("weight_decay") and "decoupled_weight_decay" not in g for g in groups):
             message = f"took it for the state of {type(self.optimizer).__name__}"
             hint = "Before 2.7 Adam and AdamW saved the same keys, though their weight decay differs."
-            return [Change("optimizer/class", Grade.ASSUMED, message, dotted(path), hint=hint)]
+            return [Change(steps.CLASS.id, Grade.ASSUMED, message, dotted(path), hint=hint)]
         return []
 
     def arrange(self, saved: dict[str, Any]) -> dict[str, Any]:
@@ -78,27 +67,24 @@ class OptimizerFit:
                 group["param_names"] = self._live_names(live)
             for param, parameter in zip(group["params"], live["params"], strict=True):
                 state = saved["state"].get(param, {})
-                for name in state.keys() - SCALAR_STATE if "n_iter" not in state else ():
-                    if (
-                        isinstance(state[name], torch.Tensor)
-                        and state[name].numel() == parameter.numel() == 1
-                    ):
-                        state[name] = state[name].reshape(parameter.shape)
+                if parameter.numel() == 1 and not kinds.is_flat(state):
+                    for name in state.keys() - kinds.SCALAR_STATE:
+                        if isinstance(state[name], torch.Tensor) and state[name].numel() == 1:
+                            state[name] = state[name].reshape(parameter.shape)
         return saved
 
-    def _class_objection(self, group: dict[str, Any], states: dict[Any, Any]) -> str:
+    def _class_objection(self, group: dict[str, Any], saved: dict[str, Any]) -> str:
         own = type(self.optimizer)
-        late = _LATE_OPTIONS | ({"momentum"} if own is torch.optim.RMSprop and "alpha" in group else set())
+        late = kinds.LATE_OPTIONS | (
+            {"momentum"} if own is torch.optim.RMSprop and "alpha" in group else set()
+        )
         if "maximize" in group or "foreach" in group:  # From a release that had them all.
             late -= {"amsgrad", "centered", "nesterov"}
         if lacking := sorted(self.optimizer.defaults.keys() - group.keys() - late):
             return f"it lacks {', '.join(lacking)}, which {own.__name__} needs"
         if own.__module__.startswith("torch.optim"):
-            foreign = _TELLING_OPTIONS.intersection(group) - self.optimizer.defaults.keys()
-            kept = {name for state in states.values() if isinstance(state, dict) for name in state}
-            if own.__name__ in _SECOND_MOMENTS:
-                foreign |= kept.intersection(_SECOND_MOMENTS.values()) - {_SECOND_MOMENTS[own.__name__]}
-            if foreign:
+            options = kinds.EXCLUSIVE_OPTIONS.intersection(group) - self.optimizer.defaults.keys()
+            if foreign := options | kinds.foreign_moments(own.__name__, saved):
                 return f"it has {', '.join(sorted(foreign))}, which {own.__name__} does not"
         decoupled = self.optimizer.defaults.get("decoupled_weight_decay", own is torch.optim.AdamW)
         if group.get("weight_decay") and group.get("decoupled_weight_decay", decoupled) != decoupled:
@@ -115,7 +101,9 @@ class OptimizerFit:
         owners = [owner for owner, keys in self._other_models.items() if names <= keys]
         if names and owners and not self._saved_names(group):
             return f"its parameters are those of {owners[0]!r}"
-        about_order = [change for change in self.changes if change.rule == ORDER_STEP and change.path == path]
+        about_order = [
+            change for change in self.changes if change.rule == steps.ORDER.id and change.path == path
+        ]
         if undecided := [change for change in about_order if not change.applied]:
             return undecided[0].message
         used = set(map(id, live["params"]))
@@ -130,27 +118,23 @@ class OptimizerFit:
                 return "it lists parameters as PyTorch did before 0.1.7, with no link to their moments"
             if not isinstance(state := states.get(param, {}), dict):
                 return "its state is malformed"
-            shapes = {
-                v.shape for name, v in state.items() if isinstance(v, Tensor) and name not in SCALAR_STATE
-            }
-            # Factored and flattened moments have shapes of their own.
-            if len(shapes) == 1 and "n_iter" not in state and tuple(parameter.shape) not in shapes:
-                (shape,) = shapes
-                if not (shape in ((), (1,)) and parameter.numel() == 1):
-                    name = self.names.get(id(parameter), "a parameter")
-                    return (
-                        f"{name} is {list(parameter.shape)}, but the moments in its place are {list(shape)}"
-                    )
+            shape = kinds.moment_shape(state)
+            if shape not in (None, tuple(parameter.shape)) and not (
+                shape in ((), (1,)) and parameter.numel() == 1
+            ):
+                name = self.names.get(id(parameter), "a parameter")
+                return (
+                    f"{name} is {list(parameter.shape)}, but the moments in its place are {list(shape or ())}"
+                )
         return ""
 
     def _live_names(self, live: dict[str, Any]) -> list[str]:
         return [self.names.get(id(parameter), "") for parameter in live["params"]]
 
     def _saved_names(self, group: dict[str, Any]) -> list[str] | None:
-        """As the model spells them. None if the group has no names, or none that are the model's."""
-        names = [
-            self._spelling.get(without_segments(name, self._wrappers), "") for name in names_of(group) or ()
-        ]
+        """The group's names as the model spells them. None unless it has names, and all are the model's."""
+        bare = (without_segments(name, self._wrappers) for name in names_of(group) or ())
+        names = [self._spelling.get(name, "") for name in bare]
         return names if names and all(names) else None
 
     def _is_named(self, group: dict[str, Any], live: dict[str, Any]) -> bool:

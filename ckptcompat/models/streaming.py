@@ -12,24 +12,25 @@ from ckptcompat.models.describe import state_of
 from ckptcompat.tensors.blocks import blocks, has_arithmetic
 from ckptcompat.tensors.bridge import Materializer
 
+# A tensor of the file, and the model's tensor that takes its values.
 Transfer = tuple[StoredTensor, torch.Tensor]
 
 
-def transfers(model: nn.Module, target: ModelSpec, entries: Mapping[str, Any]) -> dict[str, Transfer]:
+def transfers(model: nn.Module, spec: ModelSpec, entries: Mapping[str, Any]) -> dict[str, Transfer]:
     """The keys for which torch would do nothing but copy. Any other goes through the model's own code."""
     if torch.__future__.get_swap_module_params_on_conversion():
         return {}
     own = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
     return {
-        key: (stored, slot)
-        for key, slot in state_of(model).items()
+        key: (stored, live)
+        for key, live in state_of(model).items()
         if isinstance(stored := entries.get(key), StoredTensor)
-        and id(slot) in own
-        and type(slot) in (torch.Tensor, nn.Parameter)
-        and not slot.is_meta
-        and slot.shape == stored.shape
+        and id(live) in own
+        and type(live) in (torch.Tensor, nn.Parameter)
+        and not live.is_meta
+        and live.shape == stored.shape
         and has_arithmetic(stored.dtype)
-        and not target.is_hooked(key)
+        and not spec.is_hooked(key)
     }
 
 
@@ -41,11 +42,11 @@ def check(pairs: Iterable[Transfer]) -> None:
 
 def carry_out(pairs: Iterable[Transfer]) -> None:
     with torch.no_grad():
-        for stored, slot in {id(slot): (stored, slot) for stored, slot in pairs}.values():
-            if not slot.is_contiguous():
-                slot.copy_(Materializer().tensor(stored))
+        for stored, live in {id(live): (stored, live) for stored, live in pairs}.values():
+            if not live.is_contiguous():
+                live.copy_(Materializer().tensor(stored))
                 continue
-            flat, start = slot.detach().view(-1), 0
+            flat, start = live.detach().view(-1), 0
             for block in blocks(stored):
                 flat[start : start + len(block)].copy_(block)
                 start += len(block)

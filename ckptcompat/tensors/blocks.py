@@ -15,7 +15,7 @@ BLOCK_ELEMENTS = 1 << 18
 
 
 def has_arithmetic(dtype: DType) -> bool:
-    """Packed and raw-bit types have none."""
+    """Whether torch can compute with it, unlike with packed and raw-bit types."""
     return not dtype.name.startswith(("bits", "float4"))
 
 
@@ -31,9 +31,7 @@ def blocks(tensor: Tensor) -> Iterator[torch.Tensor]:
             limits.check_expansion(
                 sum(part.nbytes for part in tensor.parts), tensor.nbytes, "a sparse tensor"
             )
-        value = Materializer().tensor(tensor).detach().cpu()
-        dense = value.dequantize() if value.is_quantized else value.to_dense()
-        yield from torch.split(dense.reshape(-1), BLOCK_ELEMENTS)
+        yield from torch.split(dense(Materializer().tensor(tensor)).reshape(-1), BLOCK_ELEMENTS)
 
 
 def paired_blocks(one: SparseTensor, other: SparseTensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
@@ -43,31 +41,39 @@ def paired_blocks(one: SparseTensor, other: SparseTensor) -> Iterator[tuple[torc
     mine, theirs = (widened(side._values()) for side in sides)
 
     def summed(*values: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        union = torch.sparse_coo_tensor(
-            indices, torch.cat(values), one.shape, check_invariants=True
-        ).coalesce()
-        return torch.split(union.values().flatten(), BLOCK_ELEMENTS) if union.values().numel() else ()
+        union = torch.sparse_coo_tensor(indices, torch.cat(values), one.shape, check_invariants=True)
+        flat = union.coalesce().values().flatten()
+        return torch.split(flat, BLOCK_ELEMENTS) if flat.numel() else ()
 
     return zip(summed(mine, torch.zeros_like(theirs)), summed(torch.zeros_like(mine), theirs), strict=True)
 
 
 def widened(block: torch.Tensor) -> torch.Tensor:
-    """In a dtype for which torch has every operation."""
+    """The values in a dtype for which torch has every operation."""
     return block.to(torch.complex128 if block.is_complex() else torch.float64)
 
 
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    """The numbers that a tensor stands for, on the CPU, even if it is sparse or quantized."""
+    tensor = tensor.detach().cpu()
+    return tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+
+
+def is_same(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """Element by element, whether they are equal or both NaN."""
+    return (one == other) | (one.isnan() & other.isnan())
+
+
 def bytes_of(tensor: torch.Tensor) -> bytes:
-    dense = tensor.resolve_conj().resolve_neg().contiguous()
-    return ctypes.string_at(dense.data_ptr(), dense.numel() * dense.element_size())
+    plain = tensor.resolve_conj().resolve_neg().contiguous()
+    return ctypes.string_at(plain.data_ptr(), plain.numel() * plain.element_size())
 
 
 def largest_difference(one: torch.Tensor, other: torch.Tensor) -> float:
-    """NaN equals NaN, and is infinitely far from anything else."""
+    """The largest absolute difference. NaN equals NaN, and is infinitely far from anything else."""
     wide, other_wide = widened(one), widened(other)
-    is_same = (wide == other_wide) | (wide.isnan() & other_wide.isnan())
-    largest = float(
-        torch.where(is_same, 0.0, (wide - other_wide).abs()).nan_to_num(torch.inf, torch.inf).max()
-    )
+    distances = torch.where(is_same(wide, other_wide), 0.0, (wide - other_wide).abs())
+    largest = float(distances.nan_to_num(torch.inf, torch.inf).max())
     if not largest and one.dtype == other.dtype and one.dtype in (torch.int64, torch.uint64):
         # float64 merges neighbours above 2**53.
         return float((one.view(torch.int64) - other.view(torch.int64)).abs().max())

@@ -15,6 +15,7 @@ from ckptcompat.core import conversions
 from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.core.dtypes import DTYPES, DType
 from ckptcompat.core.errors import CheckpointError, UnreadableError, damaged
+from ckptcompat.core.keys import is_extra_state
 from ckptcompat.core.text import describe_exception
 from ckptcompat.core.tree import (
     QuantizedTensor,
@@ -65,6 +66,7 @@ def is_lazy(tensor: torch.Tensor) -> bool:
 
 
 def tie_of(tensor: torch.Tensor) -> Hashable:
+    """A value that is equal for tensors that are the same view of the same memory."""
     is_ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
     if is_ordinary and not tensor.is_meta and tensor.numel():
         return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
@@ -72,13 +74,14 @@ def tie_of(tensor: torch.Tensor) -> Hashable:
 
 
 def borrow(mapping: Mapping[Any, Any]) -> Checkpoint:
+    """A tree with the caller's own tensors in copies of its containers, which rules may then change."""
     log = conversions.ConversionLog()
 
-    def is_extra_state(path: TreePath) -> bool:
-        return bool(path) and isinstance(path[-1], str) and path[-1].endswith("_extra_state")
+    def is_opaque(path: TreePath) -> bool:
+        return bool(path) and is_extra_state(path[-1])
 
     def leaf(value: Any, path: TreePath) -> Any:
-        if is_extra_state(path):
+        if is_opaque(path):
             return _Untouched(value)
         if type(value) is np.ndarray and value.dtype.name in DTYPES:
             log.note(conversions.PLAIN, "turned a NumPy array into a tensor", path)
@@ -88,9 +91,8 @@ def borrow(mapping: Mapping[Any, Any]) -> Checkpoint:
         return _Untouched(value) if isinstance(value, dict | list | tuple) else value
 
     root = mapping if isinstance(mapping, dict) and _is_container(mapping) else dict(mapping)
-    return Checkpoint(
-        TreeCopier(leaf, is_extra_state, _is_container).copy(root), "mapping", conversions=log.changes()
-    )
+    tree = TreeCopier(leaf, is_opaque, _is_container).copy(root)
+    return Checkpoint(tree, "mapping", conversions=log.changes())
 
 
 class Materializer:
@@ -144,10 +146,8 @@ class Materializer:
         if isinstance(tensor, SparseTensor):
             return self._sparse(tensor)
         if isinstance(tensor, QuantizedTensor):
-            empty = self._empty_quantized(tensor, dtype)
-            return empty.set_(
-                self._storage(tensor.integers.storage), tensor.integers.offset, tensor.shape, tensor.stride
-            )
+            empty, integers = self._empty_quantized(tensor, dtype), tensor.integers
+            return empty.set_(self._storage(integers.storage), integers.offset, tensor.shape, tensor.stride)
         if not isinstance(tensor, StoredTensor):
             return torch.empty(tensor.shape, dtype=dtype, device="meta")
         value = torch.empty(0, dtype=dtype, device="cpu")
@@ -161,9 +161,8 @@ class Materializer:
         first, *rest = (self.tensor(part).detach() for part in tensor.parts)
         if tensor.form == "sparse_coo":
             return torch.sparse_coo_tensor(first, rest[0], is_coalesced=tensor.is_coalesced, **options)
-        return torch.sparse_compressed_tensor(
-            first, rest[0], rest[1], layout=getattr(torch, tensor.form), **options
-        )
+        layout = getattr(torch, tensor.form)
+        return torch.sparse_compressed_tensor(first, rest[0], rest[1], layout=layout, **options)
 
     def _empty_quantized(self, tensor: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
         scale, zero_point = self.tree((tensor.scale, tensor.zero_point))
@@ -204,15 +203,13 @@ def _torch_value(value: TorchValue) -> Any:
     name = value.name.rpartition(".")[2]
     if value.args is None:
         if not hasattr(torch, name):
-            raise UnreadableError(
-                f"it uses {value.name}, which torch {torch.__version__} lacks", "Upgrade torch."
-            )
+            cause = f"it uses {value.name}, which torch {torch.__version__} lacks"
+            raise UnreadableError(cause, "Upgrade torch.")
         return getattr(torch, name)
     try:
         if name == "_get_layout":
-            return {str(known): known for known in vars(torch).values() if type(known) is torch.layout}[
-                value.args[0]
-            ]
+            layouts = {str(known): known for known in vars(torch).values() if type(known) is torch.layout}
+            return layouts[value.args[0]]
         return torch.Size(*value.args) if name == "Size" else torch.device(*value.args)
     except (KeyError, RuntimeError, TypeError) as error:
         raise damaged(f"it holds an invalid {value.name}") from error

@@ -4,6 +4,7 @@ import torch
 
 from ckptcompat.core.dtypes import DType
 from ckptcompat.core.reports import Grade
+from ckptcompat.tensors.blocks import dense, is_same, widened
 from ckptcompat.tensors.bridge import dtype_of
 
 _USUAL = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
@@ -14,7 +15,7 @@ def widens(old: DType, new: torch.dtype) -> bool:
 
 
 def grade_of_cast(value: torch.Tensor, dtype: torch.dtype) -> Grade | None:
-    """None if the values do not fit."""
+    """Whether the cast keeps the values or rounds them. None if they do not fit."""
     if value.is_quantized or (value.is_complex() and not dtype.is_complex):
         return None
     if widens(dtype_of(value), dtype):
@@ -24,15 +25,10 @@ def grade_of_cast(value: torch.Tensor, dtype: torch.dtype) -> Grade | None:
         return Grade.EXACT if torch.equal(cast.to(value.dtype), value) else Grade.LOSSY  # All is finite.
     if equal_values(value, cast):
         return Grade.EXACT
-    stays_finite = torch.equal(_widened(value).isfinite(), _widened(cast).isfinite())
+    stays_finite = torch.equal(widened(dense(value)).isfinite(), widened(dense(cast)).isfinite())
     return Grade.LOSSY if (dtype.is_floating_point or dtype.is_complex) and stays_finite else None
 
 
-def _widened(tensor: torch.Tensor) -> torch.Tensor:
-    dense = tensor.detach().dequantize() if tensor.is_quantized else tensor.detach().to_dense()
-    return dense.cpu().to(torch.complex128 if tensor.is_complex() else torch.float64)
-
-
 def equal_values(first: torch.Tensor, second: torch.Tensor) -> bool:
-    first, second = _widened(first), _widened(second)
-    return bool(((first == second) | (first.isnan() & second.isnan())).all())
+    """Whether they hold the same numbers, whatever their dtypes and layouts. NaN equals NaN."""
+    return bool(is_same(widened(dense(first)), widened(dense(second))).all())

@@ -25,7 +25,7 @@ def is_real(value: Any) -> TypeGuard[Tensor]:
 
 
 def values(tensor: Tensor) -> torch.Tensor:
-    """Never to be written to, since it may be the caller's own."""
+    """Read a tensor. Never write to the result, since it may be the caller's own."""
     from ckptcompat.tensors.bridge import Materializer
 
     return Materializer().tensor(tensor).detach().cpu()
@@ -34,6 +34,8 @@ def values(tensor: Tensor) -> torch.Tensor:
 def computed(
     dtype: DType, shape: Shape, formula: Callable[..., torch.Tensor], *inputs: Tensor
 ) -> StoredTensor:
+    """The tensor that `formula` will make of the inputs' values, once its bytes are needed."""
+
     def chunks() -> Iterator[bytes]:
         from ckptcompat.tensors.blocks import BLOCK_ELEMENTS, bytes_of
         from ckptcompat.tensors.bridge import torch_dtype

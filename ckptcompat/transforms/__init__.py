@@ -1,8 +1,8 @@
 """The verbs that rules are made of. They edit the lazy tree, and any arithmetic waits for the bytes."""
 
-from ckptcompat.transforms.base import Transform
-from ckptcompat.transforms.general import entries, guards, tensors
-from ckptcompat.transforms.torch_history import (
+# Defining a verb enters it in `Transform.by_verb`, so every module of verbs is imported here.
+from ckptcompat.transforms.general import entries, guards, tensors  # noqa: F401
+from ckptcompat.transforms.torch_history import (  # noqa: F401
     layers,
     lbfgs,
     quantization,
@@ -10,47 +10,3 @@ from ckptcompat.transforms.torch_history import (
     schedulers,
     spectral_norm,
 )
-
-VERBS: dict[str, type[Transform]] = {
-    "rename": entries.Rename,
-    "drop": entries.Drop,
-    "add": entries.Add,
-    "set": entries.SetValue,
-    "tie": entries.Tie,
-    "reshape": tensors.Reshape,
-    "transpose": tensors.Transpose,
-    "split": tensors.Split,
-    "concatenate": tensors.Concatenate,
-    "cast": tensors.Cast,
-    "match-shape": tensors.MatchShape,
-    "from-model": layers.FromModel,
-    "set-version": layers.SetVersion,
-    "restore-version": layers.RestoreVersion,
-    "drop-norm-statistics": layers.DropNormStatistics,
-    "unwrap": layers.Unwrap,
-    "reroot": layers.Reroot,
-    "fold-weight-norm": reparametrizations.FoldWeightNorm,
-    "resplit-weight-norm": reparametrizations.ResplitWeightNorm,
-    "fold-pruning": reparametrizations.FoldPruning,
-    "fold-spectral-norm": spectral_norm.FoldSpectralNorm,
-    "solve-spectral-norm": spectral_norm.SolveSpectralNorm,
-    "mark-spectral-norm": spectral_norm.MarkSpectralNorm,
-    "pack": quantization.Pack,
-    "fill-unset": quantization.FillUnset,
-    "to-counter": schedulers.ToCounter,
-    "to-list": schedulers.ToList,
-    "to-tensor": schedulers.ToTensor,
-    "name-function": schedulers.NameFunction,
-    "one-cycle-phases": schedulers.OneCyclePhases,
-    "move-lbfgs-state": lbfgs.MoveState,
-    "order-lbfgs-history": lbfgs.OrderHistory,
-    "compute-lbfgs-ro": lbfgs.ComputeRo,
-    "expect": guards.ExpectValue,
-    "expect-tensor": guards.ExpectTensor,
-    "expect-missing": guards.ExpectMissing,
-    "expect-constant": guards.ExpectConstant,
-    "expect-alone": guards.ExpectAlone,
-    "expect-spectral-axis": spectral_norm.ExpectAxis,
-    "expect-norm": guards.ExpectNorm,
-    "expect-only": guards.ExpectOnly,
-}

@@ -1,32 +1,30 @@
+"""What all verbs have in common."""
+
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import Any, ClassVar, dataclass_transform
 
 from ckptcompat.transforms.edit import Edit
 from ckptcompat.transforms.patterns import Bindings, Pattern
 
 
-@dataclass_transform(eq_default=False)
+@dataclass_transform(eq_default=False, frozen_default=True)
 class Transform(ABC):
-    """The fields of a subclass are the keys of its table in a rule file.
+    """One step of a rule. A subclass is a frozen dataclass, and its fields are its keys in a rule file.
 
-    It is written like a dataclass, but compiling methods for each verb would slow every start.
+    It refuses arguments that make no sense with a ValueError from `__post_init__`.
     """
 
-    # With their annotations. A field's default is the attribute of the class.
-    fields: ClassVar[dict[str, str]] = {}
+    by_verb: ClassVar[dict[str, type[Transform]]] = {}
+    # What it did, for the report, with its fields in braces. Empty if that is not worth a word.
+    summary: ClassVar[str] = ""
 
-    def __init_subclass__(cls) -> None:
-        inherited = (getattr(base, "fields", {}) for base in reversed(cls.__bases__))
-        cls.fields = {name: kind for some in (*inherited, cls.__annotations__) for name, kind in some.items()}
-
-    def __init__(self, *values: Any, **named: Any) -> None:
-        vars(self).update(zip(self.fields, values, strict=False), **named)
-        self.__post_init__()
-
-    def __post_init__(self) -> None:  # noqa: B027
-        """Raise ValueError for arguments that make no sense."""
+    def __init_subclass__(cls, verb: str | None = None) -> None:
+        dataclass(frozen=True, eq=False, repr=False)(cls)
+        if verb:
+            cls.by_verb[verb] = cls
 
     @abstractmethod
     def apply(self, edit: Edit) -> bool:
@@ -37,13 +35,21 @@ class Transform(ABC):
         return None
 
     def describe(self, bindings: Bindings) -> str:
-        """What it did, for the report. Empty if that is not worth a word."""
-        return ""
+        """The summary for one place."""
+        if not self.summary:
+            return ""
+        return self.summary.format_map({name: _label(value, bindings) for name, value in vars(self).items()})
 
     @property
     def subject(self) -> Pattern | None:
         """The key that must exist for it to apply."""
         return None
+
+
+def _label(value: Any, bindings: Bindings) -> Any:
+    if isinstance(value, tuple):
+        return ", ".join(str(_label(item, bindings)) for item in value)
+    return value.label(bindings) if isinstance(value, Pattern) else value
 
 
 class OfKey(Transform):
@@ -54,7 +60,15 @@ class OfKey(Transform):
         return self.key
 
 
-class Guard(Transform):
+class OfKeys(Transform):
+    keys: tuple[Pattern, ...]
+
+    @property
+    def subject(self) -> Pattern:
+        return self.keys[0]
+
+
+class Expectation(Transform):
     """Changes nothing, but tells a rule's case from one that only resembles it."""
 
     def inverse(self) -> Transform:

@@ -1,8 +1,10 @@
+"""The change that a rule's transforms build up at one place."""
+
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ckptcompat.core.model_spec import ModelSpec
+from ckptcompat.core.model_spec import ExpectedEntry, ModelSpec
 from ckptcompat.core.tree import Tensor
 from ckptcompat.transforms.lineage import NEW, Lineage
 from ckptcompat.transforms.patterns import Bindings, Pattern
@@ -17,14 +19,14 @@ class DictView:
     # Whether any key lies below this path.
     has_layer: Callable[[str], bool]
     metadata: Mapping[Any, Any]
-    target: ModelSpec | None
+    model: ModelSpec | None
 
 
 class Edit:
     """What a rule would do at one place in a dict. Nothing changes until the planner accepts it."""
 
-    def __init__(self, scene: DictView, bindings: Bindings) -> None:
-        self.scene, self.entries, self.target = scene, scene.entries, scene.target
+    def __init__(self, view: DictView, bindings: Bindings) -> None:
+        self.view, self.entries, self.model = view, view.entries, view.model
         self.bindings = bindings
         self.written: dict[str, Any] = {}
         # For each written key, the key whose place it takes; None if it is new.
@@ -32,49 +34,53 @@ class Edit:
         self.lineages: dict[str, Lineage] = {}
         self.removed: dict[str, None] = {}
         # Keys whose removal loses nothing, since they were used up or can be made again.
-        self.spent: set[str] = set()
+        self.consumed: set[str] = set()
         # For each layer, new values for its entry in `_metadata`. None removes one.
-        self.notes: dict[str, dict[str, Any]] = {}
-        # torch would misread the result without those notes, so `_metadata` is made if there is none.
+        self.metadata_updates: dict[str, dict[str, Any]] = {}
+        # torch would misread the result without those values, so `_metadata` is made if there is none.
         self.needs_metadata = False
         self.collisions: list[tuple[str, str]] = []
         # Why the contents alone do not prove that the rule applies.
-        self.doubt = ""
+        self.undecided_because = ""
         # What is lost, if not a whole entry.
         self.loss = ""
 
-    def key(self, pattern: Pattern) -> str:
-        return pattern.fill(self.bindings)
+    def key(self, key: str | Pattern) -> str:
+        return key if isinstance(key, str) else key.fill(self.bindings)
+
+    def expected(self, key: str | Pattern) -> ExpectedEntry | None:
+        """The model's entry for a key, if there is a model and it has one."""
+        return self.model.entries.get(self.key(key)) if self.model else None
 
     def __contains__(self, key: str | Pattern) -> bool:
-        key = self._name(key)
+        key = self.key(key)
         return key in self.written or (key in self.entries and key not in self.removed)
 
     def get(self, key: str | Pattern) -> Any:
-        key = self._name(key)
+        key = self.key(key)
         return self.written.get(key, self.entries.get(key)) if key in self else None
 
     def put(self, key: str | Pattern, value: Any) -> None:
-        key = self._name(key)
+        key = self.key(key)
         self.lineages[key] = self._lineage(key) if key in self else NEW
         self.sources.setdefault(key, key if key in self else None)
         self.written[key] = value
 
-    def remove(self, key: str | Pattern, *, is_spent: bool = False) -> None:
-        key = self._name(key)
+    def remove(self, key: str | Pattern, *, is_consumed: bool = False) -> None:
+        key = self.key(key)
         source = self.sources.pop(key, key)
         self.written.pop(key, None)
         self.lineages.pop(key, None)
         if key in self.entries:
             self.removed[key] = None
-        if is_spent and source:
-            self.spent.add(source)
+        if is_consumed and source:
+            self.consumed.add(source)
 
     def move(self, old: str | Pattern, new: str | Pattern) -> None:
-        old = self._name(old)
+        old = self.key(old)
         value, source, lineage = self.get(old), self.sources.get(old, old), self._lineage(old)
         self.remove(old)
-        self._write(self._name(new), value, source, lineage)
+        self._write(self.key(new), value, source, lineage)
 
     def derive(
         self,
@@ -87,19 +93,19 @@ class Edit:
         parents = [(self._lineage(name), self.get(name).shape) for name in names]
         source = self.sources.get(names[0], names[0])
         for name in names:
-            self.remove(name, is_spent=True)
+            self.remove(name, is_consumed=True)
         for pattern, value in outputs.items():
-            self._write(
-                self.key(pattern), value, source, Lineage.derived(parents, (steps or {}).get(pattern))
-            )
+            lineage = Lineage.derived(parents, steps.get(pattern) if steps else None)
+            self._write(self.key(pattern), value, source, lineage)
 
-    def noted(self, layer: str, name: str) -> Any:
+    def metadata_of(self, layer: str, name: str) -> Any:
         """A value of the layer's entry in `_metadata`."""
-        entry = self.scene.metadata.get(layer)
-        return self.notes.get(layer, {}).get(name, entry.get(name) if isinstance(entry, dict) else None)
+        entry = self.view.metadata.get(layer)
+        saved = entry.get(name) if isinstance(entry, dict) else None
+        return self.metadata_updates.get(layer, {}).get(name, saved)
 
-    def note(self, layer: str, name: str, value: Any, *, is_needed: bool = False) -> None:
-        self.notes.setdefault(layer, {})[name] = value
+    def set_metadata(self, layer: str, name: str, value: Any, *, is_needed: bool = False) -> None:
+        self.metadata_updates.setdefault(layer, {})[name] = value
         self.needs_metadata |= is_needed
 
     @property
@@ -109,18 +115,15 @@ class Edit:
 
     @property
     def is_lossy(self) -> bool:
-        return bool(self.loss) or not self.spent.issuperset(self.given_up)
+        return bool(self.loss) or not self.consumed.issuperset(self.given_up)
 
     @property
     def keys(self) -> list[str]:
         """The keys that it touches, by their old names where they have one."""
         return list(dict.fromkeys([*(source or key for key, source in self.sources.items()), *self.given_up]))
 
-    def _name(self, key: str | Pattern) -> str:
-        return key if isinstance(key, str) else self.key(key)
-
     def _lineage(self, key: str) -> Lineage:
-        return self.lineages.get(key) or self.scene.lineage(key)
+        return self.lineages.get(key) or self.view.lineage(key)
 
     def _write(self, key: str, value: Any, source: str | None, lineage: Lineage) -> None:
         if key in self:

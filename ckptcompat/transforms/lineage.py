@@ -24,6 +24,7 @@ class Lineage:
 
     @classmethod
     def derived(cls, parents: Sequence[tuple[Lineage, Shape]], step: Callable[..., Tensor] | None) -> Lineage:
+        """The lineage of a tensor made from others. `step` makes its moments from theirs, in their shapes."""
         origins = tuple(dict.fromkeys(origin for parent, _ in parents for origin in parent.origins))
         inputs = [(parent.carry, shape) for parent, shape in parents if parent.carry]
         if step is None or len(inputs) < len(parents):

@@ -55,10 +55,6 @@ class Pattern:
         return self._label.format_map(bindings)[:-1] or "a tensor"
 
     def _compile(self, segment: str) -> str:
-        if segment.isidentifier():  # Most are, and every start reads hundreds.
-            self.literal = max(self.literal, segment, key=len)
-            self._template, self._label = f"{self._template}{segment}.", f"{self._label}{segment}."
-            return rf"{segment}\."
         if many := _MANY.fullmatch(segment):
             name = many[1] or self._unused("_many")
             self._template += f"{{{name}}}"
@@ -71,9 +67,8 @@ class Pattern:
         for index, part in enumerate(parts):
             is_text = index % 2 == 0
             name = self._unused("_one") if part == "*" else part[1:-1]
-            regex += (
-                re.escape(part) if is_text else self._group(name, part, "[^.]*" if part == "*" else "[^.]+")
-            )
+            wildcard = "[^.]*" if part == "*" else "[^.]+"
+            regex += re.escape(part) if is_text else self._group(name, part, wildcard)
             self._template += part if is_text else f"{{{name}}}"
             self._label += part if is_text or part == "*" else f"{{{name}}}"
         self._template += "."

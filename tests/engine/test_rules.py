@@ -1,6 +1,7 @@
 """The laws that every case of every rule obeys, from the example in its own file."""
 
 import io
+import re
 import tomllib
 from collections import Counter, OrderedDict
 from pathlib import Path
@@ -12,8 +13,9 @@ from torch import nn
 
 import ckptcompat
 from ckptcompat.core import releases
+from ckptcompat.core.keys import layer_of, leaf_of
 from ckptcompat.engine.draft import DictDraft
-from ckptcompat.engine.rules.loading import builtin_rules, read_rules
+from ckptcompat.engine.rules.loading import builtin_rules
 from ckptcompat.models.describe import describe
 from ckptcompat.tensors.bridge import Materializer, borrow
 from ckptcompat.transforms.general.tensors import MatchShape
@@ -56,7 +58,10 @@ def example(rule, side):
     torch.manual_seed(0)
     specs = rule.example.get(side, rule.example["before"])
     entries = OrderedDict((key, value_of(spec, rule.scope == "weights")) for key, spec in specs.items())
-    if rule.id.startswith(("observer", "quantized-linear")):  # Without a tensor it is no state dict.
+    # Without a tensor it would be no state dict.
+    if rule.scope == "weights" and not any(
+        isinstance(spec, list) for spec in rule.example["before"].values()
+    ):
         entries["other.weight"] = torch.ones(1)
     if "metadata" in rule.example:
         entries._metadata = dict(rule.example["metadata"])
@@ -89,19 +94,26 @@ def checkpoint(rule, entries):
 
 def model_for(rule):
     """For a rule that needs one: its state dict is the example's result, and its layers those of the rule."""
-    if not (
-        rule.layers or any(isinstance(step, FromModel | MatchShape | Reroot) for step in rule.transforms)
-    ):
+    needs_shapes = any(isinstance(step, FromModel | MatchShape | Reroot) for step in rule.transforms)
+    if not (rule.layers or needs_shapes):
         return None
-    after, model = example(rule, "after"), nn.Module()
-    paths = {key.rpartition(".")[0] for key in after}
-    paths |= {f"{path}.0" for path in paths if "parametrizations." in path}
-    layer = type(next((names[0] for names in rule.layers.values()), "Layer"), (nn.Module,), {})()
-    layer.num_features = 4
-    if rule.id == "averaged-model":
-        paths = {""}
-    model.named_modules = lambda *_, **__: iter([(path, layer) for path in sorted(paths)])
-    model.state_dict = lambda **_: after
+    kind = type(next((names[0] for names in rule.layers.values()), "Layer"), (nn.Module,), {})
+    model = nn.Module()
+
+    def layer_at(path):
+        layer = model
+        for name in filter(None, path.split(".")):
+            if not hasattr(layer, name):
+                layer.add_module(name, nn.Module())
+            layer = getattr(layer, name)
+        return layer
+
+    after = example(rule, "after")
+    for key, value in after.items():
+        layer_at(layer_of(key)).register_buffer(leaf_of(key), value)
+    for path in rule.example.get("setup", {}).get("layers", map(layer_of, after)):
+        layer = layer_at(path)
+        layer.__class__, layer.num_features = kind, 4
     return model
 
 
@@ -122,8 +134,8 @@ def tensors_of(value):
 
 
 def only(rule):
-    helpers = {"averaged-model": "module-prefix"}
-    return {other.id for other in builtin_rules()} - {rule.id, helpers.get(rule.id)}
+    helpers = rule.example.get("setup", {}).get("other_rules", ())
+    return {other.id for other in builtin_rules()} - {rule.id, *helpers}
 
 
 def before_its_release(rule):
@@ -160,35 +172,30 @@ def test_advice_is_given_for_its_example_and_changes_nothing(rule):
 
 @cases(lambda rule: rule.inverses and not rule.declaration)
 def test_a_declared_inverse_round_trips(rule):
-    def run(entries, forward, target):
-        section = DictDraft((), borrow(entries).root)
-        edits = list(rule.edits(section, target, forward))
+    def run(entries, forward):
+        draft = DictDraft((), borrow(entries).root, describe(model_for(rule)) if rule.layers else None)
+        edits = list(rule.edits(draft, forward))
         assert edits
-        section.accept(edits)
-        return Materializer().tree(section.commit())
+        draft.accept(edits)
+        return Materializer().tree(draft.commit())
 
-    before = example(rule, "before")
-    target = describe(model_for(rule)) if rule.layers else None
-    after = run(before, True, target)
-    restored = run(after, False, target)
-    again = run(restored, True, target)
-    assert outline(restored) == outline(before) or rule.id == "lbfgs-ro"  # Its old ro was scratch.
+    after = run(example(rule, "before"), forward=True)
+    undone = run(after, forward=False)
+    again = run(undone, forward=True)
+    assert outline(undone) == outline(example(rule, "undone"))
     assert outline(again) == outline(after)
     # What a fold used up cannot come back, but what it computes must.
     torch.testing.assert_close(tensors_of(again), tensors_of(after))
 
 
 def test_every_rule_file_is_named_after_its_id_and_explains_itself():
-    paths = list((ROOT / "rules").rglob("*.toml"))
-    assert sorted(path.stem for path in paths) == sorted({rule.id for rule in builtin_rules()})
-    for path in paths:
-        for rule in read_rules(path):
-            assert rule.id == path.stem
-            assert all((rule.explanation, rule.source, rule.example, rule.title != rule.id))
-
-
-def test_the_quick_parser_reads_every_rule_file_as_pythons_own_does():
-    rtoml = pytest.importorskip("rtoml")
+    names = [path.stem for path in (ROOT / "rules").rglob("*.toml")]
+    assert sorted(names) == sorted(builtin_rules().by_id())
     for path in (ROOT / "rules").rglob("*.toml"):
-        text = path.read_text(encoding="utf-8")
-        assert repr(rtoml.loads(text)) == repr(tomllib.loads(text)), path
+        assert tomllib.loads(path.read_text("utf-8"))["id"] == path.stem
+    for rule in builtin_rules():
+        assert all((rule.explanation, rule.source, rule.example, rule.title != rule.id))
+
+
+def test_no_rule_spells_a_flag_since_python_callers_read_its_texts_too():
+    assert [rule.id for rule in builtin_rules() if re.search(r"--\w", rule.explanation + rule.question)] == []

@@ -9,12 +9,15 @@ from ckptcompat.core.model_spec import ExpectedEntry, ModelSpec
 from ckptcompat.core.reports import Finding
 from ckptcompat.core.text import count, summarize_keys
 from ckptcompat.core.tree import Tensor
+from ckptcompat.engine import steps
 from ckptcompat.engine.draft import DictDraft
-from ckptcompat.engine.settings import ALLOW_MISSING, PlanSettings
+from ckptcompat.engine.settings import PlanSettings
 
 
 @dataclass(frozen=True)
 class Fit:
+    """A state dict's keys, sorted by how they stand to a model's."""
+
     matched: dict[str, Any]
     missing: list[str]
     unexpected: list[str]
@@ -29,39 +32,39 @@ class Fit:
     by_hooks: frozenset[str] = frozenset()
 
     @classmethod
-    def of(cls, section: DictDraft, target: ModelSpec, options: PlanSettings) -> Fit:
-        entries = section.entries
-        shared = {key: value for key, value in entries.items() if key in target.slots}
+    def of(cls, draft: DictDraft, model: ModelSpec, settings: PlanSettings) -> Fit:
+        entries = draft.entries
+        shared = {key: value for key, value in entries.items() if key in model.entries}
         mismatched = {
-            key: _difference(key, value, target.slots[key])
+            key: _difference(key, value, model.entries[key])
             for key, value in shared.items()
-            if not target.takes(key, value)
+            if not model.takes(key, value)
         }
         matched = {key: value for key, value in shared.items() if key not in mismatched}
-        absent = [key for key in target.slots if key not in entries]
-        waived = dict.fromkeys(key for key in absent if options.covers(ALLOW_MISSING, [key], section))
+        absent = [key for key in model.entries if key not in entries]
+        waived = {key: None for key in absent if settings.mark_used(steps.ALLOW_MISSING.id, [key], draft)}
         return cls(
             matched=matched,
             missing=[key for key in absent if key not in waived],
-            unexpected=[key for key in entries if key not in target.slots],
+            unexpected=[key for key in entries if key not in model.entries],
             mismatched=mismatched,
             waived=list(waived),
-            filled=sum(map(section.is_from_file, matched)),
+            filled=sum(map(draft.is_from_file, matched)),
         )
 
-    def through_hooks(self, section: DictDraft, target: ModelSpec) -> Fit:
+    def through_hooks(self, draft: DictDraft, model: ModelSpec) -> Fit:
         """The fit once the model's own loading code has had its say about its own layers."""
         in_question = *self.missing, *self.waived, *self.unexpected, *self.mismatched
-        if not (target.dry_load and any(map(target.is_hooked, in_question))):
+        if not (model.dry_load and any(map(model.is_hooked, in_question))):
             return self
         # A wrong shape elsewhere would make torch raise, and hide what the hooks do.
-        offered = {k: v for k, v in section.entries.items() if k in self.matched or target.is_hooked(k)}
-        outcome = target.dry_load(offered, section.metadata)
-        if outcome is None:
+        offered = {k: v for k, v in draft.entries.items() if k in self.matched or model.is_hooked(k)}
+        result = model.dry_load(offered, draft.metadata)
+        if result is None:
             return self
-        taken = {k: v for k, v in offered.items() if k not in self.matched and k not in outcome.unexpected}
-        by_hooks = frozenset(k for k in outcome.filled if k not in self.matched and target.is_hooked(k))
-        excused = dict.fromkeys(k for k in self.missing if target.is_hooked(k) and k not in outcome.missing)
+        taken = {k: v for k, v in offered.items() if k not in self.matched and k not in result.unexpected}
+        by_hooks = frozenset(k for k in result.filled if k not in self.matched and model.is_hooked(k))
+        excused = dict.fromkeys(k for k in self.missing if model.is_hooked(k) and k not in result.missing)
         return replace(
             self,
             missing=[key for key in self.missing if key not in excused],
@@ -75,7 +78,7 @@ class Fit:
 
     @property
     def is_exact(self) -> bool:
-        """Loading nothing is never a success, unless there is nothing to load."""
+        """Whether all keys fit. Loading nothing is no success, unless there is nothing to load."""
         is_empty = not self.filled and bool(self.matched or self.waived)
         return not (self.missing or self.unexpected or self.mismatched or is_empty)
 
@@ -86,6 +89,7 @@ class Fit:
 
     @property
     def overlap(self) -> int:
+        """How many of the model's entries the file has, whatever their shapes."""
         return self.filled + len(self.mismatched)
 
     def findings(self) -> list[Finding]:
@@ -105,8 +109,10 @@ class Fit:
         ]
 
 
-def _difference(key: str, value: Any, slot: ExpectedEntry) -> str:
-    if slot.opaque:
-        return f"{key} is a {slot.opaque.__name__}, which cannot be rebuilt without running the file's code"
+def _difference(key: str, value: Any, expected: ExpectedEntry) -> str:
+    if expected.opaque:
+        return (
+            f"{key} is a {expected.opaque.__name__}, which cannot be rebuilt without running the file's code"
+        )
     found = list(value.shape) if isinstance(value, Tensor) else f"a {type(value).__name__}"
-    return f"{key} is {found} in the file and {list(slot.shape or ())} in the model"
+    return f"{key} is {found} in the file and {list(expected.shape or ())} in the model"

@@ -10,53 +10,54 @@ from ckptcompat.core.options import spell
 from ckptcompat.core.reports import Finding
 from ckptcompat.core.text import count
 from ckptcompat.core.tree import Tensor
+from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.fitting.fit import Fit
 from ckptcompat.engine.fitting.proposal import propose, rule_file
-from ckptcompat.engine.weights.phases import MigratedDict
 
 _MOST_PATTERNS = 4
 _CHECK = "Check that the model is built with the arguments that the checkpoint was trained with."
 
 
-def misfit(closest: MigratedDict, fit: Fit, tried: int) -> IncompatibleError:
-    name, entries, target = closest.section.name, closest.section.entries, closest.target
-    assert target is not None
+def mismatch_error(closest: DictDraft, fit: Fit, tried: int) -> IncompatibleError:
+    """The refusal for the closest of the state dicts that were tried."""
+    name, entries, model = closest.name, closest.entries, closest.model
+    assert model is not None
     if tried > 1:
         headline = f"none of its {tried} state dicts fits the model. The closest is {name!r}"
     else:
         headline = f"{repr(name) if name else 'it'} does not fit the model"
     findings = fit.findings()
-    summary = _summary(closest, fit, target)
+    summary = _summary(closest, fit, model)
     cause = "\n  ".join([f"{headline}: {summary}".rstrip(), *(finding.message for finding in findings)])
 
     questions = [change for change in closest.changes if not change.applied]
     findings += [Finding("undecided-change", change.keys, str(change)) for change in questions]
     steps = [str(change) for change in questions]
     in_question = {key for change in questions for key in change.keys}
-    if pairs := propose(
-        {key: entries[key] for key in fit.unexpected if key not in in_question}, fit.missing, target
-    ):
-        shown = ", ".join(f"{pair.old} to {pair.new}" for pair in pairs[:3]) + ", ..." * (len(pairs) > 3)
+    unexplained = {key: entries[key] for key in fit.unexpected if key not in in_question}
+    if pairs := propose(unexplained, fit.missing, model):
+        shown = ", ".join(f"{pair.old} to {pair.new}" for pair in pairs[:3])
+        shown += ", ..." if len(pairs) > 3 else ""
         steps.append(f"Going by shapes alone, {count(len(pairs), 'rename')} would pair up keys: {shown}.")
         steps.append("That is a guess.")
     elif not steps:
-        steps = [_CHECK, *_waivers(closest, fit, target)]
+        steps = [_CHECK, *_waivers(closest, fit, model)]
     return IncompatibleError(cause, "\n".join(steps), findings, rule_file(pairs) if pairs else None)
 
 
-def _summary(closest: MigratedDict, fit: Fit, target: ModelSpec) -> str:
+def _summary(closest: DictDraft, fit: Fit, model: ModelSpec) -> str:
     if not fit.overlap:
         return "none of its tensors would be loaded"
     if fit.mismatched:
-        return "" if fit.missing or fit.unexpected else _sizes(closest, fit, target)
-    return _depths(fit, closest.section.entries, target)
+        return "" if fit.missing or fit.unexpected else _sizes(closest, fit, model)
+    return _depths(fit, closest.entries, model)
 
 
-def _sizes(closest: MigratedDict, fit: Fit, target: ModelSpec) -> str:
+def _sizes(closest: DictDraft, fit: Fit, model: ModelSpec) -> str:
     differences: set[tuple[int, int]] = set()
     axes = set()
     for key in fit.mismatched:
-        value, shape = closest.section.entries[key], target.slots[key].shape or ()
+        value, shape = closest.entries[key], model.entries[key].shape or ()
         if not isinstance(value, Tensor) or len(value.shape) != len(shape):
             return ""
         for axis, lengths in enumerate(zip(value.shape, shape, strict=True)):
@@ -67,21 +68,21 @@ def _sizes(closest: MigratedDict, fit: Fit, target: ModelSpec) -> str:
         return ""
     ((saved, built),) = differences
     layers = {layer_of(key).partition(".parametrizations.")[0] for key in fit.mismatched}
-    last = next((key for key, slot in reversed(list(target.slots.items())) if slot.is_parameter), "")
-    if axes == {0} and any("Embedding" in target.layer(layer).classes for layer in layers):
+    last = next((key for key, entry in reversed(list(model.entries.items())) if entry.is_parameter), "")
+    if axes == {0} and any("Embedding" in model.layer(layer).classes for layer in layers):
         return f"only the number of embeddings differs: {saved} against {built}"
     if axes == {0} and len(layers) == 1 and last in fit.mismatched and fit.matched:
         return f"only the classifier differs: {saved} against {built} classes"
     return f"only one size differs: {saved} in the file against {built} in the model"
 
 
-def _depths(fit: Fit, entries: Iterable[str], target: ModelSpec) -> str:
-    """Whether one side merely has more of the same numbered blocks."""
+def _depths(fit: Fit, entries: Iterable[str], model: ModelSpec) -> str:
+    """Say so if one side merely has more of the same numbered blocks."""
     if fit.missing and fit.unexpected:
         return ""
     odd = fit.missing or fit.unexpected
     for stack in dict.fromkeys(stack for key in odd[:1] for stack in _stacks(key)):
-        saved, built = (_indices(stack, keys) for keys in (entries, target.slots))
+        saved, built = (_indices(stack, keys) for keys in (entries, model.entries))
         extra = saved ^ built
         if saved and built and all(_indices(stack, [key]) & extra for key in odd):
             return f"only the depth differs: {len(saved)} against {len(built)} of {stack}.*"
@@ -96,9 +97,9 @@ def _indices(stack: str, keys: Iterable[str]) -> set[str]:
     return {key[len(stack) + 1 :].partition(".")[0] for key in keys if key.startswith(f"{stack}.")}
 
 
-def _waivers(closest: MigratedDict, fit: Fit, target: ModelSpec) -> list[str]:
-    dropped = _covering([*fit.unexpected, *fit.mismatched], closest.section.entries)
-    missing = _covering([*fit.missing, *fit.mismatched], target.slots)
+def _waivers(closest: DictDraft, fit: Fit, model: ModelSpec) -> list[str]:
+    dropped = _covering([*fit.unexpected, *fit.mismatched], closest.entries)
+    missing = _covering([*fit.missing, *fit.mismatched], model.entries)
     if not fit.filled or max(len(dropped), len(missing)) > _MOST_PATTERNS:
         return []
     waivers = {name: keys for name, keys in (("drop", dropped), ("allow_missing", missing)) if keys}
@@ -108,6 +109,5 @@ def _waivers(closest: MigratedDict, fit: Fit, target: ModelSpec) -> list[str]:
 def _covering(keys: list[str], everything: Iterable[str]) -> list[str]:
     """The fewest layers and keys that cover exactly these keys."""
     needed = layers_holding(set(everything).difference(keys))
-    return list(
-        dict.fromkeys([key, *(x for x in layers_above(key) if x not in needed and x)][-1] for key in keys)
-    )
+    outermost = ([key, *(x for x in layers_above(key) if x and x not in needed)][-1] for key in keys)
+    return list(dict.fromkeys(outermost))

@@ -20,13 +20,10 @@ class Pair:
     is_by_order: bool
 
 
-def propose(unexpected: Mapping[str, Any], missing: list[str], target: ModelSpec) -> list[Pair]:
-    """Whole layers with the same tensors first, and then single tensors of the same shape."""
-    saved = {key: value.shape for key, value in unexpected.items() if isinstance(value, Tensor)}
-    built = {key: shape for key in missing if (shape := target.slots[key].shape) is not None}
-    saved = {
-        key: shape for key, shape in saved.items() if not set(key) & set("*{}") and "" not in key.split(".")
-    }
+def propose(unexpected: Mapping[str, Any], missing: list[str], model: ModelSpec) -> list[Pair]:
+    """Pair up whole layers with the same tensors first, and then single tensors of the same shape."""
+    saved = {key: v.shape for key, v in unexpected.items() if isinstance(v, Tensor) and _is_literal(key)}
+    built = {key: shape for key in missing if (shape := model.entries[key].shape) is not None}
     old_layers, new_layers = _layers(saved), _layers(built)
     pairs = [
         Pair(old, new, tuple(leaf for leaf in old_layers[old] if leaf in new_layers[new]), is_by_order)
@@ -36,6 +33,11 @@ def propose(unexpected: Mapping[str, Any], missing: list[str], target: ModelSpec
         for leaf in pair.leaves:
             del saved[join(pair.old, leaf)], built[join(pair.new, leaf)]
     return pairs + [Pair(old, new, (), is_by_order) for old, new, is_by_order in _pair_up(saved, built)]
+
+
+def _is_literal(key: str) -> bool:
+    """Whether a rule file can spell it."""
+    return not set(key) & set("*{}") and "" not in key.split(".")
 
 
 def _layers(shapes: Mapping[str, Shape]) -> dict[str, dict[str, Shape]]:
@@ -73,11 +75,8 @@ def rule_file(pairs: list[Pair]) -> str:
         "format = 1",
     ]
     for pair in pairs:
-        lines += [
-            "",
-            "[[cases]]" + "  # Others have the same shapes: paired by their order only." * pair.is_by_order,
-        ]
-        lines.append("transforms = [")
+        remark = "  # Others have the same shapes: paired by their order only." if pair.is_by_order else ""
+        lines += ["", f"[[cases]]{remark}", "transforms = ["]
         for leaf in pair.leaves or ("",):
             old, new = (json.dumps(join(name, leaf), ensure_ascii=False) for name in (pair.old, pair.new))
             lines.append(f'    {{ verb = "rename", key = {old}, to = {new} }},')

@@ -11,116 +11,121 @@ from ckptcompat.core.reports import Change, Grade, Origin
 from ckptcompat.core.selection import how_to_select, require_any
 from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.fitting.fit import Fit
-from ckptcompat.engine.fitting.mismatch import misfit
+from ckptcompat.engine.fitting.mismatch import mismatch_error
+from ckptcompat.engine.rules.rule import Policy, Rule
 from ckptcompat.engine.settings import PlanSettings
 from ckptcompat.engine.weights import prefixes
-from ckptcompat.engine.weights.phases import MigratedDict, rewrite_weights
-from ckptcompat.engine.weights.prefixes import Shift
+from ckptcompat.engine.weights.phases import rewrite_weights
+from ckptcompat.engine.weights.prefixes import PrefixChange
 from ckptcompat.engine.weights.wrappers import AVERAGED
 
 
 @dataclass
-class Trial:
-    rewritten: MigratedDict
+class FitAttempt:
+    """A state dict as it was rewritten for the model, and how well it fits."""
+
+    draft: DictDraft
     fit: Fit
-    options: PlanSettings
-    shift: Shift | None = None
+    settings: PlanSettings
+    prefix: PrefixChange | None = None
 
 
 @dataclass
 class Fitter:
-    origin: Origin
-    options: PlanSettings
-    target: ModelSpec
+    """Tries state dicts on one model."""
 
-    def choose(self, candidates: list[DictAt], strict: bool) -> Trial:
+    origin: Origin
+    settings: PlanSettings
+    model: ModelSpec
+
+    def choose(self, candidates: list[DictAt], strict: bool) -> FitAttempt:
         """The only candidate that fits."""
         require_any(candidates)
-        trials, collisions = [], []
+        attempts, collisions = [], []
         for candidate in candidates:
             try:
-                trials.append(self._attempt(candidate))
+                attempts.append(self._attempt(candidate))
             except IncompatibleError as error:
                 collisions.append(error)
-        fitting = [trial for trial in trials if trial.fit.is_exact]
+        fitting = [attempt for attempt in attempts if attempt.fit.is_exact]
         if not fitting and collisions:
             raise collisions[0]
         if not (fitting or strict):
             # One that shares a key or two by chance must not stand in for the intended one.
-            most = max(trial.fit.overlap for trial in trials)
-            close = [trial for trial in trials if 2 * trial.fit.overlap > most]
-            fitting = close if any(trial.fit.is_loadable for trial in close) else []
+            most = max(attempt.fit.overlap for attempt in attempts)
+            close = [attempt for attempt in attempts if 2 * attempt.fit.overlap > most]
+            fitting = close if any(attempt.fit.is_loadable for attempt in close) else []
         if len(fitting) > 1:
-            sections = [trial.rewritten.section for trial in fitting]
-            raise UsageError(
-                "several state dicts fit the model", how_to_select([(s.path, s.node) for s in sections])
-            )
+            choices = how_to_select([(attempt.draft.path, attempt.draft.node) for attempt in fitting])
+            raise UsageError("several state dicts fit the model", choices)
         if not fitting:
-            closest = max(trials, key=lambda trial: (trial.fit.overlap, len(trial.rewritten.changes)))
-            raise misfit(closest.rewritten, closest.fit, len(trials))
+            closest = max(attempts, key=lambda attempt: (attempt.fit.overlap, len(attempt.draft.changes)))
+            raise mismatch_error(closest.draft, closest.fit, len(attempts))
         return fitting[0]
 
-    def _attempt(self, located: DictAt) -> Trial:
-        trial = self._placed(located)
-        drift = {rule.id for rule in self.options.rules if rule.library}
-        if self.target.hooked and any(change.rule in drift for change in trial.rewritten.changes):
+    def _attempt(self, saved: DictAt) -> FitAttempt:
+        attempt = self._placed(saved)
+        drift = {rule.id for rule in self.settings.rules if _is_drift(rule)}
+        if self.model.hooked and any(change.rule in drift for change in attempt.draft.changes):
             # A library's own hook knows its drift better than a rule does, and may convert values too.
-            rules = tuple(rule for rule in self.options.rules if not rule.library)
-            unaided = replace(self, options=replace(self.options, rules=rules))._placed(located)
-            return unaided if unaided.fit.is_exact and unaided.fit.by_hooks else trial
-        return trial
+            settings = replace(self.settings, rules=self.settings.rules.without(_is_drift))
+            unaided = replace(self, settings=settings)._placed(saved)
+            return unaided if unaided.fit.is_exact and unaided.fit.by_hooks else attempt
+        return attempt
 
-    def _placed(self, located: DictAt) -> Trial:
-        trial = self._through_hooks(self._try(located, None))
-        if trial.fit.is_exact or 2 * trial.fit.filled >= len(self.target.slots):
-            return trial
-        shifted = sorted(
-            self._shifted(located, trial), key=lambda other: (-other.fit.filled, not other.fit.is_exact)
-        )
-        if not shifted:
-            return trial
-        best = shifted[0]
+    def _placed(self, saved: DictAt) -> FitAttempt:
+        attempt = self._through_hooks(self._try(saved, None))
+        rule = self.settings.rules.reroot
+        if not rule or attempt.fit.is_exact or 2 * attempt.fit.filled >= len(self.model.entries):
+            return attempt
+        moved = self._with_other_prefixes(saved, attempt)
+        if not moved:
+            return attempt
+        moved.sort(key=lambda other: (-other.fit.filled, not other.fit.is_exact))
+        best = moved[0]
         rivals = [
-            t for t in shifted if 2 * t.fit.filled > best.fit.filled and t.fit.is_exact >= best.fit.is_exact
+            x for x in moved if 2 * x.fit.filled > best.fit.filled and x.fit.is_exact >= best.fit.is_exact
         ]
         if len(rivals) == 1:
             return self._through_hooks(best)
-        rule = prefixes.rule_of(self.options)
-        assert rule is not None
-        hint = f"Choose one with {' or '.join(rival.shift.option for rival in rivals[:4] if rival.shift)}."
-        trial.rewritten.changes.append(Change(rule.id, Grade.UNDECIDED, rule.question, hint=hint))
-        return trial
+        hint = f"Choose one with {' or '.join(rival.prefix.option for rival in rivals[:4] if rival.prefix)}."
+        attempt.draft.changes.append(Change(rule.id, Grade.UNDECIDED, rule.question, hint=hint))
+        return attempt
 
-    def _try(self, located: DictAt, shift: Shift | None) -> Trial:
-        rewritten = rewrite_weights(DictDraft(*located), self.origin, self.options, self.target, shift)
-        return Trial(rewritten, Fit.of(rewritten.section, self.target, self.options), self.options, shift)
+    def _try(self, saved: DictAt, prefix: PrefixChange | None) -> FitAttempt:
+        draft = rewrite_weights(DictDraft(*saved, self.model), self.origin, self.settings, prefix)
+        return FitAttempt(draft, Fit.of(draft, self.model, self.settings), self.settings, prefix)
 
-    def _through_hooks(self, trial: Trial) -> Trial:
-        return replace(trial, fit=trial.fit.through_hooks(trial.rewritten.section, self.target))
+    def _through_hooks(self, attempt: FitAttempt) -> FitAttempt:
+        return replace(attempt, fit=attempt.fit.through_hooks(attempt.draft, self.model))
 
-    def _shifted(self, located: DictAt, unshifted: Trial) -> list[Trial]:
-        """Those under which most of the smaller side finds its place, by name and by shape."""
-        own_keys, trials = unshifted.rewritten.own_keys, []
-        for shift in prefixes.candidates(own_keys, list(self.target.slots), self.options):
+    def _with_other_prefixes(self, saved: DictAt, plain: FitAttempt) -> list[FitAttempt]:
+        """The attempts in which most of the smaller side finds its place, by name and by shape."""
+        own_keys, attempts = plain.draft.own_keys, []
+        for prefix in prefixes.candidates(own_keys, list(self.model.entries), self.settings):
             # Keys that fit where they are would be mixed with those taken out of a child.
-            if shift.is_removal and unshifted.fit.overlap:
+            if prefix.is_removal and plain.fit.overlap:
                 continue
             try:
-                trial = self._try(located, shift)
+                attempt = self._try(saved, prefix)
             except IncompatibleError:
                 continue
-            fit = trial.fit
-            smaller = len(self.target.slots) if shift.is_removal else fit.overlap + len(fit.unexpected)
-            if 2 * fit.filled >= smaller and fit.filled > 2 * unshifted.fit.filled:
-                trials.append(trial)
-        return trials
+            fit = attempt.fit
+            smaller = len(self.model.entries) if prefix.is_removal else fit.overlap + len(fit.unexpected)
+            if 2 * fit.filled >= smaller and fit.filled > 2 * plain.fit.filled:
+                attempts.append(attempt)
+        return attempts
 
 
-def target_for_copy(
-    copy: dict[str, Any], original: dict[str, Any], target: ModelSpec, options: PlanSettings
+def _is_drift(rule: Rule) -> bool:
+    return bool(rule.library) and rule.policy is Policy.WHERE_NEEDED
+
+
+def model_for_copy(
+    copy: dict[str, Any], original: dict[str, Any], model: ModelSpec, settings: PlanSettings
 ) -> ModelSpec | None:
     """The model for an average or a best-so-far copy of the fitted weights. None if it is no such copy."""
-    wrappers = {rule.wrapper for rule in options.rules}
+    wrappers = settings.rules.wrappers
     shapes, original_shapes = (
         {without_segments(k, wrappers): getattr(v, "shape", None) for k, v in node.items() if k != AVERAGED}
         for node in (copy, original)
@@ -128,13 +133,13 @@ def target_for_copy(
     if not shapes.items() <= original_shapes.items() or 2 * len(shapes) < len(original_shapes):
         return None
     if shapes != original_shapes:  # Of the parameters only, each under one name.
-        target = replace(target, slots={key: replace(slot, tie=key) for key, slot in target.slots.items()})
-    if AVERAGED not in copy or AVERAGED in target.slots:
-        return target
+        model = replace(model, entries={key: replace(entry, tie=key) for key, entry in model.entries.items()})
+    if AVERAGED not in copy or AVERAGED in model.entries:
+        return model
     # It stays the state of an AveragedModel, around today's model.
     return ModelSpec(
         {AVERAGED: ExpectedEntry(is_tensor=False)}
-        | {join("module", key): slot for key, slot in target.slots.items()},
-        {join("module", path): layer for path, layer in target.layers.items()},
-        {join("module", key): form for key, form in target.reparametrizations.items()},
+        | {join("module", key): expected for key, expected in model.entries.items()},
+        {join("module", path): layer for path, layer in model.layers.items()},
+        {join("module", key): form for key, form in model.reparametrizations.items()},
     )

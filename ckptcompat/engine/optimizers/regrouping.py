@@ -6,99 +6,99 @@ from itertools import count
 from typing import Any
 
 from ckptcompat.core.dtypes import DTYPES
+from ckptcompat.core.optimizer_kinds import ADAGRAD, LBFGS, moments
 from ckptcompat.core.tree import Tensor
-from ckptcompat.engine.optimizers.matching import Link, moments
-from ckptcompat.engine.optimizers.parameters import Parameter, Successor
+from ckptcompat.engine.optimizers.matching import StateMatch
+from ckptcompat.engine.optimizers.parameters import NewParameter, OldParameter
 from ckptcompat.tensors.lazy import filled, numbers, reshaped
-
-_GONE = "left out the state of parameters that are gone"
-_FRESH = "these parameters start without moments, since the file has none that could be theirs"
-_HISTORY = "left out the history of LBFGS, whose flat vectors do not fit the new parameters"
 
 
 @dataclass
-class Outcome:
+class RegroupResult:
     # The keys whose moments are now in another place or another form.
     reordered: list[str] = field(default_factory=list)
-    losses: dict[str, list[str]] = field(default_factory=dict)
+    # The parameters whose state was left out, and those that start without any.
+    gone: list[str] = field(default_factory=list)
+    fresh: list[str] = field(default_factory=list)
+    # LBFGS's, which is of no use once any parameter has changed.
+    has_lost_history: bool = False
 
 
 def regroup(
-    optimizer: dict[Any, Any], group: dict[Any, Any], links: dict[Parameter, Link], after: list[Successor]
-) -> Outcome:
-    states, outcome = optimizer["state"], Outcome()
-    old_ids = dict(zip(links, group["params"], strict=True))
+    optimizer: dict[Any, Any],
+    group: dict[Any, Any],
+    matches: dict[OldParameter, StateMatch],
+    after: list[NewParameter],
+) -> RegroupResult:
+    """Make a group, and its entries in the optimizer's state, those of the parameters `after`."""
+    states, result = optimizer["state"], RegroupResult()
+    old_ids = dict(zip(matches, group["params"], strict=True))
     is_keyed_by_name = all(isinstance(param, str) for param in group["params"])
     unused_ids = _unused_ids(optimizer)
     for param in group["params"]:
         states.pop(param, None)
 
     survivors = [s.origins[0] for s in after if s.lineage.is_direct]
-    in_old_order = [parameter for parameter in links if parameter.new_key]
-    outcome.reordered = [
-        new.new_key or "" for new, old in zip(survivors, in_old_order, strict=False) if new is not old
-    ]
-    used = {origin for successor in after for origin in successor.origins}
-    if gone := [parameter.old_key for parameter in links if parameter not in used]:
-        outcome.losses[_GONE] = gone
+    in_old_order = [parameter for parameter in matches if parameter.new_key]
+    pairs = zip(survivors, in_old_order, strict=False)
+    result.reordered = [now.new_key or "" for now, before in pairs if now is not before]
+    used = {origin for new in after for origin in new.origins}
+    result.gone = [parameter.old_key for parameter in matches if parameter not in used]
 
     new_ids = []
-    for successor in after:
-        if successor.lineage.is_direct:
-            state, param = links[successor.origins[0]].state, old_ids[successor.origins[0]]
+    for new in after:
+        if new.lineage.is_direct:
+            state, param = matches[new.origins[0]].state, old_ids[new.origins[0]]
         else:
-            state, param = _carried(successor, links), next(unused_ids)
+            state, param = _carried(new, matches), next(unused_ids)
             if state:
-                outcome.reordered.append(successor.key)
+                result.reordered.append(new.key)
             else:
-                outcome.losses.setdefault(_FRESH, []).append(successor.key)
-                state = _initial_state(group, successor)
-        new_ids.append(successor.key if is_keyed_by_name else param)
+                result.fresh.append(new.key)
+                state = _initial_state(group, new)
+        new_ids.append(new.key if is_keyed_by_name else param)
         if state:
             states[new_ids[-1]] = state
 
     group["params"] = new_ids
     if "param_names" in group:
-        group["param_names"] = [successor.key for successor in after]
-    is_flat = "history_size" in group and any(entry.state for entry in links.values())
-    if (outcome.reordered or outcome.losses) and (is_flat or "global_state" in states):
+        group["param_names"] = [new.key for new in after]
+    is_flat = LBFGS.has_options(group) and any(match.state for match in matches.values())
+    if (result.reordered or result.gone or result.fresh) and (is_flat or "global_state" in states):
         states.clear()
-        return Outcome(losses={_HISTORY: []})
-    return outcome
+        return RegroupResult(has_lost_history=True)
+    return result
 
 
 def _unused_ids(optimizer: dict[Any, Any]) -> Iterator[int]:
-    taken = (
-        param for group in optimizer["param_groups"] for param in group["params"] if isinstance(param, int)
-    )
+    taken = (x for group in optimizer["param_groups"] for x in group["params"] if isinstance(x, int))
     return count(max(taken, default=-1) + 1)
 
 
-def _carried(successor: Successor, links: dict[Parameter, Link]) -> dict[Any, Any]:
-    """Empty if the moments cannot go the way that the parameter went."""
-    carry, origins = successor.lineage.carry, successor.origins
-    if not carry or len(origins) != len(successor.lineage.origins) or not all(p in links for p in origins):
+def _carried(new: NewParameter, matches: dict[OldParameter, StateMatch]) -> dict[Any, Any]:
+    """The state of a parameter made from others. Empty if their moments cannot go the same way."""
+    carry, origins = new.lineage.carry, new.origins
+    if not carry or len(origins) != len(new.lineage.origins) or not all(p in matches for p in origins):
         return {}
-    found = {key: moments(links[p].state) for key, p in zip(successor.lineage.origins, origins, strict=True)}
+    found = {key: moments(matches[p].state) for key, p in zip(new.lineage.origins, origins, strict=True)}
     names = {frozenset(each) for each in found.values()}
-    if len(names) != 1 or not all(links[p].shape == p.old_shape for p in origins):
+    if len(names) != 1 or not all(matches[p].shape == p.old_shape for p in origins):
         return {}
     carried = {name: carry({key: each[name] for key, each in found.items()}) for name in names.pop()}
     # An optimizer steps its counters in place, so no two parameters may share one.
-    state = {name: _own_copy(value) for name, value in links[origins[0]].state.items() if name not in carried}
-    return state | {name: reshaped(moment, successor.shape) for name, moment in sorted(carried.items())}
+    state = {
+        name: _own_copy(value) for name, value in matches[origins[0]].state.items() if name not in carried
+    }
+    return state | {name: reshaped(moment, new.shape) for name, moment in sorted(carried.items())}
 
 
 def _own_copy(value: Any) -> Any:
     return filled(value.dtype, value.shape, numbers(value)[0]) if isinstance(value, Tensor) else value
 
 
-def _initial_state(group: dict[Any, Any], successor: Successor) -> dict[Any, Any]:
-    """Adagrad alone makes its state when it is built, and not at its first step."""
-    if "lr_decay" not in group:
+def _initial_state(group: dict[Any, Any], new: NewParameter) -> dict[Any, Any]:
+    """The state before any step. Adagrad alone makes one when it is built, and needs it."""
+    if not ADAGRAD.has_options(group):
         return {}
     start = group.get("initial_accumulator_value", 0)
-    return {
-        "step": 0,
-        "sum": filled(DTYPES["float32"], successor.shape, start if isinstance(start, float) else 0),
-    }
+    return {"step": 0, "sum": filled(DTYPES["float32"], new.shape, start if isinstance(start, float) else 0)}

@@ -1,6 +1,6 @@
 """Finds, reads and checks the TOML files that define rules."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,15 +11,11 @@ from ckptcompat.core.errors import UsageError, errors_name_file
 from ckptcompat.core.options.groups import FORMS
 from ckptcompat.core.reports import Grade
 from ckptcompat.core.toml import Table, list_of, of_type, one_of, read_toml
-from ckptcompat.engine.rules.rule import Action, Age, Rule, Scope
+from ckptcompat.engine.rules.rule import Action, Age, Policy, Rule, Scope
+from ckptcompat.engine.rules.rule_set import RuleSet
 from ckptcompat.engine.rules.verb_tables import pattern, read_transform
 from ckptcompat.transforms.patterns import Pattern
-
-try:
-    # Eight times as fast as tomllib, which reads users' files so that their grammar and errors are Python's.
-    from rtoml import loads as _parse_builtin
-except ImportError:  # A platform for which it has no wheel.
-    from tomllib import loads as _parse_builtin  # type: ignore[assignment]
+from ckptcompat.transforms.torch_history.layers import Declaration
 
 FORMAT = 1
 
@@ -28,26 +24,24 @@ _CASE_KEYS = (
     *("with_model", "eager", "for_downgrades", "forms", "match", "transforms", "example"),
 )
 _FILE_KEYS = "format", "id", "title", "library", "explanation", "source", "cases", *_CASE_KEYS
+_EXAMPLE_KEYS = "before", "after", "undone", "metadata", "setup"
 _text = of_type(str)
 _flag = of_type(bool)
 _grade = one_of({grade.value: grade for grade in Grade})
 _scope = one_of({scope.value: scope for scope in Scope})
 _action = one_of({action.value: action for action in Action})
-_AT_ANY_AGE = {action: dict.fromkeys(Age, action) for action in Action}
 
 
 @cache
-def builtin_rules() -> tuple[Rule, ...]:
+def builtin_rules() -> RuleSet:
     """The rules that ship with the package, in the order in which they are tried."""
     package = Path(__file__).parents[2]
     folder = package / "builtin_rules"  # Where the wheel puts the repository's `rules/`.
     paths = list((folder if folder.is_dir() else package.parent / "rules").rglob("*.toml"))
     if not paths:
         raise UsageError("the built-in rules are missing", "Install ckptcompat again.", file=str(folder))
-    # The tests hold these to `read_rules`, so that no start pays for its checks.
-    tables = (_cases(_parse_builtin(path.read_text("utf-8")), path.stem) for path in paths)
-    rules = [_rule(table) for cases in tables for table in cases]
-    return tuple(sorted(rules, key=_rank))
+    rules = (rule for path in paths for rule in read_rules(path, Policy.WHERE_NEEDED))
+    return RuleSet(sorted(rules, key=_rank))
 
 
 def _rank(rule: Rule) -> tuple[Any, ...]:
@@ -55,32 +49,35 @@ def _rank(rule: Rule) -> tuple[Any, ...]:
     return not rule.declaration, rule.library or "", not rule.release, rule.release or 0, rule.id
 
 
-def users_rules(names: tuple[str, ...]) -> Iterator[Rule]:
-    files = {rule.id: "a built-in rule" for rule in builtin_rules()}
+def load_rules(names: tuple[str, ...]) -> RuleSet:
+    """The built-in rules, followed by the user's from these files and folders."""
+    rules = list(builtin_rules())
+    files = {rule.id: "a built-in rule" for rule in rules}
     for given in map(Path, dict.fromkeys(names)):
         paths = sorted(given.glob("[!.]*.toml")) if given.is_dir() else [given]
         if not paths:
             raise UsageError("this folder holds no rule file", "Their names end in .toml.", file=str(given))
         for path in paths:
-            rules = read_rules(path)
-            if other := files.get(rules[0].id):
-                raise UsageError(
-                    f"the id {rules[0].id!r} is that of {other}", "Give it another id.", file=str(path)
-                )
-            files[rules[0].id] = str(path)
-            yield from rules
+            cases = read_rules(path, Policy.WHEREVER_IT_MATCHES)
+            if other := files.get(cases[0].id):
+                cause = f"the id {cases[0].id!r} is that of {other}"
+                raise UsageError(cause, "Give it another id.", file=str(path))
+            files[cases[0].id] = str(path)
+            rules += cases
+    return RuleSet(rules)
 
 
-def read_rules(path: Path) -> list[Rule]:
+def read_rules(path: Path, policy: Policy) -> list[Rule]:
+    """The cases of one rule file."""
     with errors_name_file(str(path)):
         values = read_toml(path, "rule file")
         if values.get("format", FORMAT) != FORMAT:
             raise UsageError(f"rule format {values['format']!r} is unknown", "Upgrade ckptcompat.")
-        return [_checked(_rule(table), table.place) for table in _cases(values, path.stem)]
+        return [_checked(_rule(table, policy), table.place) for table in _cases(values, path.stem)]
 
 
 def _cases(values: dict[str, Any], default_id: str) -> list[Table]:
-    """Each with the keys that the file gives to them all."""
+    """The table of each case, with the keys that the file gives to them all."""
     whole = Table(values, "the rule", _FILE_KEYS)
     shared = {"id": default_id} | {name: value for name, value in values.items() if name != "cases"}
     cases: tuple[dict[str, Any], ...] = whole.get("cases", list_of(of_type(dict)), ())
@@ -92,16 +89,18 @@ def _cases(values: dict[str, Any], default_id: str) -> list[Table]:
     ] or [Table(shared, "the rule", _FILE_KEYS)]
 
 
-def _rule(table: Table) -> Rule:
+def _rule(table: Table, policy: Policy) -> Rule:
     of_case = "" if table.place == "the rule" else f" of {table.place}"
     match = Table(table.values.get("match", {}), f"[match]{of_case}", ("in", "keys", "without", "layers"))
-    example = Table(table.values.get("example", {}), f"[example]{of_case}", ("before", "after", "metadata"))
-    transforms: tuple[dict[str, Any], ...] = table.get("transforms", list_of(of_type(dict)), ())
+    example = Table(table.values.get("example", {}), f"[example]{of_case}", _EXAMPLE_KEYS)
+    tables: tuple[dict[str, Any], ...] = table.get("transforms", list_of(of_type(dict)), ())
     rule_id, grade = table.require("id", _text), table.get("grade", _grade, Grade.EXACT)
     title = table.get("title", _text, rule_id)
+    transforms = tuple(read_transform(t, f"transform {n}{of_case}") for n, t in enumerate(tables, 1))
     return Rule(
         id=rule_id,
         title=title,
+        policy=Policy.WHERE_NEEDED if any(isinstance(t, Declaration) for t in transforms) else policy,
         release=table.get("release", _release, None),
         library=table.get("library", _text, None),
         also_in=table.get("also_in", list_of(_release), ()),
@@ -120,7 +119,7 @@ def _rule(table: Table) -> Rule:
         keys=match.get("keys", list_of(pattern), ()),
         without=match.get("without", list_of(pattern), ()),
         layers=match.get("layers", _layers, {}),
-        transforms=tuple(read_transform(t, f"transform {n}{of_case}") for n, t in enumerate(transforms, 1)),
+        transforms=transforms,
         example={name: example.require(name, of_type(dict)) for name in example.values},
     )
 
@@ -129,7 +128,7 @@ def _actions_by_age(table: Table, name: str) -> Mapping[Age, Action]:
     if isinstance(values := table.values.get(name), dict):
         by_age = Table(values, f"[{name}]", list(Age))
         return {age: by_age.require(age.value, _action) for age in Age}
-    return _AT_ANY_AGE[table.get(name, _action, Action.APPLY)]
+    return dict.fromkeys(Age, table.get(name, _action, Action.APPLY))
 
 
 def _release(value: Any) -> Version:
@@ -143,9 +142,8 @@ def _layers(value: Any) -> dict[Pattern, tuple[str, ...]]:
 def _checked(rule: Rule, place: str) -> Rule:
     if rule.declaration:
         if len(rule.transforms) > 1:
-            raise UsageError(
-                f"{place} has 'unwrap' or 'reroot' among other transforms", "Give it a case of its own."
-            )
+            cause = f"{place} has 'unwrap' or 'reroot' among other transforms"
+            raise UsageError(cause, "Give it a case of its own.")
         return rule
     if (rule.grade is Grade.UNDECIDED) != rule.is_advice:
         next_step = 'Add [[transforms]], or make it advice with grade = "undecided".'

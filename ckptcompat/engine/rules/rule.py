@@ -1,25 +1,34 @@
 """A rule: one change between releases, as its file in `rules/` describes it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 from functools import cached_property
 from typing import Any
 
 from packaging.version import Version
 
-from ckptcompat.core.model_spec import ModelSpec
 from ckptcompat.core.reports import Grade
 from ckptcompat.engine.draft import DictDraft
-from ckptcompat.transforms.base import Guard, Transform
+from ckptcompat.transforms.base import Expectation, Transform
 from ckptcompat.transforms.edit import Edit
-from ckptcompat.transforms.patterns import Pattern
-from ckptcompat.transforms.torch_history.layers import Declaration, Unwrap
+from ckptcompat.transforms.patterns import Bindings, Pattern
+from ckptcompat.transforms.torch_history.layers import Declaration
+
+
+class Policy(Enum):
+    """When a rule that matches is applied."""
+
+    # Built-in rules, and all wrappers: until nothing changes. With a model, only where that needs them,
+    # which may be backwards.
+    WHERE_NEEDED = auto()
+    # Users' rules: once, in their order, unless a model would be worse off. One that is idle is flagged.
+    WHEREVER_IT_MATCHES = auto()
 
 
 class Scope(StrEnum):
+    """The kind of dict that a rule works on."""
+
     WEIGHTS = "weights"
     SCHEDULER = "scheduler"
     OPTIMIZER = "optimizer"
@@ -48,6 +57,7 @@ class Rule:
 
     id: str
     title: str
+    policy: Policy
     # PyTorch's release, or else that of `library`, which `to` says nothing about.
     release: Version | None
     library: str | None
@@ -83,16 +93,12 @@ class Rule:
         return next((step for step in self.transforms if isinstance(step, Declaration)), None)
 
     @property
-    def wrapper(self) -> str | None:
-        return self.declaration.segment if isinstance(self.declaration, Unwrap) else None
-
-    @property
     def is_advice(self) -> bool:
-        return all(isinstance(step, Guard) for step in self.transforms)
+        return all(isinstance(step, Expectation) for step in self.transforms)
 
     @cached_property
     def inverses(self) -> tuple[Transform, ...]:
-        """Empty unless the rule can run backwards."""
+        """The transforms that undo it. Empty unless it can run backwards."""
         inverses = tuple(inverse for step in reversed(self.transforms) if (inverse := step.inverse()))
         return inverses if len(inverses) == len(self.transforms) and not self.is_advice else ()
 
@@ -111,43 +117,37 @@ class Rule:
 
     @cached_property
     def _anchors(self) -> dict[bool, Pattern | None]:
-        first, last = (
-            [*(s.subject for s in steps if s.subject and not (is_back and isinstance(s, Guard))), *self.keys]
-            for is_back, steps in enumerate((self.transforms, self.inverses))
-        )
+        first = [*(step.subject for step in self.transforms if step.subject), *self.keys]
+        last = [
+            *(s.subject for s in self.inverses if s.subject and not isinstance(s, Expectation)),
+            *self.keys,
+        ]
         # Backwards, only a pattern that gives every capture a value will do.
-        complete = (
-            pattern for pattern in last if not first or pattern.captures.keys() >= first[0].captures.keys()
-        )
+        complete = (key for key in last if not first or key.captures.keys() >= first[0].captures.keys())
         return {True: next(iter(first), None), False: next(complete, None)}
 
-    def edits(self, section: DictDraft, target: ModelSpec | None, forward: bool) -> Iterator[Edit]:
-        """Every place in a dict where the rule recognises its case."""
-        steps, scene = self.steps(forward), section.scene(target)
+    def edits(self, draft: DictDraft, forward: bool) -> Iterator[Edit]:
+        """An edit for every place in a dict where the rule recognises its case."""
+        steps, view = self.steps(forward), draft.view()
         if not (forward or steps):
             return
-        for bindings in self.places(section, target, forward):
-            edit = Edit(scene, bindings)
-            is_excluded = forward and any(key in edit for key in self.without)
-            if (
-                not is_excluded
-                and all(key in edit for key in self.keys)
-                and all(s.apply(edit) for s in steps)
-            ):
+        for bindings in self.places(draft, forward):
+            edit = Edit(view, bindings)
+            if forward and any(key in edit for key in self.without):
+                continue
+            if all(key in edit for key in self.keys) and all(step.apply(edit) for step in steps):
                 yield edit
 
-    def places(
-        self, section: DictDraft, target: ModelSpec | None, forward: bool
-    ) -> Iterator[Mapping[str, str]]:
-        if anchor := self.anchor(forward):
-            names = section.entries if all(section.mentions(p.literal) for p in (anchor, *self.keys)) else ()
-        elif not self.layers:
-            return
-        else:
+    def places(self, draft: DictDraft, forward: bool) -> Iterator[Bindings]:
+        """The captures of each key, or else each of the model's layers, that the rule's anchor matches."""
+        anchor = self.anchor(forward)
+        if anchor and all(draft.mentions(pattern.literal) for pattern in (anchor, *self.keys)):
+            names = list(draft.entries)
+        elif not anchor and self.layers and draft.model:
             anchor, classes = next(iter(self.layers.items()))
-            names = (
-                {path: None for path, x in target.layers.items() if x.classes & {*classes}} if target else ()
-            )
+            names = [path for path, layer in draft.model.layers.items() if layer.classes & {*classes}]
+        else:
+            return
         for name in names:
             if isinstance(name, str) and anchor.literal in name and (found := anchor.match(name)) is not None:
                 yield found

@@ -1,12 +1,16 @@
 """Reads one `[[transforms]]` table of a rule file."""
 
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import MISSING, fields
+from functools import cache
+from types import UnionType
+from typing import Any, cast, get_args, get_type_hints
 
-from ckptcompat.core.dtypes import DTYPES
+from ckptcompat.core.dtypes import DTYPES, DType
 from ckptcompat.core.errors import UsageError
 from ckptcompat.core.text import describe_exception
 from ckptcompat.core.toml import Parser, Table, list_of, of_type, one_of
-from ckptcompat.transforms import VERBS
+from ckptcompat.core.tree import Shape
 from ckptcompat.transforms.base import Transform
 from ckptcompat.transforms.general import plugins
 from ckptcompat.transforms.patterns import Pattern
@@ -30,50 +34,58 @@ def _number(value: Any) -> float:
     return value if type(value) is int else of_type(float)(value)
 
 
-# By the annotation of a transform's field.
-_ARGUMENTS: dict[str, Parser[Any]] = {
-    "Any": lambda value: value,
-    "DType": lambda value: one_of(DTYPES)(_text(value).removeprefix("torch.")),
-    "Pattern": pattern,
-    "Shape": list_of(_length),
-    "bool": of_type(bool),
-    "dict[str, str]": lambda value: {key: _text(word) for key, word in of_type(dict)(value).items()},
-    "float": _number,
-    "int": of_type(int),
-    "str": _text,
-    "tuple[Pattern, ...]": list_of(pattern),
-    "tuple[int, ...]": list_of(of_type(int)),
-    "tuple[str, ...]": list_of(_text),
+# By the type of a transform's field.
+_ARGUMENTS: dict[Any, Parser[Any]] = {
+    Any: lambda value: value,
+    DType: lambda value: one_of(DTYPES)(_text(value).removeprefix("torch.")),
+    Pattern: pattern,
+    Shape: list_of(_length),
+    bool: of_type(bool),
+    dict[str, str]: lambda value: {key: _text(word) for key, word in of_type(dict)(value).items()},
+    float: _number,
+    int: of_type(int),
+    str: _text,
+    tuple[Pattern, ...]: list_of(pattern),
+    Sequence[int]: list_of(of_type(int)),
+    tuple[str, ...]: list_of(_text),
 }
 
 
 def read_transform(values: dict[str, Any], place: str) -> Transform:
     table = Table(values, place, values)
-    name = table.require("verb", _text)
-    if name not in VERBS:
-        installed = plugins.installed()
-        entry = table.require("verb", one_of({**dict.fromkeys(VERBS), **installed}))
-        assert entry is not None
-        try:
-            function = entry.load()
-        except Exception as error:
-            cause = f"loading the verb {name} of {place} raised {describe_exception(error)}"
-            raise UsageError(cause, f"Check the package that provides {entry.value}.") from error
-        keys, to = (table.require(side, _some_patterns) for side in ("keys", "to"))
-        arguments = {key: value for key, value in values.items() if key not in ("verb", "keys", "to")}
-        return plugins.PythonTransform(name, function, keys, to, arguments)
-
-    verb = VERBS[name]
-    table = Table(values, place, ("verb", *verb.fields))
-    arguments = {
-        field: table.require(field, _ARGUMENTS[annotation.removesuffix(" | None")])
-        for field, annotation in verb.fields.items()
-        if field in values or not hasattr(verb, field)
-    }
+    verb: Any = Transform.by_verb.get(table.require("verb", _text))
+    if verb is None:
+        return _read_plugin(table)
+    parsers = _parsers(verb)
+    table = Table(values, place, ("verb", *parsers))
+    wanted = (field.name for field in fields(verb) if field.name in values or field.default is MISSING)
+    arguments = {name: table.require(name, parsers[name]) for name in wanted}
     try:
-        return verb(**arguments)
+        return cast(Transform, verb(**arguments))
     except ValueError as error:
         raise UsageError(f"{place} is wrong: {error}", "Correct it.") from None
+
+
+@cache
+def _parsers(verb: Any) -> dict[str, Parser[Any]]:
+    # TOML has no None, so a field of the type `X | None` is read as an X.
+    types = {
+        name: get_args(x)[0] if isinstance(x, UnionType) else x for name, x in get_type_hints(verb).items()
+    }
+    return {field.name: _ARGUMENTS[types[field.name]] for field in fields(verb)}
+
+
+def _read_plugin(table: Table) -> Transform:
+    entry = table.require("verb", one_of({**dict.fromkeys(Transform.by_verb), **plugins.installed()}))
+    assert entry is not None
+    try:
+        function = entry.load()
+    except Exception as error:
+        cause = f"loading the verb {entry.name} of {table.place} raised {describe_exception(error)}"
+        raise UsageError(cause, f"Check the package that provides {entry.value}.") from error
+    keys, to = (table.require(side, _some_patterns) for side in ("keys", "to"))
+    arguments = {key: value for key, value in table.values.items() if key not in ("verb", "keys", "to")}
+    return plugins.PythonTransform(keys, entry.name, function, to, arguments)
 
 
 def _some_patterns(value: Any) -> tuple[Pattern, ...]:

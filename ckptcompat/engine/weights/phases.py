@@ -1,83 +1,71 @@
 """The order in which one state dict is rewritten."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, field
-
 from ckptcompat.core.model_spec import ModelSpec
-from ckptcompat.core.reports import Change, Grade, Origin
+from ckptcompat.core.reports import Grade, Origin
+from ckptcompat.engine import steps
 from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.rewriter import Rewriter, merged
 from ckptcompat.engine.rules.rule import Scope
 from ckptcompat.engine.settings import PlanSettings
-from ckptcompat.engine.weights import prefixes, wrappers
-from ckptcompat.engine.weights.prefixes import Shift
+from ckptcompat.engine.weights import wrappers
+from ckptcompat.engine.weights.prefixes import PrefixChange
 from ckptcompat.engine.weights.user_edits import UserEdits
 from ckptcompat.transforms.edit import Edit
 
-TIE_STEP = "fit/tie"
-
-
-@dataclass
-class MigratedDict:
-    """A state dict after the rules, before it is committed."""
-
-    section: DictDraft
-    changes: list[Change] = field(default_factory=list)
-    target: ModelSpec | None = None
-    # Its keys when the model was first consulted.
-    own_keys: list[str] = field(default_factory=list)
-    # Those that the model lacks, and those that only its own hooks take.
-    left_over: Collection[str] = ()
-    for_hooks: Collection[str] = ()
-
 
 def rewrite_weights(
-    section: DictDraft,
+    draft: DictDraft,
     origin: Origin,
-    options: PlanSettings,
-    target: ModelSpec | None = None,
-    shift: Shift | None = None,
+    settings: PlanSettings,
+    prefix: PrefixChange | None = None,
     is_settled: bool = False,
-) -> MigratedDict:
-    rewriter = Rewriter(section, Scope.WEIGHTS, origin, options, target, is_settled)
-    requests = UserEdits(rewriter)
-    changes = requests.carry_out_pending()
-    own_keys = list(section.entries)
-    layers = set(section.metadata or ())
-    changes += wrappers.reveal_metadata(section, options)
-    if shift:
-        changes.append(prefixes.carry_out(section, shift, options))
-    if target:
-        changes += wrappers.fit_wrappers(section, target, options)
-    elif not is_settled or any(options.asking(rule.id) for rule in options.rules if rule.wrapper):
-        changes += wrappers.strip_wrappers(section, options)
-    is_averaged = wrappers.AVERAGED in section.entries
-    changes += requests.carry_out_pending() + rewriter.upgrade() + requests.carry_out_pending()
-    if is_averaged and not (target or wrappers.AVERAGED in section.entries):
-        changes += wrappers.strip_wrappers(section, options)
-    if target:
-        changes += _restore_ties(section, target)
-        section.order_like(target)
-        if wrappers.hide_metadata(section, target, options) and layers <= set(section.metadata or ()):
-            changes = [change for change in changes if change.message != wrappers.REVEALED]
-    changes += rewriter.downgrade() + requests.misfires()
-    return MigratedDict(section, merged(changes), target, own_keys)
+) -> DictDraft:
+    """Bring a state dict to the release asked for, and to the draft's model. Return the draft."""
+    rules = Rewriter(draft, Scope.WEIGHTS, origin, settings, is_settled)
+    user = UserEdits(rules)
+
+    # Users may spell a key as the file does or as a report does, so each of their edits is offered again
+    # after every phase that renames keys, until it has matched.
+    user.apply_unmatched()
+    draft.own_keys, saved_layers = list(draft.entries), set(draft.metadata or ())
+
+    # Rules look a layer up in the model and in `_metadata`, so all three must first agree on its path.
+    revealed = wrappers.reveal_metadata(draft, settings)
+    if prefix:
+        prefix.carry_out(draft, settings)
+    if draft.model:
+        wrappers.fit_wrappers(draft, draft.model, settings)
+    elif not is_settled or any(settings.options_for(rule.id) for rule in settings.rules.wrappers.values()):
+        wrappers.strip_wrappers(draft, settings)
+    was_average = wrappers.AVERAGED in draft.entries
+    user.apply_unmatched()
+
+    rules.upgrade()
+    user.apply_unmatched()
+
+    # Only now are the keys the model's, so that its ties and its order can be applied to them.
+    if draft.model:
+        _restore_ties(draft, draft.model)
+        draft.order_like(draft.model)
+        if wrappers.hide_metadata(draft, draft.model, settings) and saved_layers <= set(draft.metadata or ()):
+            draft.changes = [change for change in draft.changes if change not in revealed]  # Undone again.
+    elif was_average and wrappers.AVERAGED not in draft.entries:
+        wrappers.strip_wrappers(draft, settings)  # Its `module.` is a wrapper only once the counter is gone.
+
+    rules.downgrade()  # Last, because the model is today's.
+    user.report_misfires()
+    draft.changes = merged(draft.changes)
+    return draft
 
 
-def _restore_ties(section: DictDraft, target: ModelSpec) -> list[Change]:
-    """Formats that cannot share memory store a tied tensor under one of its names only."""
-    stored = {
-        slot.tie: key for key, slot in target.slots.items() if slot.is_tensor and key in section.entries
-    }
-    edit = Edit(section.scene(target), {})
-    for key, slot in target.slots.items():
-        if slot.is_tensor and key not in section.entries and slot.tie in stored:
-            edit.put(key, section.entries[stored[slot.tie]])
-    if not edit.written:
-        return []
-    section.accept([edit])
-    return [
-        Change(
-            TIE_STEP, Grade.EXACT, "restored keys that the model ties to others", section.name, (*edit.keys,)
-        )
-    ]
+def _restore_ties(draft: DictDraft, model: ModelSpec) -> None:
+    """Add the other names of tied tensors, which formats that cannot share memory leave out."""
+    tensors = {key: expected for key, expected in model.entries.items() if expected.is_tensor}
+    stored = {expected.tie: key for key, expected in tensors.items() if key in draft.entries}
+    edit = Edit(draft.view(), {})
+    for key, expected in tensors.items():
+        if key not in draft.entries and expected.tie in stored:
+            edit.put(key, draft.entries[stored[expected.tie]])
+    if edit.written:
+        draft.accept([edit])
+        draft.report(steps.TIE.id, Grade.EXACT, "restored keys that the model ties to others", edit.keys)

@@ -6,56 +6,63 @@ from dataclasses import dataclass
 
 from ckptcompat.core.keys import is_below, join, layer_of, layers_above, without_segments
 from ckptcompat.core.options import spell
-from ckptcompat.core.reports import Change, Grade
+from ckptcompat.core.reports import Grade
 from ckptcompat.engine.draft import DictDraft
-from ckptcompat.engine.rules.rule import Rule
 from ckptcompat.engine.settings import PlanSettings
-from ckptcompat.transforms.torch_history.layers import Reroot
 
 _MOST_TRIED = 8
 
 
 @dataclass(frozen=True)
-class Shift:
+class PrefixChange:
+    """A prefix to add to all keys, or to remove from those that have it."""
+
     prefix: str
     is_removal: bool
 
     @property
     def option(self) -> str:
+        """The option that asks for it."""
         return spell(rename=[f"{self.prefix}=" if self.is_removal else f"={self.prefix}"])
 
-    def new_path(self, layer: str) -> str:
+    def carry_out(self, draft: DictDraft, settings: PlanSettings) -> None:
+        rule = settings.rules.reroot
+        assert rule is not None
+        keys = [key for key in draft.entries if not self.is_removal or is_below(key, self.prefix)]
+        draft.move_layers(self._new_path)
+        message = f"{'removed' if self.is_removal else 'added'} the prefix '{self.prefix}.'"
+        if settings.mark_used(rule.id, keys, draft):
+            draft.report(rule.id, Grade.EXACT, message, keys)
+        else:
+            hint = f"{self.option} confirms it; {spell(skip_rules=[rule.id])} turns it off."
+            draft.report(rule.id, rule.grade, message, keys, hint)
+
+    def _new_path(self, layer: str) -> str:
         if not self.is_removal:
             return join(self.prefix, layer)
         return layer[len(self.prefix) + 1 :] if is_below(f"{layer}.", self.prefix) else layer
 
 
-def rule_of(options: PlanSettings) -> Rule | None:
-    return next((rule for rule in options.rules if isinstance(rule.declaration, Reroot)), None)
-
-
-def candidates(file_keys: list[str], model_keys: list[str], options: PlanSettings) -> list[Shift]:
-    """The shifts under which the most names agree, best first. Only trying them shows whether they fit."""
-    wrappers = {rule.wrapper for rule in options.rules}
-    scores: Counter[Shift] = Counter()
+def candidates(file_keys: list[str], model_keys: list[str], settings: PlanSettings) -> list[PrefixChange]:
+    """The changes under which the most names agree, best first. Only trying them shows whether they fit."""
+    wrappers = settings.rules.wrappers
+    scores: Counter[PrefixChange] = Counter()
     for is_removal, larger, smaller in ((True, file_keys, model_keys), (False, model_keys, file_keys)):
         inner = {without_segments(path, wrappers) for path in _paths(smaller)}
         has_children = any(layer_of(without_segments(key, wrappers)) for key in smaller)
         for prefix, score in _prefix_scores(_paths(larger), inner, wrappers).items():
             # One lone layer is alike in too many places, unless it is all that there is.
             if has_children or all(is_below(key, prefix) for key in larger):
-                scores[Shift(prefix, is_removal)] = score
+                scores[PrefixChange(prefix, is_removal)] = score
     best = scores.most_common(_MOST_TRIED)
-    return [shift for shift, score in best if 2 * score >= best[0][1]] if rule_of(options) else []
+    return [change for change, score in best if 2 * score >= best[0][1]]
 
 
 def _paths(keys: Iterable[str]) -> dict[str, None]:
     return {path: None for key in keys for path in (key, *layers_above(key)) if path}
 
 
-def _prefix_scores(
-    paths: Iterable[str], inner: Container[str], wrappers: Container[str | None]
-) -> Counter[str]:
+def _prefix_scores(paths: Iterable[str], inner: Container[str], wrappers: Container[str]) -> Counter[str]:
     scores: Counter[str] = Counter()
     for path in paths:
         segments = path.split(".")[:100]
@@ -64,15 +71,3 @@ def _prefix_scores(
             if rest and rest in inner and segments[depth - 1] not in wrappers:
                 scores[".".join(segments[:depth])] += 1
     return scores
-
-
-def carry_out(section: DictDraft, shift: Shift, options: PlanSettings) -> Change:
-    rule = rule_of(options)
-    assert rule is not None
-    keys = [key for key in section.entries if not shift.is_removal or is_below(key, shift.prefix)]
-    section.move_layers(shift.new_path)
-    message = f"{'removed' if shift.is_removal else 'added'} the prefix '{shift.prefix}.'"
-    if options.covers(rule.id, keys, section):
-        return Change(rule.id, Grade.EXACT, message, section.name, tuple(keys))
-    hint = f"{shift.option} confirms it; {spell(skip_rules=[rule.id])} turns it off."
-    return Change(rule.id, rule.grade, message, section.name, tuple(keys), hint)

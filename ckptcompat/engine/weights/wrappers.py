@@ -21,14 +21,13 @@ from ckptcompat.core.tree import Tensor
 from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.rules.rule import Rule
 from ckptcompat.engine.settings import PlanSettings
-from ckptcompat.transforms.torch_history.layers import Unwrap
 
 _WRAPPER_CLASSES = frozenset({"DataParallel", "DistributedDataParallel", "OptimizedModule", "AveragedModel"})
 _DEEPEST = 100
 _ALL_LAYERS = re.compile(r".*\.", re.DOTALL)
 
+# The counter that an AveragedModel keeps beside its `module`.
 AVERAGED = "n_averaged"
-REVEALED = "removed the wrapper's segment from _metadata"
 
 
 @dataclass(eq=False)
@@ -51,9 +50,8 @@ class _Layer:
 
     def _descend(self, segments: list[str]) -> _Layer:
         if len(segments) > _DEEPEST:
-            raise IncompatibleError(
-                f"the key {'.'.join(segments)[:60]}... is more than {_DEEPEST} layers deep"
-            )
+            start = ".".join(segments)[:60]
+            raise IncompatibleError(f"the key {start}... is more than {_DEEPEST} layers deep")
         layer = self
         for segment in segments:
             if segment not in layer.children:
@@ -102,122 +100,103 @@ class _Alignment:
         return join(self.new_paths[known], layer[len(known) :].removeprefix(".") if known else layer)
 
 
-def fit_wrappers(section: DictDraft, target: ModelSpec, options: PlanSettings) -> list[Change]:
-    rules = _rules_by_segment(options)
-    file = _Layer.tree(section.entries)
-    alignment = _Aligner(rules, target).align(file, _Layer.tree(target.slots))
+def fit_wrappers(draft: DictDraft, model: ModelSpec, settings: PlanSettings) -> None:
+    """Remove and insert wrappers' segments, so that as many keys as possible are the model's."""
+    rules = settings.rules.wrappers
+    alignment = _Aligner(rules, model).align(_Layer.tree(draft.entries), _Layer.tree(model.entries))
     for step in alignment.steps:
-        options.covers(rules[step.segment].id, list(step.layer.all_keys()), section)
-    return _carry_out(section, alignment, rules, has_model=True)
+        settings.mark_used(rules[step.segment].id, list(step.layer.all_keys()), draft)
+    _carry_out(draft, alignment, rules)
 
 
-def strip_wrappers(section: DictDraft, options: PlanSettings) -> list[Change]:
+def strip_wrappers(draft: DictDraft, settings: PlanSettings) -> None:
     """Without a model, remove the segments that start every key, and ask about those further in."""
-    rules = _rules_by_segment(options)
+    rules, hidden = settings.rules.wrappers, settings.rules.hidden_wrappers
     alignment = _Alignment()
-    hidden = _hidden_segments(options)
-    doubtful: dict[str, list[str]] = {}
+    doubtful: list[tuple[Rule, list[str]]] = []
 
     def visit(layer: _Layer, new_path: str, is_root: bool) -> None:
         alignment.new_paths[layer.path] = new_path
         for name, child in layer.children.items():
             # An AveragedModel stays one until its own rule is applied.
             if name in rules and AVERAGED not in layer.leaves:
-                is_forced = options.covers(rules[name].id, keys := list(child.all_keys()), section)
+                is_forced = settings.mark_used(rules[name].id, keys := list(child.all_keys()), draft)
                 is_forced |= name in hidden  # No child of an author's has such a name.
                 if is_forced or (is_root and layer.only_child):
                     alignment.steps.append(_Step(name, child, is_removal=True, is_certain=is_forced))
                     visit(child, new_path, is_root)
                     continue
                 if layer.only_child or is_root:
-                    doubtful.setdefault(name, []).extend(keys)
+                    doubtful.append((rules[name], keys))
             visit(child, join(new_path, name), is_root=False)
 
-    if segments := [segment for segment in rules if section.mentions(segment)]:
+    if segments := [segment for segment in rules if draft.mentions(segment)]:
         # A stray `epoch` among the keys does not hide the wrapper.
-        keys = [key for key, value in section.entries.items() if "." in key or isinstance(value, Tensor)]
+        keys = [key for key, value in draft.entries.items() if "." in key or isinstance(value, Tensor)]
         last_wrapper = re.compile(rf"(.*\.)?({'|'.join(map(re.escape, segments))})\.", re.DOTALL)
         visit(_Layer.tree(keys, last_wrapper), "", is_root=True)
-    changes = _carry_out(section, alignment, rules, has_model=False)
-    for segment, keys in doubtful.items():
-        rule = rules[segment]
+    _carry_out(draft, alignment, rules)
+    for rule, keys in doubtful:
         hint = f"{spell('model')} decides it; {spell(apply=[rule.id])} removes it (:LAYER limits it)."
-        changes.append(
-            Change(rule.id, Grade.UNDECIDED, rule.question, section.name, (*dict.fromkeys(keys),), hint)
-        )
-    return changes
+        draft.report(rule.id, Grade.UNDECIDED, rule.question, keys, hint)
 
 
-def seen_through_wrappers(target: ModelSpec, options: PlanSettings) -> ModelSpec:
+def seen_through_wrappers(model: ModelSpec, settings: PlanSettings) -> ModelSpec:
     """The model with its layers also under the paths that its keys have."""
-    hidden = _hidden_segments(options)
-    if not any(segment in path for path in target.layers for segment in hidden):
-        return target
+    hidden = settings.rules.hidden_wrappers
+    if not any(segment in path for path in model.layers for segment in hidden):
+        return model
     return replace(
-        target,
-        layers={**target.layers, **{without_segments(p, hidden): x for p, x in target.layers.items()}},
-        reparametrizations={without_segments(k, hidden): x for k, x in target.reparametrizations.items()},
-        hooked=frozenset(without_segments(path, hidden) for path in target.hooked),
+        model,
+        layers={**model.layers, **{without_segments(p, hidden): x for p, x in model.layers.items()}},
+        reparametrizations={without_segments(k, hidden): x for k, x in model.reparametrizations.items()},
+        hooked=frozenset(without_segments(path, hidden) for path in model.hooked),
     )
 
 
-def reveal_metadata(section: DictDraft, options: PlanSettings) -> list[Change]:
-    """Give the layers in `_metadata` the paths that their keys have."""
+def reveal_metadata(draft: DictDraft, settings: PlanSettings) -> list[Change]:
+    """Give the layers in `_metadata` the paths that their keys have. Return the changes that say so."""
     changes = []
-    for segment, rule in _hidden_segments(options).items():
-        layers = tuple(path for path in section.metadata or () if isinstance(path, str) and segment in path)
-        if layers and not section.mentions(segment):
-            section.move_metadata(partial(without_segments, segments={segment}))
-            changes.append(Change(rule.id, Grade.EXACT, REVEALED, section.name, layers))
+    for segment, rule in settings.rules.hidden_wrappers.items():
+        layers = tuple(path for path in draft.metadata or () if isinstance(path, str) and segment in path)
+        if layers and not draft.mentions(segment):
+            draft.move_metadata(partial(without_segments, segments={segment}))
+            draft.report(rule.id, Grade.EXACT, "removed the wrapper's segment from _metadata", layers)
+            changes.append(draft.changes[-1])
     return changes
 
 
-def hide_metadata(section: DictDraft, target: ModelSpec, options: PlanSettings) -> bool:
-    """The reverse, for a wrapped model: torch looks a layer's version up by its real path."""
-    hidden = _hidden_segments(options)
-    real = {path: clean for path in target.layers if (clean := without_segments(path, hidden)) != path}
-    if not real or section.metadata is None:
+def hide_metadata(draft: DictDraft, model: ModelSpec, settings: PlanSettings) -> bool:
+    """Add a wrapped model's real paths, by which torch looks versions up. Return whether it has any."""
+    hidden = settings.rules.hidden_wrappers
+    real = {path: clean for path in model.layers if (clean := without_segments(path, hidden)) != path}
+    if not real or draft.metadata is None:
         return False
-    inner = {path: section.metadata[clean] for path, clean in real.items() if clean in section.metadata}
-    section.metadata = OrderedDict(section.metadata | inner)
+    inner = {path: draft.metadata[clean] for path, clean in real.items() if clean in draft.metadata}
+    draft.metadata = OrderedDict(draft.metadata | inner)
     return True
 
 
-def _hidden_segments(options: PlanSettings) -> dict[str, Rule]:
-    declared = ((rule.declaration, rule) for rule in options.rules)
-    return {verb.segment: rule for verb, rule in declared if isinstance(verb, Unwrap) and verb.hidden}
-
-
-def _rules_by_segment(options: PlanSettings) -> dict[str, Rule]:
-    return {rule.wrapper: rule for rule in options.rules if rule.wrapper}
-
-
-def _carry_out(
-    section: DictDraft, alignment: _Alignment, rules: dict[str, Rule], has_model: bool
-) -> list[Change]:
-    if not alignment.steps:
-        return []
-    section.move_layers(alignment.new_path)
-    grouped: dict[tuple[str, bool, bool], dict[str, None]] = {}
+def _carry_out(draft: DictDraft, alignment: _Alignment, rules: dict[str, Rule]) -> None:
+    if alignment.steps:
+        draft.move_layers(alignment.new_path)
     for step in alignment.steps:
-        keys = grouped.setdefault((step.segment, step.is_removal, step.is_certain), {})
-        keys.update(dict.fromkeys(step.layer.all_keys()))
-    changes = []
-    for (segment, is_removal, is_certain), keys in grouped.items():
-        rule = rules[segment]
-        message = f"{'removed' if is_removal else 'inserted'} the segment '{segment}.'"
-        if is_certain:
-            changes.append(Change(rule.id, Grade.EXACT, message, section.name, tuple(keys)))
+        rule, keys = rules[step.segment], step.layer.all_keys()
+        message = f"{'removed' if step.is_removal else 'inserted'} the segment '{step.segment}.'"
+        if step.is_certain:
+            draft.report(rule.id, Grade.EXACT, message, keys)
         else:
-            check = "" if has_model else f"; {spell('model')} checks it"
-            hint = f"{spell(skip_rules=[rule.id])} turns this off{check}."
-            changes.append(Change(rule.id, rule.grade, message, section.name, tuple(keys), hint))
-    return changes
+            check = "" if draft.model else f"; {spell('model')} checks it"
+            draft.report(
+                rule.id, rule.grade, message, keys, f"{spell(skip_rules=[rule.id])} turns this off{check}."
+            )
 
 
 class _Aligner:
-    def __init__(self, segments: Iterable[str], target: ModelSpec) -> None:
-        self.segments, self.target = set(segments), target
+    """Lays the file's tree of layers over the model's."""
+
+    def __init__(self, segments: Iterable[str], spec: ModelSpec) -> None:
+        self.segments, self.spec = set(segments), spec
         self._known: dict[tuple[_Layer, _Layer], _Alignment] = {}
 
     def align(self, file: _Layer, model: _Layer) -> _Alignment:
@@ -235,7 +214,7 @@ class _Aligner:
             yield _Alignment(0, {file.path: model.path}).include(self._remove(file, file_wrapper, model))
         if model_wrapper and model_wrapper != file_wrapper:
             # Around a real child the model may compute more than the file's author did.
-            is_wrapper = bool(self.target.layer(model.path).classes & _WRAPPER_CLASSES)
+            is_wrapper = bool(self.spec.layer(model.path).classes & _WRAPPER_CLASSES)
             step = _Step(model_wrapper, file, is_removal=False, is_certain=is_wrapper)
             yield _Alignment(steps=[step]).include(self.align(file, model.children[model_wrapper]))
 

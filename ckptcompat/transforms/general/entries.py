@@ -1,7 +1,5 @@
 """Verbs that name, add and remove entries."""
 
-from __future__ import annotations
-
 import copy
 import struct
 from typing import Any
@@ -14,8 +12,9 @@ from ckptcompat.transforms.edit import Edit
 from ckptcompat.transforms.patterns import Bindings, Pattern
 
 
-class Rename(OfKey):
+class RenameKey(OfKey, verb="rename"):
     to: Pattern
+    summary = "renamed {key} to {to}"
 
     def apply(self, edit: Edit) -> bool:
         if self.key not in edit or edit.key(self.key) == edit.key(self.to):
@@ -23,14 +22,11 @@ class Rename(OfKey):
         edit.move(self.key, self.to)
         return True
 
-    def inverse(self) -> Rename:
-        return Rename(self.to, self.key)
-
-    def describe(self, bindings: Bindings) -> str:
-        return f"renamed {self.key.label(bindings)} to {self.to.label(bindings)}"
+    def inverse(self) -> Transform:
+        return RenameKey(self.to, self.key)
 
 
-class Drop(OfKey):
+class Drop(OfKey, verb="drop"):
     optional: bool = False
 
     def apply(self, edit: Edit) -> bool:
@@ -47,13 +43,24 @@ class Drop(OfKey):
         return None if self.optional else self.key
 
 
-class Add(Transform):
+class _Addition(Transform):
+    key: Pattern
+
+    def inverse(self) -> Transform:
+        return _Unadd(self.key, self)
+
+    def is_as_added(self, edit: Edit) -> bool:
+        """Whether the key is known to hold just what this adds, so that dropping it loses nothing."""
+        return False
+
+
+class Add(_Addition, verb="add"):
     """Adds a tensor that holds one value throughout."""
 
-    key: Pattern
     shape: Shape
     dtype: DType = DTYPES["float32"]
     value: float = 0
+    summary = "added {key} = {value:g}"
 
     def __post_init__(self) -> None:
         try:
@@ -67,17 +74,10 @@ class Add(Transform):
         edit.put(self.key, filled(self.dtype, self.shape, self.value))
         return True
 
-    def inverse(self) -> Transform:
-        return _Unadd(self.key, self)
 
-    def describe(self, bindings: Bindings) -> str:
-        return f"added {self.key.label(bindings)} = {self.value:g}"
-
-
-class SetValue(Transform):
+class SetValue(_Addition, verb="set"):
     """Adds a value that is no tensor: None, unless `value` or `dtype` is given."""
 
-    key: Pattern
     value: Any = None
     dtype: DType | None = None
 
@@ -91,18 +91,19 @@ class SetValue(Transform):
         edit.put(self.key, self.new_value)
         return True
 
-    def inverse(self) -> Transform:
-        return _Unadd(self.key, self)
+    def is_as_added(self, edit: Edit) -> bool:
+        # A live dtype prints as the name by which a file spells it.
+        return _spelled(edit.get(self.key)) == _spelled(self.new_value)
 
     def describe(self, bindings: Bindings) -> str:
         return f"added {self.key.label(bindings)} = {self.dtype.name if self.dtype else self.value}"
 
 
-class Tie(Transform):
+class Tie(_Addition, verb="tie"):
     """Adds `key` as a second name of the tensor `to`."""
 
-    key: Pattern
     to: Pattern
+    summary = "tied {key} to {to}"
 
     def apply(self, edit: Edit) -> bool:
         if self.key in edit or not isinstance(edit.get(self.to), Tensor):
@@ -110,11 +111,8 @@ class Tie(Transform):
         edit.put(self.key, edit.get(self.to))
         return True
 
-    def inverse(self) -> Transform:
-        return _Unadd(self.key, self)
-
-    def describe(self, bindings: Bindings) -> str:
-        return f"tied {self.key.label(bindings)} to {self.to.label(bindings)}"
+    def is_as_added(self, edit: Edit) -> bool:
+        return getattr(edit.get(self.key), "identity", 0) == getattr(edit.get(self.to), "identity", 1)
 
     @property
     def subject(self) -> Pattern:
@@ -122,25 +120,14 @@ class Tie(Transform):
 
 
 class _Unadd(OfKey):
-    added_by: Add | SetValue | Tie
+    added_by: _Addition
+    summary = "dropped {key}"
 
     def apply(self, edit: Edit) -> bool:
         if self.key not in edit:
             return False
-        value, verb = edit.get(self.key), self.added_by
-        if isinstance(verb, Tie):
-            is_as_added = getattr(value, "identity", 0) == getattr(edit.get(verb.to), "identity", 1)
-        else:
-            # A live dtype prints as the name by which a file spells it.
-            is_as_added = isinstance(verb, SetValue) and _spelled(value) == _spelled(verb.new_value)
-        edit.remove(self.key, is_spent=is_as_added)
+        edit.remove(self.key, is_consumed=self.added_by.is_as_added(edit))
         return True
-
-    def inverse(self) -> Transform:
-        return self.added_by
-
-    def describe(self, bindings: Bindings) -> str:
-        return f"dropped {self.key.label(bindings)}"
 
 
 def _spelled(value: Any) -> str:

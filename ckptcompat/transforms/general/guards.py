@@ -1,17 +1,15 @@
 """Transforms that change nothing, but tell a rule's case from one that only resembles it."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from ckptcompat.core.tree import Shape, Tensor
 from ckptcompat.tensors.lazy import is_plain, numbers, values
-from ckptcompat.transforms.base import Guard, OfKey
+from ckptcompat.transforms.base import Expectation, OfKey
 from ckptcompat.transforms.edit import Edit
 from ckptcompat.transforms.patterns import Pattern
 
 
-class ExpectNorm(Guard):
+class ExpectNorm(Expectation, verb="expect-norm"):
     """`key` must have a shape that weight norm could give to the norm of `of`."""
 
     key: Pattern
@@ -24,11 +22,12 @@ class ExpectNorm(Guard):
         if not (isinstance(norm, Tensor) and isinstance(direction, Tensor)):
             return False
         if self.whole and norm.shape == direction.shape == (1,):
-            edit.doubt = "for a tensor of one element, dim=0 and dim=None give the same shapes"
+            edit.undecided_because = "for a tensor of one element, dim=0 and dim=None give the same shapes"
         return is_norm_shape(norm.shape, direction.shape)
 
 
 def is_norm_shape(norm: Shape, direction: Shape) -> bool:
+    """Whether `norm` keeps at most one axis of `direction`."""
     if norm in ((), (1,)):
         return True
     if len(norm) != len(direction):
@@ -37,25 +36,25 @@ def is_norm_shape(norm: Shape, direction: Shape) -> bool:
     return len(kept) <= 1 and all(n == length for n, length in kept)
 
 
-class ExpectOnly(Guard):
+class ExpectOnly(Expectation, verb="expect-only"):
     """Any key besides `keys` suggests that another class wrote the dict, and leaves the rule undecided."""
 
     keys: tuple[str, ...]
 
     def apply(self, edit: Edit) -> bool:
         if others := [str(key) for key in edit.entries if key not in self.keys]:
-            edit.doubt = f"{', '.join(others[:3])} suggests a class of the author's own"
+            edit.undecided_because = f"{', '.join(others[:3])} suggests a class of the author's own"
         return True
 
 
-class ExpectValue(Guard, OfKey):
+class ExpectValue(Expectation, OfKey, verb="expect"):
     value: Any
 
     def apply(self, edit: Edit) -> bool:
         return type(found := edit.get(self.key)) is type(self.value) and found == self.value
 
 
-class ExpectTensor(Guard):
+class ExpectTensor(Expectation, verb="expect-tensor"):
     key: Pattern
     rank: int | None = None
     quantized: bool | None = None
@@ -72,27 +71,27 @@ class ExpectTensor(Guard):
         )
 
 
-class ExpectMissing(Guard):
+class ExpectMissing(Expectation, verb="expect-missing"):
     """The model must have `key`, and the file lack it."""
 
     key: Pattern
 
     def apply(self, edit: Edit) -> bool:
-        return edit.target is not None and edit.key(self.key) in edit.target.slots and self.key not in edit
+        return edit.expected(self.key) is not None and self.key not in edit
 
 
-class ExpectAlone(Guard):
+class ExpectAlone(Expectation, verb="expect-alone"):
     """No second parametrization may follow the first of this list, in the file or in the model."""
 
     layer: Pattern
 
     def apply(self, edit: Edit) -> bool:
         second = f"{edit.key(self.layer)}.1"
-        in_model = edit.target is not None and second in edit.target.layers
-        return not (in_model or second in edit.scene.metadata or edit.scene.has_layer(second))
+        in_model = edit.model is not None and second in edit.model.layers
+        return not (in_model or second in edit.view.metadata or edit.view.has_layer(second))
 
 
-class ExpectConstant(Guard, OfKey):
+class ExpectConstant(Expectation, OfKey, verb="expect-constant"):
     """A buffer must hold what the model's code makes anew, so that dropping it loses nothing."""
 
     holds: str
@@ -106,17 +105,16 @@ class ExpectConstant(Guard, OfKey):
         if not is_plain(tensor) or tensor.dtype.is_complex or not tensor.numel:
             return False
         # Where the model has the key, it is going nowhere, and its values need not be read.
-        if not (edit.target and edit.key(self.key) in edit.target.slots) and _CONSTANTS[self.holds](tensor):
-            edit.spent.add(edit.key(self.key))
+        if not edit.expected(self.key) and _CONSTANTS[self.holds](tensor):
+            edit.consumed.add(edit.key(self.key))
         else:
-            edit.doubt = f"it is not the usual {self.holds}"
+            edit.undecided_because = f"it is not the usual {self.holds}"
         return True
 
 
 def _is_range(tensor: Tensor) -> bool:
-    return tensor.shape in ((tensor.numel,), (1, tensor.numel)) and numbers(tensor) == list(
-        range(tensor.numel)
-    )
+    length = tensor.numel
+    return tensor.shape in ((length,), (1, length)) and numbers(tensor) == list(range(length))
 
 
 def _is_causal_mask(tensor: Tensor) -> bool:

@@ -10,9 +10,9 @@ from ckptcompat.core.dtypes import DTYPES
 from ckptcompat.core.errors import UsageError
 from ckptcompat.core.text import describe_exception
 from ckptcompat.tensors.lazy import computed, is_plain, values
-from ckptcompat.transforms.base import Transform
+from ckptcompat.transforms.base import OfKeys
 from ckptcompat.transforms.edit import Edit
-from ckptcompat.transforms.patterns import Bindings, Pattern
+from ckptcompat.transforms.patterns import Pattern
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -28,12 +28,14 @@ def installed() -> dict[str, EntryPoint]:
     return {entry.name: entry for entry in entry_points(group=GROUP)}
 
 
-class PythonTransform(Transform):
+class PythonTransform(OfKeys):
+    """Replaces `keys` with what a package's function makes of them."""
+
     name: str
     function: Callable[..., Any]
-    keys: tuple[Pattern, ...]
     to: tuple[Pattern, ...]
     arguments: Mapping[str, Any]
+    summary = "applied {name} to {keys}"
 
     def apply(self, edit: Edit) -> bool:
         inputs = [edit.get(key) for key in self.keys]
@@ -52,13 +54,6 @@ class PythonTransform(Transform):
         }
         edit.derive(self.keys, outputs)
         return True
-
-    def describe(self, bindings: Bindings) -> str:
-        return f"applied {self.name} to {', '.join(key.label(bindings) for key in self.keys)}"
-
-    @property
-    def subject(self) -> Pattern:
-        return self.keys[0]
 
     def _call(self, key: str, *tensors: torch.Tensor) -> list[torch.Tensor]:
         import torch

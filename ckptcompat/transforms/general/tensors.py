@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
 from typing import TYPE_CHECKING
@@ -12,7 +13,7 @@ from ckptcompat.core.errors import IncompatibleError
 from ckptcompat.core.reports import Finding
 from ckptcompat.core.tree import Shape, Tensor
 from ckptcompat.tensors.lazy import computed, is_plain, reshaped
-from ckptcompat.transforms.base import OfKey, Transform
+from ckptcompat.transforms.base import OfKey, OfKeys
 from ckptcompat.transforms.edit import Edit
 from ckptcompat.transforms.patterns import Bindings, Pattern
 
@@ -20,9 +21,9 @@ if TYPE_CHECKING:
     import torch
 
 
-class Reshape(OfKey):
-    # One length may be -1.
-    to: tuple[int, ...]
+class Reshape(OfKey, verb="reshape"):
+    # No `Shape`, since one length may be -1.
+    to: Sequence[int]
     # The only shape that it applies to.
     shape: Shape | None = None
 
@@ -43,11 +44,9 @@ class Reshape(OfKey):
         return True
 
     def inverse(self) -> Reshape | None:
-        return (
-            None
-            if self.shape is None
-            else Reshape(self.key, self.shape, self._resolved(math.prod(self.shape)))
-        )
+        if self.shape is None:
+            return None
+        return Reshape(self.key, self.shape, self._resolved(math.prod(self.shape)))
 
     def describe(self, bindings: Bindings) -> str:
         before = "" if self.shape is None else f" from {list(self.shape)}"
@@ -59,28 +58,30 @@ class Reshape(OfKey):
         return shape if math.prod(shape) == numel else None
 
 
-class MatchShape(OfKey):
+class MatchShape(OfKey, verb="match-shape"):
     """Adds and removes axes of length 1, as the model's shape has them."""
 
+    summary = "added or removed axes of length 1, as the model has them"
+
     def apply(self, edit: Edit) -> bool:
-        key, tensor = edit.key(self.key), edit.get(self.key)
-        slot = edit.target.slots.get(key) if edit.target else None
-        if not (slot and slot.shape is not None and is_plain(tensor)) or slot.shape == tensor.shape:
+        key, tensor, expected = edit.key(self.key), edit.get(self.key), edit.expected(self.key)
+        if (
+            not (expected and expected.shape is not None and is_plain(tensor))
+            or expected.shape == tensor.shape
+        ):
             return False
         # Where the long axis of a weight norm's g stands says which axis it belongs to.
         is_norm = key.endswith(".original0") or (key.endswith("_g") and f"{key[:-1]}v" in edit)
-        if is_norm or [n for n in tensor.shape if n != 1] != [n for n in slot.shape if n != 1]:
+        if is_norm or [n for n in tensor.shape if n != 1] != [n for n in expected.shape if n != 1]:
             return False
-        edit.put(key, reshaped(tensor, slot.shape))
+        edit.put(key, reshaped(tensor, expected.shape))
         return True
 
-    def describe(self, bindings: Bindings) -> str:
-        return "added or removed axes of length 1, as the model has them"
 
-
-class Transpose(OfKey):
+class Transpose(OfKey, verb="transpose"):
     # The old axes in their new order.
     axes: Shape = (1, 0)
+    summary = "transposed {key}"
 
     def __post_init__(self) -> None:
         if sorted(self.axes) != list(range(len(self.axes))):
@@ -96,19 +97,17 @@ class Transpose(OfKey):
     def inverse(self) -> Transpose:
         return Transpose(self.key, tuple(map(self.axes.index, range(len(self.axes)))))
 
-    def describe(self, bindings: Bindings) -> str:
-        return f"transposed {self.key.label(bindings)}"
-
     def _step(self, tensor: Tensor) -> Tensor:
         shape = tuple(tensor.shape[axis] for axis in self.axes)
         return computed(tensor.dtype, shape, lambda whole: whole.permute(self.axes), tensor)
 
 
-class Split(OfKey):
+class Split(OfKey, verb="split"):
     to: tuple[Pattern, ...]
     axis: int = 0
     # The parts' lengths along that axis; equal by default.
     sizes: Shape | None = None
+    summary = "split {key} into {to}"
 
     def __post_init__(self) -> None:
         _check_parts(self.to, self.sizes)
@@ -129,19 +128,16 @@ class Split(OfKey):
     def inverse(self) -> Concatenate:
         return Concatenate(self.to, self.key, self.axis, self.sizes)
 
-    def describe(self, bindings: Bindings) -> str:
-        return f"split {self.key.label(bindings)} into {', '.join(part.label(bindings) for part in self.to)}"
-
     def _part(self, start: int, size: int, tensor: Tensor) -> Tensor:
         shape = _with_length(tensor.shape, self.axis, size)
         return computed(tensor.dtype, shape, lambda whole: whole.narrow(self.axis, start, size), tensor)
 
 
-class Concatenate(Transform):
-    keys: tuple[Pattern, ...]
+class Concatenate(OfKeys, verb="concatenate"):
     to: Pattern
     axis: int = 0
     sizes: Shape | None = None
+    summary = "concatenated {keys} into {to}"
 
     def __post_init__(self) -> None:
         _check_parts(self.keys, self.sizes)
@@ -159,14 +155,6 @@ class Concatenate(Transform):
 
     def inverse(self) -> Split:
         return Split(self.to, self.keys, self.axis, self.sizes)
-
-    def describe(self, bindings: Bindings) -> str:
-        parts = ", ".join(key.label(bindings) for key in self.keys)
-        return f"concatenated {parts} into {self.to.label(bindings)}"
-
-    @property
-    def subject(self) -> Pattern:
-        return self.keys[0]
 
     def _step(self, *parts: Tensor) -> Tensor:
         shape = _with_length(parts[0].shape, self.axis, sum(part.shape[self.axis] for part in parts))
@@ -189,10 +177,11 @@ def _with_length(shape: Shape, axis: int, length: int) -> Shape:
     return tuple(length if index == axis % len(shape) else old for index, old in enumerate(shape))
 
 
-class Cast(OfKey):
+class Cast(OfKey, verb="cast"):
     to: DType
     # The only dtype that it applies to.
     dtype: DType | None = None
+    summary = "cast {key} to {to.name}"
 
     def __post_init__(self) -> None:
         if self.to.is_quantized:
@@ -210,16 +199,12 @@ class Cast(OfKey):
     def inverse(self) -> Cast | None:
         return Cast(self.key, self.dtype, self.to) if self.dtype else None
 
-    def describe(self, bindings: Bindings) -> str:
-        return f"cast {self.key.label(bindings)} to {self.to.name}"
-
     def _cast(self, key: str, tensor: torch.Tensor) -> torch.Tensor:
         from ckptcompat.tensors.bridge import torch_dtype
         from ckptcompat.tensors.casts import grade_of_cast
 
         if grade_of_cast(tensor, torch_dtype(self.to)) is None:
             cause = f"the values of {key} do not fit {self.to.name}"
-            raise IncompatibleError(
-                cause, "Cast to a wider type.", [Finding("dtype-overflow", (key,), cause)]
-            )
+            finding = Finding("dtype-overflow", (key,), cause)
+            raise IncompatibleError(cause, "Cast to a wider type.", [finding])
         return tensor

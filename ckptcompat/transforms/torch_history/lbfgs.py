@@ -1,10 +1,9 @@
 """LBFGS keeps one state for all its parameters: flat vectors, and a history of pairs of them."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
+from ckptcompat.core.optimizer_kinds import is_flat
 from ckptcompat.tensors.lazy import computed, is_real, numbers, values
 from ckptcompat.transforms.base import Transform
 from ckptcompat.transforms.edit import Edit
@@ -18,15 +17,14 @@ def _find(edit: Edit) -> tuple[Any, dict[str, Any], dict[str, Any]] | None:
     match edit.get("state"), edit.get("param_groups"):
         case dict(states), [{"history_size": int(), "params": [int(), *_]} as group]:
             for key, state in states.items():
-                if isinstance(state, dict) and "n_iter" in state:
+                if isinstance(state, dict) and is_flat(state):
                     return key, state, group
     return None
 
 
 def _replace(edit: Edit, old_key: Any, new_key: Any, state: dict[str, Any]) -> bool:
-    edit.put(
-        "state", {key: old for key, old in edit.get("state").items() if key != old_key} | {new_key: state}
-    )
+    others = {key: old for key, old in edit.get("state").items() if key != old_key}
+    edit.put("state", others | {new_key: state})
     return True
 
 
@@ -45,7 +43,9 @@ def _as_number(value: Any) -> Any:
     return numbers(value)[0] if is_real(value) and value.shape == () else value
 
 
-class MoveState(Transform):
+class MoveState(Transform, verb="move-lbfgs-state"):
+    """Moves the state from a key of its own to that of the first parameter, or back."""
+
     to_parameter: bool = True
 
     def apply(self, edit: Edit) -> bool:
@@ -63,40 +63,36 @@ class MoveState(Transform):
         return f"moved the state {'from' if self.to_parameter else 'to'} the key {_GLOBAL}"
 
 
-class OrderHistory(Transform):
+class OrderHistory(Transform, verb="order-lbfgs-history"):
     """Puts the gradients' changes, y, into `old_dirs` and the steps, s, into `old_stps`, or the reverse.
 
     The file's age cannot tell which is which, but `H_diag` can: it is `y . s / y . y` of the last pair.
     """
 
     gradients_first: bool = True
+    summary = "swapped old_dirs and old_stps"
 
     def apply(self, edit: Edit) -> bool:
         if not (found := _find(edit)) or not (history := _history(found[1])):
             return False
         key, state, _ = found
         scale = _as_number(state.get("H_diag"))
-        y, s = (
-            values(vector).double().flatten() for vector in history[-1][:: 1 if self.gradients_first else -1]
-        )
+        last = history[-1] if self.gradients_first else reversed(history[-1])
+        y, s = (values(vector).double().flatten() for vector in last)
         if not isinstance(scale, float) or not (y.any() and s.any()):
             return False
-        is_right, is_swapped = (
-            math.isclose(scale, y @ s / (first @ first), rel_tol=1e-3) for first in (y, s)
-        )
+        is_right = math.isclose(scale, y @ s / (y @ y), rel_tol=1e-3)
+        is_swapped = math.isclose(scale, y @ s / (s @ s), rel_tol=1e-3)
         if is_right and is_swapped:
-            edit.doubt = "its last step and its last change of the gradient are equally long"
+            edit.undecided_because = "its last step and its last change of the gradient are equally long"
         swapped = state | {"old_dirs": state["old_stps"], "old_stps": state["old_dirs"]}
         return is_swapped and _replace(edit, key, key, swapped)
 
     def inverse(self) -> Transform:
         return OrderHistory(not self.gradients_first)
 
-    def describe(self, bindings: Bindings) -> str:
-        return "swapped old_dirs and old_stps"
 
-
-class ComputeRo(Transform):
+class ComputeRo(Transform, verb="compute-lbfgs-ro"):
     """Makes `ro` one number for each pair of the history, or else a scratch list of the full length."""
 
     as_history: bool = True

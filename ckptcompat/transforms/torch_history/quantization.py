@@ -1,19 +1,16 @@
 """Verbs for the entries of quantized layers and observers that are not simply tensors."""
 
-from __future__ import annotations
-
 from ckptcompat.core.dtypes import DTYPES, DType
 from ckptcompat.core.tree import Shape, Tensor
 from ckptcompat.tensors.lazy import filled
-from ckptcompat.transforms.base import OfKey, Transform
+from ckptcompat.transforms.base import OfKey, OfKeys, Transform
 from ckptcompat.transforms.edit import Edit
 from ckptcompat.transforms.patterns import Bindings, Pattern
 
 
-class Pack(Transform):
+class Pack(OfKeys, verb="pack"):
     """Puts entries into one tuple."""
 
-    keys: tuple[Pattern, ...]
     to: Pattern
 
     def apply(self, edit: Edit) -> bool:
@@ -21,7 +18,7 @@ class Pack(Transform):
             return False
         packed = tuple(edit.get(key) for key in self.keys)
         for key in self.keys[1:]:
-            edit.remove(key, is_spent=True)
+            edit.remove(key, is_consumed=True)
         edit.move(self.keys[0], self.to)
         edit.put(self.to, packed)
         return True
@@ -31,10 +28,6 @@ class Pack(Transform):
 
     def describe(self, bindings: Bindings) -> str:
         return f"packed {' and '.join(key.label(bindings) for key in self.keys)} into a tuple"
-
-    @property
-    def subject(self) -> Pattern:
-        return self.keys[0]
 
 
 class _Unpack(OfKey):
@@ -49,19 +42,17 @@ class _Unpack(OfKey):
             edit.put(key, value)
         return True
 
-    def inverse(self) -> Transform:
-        return Pack(self.to, self.key)
-
     def describe(self, bindings: Bindings) -> str:
         return f"unpacked the tuple into {' and '.join(key.label(bindings) for key in self.to)}"
 
 
-class FillUnset(OfKey):
+class FillUnset(OfKey, verb="fill-unset"):
     """Replaces None, or an empty tensor, with the value that stands for "nothing seen yet" today."""
 
     shape: Shape
     dtype: DType = DTYPES["float32"]
     value: float = 0
+    summary = "gave the unset {key} today's initial value"
 
     def apply(self, edit: Edit) -> bool:
         found = edit.get(self.key)
@@ -70,6 +61,3 @@ class FillUnset(OfKey):
             return False
         edit.put(self.key, filled(self.dtype, self.shape, self.value))
         return True
-
-    def describe(self, bindings: Bindings) -> str:
-        return f"gave the unset {self.key.label(bindings)} today's initial value"

@@ -1,7 +1,5 @@
 """Verbs for the plain values of optimizers and schedulers."""
 
-from __future__ import annotations
-
 from collections import Counter
 from typing import Any
 
@@ -14,38 +12,34 @@ from ckptcompat.transforms.patterns import Bindings, Pattern
 _MOST_COUNTED = 1_000_000
 
 
-class ToCounter(OfKey):
+class ToCounter(OfKey, verb="to-counter"):
+    summary = "turned {key} from a list into a Counter"
+
     def apply(self, edit: Edit) -> bool:
         listed = _listed_numbers(edit.get(self.key))
         if listed is not None:
             edit.put(self.key, Counter(listed))
         return listed is not None
 
-    def inverse(self) -> ToList:
+    def inverse(self) -> Transform:
         return ToList(self.key)
 
-    def describe(self, bindings: Bindings) -> str:
-        return f"turned {self.key.label(bindings)} from a list into a Counter"
 
+class ToList(OfKey, verb="to-list"):
+    summary = "turned {key} from a Counter into a list"
 
-class ToList(OfKey):
     def apply(self, edit: Edit) -> bool:
         counter = edit.get(self.key)
         if not isinstance(counter, Counter) or _listed_numbers([*counter]) is None:
             return False
-        if (
-            not all(isinstance(n, int) and n >= 0 for n in counter.values())
-            or counter.total() > _MOST_COUNTED
-        ):
+        is_counted = all(isinstance(n, int) and n >= 0 for n in counter.values())
+        if not is_counted or counter.total() > _MOST_COUNTED:
             return False
         edit.put(self.key, sorted(counter.elements()))
         return True
 
-    def inverse(self) -> ToCounter:
+    def inverse(self) -> Transform:
         return ToCounter(self.key)
-
-    def describe(self, bindings: Bindings) -> str:
-        return f"turned {self.key.label(bindings)} from a Counter into a list"
 
 
 def _listed_numbers(value: Any) -> list[Any] | None:
@@ -57,10 +51,11 @@ def _listed_numbers(value: Any) -> list[Any] | None:
     return None
 
 
-class ToTensor(OfKey):
+class ToTensor(OfKey, verb="to-tensor"):
     """Turns a number into a float32 scalar."""
 
     integer: bool = False
+    summary = "turned {key} from a number into a tensor"
 
     def apply(self, edit: Edit) -> bool:
         number = edit.get(self.key)
@@ -72,12 +67,10 @@ class ToTensor(OfKey):
     def inverse(self) -> Transform:
         return _ToNumber(self.key, self.integer)
 
-    def describe(self, bindings: Bindings) -> str:
-        return f"turned {self.key.label(bindings)} from a number into a tensor"
-
 
 class _ToNumber(OfKey):
     integer: bool
+    summary = "turned {key} from a tensor into a number"
 
     def apply(self, edit: Edit) -> bool:
         tensor = edit.get(self.key)
@@ -87,31 +80,23 @@ class _ToNumber(OfKey):
         edit.put(self.key, int(number) if self.integer and number.is_integer() else number)
         return True
 
-    def inverse(self) -> Transform:
-        return ToTensor(self.key, self.integer)
 
-    def describe(self, bindings: Bindings) -> str:
-        return f"turned {self.key.label(bindings)} from a tensor into a number"
-
-
-class NameFunction(OfKey):
+class NameFunction(OfKey, verb="name-function"):
     """Replaces a saved function with the word that stands for it. One of the author's own is dropped."""
 
     to: Pattern
     # The word for each function's name.
     words: dict[str, str]
+    summary = "took out the function {key}, which the scheduler makes itself"
 
     def apply(self, edit: Edit) -> bool:
         if self.key not in edit:
             return False
         word = self.words.get(_function_name(edit.get(self.key)))
-        edit.remove(self.key, is_spent=word is not None)
+        edit.remove(self.key, is_consumed=word is not None)
         if word is not None and self.to not in edit:
             edit.put(self.to, word)
         return True
-
-    def describe(self, bindings: Bindings) -> str:
-        return f"took out the function {self.key.label(bindings)}, which the scheduler makes itself"
 
 
 def _function_name(value: Any) -> str:
@@ -124,7 +109,7 @@ def _function_name(value: Any) -> str:
 _PHASES = "_schedule_phases"
 
 
-class OneCyclePhases(Transform):
+class OneCyclePhases(Transform, verb="one-cycle-phases"):
     """Lists the two phases of a OneCycleLR, or with `listed` false, gives their lengths."""
 
     listed: bool = True
@@ -154,7 +139,7 @@ class OneCyclePhases(Transform):
             }
             for index, end in enumerate((up, up + down))
         ]
-        edit.remove("step_size_down", is_spent=True)
+        edit.remove("step_size_down", is_consumed=True)
         edit.move("step_size_up", _PHASES)
         edit.put(_PHASES, phases)
         return True

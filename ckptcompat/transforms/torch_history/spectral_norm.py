@@ -13,9 +13,9 @@ from ckptcompat.core.keys import layer_of, leaf_of
 from ckptcompat.core.model_spec import Form
 from ckptcompat.core.tree import Tensor
 from ckptcompat.tensors.lazy import computed, is_real, values
-from ckptcompat.transforms.base import Guard, Transform
+from ckptcompat.transforms.base import Expectation, Transform
 from ckptcompat.transforms.edit import Edit
-from ckptcompat.transforms.patterns import Bindings, Pattern
+from ckptcompat.transforms.patterns import Pattern
 from ckptcompat.transforms.torch_history.reparametrizations import model_has, precise, result_dtype
 
 if TYPE_CHECKING:
@@ -48,11 +48,11 @@ class _Parts(Transform):
         return axes[:1] if u.numel == 1 else axes
 
     def _model_axis(self, edit: Edit) -> int | None:
-        if edit.target is None:
+        if edit.model is None:
             return None
-        if found := edit.target.reparametrizations.get(key := edit.key(self.weight)):
+        if found := edit.model.reparametrizations.get(key := edit.key(self.weight)):
             return found.axis % max(len(getattr(edit.get(self.original) or edit.get(key), "shape", ())), 1)
-        return int(any("ConvTranspose" in name for name in edit.target.layer(layer_of(key)).classes))
+        return int(any("ConvTranspose" in name for name in edit.model.layer(layer_of(key)).classes))
 
     def _axis(self, edit: Edit, axes: list[int]) -> int:
         """The one that the model uses, unless the values of u and v speak for another."""
@@ -65,7 +65,7 @@ class _Parts(Transform):
         if usual is not None and usual in (shown or axes):
             return usual
         if usual is not None or len(shown) != 1:
-            edit.doubt = _UNKNOWN_AXIS
+            edit.undecided_because = _UNKNOWN_AXIS
         return (shown or axes)[0]
 
     def _folded(self, edit: Edit, axes: list[int]) -> Tensor:
@@ -74,36 +74,37 @@ class _Parts(Transform):
         return computed(result_dtype(edit, self.weight, original), original.shape, formula, original, u, v)
 
 
-class ExpectAxis(_Parts, Guard):
+class ExpectAxis(_Parts, Expectation, verb="expect-spectral-axis"):
     """The tensors must be a spectral norm's, along the axis that the model's has."""
 
     def apply(self, edit: Edit) -> bool:
         axes, u = self._axes(edit), edit.key(self.u)
-        changes_form = edit.target is not None and (u in edit.target.slots) != (u in edit.entries)
+        changes_form = edit.model is not None and (u in edit.model.entries) != (u in edit.entries)
         if axes and changes_form and model_has(edit, Form.SPECTRAL_NORM, self.weight):
             self._axis(edit, axes)
         return bool(axes)
 
 
-class FoldSpectralNorm(_Parts):
+class FoldSpectralNorm(_Parts, verb="fold-spectral-norm"):
+    summary = "folded the spectral norm into a plain {weight}"
+
     def apply(self, edit: Edit) -> bool:
-        is_kept = edit.target is not None and edit.key(self.weight) not in edit.target.slots
+        is_kept = edit.model is not None and not edit.expected(self.weight)
         if is_kept or self.v not in edit or not (axes := self._axes(edit)):
             return False
         weight = self._folded(edit, axes)
-        edit.remove(self.u, is_spent=True)
-        edit.remove(self.v, is_spent=True)
+        edit.remove(self.u, is_consumed=True)
+        edit.remove(self.v, is_consumed=True)
         edit.derive([self.original], {self.weight: weight})
         return True
 
     def inverse(self) -> Transform:
         return _SplitSpectralNorm(self.original, self.u, self.v, self.weight)
 
-    def describe(self, bindings: Bindings) -> str:
-        return f"folded the spectral norm into a plain {self.weight.label(bindings)}"
-
 
 class _SplitSpectralNorm(_Parts):
+    summary = "gave {weight} the vectors of a spectral norm that leave it as it is"
+
     def apply(self, edit: Edit) -> bool:
         weight = edit.get(self.weight)
         if not (is_real(weight) and len(weight.shape) > 1 and weight.numel):
@@ -119,19 +120,15 @@ class _SplitSpectralNorm(_Parts):
         edit.loss = "which holds only in eval mode: the first training pass rescales the layer to norm 1"
         return True
 
-    def inverse(self) -> Transform:
-        return FoldSpectralNorm(self.original, self.u, self.v, self.weight)
-
-    def describe(self, bindings: Bindings) -> str:
-        return f"gave {self.weight.label(bindings)} the vectors of a spectral norm that leave it as it is"
-
     @property
     def subject(self) -> Pattern:
         return self.weight
 
 
-class SolveSpectralNorm(_Parts):
-    """From the layout of 0.4.1, which kept the weight that eval mode used, and no v."""
+class SolveSpectralNorm(_Parts, verb="solve-spectral-norm"):
+    """Computes v for the layout of 0.4.1, which kept the weight that eval mode used instead."""
+
+    summary = "replaced the stored {weight} with a vector v that gives it"
 
     def apply(self, edit: Edit) -> bool:
         original, weight, u = edit.get(self.original), edit.get(self.weight), edit.get(self.u)
@@ -140,33 +137,26 @@ class SolveSpectralNorm(_Parts):
             return False
         formula = partial(_solve_v, self._axis(edit, axes))
         edit.put(self.original, computed(original.dtype, original.shape, _rescaled, original, weight))
-        edit.remove(self.weight, is_spent=True)
+        edit.remove(self.weight, is_consumed=True)
         edit.put(self.v, computed(u.dtype, (weight.numel // u.numel,), formula, weight, u))
         return True
 
     def inverse(self) -> Transform:
         return _StoreWeight(self.original, self.u, self.v, self.weight)
 
-    def describe(self, bindings: Bindings) -> str:
-        return f"replaced the stored {self.weight.label(bindings)} with a vector v that gives it"
-
 
 class _StoreWeight(_Parts):
+    summary = "stored the normalised {weight} in place of the vector v"
+
     def apply(self, edit: Edit) -> bool:
         if self.v not in edit or self.weight in edit or not (axes := self._axes(edit)):
             return False
         edit.put(self.weight, self._folded(edit, axes))
-        edit.remove(self.v, is_spent=True)
+        edit.remove(self.v, is_consumed=True)
         return True
 
-    def inverse(self) -> Transform:
-        return SolveSpectralNorm(self.original, self.u, self.v, self.weight)
 
-    def describe(self, bindings: Bindings) -> str:
-        return f"stored the normalised {self.weight.label(bindings)} in place of the vector v"
-
-
-class MarkSpectralNorm(Transform):
+class MarkSpectralNorm(Transform, verb="mark-spectral-norm"):
     """Notes in `_metadata` whether the hook has v. Releases 1.0 and 1.1 cannot load it without that."""
 
     weight: Pattern
@@ -176,10 +166,11 @@ class MarkSpectralNorm(Transform):
 
     def apply(self, edit: Edit) -> bool:
         layer, name = layer_of(key := edit.key(self.weight)), f"{leaf_of(key)}.version"
-        noted = edit.noted(layer, "spectral_norm")
+        noted = edit.metadata_of(layer, "spectral_norm")
         versions = {k: v for k, v in noted.items() if k != name} if isinstance(noted, dict) else {}
-        versions |= {name: 1} if self.has_v else {}
-        edit.note(layer, "spectral_norm", versions or None, is_needed=self.has_v)
+        if self.has_v:
+            versions[name] = 1
+        edit.set_metadata(layer, "spectral_norm", versions or None, is_needed=self.has_v)
         return self.always or (versions or None) != noted
 
     def inverse(self) -> Transform:

@@ -1,0 +1,99 @@
+"""What each of torch's optimizers saves. A saved state names no class, so this is how one is told."""
+
+from collections.abc import Mapping, Set
+from dataclasses import dataclass
+from typing import Any
+
+from ckptcompat.core.tree import Shape, Tensor
+
+
+@dataclass(frozen=True)
+class OptimizerKind:
+    # Its class in `torch.optim`.
+    name: str
+    # The options that tell it.
+    options: Set[str]
+    # The state that it may keep for a parameter: in that one's shape, as one number, and for each axis.
+    moments: Set[str]
+    scalars: Set[str] = frozenset({"step"})
+    factored: Set[str] = frozenset()
+    # The moment by which a live optimizer refuses the state of a class with the same options.
+    second_moment: str | None = None
+    # Its class when weight decay is decoupled.
+    decoupled_name: str | None = None
+    # It keeps one state, of flat vectors over all parameters, under the first. This entry marks that state.
+    flat_marker: str | None = None
+
+    def has_options(self, group: Mapping[Any, Any]) -> bool:
+        return self.options <= group.keys()
+
+
+_ADAM = {"exp_avg", "exp_avg_sq"}
+_BETAS = {"betas", "eps"}
+_DECAY = _BETAS | {"weight_decay"}
+_AS_ADAM: dict[str, Any] = {"second_moment": "exp_avg_sq", "decoupled_name": "AdamW"}
+
+# The first that fits is taken.
+KINDS = (
+    LBFGS := OptimizerKind("LBFGS", {"history_size"}, set(), flat_marker="n_iter"),
+    OptimizerKind("NAdam", {"betas", "momentum_decay"}, _ADAM, {"step", "mu_product"}),
+    OptimizerKind("Adam", _BETAS | {"amsgrad"}, _ADAM | {"max_exp_avg_sq"}, **_AS_ADAM),
+    OptimizerKind("RAdam", _DECAY | {"foreach"}, _ADAM, second_moment="exp_avg_sq"),
+    OptimizerKind("Adam", _DECAY, _ADAM, **_AS_ADAM),  # From before it had `amsgrad`.
+    OptimizerKind("Adamax", _DECAY, {"exp_avg", "exp_inf"}, second_moment="exp_inf"),
+    OptimizerKind("SparseAdam", _BETAS, _ADAM, second_moment="exp_avg_sq"),
+    ADAGRAD := OptimizerKind("Adagrad", {"lr_decay"}, {"sum"}),
+    OptimizerKind("Adadelta", {"rho"}, {"square_avg", "acc_delta"}),
+    OptimizerKind("ASGD", {"lambd", "t0"}, {"ax"}, {"step", "eta", "mu"}),
+    OptimizerKind("RMSprop", {"alpha", "eps"}, {"square_avg", "momentum_buffer", "grad_avg"}),
+    OptimizerKind("Rprop", {"etas"}, {"prev", "step_size"}),
+    OptimizerKind("Adafactor", {"beta2_decay", "d"}, {"variance"}, factored={"row_var", "col_var"}),
+    OptimizerKind("Muon", {"ns_steps", "ns_coefficients"}, {"momentum_buffer"}, set()),
+    OptimizerKind("SGD", {"momentum", "dampening"}, {"momentum_buffer"}, set()),
+)
+
+SCALAR_STATE = {name for kind in KINDS for name in kind.scalars}
+FACTORED_STATE = {name for kind in KINDS for name in kind.factored}
+_FLAT_MARKERS = {kind.flat_marker for kind in KINDS if kind.flat_marker}
+# Options that torch added later, and fills in itself when a saved state lacks them.
+LATE_OPTIONS = {"amsgrad", "capturable", "centered", "decoupled_weight_decay", "differentiable", "foreach"}
+LATE_OPTIONS |= {"fused", "initial_accumulator_value", "maximize", "nesterov"}
+# Options that prove a state to be another class's, if the live optimizer lacks them.
+EXCLUSIVE_OPTIONS = {"amsgrad", "betas", "dampening", "momentum_decay"}
+
+
+def class_name_of(saved: Mapping[str, Any]) -> str | None:
+    """The class in `torch.optim` that wrote an optimizer's state dict, if one of them did."""
+    group: dict[Any, Any] = next(iter(saved["param_groups"]), {})
+    kept = state_names(saved)
+    for kind in KINDS:
+        may_keep = kind.flat_marker or kept <= kind.moments | kind.scalars | kind.factored
+        if kind.has_options(group) and may_keep:
+            return (kind.decoupled_name or kind.name) if group.get("decoupled_weight_decay") else kind.name
+    return None
+
+
+def foreign_moments(class_name: str, saved: Mapping[str, Any]) -> set[str]:
+    """The second moments in an optimizer's state dict that show it to be of another class than this."""
+    own = {kind.second_moment for kind in KINDS if class_name in (kind.name, kind.decoupled_name)} - {None}
+    others = {kind.second_moment for kind in KINDS if kind.second_moment}.difference(own)
+    return state_names(saved) & others if own else set()
+
+
+def state_names(saved: Mapping[str, Any]) -> set[Any]:
+    return {name for state in saved["state"].values() if isinstance(state, dict) for name in state}
+
+
+def is_flat(state: Mapping[Any, Any]) -> bool:
+    """Whether one parameter's state is really that of them all."""
+    return not _FLAT_MARKERS.isdisjoint(state)
+
+
+def moments(state: Mapping[Any, Any]) -> dict[Any, Tensor]:
+    return {name: v for name, v in state.items() if isinstance(v, Tensor) and name not in SCALAR_STATE}
+
+
+def moment_shape(state: Mapping[Any, Any]) -> Shape | None:
+    """The shape of the parameter that a state belongs to. None if it is empty, factored or flat."""
+    shapes = {tensor.shape for tensor in moments(state).values()}
+    return shapes.pop() if len(shapes) == 1 and not is_flat(state) else None
