@@ -17,6 +17,22 @@ from ckptcompat.core.errors import (
     VerificationError,
     WriteError,
 )
+from ckptcompat.core.reports import (
+    Change,
+    Check,
+    EmbeddedSource,
+    Evidence,
+    Finding,
+    Grade,
+    Layer,
+    LayerComparison,
+    LoadReport,
+    MigrationReport,
+    Origin,
+    RecordingReport,
+    Verdict,
+    VerificationReport,
+)
 
 if TYPE_CHECKING:
     from ckptcompat.api.diff import Difference, DiffReport, Rename, diff
@@ -28,22 +44,6 @@ if TYPE_CHECKING:
     from ckptcompat.api.rules import RuleInfo, rules
     from ckptcompat.api.unused_parameters import find_unused_parameters, keep_unused_gradients_none
     from ckptcompat.api.verify import verify
-    from ckptcompat.core.reports import (
-        Change,
-        Check,
-        EmbeddedSource,
-        Evidence,
-        Finding,
-        Grade,
-        Layer,
-        LayerComparison,
-        LoadReport,
-        MigrationReport,
-        Origin,
-        RecordingReport,
-        Verdict,
-        VerificationReport,
-    )
     from ckptcompat.zoo.api import check_zoo, init_zoo, list_zoo
     from ckptcompat.zoo.results import ModelResult, ZooInterrupted, ZooReport
 
@@ -112,22 +112,6 @@ _HOMES = {
     "api.load": ("load", "load_state_dict", "migrate_state_dict"),
     "api.migrate": ("migrate",),
     "api.record": ("record",),
-    "core.reports": (
-        "Check",
-        "LayerComparison",
-        "LoadReport",
-        "RecordingReport",
-        "VerificationReport",
-        "Change",
-        "EmbeddedSource",
-        "Evidence",
-        "Finding",
-        "Grade",
-        "Layer",
-        "MigrationReport",
-        "Origin",
-        "Verdict",
-    ),
     "api.unused_parameters": ("find_unused_parameters", "keep_unused_gradients_none"),
     "api.verify": ("verify",),
     "zoo.api": ("check_zoo", "init_zoo", "list_zoo"),

@@ -9,7 +9,6 @@ from contextlib import contextmanager, nullcontext, redirect_stdout
 from typing import Any, NoReturn
 
 from ckptcompat.cli.lines import Line, show
-from ckptcompat.cli.views import views
 from ckptcompat.core.errors import CheckpointError, IncompatibleError, VerificationError
 from ckptcompat.core.reports import Record
 from ckptcompat.formats.output.write import Progress
@@ -18,12 +17,14 @@ JSON_FORMAT = 1
 
 
 class Console:
+    """Runs one command's work, and ends the process with its report or its error."""
+
     def __init__(self, command: str, as_json: bool) -> None:
         self.command, self.as_json = command, as_json
 
     @contextmanager
     def working(self, activity: str | None) -> Iterator[Progress | None]:
-        """Without an activity there is no progress bar."""
+        """Report any error of the work inside. A terminal shows a progress bar for the `activity`."""
         bar = _progress_bar(activity) if activity and sys.stderr.isatty() else nullcontext()
         try:
             with bar as progress, _stdout_to_stderr(), warnings.catch_warnings():
@@ -44,7 +45,10 @@ class Console:
         sys.exit(exit_code)
 
     def _fail(self, error: CheckpointError) -> NoReturn:
-        show(views.error(error), sys.stderr)
+        # A subclass's own text adds what only a Python caller can use.
+        first, *rest = CheckpointError.__str__(error).splitlines()
+        lines = Line(first, label="error: ", label_style="bold red"), *(Line(x, label=" " * 7) for x in rest)
+        show(lines, sys.stderr)
         details = {
             "type": type(error).__name__,
             "file": error.file,
@@ -61,7 +65,7 @@ class Console:
 
 @contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
-    """The descriptor too, for the compilers and child processes that a model's import may start."""
+    """Redirect the descriptor too, for the compilers and child processes that a model's import may start."""
     sys.stdout.flush()
     saved = os.dup(1)
     os.dup2(2, 1)

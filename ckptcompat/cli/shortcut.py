@@ -12,7 +12,7 @@ from typing import Any
 import ckptcompat
 from ckptcompat.cli.console import Console
 from ckptcompat.cli.spelling import as_flags
-from ckptcompat.cli.views import views
+from ckptcompat.cli.views import migrate_views
 from ckptcompat.core.options.declaration import spelled_by
 from ckptcompat.core.options.groups import Destination, MigrateOptions
 
@@ -36,7 +36,7 @@ def try_migrate(arguments: list[str]) -> None:
     try:
         with spelled_by(as_flags), console.working("Migrating") as progress:
             report = ckptcompat.migrate(**keywords, progress=progress)
-        console.finish(report, views.migration(report, ()), 0)
+        console.finish(report, migrate_views.migration(report, ()), 0)
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:

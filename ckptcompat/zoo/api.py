@@ -13,7 +13,7 @@ from ckptcompat.zoo import outputs
 from ckptcompat.zoo.manifest.reading import read_zoo
 from ckptcompat.zoo.options import ModelChoice, ZooOptions
 from ckptcompat.zoo.results import ModelResult, ZooReport
-from ckptcompat.zoo.running.run import Run
+from ckptcompat.zoo.running.run import run_zoo
 
 
 class CheckZooCall(ZooOptions, kw_only=False):
@@ -41,8 +41,7 @@ def check_zoo(call: CheckZooCall) -> ZooReport:
     A model that fails, hangs or crashes is a row of the report. Exceptions are for mistakes in the manifest
     or the arguments, which are raised before any work starts, and for reports that cannot be written.
     """
-    source = _path(call.source)
-    return Run(source, read_zoo(source, call), call, call.on_result)()
+    return run_zoo(_path(call.source), call, call.on_result)
 
 
 @public(ListZooCall)

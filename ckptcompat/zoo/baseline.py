@@ -21,6 +21,7 @@ _NOT_CHECKED = {"download-failed", "cluster-error", "interrupted", "gpus-unavail
 
 
 def read(path: Path, is_updated: bool) -> Known:
+    """Read a baseline. One that is about to be updated need not exist yet."""
     if not path.exists():
         if is_updated:
             return {}
@@ -47,6 +48,7 @@ def read(path: Path, is_updated: bool) -> Known:
 
 
 def judged(result: ModelResult, known: Known) -> ModelResult:
+    """The result, marked as a known failure or as fixed if the baseline lists its model."""
     if result.name not in known:
         return result
     accepted, failures = known[result.name], _failures(result)
@@ -59,7 +61,7 @@ def judged(result: ModelResult, known: Known) -> ModelResult:
 
 
 def updated(known: Known, results: Iterable[ModelResult], names: Collection[str]) -> Known:
-    """Models that this run left out keep their entries, so that shards can share one file."""
+    """The baseline after a run. Models that it left out keep their entries, so that shards can share it."""
     found = {result.name: _failures(result) for result in results}
     merged = known | {name: kinds for name, kinds in found.items() if not kinds.keys() & _NOT_CHECKED}
     return {name: merged[name] for name in sorted(merged) if merged[name] and name in names}

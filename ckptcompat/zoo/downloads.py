@@ -12,7 +12,7 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from ckptcompat.core.text import describe_exception
 from ckptcompat.formats.multi.huggingface import STANDARD_FILES, shard_names
-from ckptcompat.zoo.cache.fingerprints import digest, observe
+from ckptcompat.zoo.cache.fingerprints import digest, fingerprint_of
 from ckptcompat.zoo.manifest.addresses import HUB_ADDRESS
 
 FORMAT = 1
@@ -51,7 +51,7 @@ def cached_copy(wanted: Download) -> Fetched | None:
         return None
     path = _place(wanted)
     is_whole = path.is_file() and all((path.parent / name).is_file() for name in shard_names(path))
-    if is_whole and (wanted.is_offline or observe(f"file:{path}") == wanted.sha256):
+    if is_whole and (wanted.is_offline or fingerprint_of(f"file:{path}") == wanted.sha256):
         return Fetched(str(path))
     return Fetched(trouble="it is not in the cache, and this run is offline") if wanted.is_offline else None
 
@@ -122,7 +122,7 @@ def _download(url: str, path: Path, timeout: float, is_usable: bool) -> None:
     with suppress(LookupError, OSError, TypeError, ValueError):
         known = json.loads(note.read_bytes())
         # Only an ETag will do: Last-Modified stays the same within a second, and goes back with a rollback.
-        if is_usable and known["etag"] and known["sha256"] == observe(f"file:{path}"):
+        if is_usable and known["etag"] and known["sha256"] == fingerprint_of(f"file:{path}"):
             headers["If-None-Match"] = known["etag"]
     with _explaining(timeout), requests.get(url, headers=headers, stream=True, timeout=timeout) as response:
         if response.status_code == 304 and "If-None-Match" in headers:
@@ -136,8 +136,8 @@ def _download(url: str, path: Path, timeout: float, is_usable: bool) -> None:
             with staged.open("rb") as file:
                 if file.read(512).lstrip().lower().startswith((b"<!doctype html", b"<html")):
                     raise _Failure("the server sent a web page, such as a login or an error page")
-            found = observe(f"file:{staged}")
-            if found != observe(f"file:{path}"):  # Another model may be reading it.
+            found = fingerprint_of(f"file:{staged}")
+            if found != fingerprint_of(f"file:{path}"):  # Another model may be reading it.
                 staged.replace(path)
             note.write_text(json.dumps({"etag": response.headers.get("ETag"), "sha256": found}))
         finally:

@@ -29,32 +29,37 @@ class Overrides(Options):
 class Reports(Options):
     """Each is named after the module of `reporting.documents` that writes it."""
 
-    junit: kinds.File = kinds.File("JUnit XML, a test case per model.", heading=WRITES)
-    markdown: kinds.File = kinds.File("A summary for pull requests.", heading=WRITES)
-    html: kinds.File = kinds.File("A self-contained page.", heading=WRITES)
+    junit: kinds.LocalPath = kinds.LocalPath("JUnit XML, a test case per model.", heading=WRITES)
+    markdown: kinds.LocalPath = kinds.LocalPath("A summary for pull requests.", heading=WRITES)
+    html: kinds.LocalPath = kinds.LocalPath("A self-contained page.", heading=WRITES)
 
 
-class ZooOptions(Reports, Overrides, ModelChoice):
+class CacheOptions(Options):
+    """All that a worker needs to know of the run."""
+
+    cache: kinds.Flag = kinds.Flag(
+        "Turn the cache of results off to check every model again.", "--no-cache", default=True, heading=CACHE
+    )
+    cache_dir: kinds.LocalPath = kinds.LocalPath(
+        "For results and downloads; by default ~/.cache/ckptcompat.", metavar="FOLDER", heading=CACHE
+    )
+    offline: kinds.Flag = kinds.Flag("Use only files that were downloaded before.", heading=CACHE)
+
+
+class ZooOptions(CacheOptions, Reports, Overrides, ModelChoice):
     jobs: kinds.OptionalWhole = kinds.OptionalWhole(
         "How many models at a time.", "--jobs", "-j", least=1, heading=HOW
     )
     scheduler: kinds.Text = kinds.Text("Run on this Dask cluster.", metavar="ADDRESS", heading=HOW)
-    output: kinds.File = kinds.File(
+    output: kinds.LocalPath = kinds.LocalPath(
         "The migrated zoo, with its manifest.", "--output", "-o", metavar="FOLDER", heading=WRITES
     )
     overwrite: kinds.Flag = kinds.Flag(
         "Let the migrated zoo or a new manifest replace files.", "--force", heading=WRITES
     )
     fail_on_migration: kinds.Flag = kinds.Flag("Fail a checkpoint that needs migrating.", heading=VERDICT)
-    baseline: kinds.File = kinds.File("Excuse the failures listed here.", heading=VERDICT)
+    baseline: kinds.LocalPath = kinds.LocalPath("Excuse the failures listed here.", heading=VERDICT)
     update_baseline: kinds.Flag = kinds.Flag("Write today's failures to the baseline.", heading=VERDICT)
-    cache: kinds.Flag = kinds.Flag(
-        "Turn the cache of results off to check every model again.", "--no-cache", default=True, heading=CACHE
-    )
-    cache_dir: kinds.File = kinds.File(
-        "For results and downloads; by default ~/.cache/ckptcompat.", metavar="FOLDER", heading=CACHE
-    )
-    offline: kinds.Flag = kinds.Flag("Use only files that were downloaded before.", heading=CACHE)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -15,7 +15,7 @@ from ckptcompat.files import atomic
 from ckptcompat.files.atomic import make_folder
 from ckptcompat.files.checked_file import checked_file
 from ckptcompat.formats import file_names
-from ckptcompat.zoo.cache.fingerprints import observe
+from ckptcompat.zoo.cache.fingerprints import fingerprint_of
 from ckptcompat.zoo.manifest import reading
 from ckptcompat.zoo.manifest.addresses import is_remote
 from ckptcompat.zoo.manifest.entries import Entry
@@ -125,7 +125,7 @@ def _relative(path: Path, root: Path) -> str:
 
 def _file_table(name: str, path: Path, root: Path) -> dict[str, Any]:
     table = {"name": name, "checkpoint": _relative(path, root)}
-    return table | {"sha256": observe(f"file:{path}")} if path.is_file() else table
+    return table | {"sha256": fingerprint_of(f"file:{path}")} if path.is_file() else table
 
 
 def _moved_settings(entry: Entry, root: Path) -> dict[str, Any]:

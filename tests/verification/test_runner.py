@@ -55,7 +55,7 @@ def test_model_code_outside_the_factorys_folder_gets_one_verdict(
 def test_in_a_zoo_a_crash_on_replicas_fails_the_model_and_keeps_the_earlier_levels():
     table = model(devices="auto") | {"factory": "dying.py:make"}
     Path("dying.py").write_text(
-        "from nets import *\ndef make(): return doing(lambda: os._exit(3) if torch.cuda.is_available() else 1)"
+        "from nets import *\nmake = lambda: doing(lambda: os._exit(3) if torch.cuda.is_available() else 1)"
     )
     result = checked(table)["net"]
     assert summary(result) == ("fail", {"crash"})

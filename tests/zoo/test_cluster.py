@@ -86,7 +86,7 @@ def test_an_interruption_ends_the_model_on_its_worker(dask):
 
 
 def test_a_worker_with_other_code_checks_nothing(dask, monkeypatch):
-    monkeypatch.setattr(cluster, "observe", lambda question: "an older checkout")
+    monkeypatch.setattr(cluster, "fingerprint_of", lambda question: "an older checkout")
     (finding,) = checked(model(), **options(dask))["net"].findings
     assert (finding.kind, "nets.py" in finding.message) == ("cluster-error", True)
 

@@ -11,7 +11,7 @@ import typer
 import ckptcompat
 from ckptcompat.cli.commands.splicing import command
 from ckptcompat.cli.console import Console
-from ckptcompat.cli.views import batch_views, verify_views, views
+from ckptcompat.cli.views import migrate_views, verify_views
 from ckptcompat.core.options import spell
 from ckptcompat.core.options.groups import Destination, MigrateOptions
 from ckptcompat.formats.discovery import checkpoints_below, is_one_checkpoint
@@ -44,9 +44,9 @@ def migrate(
             report = ckptcompat.migrate_all(sources, progress=progress, **keywords)
     exit_code = int(check and report.needs_migration)
     if isinstance(report, ckptcompat.BatchReport):
-        console.finish(report, batch_views.batch(report), report.exit_code or exit_code)
+        console.finish(report, migrate_views.batch(report), report.exit_code or exit_code)
     checks = list(verify_views.checks(report.verification)) if report.verification else []
-    console.finish(report, views.migration(report, checks), exit_code)
+    console.finish(report, migrate_views.migration(report, checks), exit_code)
 
 
 def _names_many(sources: list[str], destination: str | None) -> bool:

@@ -6,7 +6,7 @@ from typing import TypeVar
 from ckptcompat.api.diff import Difference, DiffReport
 from ckptcompat.api.inspect import InspectionReport, TensorInfo
 from ckptcompat.cli.lines import Line
-from ckptcompat.cli.views.views import change_list, graded
+from ckptcompat.cli.views.migrate_views import change_list, graded
 from ckptcompat.core.releases import NEWEST, describe_range
 from ckptcompat.core.text import count, pattern_of, shortened, size, summarize_keys
 from ckptcompat.formats.registry import label_of
@@ -29,7 +29,7 @@ def inspection(report: InspectionReport, show_all: bool, show_source: bool) -> I
     evidence = [Line(e.seen, label=f"  {describe_range(e.earliest, e.latest):<20}") for e in origin.evidence]
     if origin.rules:
         evidence.append(Line(f"migrated before, by {', '.join(origin.rules)}", label="  "))
-    yield from _section(f"PyTorch release: {written_by}", evidence, show_all) if evidence else ()
+    yield from _section(f"PyTorch release: {written_by}", evidence, show_all)
     parts = [
         Line(f"{part.path or '(the file itself)'}: {part.detail}", label=f"  {part.kind:<12}")
         for part in report.parts
@@ -66,7 +66,7 @@ def difference(report: DiffReport, show_all: bool) -> Iterator[Line]:
         ("Only in A", report.removed, "red"),
         ("Only in B", report.added, "green"),
     ):
-        listed = names if show_all else [summarize_keys(names, limit=20)] * bool(names)
+        listed = [summarize_keys(names, limit=20)] if names and not show_all else names
         yield from _section(heading, [Line(name, colour, "  ") for name in listed], show_all)
     groups = _grouped(report.renamed, lambda pair: (pattern_of(pair.old), pattern_of(pair.new)), show_all)
     renames = [

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from ckptcompat.api.rules import RuleInfo
 from ckptcompat.cli.lines import Line
-from ckptcompat.cli.views.views import INDENT
+from ckptcompat.cli.views.migrate_views import INDENT
 
 
 def rule_list(rules: Sequence[RuleInfo]) -> Iterator[Line]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from ckptcompat.cli.lines import Line
-from ckptcompat.cli.views.views import COLOURS, INDENT, change_list, file_summary, graded
+from ckptcompat.cli.views.migrate_views import COLOURS, INDENT, change_list, file_summary, graded
 from ckptcompat.core.reports import LayerComparison, RecordingReport, VerificationReport
 from ckptcompat.core.text import count, shortened, summarize_keys
 

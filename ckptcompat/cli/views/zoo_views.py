@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any, TextIO
 
 from ckptcompat.cli.lines import Line, show
-from ckptcompat.cli.views.views import COLOURS
+from ckptcompat.cli.views.migrate_views import COLOURS
 from ckptcompat.core.text import count, printable, summarize_keys
 from ckptcompat.verification.check_table import LEVELS
 from ckptcompat.zoo.reporting import wording
@@ -32,7 +32,7 @@ def zoo(report: ZooReport) -> Iterator[Line]:
     columns = _columns(sys.stdout)
     yield Line("model", "bold", f"{'result':<{_LABEL_WIDTH}}{' '.join(columns)}  ", "bold")
     for model in report.models:
-        word = wording.standing(model)
+        word = wording.status(model)
         yield Line(
             model.name, "", f"{word:<{_LABEL_WIDTH}}{' '.join(_cells(model, columns))}  ", _STYLES[word]
         )
@@ -44,7 +44,7 @@ def zoo(report: ZooReport) -> Iterator[Line]:
     yield from map(Line, wording.remarks(report))
     if report.obsolete:
         yield Line(f"Gone from the zoo: {summarize_keys(report.obsolete)}")
-    yield Line(f"{wording.tally(report)} ({wording.circumstances(report)})")
+    yield Line(f"{wording.tally(report)} ({wording.run_details(report)})")
     yield Line(f"Verdict: {report.verdict}", f"bold {COLOURS[report.verdict]}")
 
 
@@ -80,7 +80,7 @@ def live() -> Iterator[Callable[[ModelResult, int], None]]:
 
     def log(model: ModelResult, total: int) -> None:
         finished.append(model)
-        label = f"[{len(finished):>{len(str(total))}}/{total}] {wording.standing(model):<{_LABEL_WIDTH}}"
+        label = f"[{len(finished):>{len(str(total))}}/{total}] {wording.status(model):<{_LABEL_WIDTH}}"
         show([Line(f"{model.name} ({_time(model)})", label=label)], sys.stderr)
         sys.stderr.flush()
 
@@ -116,7 +116,7 @@ def _table(finished: list[ModelResult]) -> Iterator[Any]:
     if rows:
         yield Text(f"{'result':<{_LABEL_WIDTH}}{' '.join(columns)}  model", "bold", no_wrap=True)
     for model in rows:
-        word = wording.standing(model)
+        word = wording.status(model)
         cells = (
             (f"{cell} ", _STYLES[lv.status])
             for cell, lv in zip(_cells(model, columns), model.levels, strict=True)

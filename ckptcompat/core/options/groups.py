@@ -12,7 +12,7 @@ FORMS = "hook", "parametrized", "plain"
 
 
 class OwnRules(Options):
-    rules: kinds.Files = kinds.Files("A rule file of your own, or a folder of them.")
+    rules: kinds.LocalPaths = kinds.LocalPaths("A rule file of your own, or a folder of them.")
 
 
 class RuleOptions(OwnRules):
@@ -68,7 +68,7 @@ class OverwriteOptions(Options):
 class ModelOptions(SelectOptions):
     """How a model is built and run."""
 
-    model_args: kinds.Arguments = kinds.Arguments("An argument for the model's factory.", "--model-arg")
+    model_args: kinds.Keywords = kinds.Keywords("An argument for the model's factory.", "--model-arg")
     inputs: kinds.Inputs = kinds.Inputs(
         "An argument of the model, such as 5x3x8x8 or mask=5x12:int64:0..1; or a file or file.py:function.",
         "--input",

@@ -45,7 +45,7 @@ class Choice(Text):
         return value and str(value)
 
 
-class File(Option[PathName | None, Path | None]):
+class LocalPath(Option[PathName | None, Path | None]):
     metavar = "FILE"
 
     def check(self, value: Any) -> Path | None:
@@ -71,7 +71,7 @@ class Texts(Option[PathName | Iterable[PathName], tuple[str, ...]]):
         return [toml_text(item) for item in (value if isinstance(value, list) else [value])]
 
 
-class Files(Texts):
+class LocalPaths(Texts):
     metavar = "FILE"
 
     def from_toml(self, value: Any) -> list[str]:
@@ -219,7 +219,7 @@ class Function(Option[str | Callable[..., Any] | None, str | Callable[..., Any] 
         return toml_path(value)
 
 
-class Arguments(Option[Mapping[str, Any] | None, Mapping[str, Any]]):
+class Keywords(Option[Mapping[str, Any] | None, Mapping[str, Any]]):
     """A function's arguments by name."""
 
     typed, metavar = list[str], "NAME=VALUE"
@@ -248,7 +248,7 @@ class Inputs(Option[Any, Any]):
     typed, metavar = list[str], "INPUT"
 
     def from_toml(self, value: Any) -> Any:
-        return value if isinstance(value, dict) else Files("").from_toml(value)
+        return value if isinstance(value, dict) else LocalPaths("").from_toml(value)
 
     def from_command_line(self, value: Any) -> Any:
         return value or None

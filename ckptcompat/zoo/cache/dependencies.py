@@ -18,7 +18,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from ckptcompat.workers import locations
-from ckptcompat.zoo.cache.fingerprints import observe
+from ckptcompat.zoo.cache.fingerprints import fingerprint_of
 
 _SPAWNS = "subprocess.Popen", "os.system", "os.posix_spawn", "os.spawn", "os.exec", "os.fork"
 _EVENTS = frozenset(
@@ -32,7 +32,7 @@ class Dependencies:
     """What the processes of one model have read so far. It goes from each to the next."""
 
     # The fingerprint of each dependency.
-    answers: dict[str, str] = field(default_factory=dict)
+    fingerprints: dict[str, str] = field(default_factory=dict)
     # For each file, what shows whether it has been written to since it was hashed.
     versions: dict[str, object] = field(default_factory=dict)
     # False once the model has consulted something that cannot be looked at again.
@@ -48,7 +48,7 @@ class DependencyTracker:
 
     def start(self) -> None:
         _installers_folders()  # Found any later, the search would count as the model's.
-        sys.addaudithook(self._hear)
+        sys.addaudithook(self._on_audit_event)
         sys.meta_path.insert(0, self)
         self._watch_sources()
         # These raise no audit event.
@@ -56,7 +56,7 @@ class DependencyTracker:
         os.lstat = self._watching(os.lstat, lambda path, *_: self.file(path))
         variables: Any = type(os.environ)
         variables.__getitem__ = self._watching(
-            variables.__getitem__, lambda _, name: self._ask(f"variable:{os.fsdecode(name)}")
+            variables.__getitem__, lambda _, name: self._note(f"variable:{os.fsdecode(name)}")
         )
 
     def finish(self) -> Dependencies:
@@ -78,7 +78,7 @@ class DependencyTracker:
         is_system = name.startswith(("/proc/", "/sys/")) or name.rpartition("/")[0] == "/dev"
         # torch, ckptcompat and Python itself are part of every key.
         if locations.is_users(name) and not (is_own or is_system or "__pycache__" in name):
-            self._ask(f"{kind}:{name}")
+            self._note(f"{kind}:{name}")
 
     def files_named_by(self, values: Iterable[object], folder: Path) -> None:
         """Native code, such as that of safetensors, opens files unseen. Their names are spelled somewhere."""
@@ -98,19 +98,19 @@ class DependencyTracker:
             if isinstance(folder, str) and not _is_installed(Path(folder)):
                 self.file(Path(folder, name.rpartition(".")[2]), "module")
 
-    def _ask(self, question: str) -> None:
-        if question not in self.known.answers and not self._is_busy:
-            with self._unheard():
-                if question.startswith("file:"):
-                    self.known.versions[question[5:]] = _version(question[5:])
-                self.known.answers[question] = observe(question)
+    def _note(self, dependency: str) -> None:
+        if dependency not in self.known.fingerprints and not self._is_busy:
+            with self._untracked():
+                if dependency.startswith("file:"):
+                    self.known.versions[dependency[5:]] = _version(dependency[5:])
+                self.known.fingerprints[dependency] = fingerprint_of(dependency)
 
     @property
     def _is_busy(self) -> bool:
         return getattr(self._busy, "is_set", False)
 
     @contextmanager
-    def _unheard(self) -> Iterator[None]:
+    def _untracked(self) -> Iterator[None]:
         """Our own looking reads files and variables too, and would set off more of it."""
         self._busy.is_set = True
         try:
@@ -119,10 +119,10 @@ class DependencyTracker:
             self._busy.is_set = False
 
     def _is_models_call(self) -> bool:
-        with self._unheard():
+        with self._untracked():
             return locations.of_caller() is not None
 
-    def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
+    def _on_audit_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event not in _EVENTS or self._is_busy:
             return
         if event.startswith("tempfile."):

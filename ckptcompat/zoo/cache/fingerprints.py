@@ -1,4 +1,4 @@
-"""What a result may depend on, as questions that can be asked again. Each answer is a short text."""
+"""What a result may depend on, and short texts that change when it does."""
 
 import glob
 import hashlib
@@ -10,9 +10,9 @@ from pathlib import Path
 _CHUNK_BYTES = 1 << 20
 
 
-def observe(question: str, between_chunks: Callable[[], object] = lambda: None) -> str:
-    """`question` is `kind:subject`."""
-    kind, _, subject = question.partition(":")
+def fingerprint_of(dependency: str, between_chunks: Callable[[], object] = lambda: None) -> str:
+    """Fingerprint a dependency, given as `kind:subject`."""
+    kind, _, subject = dependency.partition(":")
     try:
         match kind:
             case "file":
@@ -26,7 +26,7 @@ def observe(question: str, between_chunks: Callable[[], object] = lambda: None) 
                 return digest(os.environ.get(subject))
     except (OSError, ValueError) as error:
         return type(error).__name__
-    raise ValueError(question)
+    raise ValueError(dependency)
 
 
 def digest(value: object) -> str:

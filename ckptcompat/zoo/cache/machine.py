@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from ckptcompat.zoo.cache.fingerprints import digest, observe
+from ckptcompat.zoo.cache.fingerprints import digest, fingerprint_of
 
 # Native code reads these out of sight.
 _VARIABLES = re.compile(
@@ -30,7 +30,7 @@ def memory() -> int:
     return min([psutil.virtual_memory().total, *limits])
 
 
-def cache_folder(given: str | None) -> Path:
+def cache_folder(given: Path | None) -> Path:
     if chosen := given or os.environ.get("CKPTCOMPAT_CACHE"):
         return Path(chosen).absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ckptcompat").absolute()
@@ -46,7 +46,7 @@ def torch_release() -> str:
 def own_code() -> str:
     """A checkout changes without changing its version."""
     package = Path(__file__).parents[2]
-    return digest([observe(f"file:{path}") for path in sorted(package.rglob("*.py"))])
+    return digest([fingerprint_of(f"file:{path}") for path in sorted(package.rglob("*.py"))])
 
 
 def fingerprint() -> str:
@@ -62,7 +62,11 @@ def fingerprint() -> str:
     return digest(
         [
             (sys.version, sys.platform, platform.machine(), sorted(set(processor))),
-            (own_code(), list(map(str, folders)), [(str(path), observe(f"file:{path}")) for path in files]),
+            (
+                own_code(),
+                list(map(str, folders)),
+                [(str(path), fingerprint_of(f"file:{path}")) for path in files],
+            ),
             sorted(item for item in os.environ.items() if _VARIABLES.match(item[0])),
             [re.findall(r"Model:.*", _text(path)) for path in gpus],
             _text("/proc/driver/nvidia/version"),

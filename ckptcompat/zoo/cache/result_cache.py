@@ -17,7 +17,7 @@ from typing import Any
 from ckptcompat.core.reports import Change, Check, Finding, Grade, LayerComparison, Verdict
 from ckptcompat.verification.check_table import LEVELS
 from ckptcompat.zoo.cache import machine
-from ckptcompat.zoo.cache.fingerprints import digest, observe
+from ckptcompat.zoo.cache.fingerprints import digest, fingerprint_of
 from ckptcompat.zoo.manifest.entries import Entry
 from ckptcompat.zoo.manifest.preflight import matching
 from ckptcompat.zoo.results import ModelResult
@@ -32,7 +32,7 @@ class ResultCache:
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.machine = folder / f"results-{FORMAT}", machine.fingerprint()
-        self._answers: dict[str, str] = {}
+        self._fingerprints: dict[str, str] = {}
         with suppress(OSError):
             for path in self.folder.glob("*.json"):
                 if time.time() - path.stat().st_mtime > _KEPT_SECONDS:
@@ -40,7 +40,7 @@ class ResultCache:
 
     def slot(self, entry: Entry, check_stop: Callable[[], object]) -> Path:
         declared = [path for pattern in entry.depends for path in matching(entry.folder, pattern)]
-        contents = [(path, observe(f"file:{path}", check_stop)) for path in declared]
+        contents = [(path, fingerprint_of(f"file:{path}", check_stop)) for path in declared]
         return self.folder / f"{digest((self.machine, entry, contents))}.json"
 
     def get(self, slot: Path, check_stop: Callable[[], object]) -> ModelResult | None:
@@ -48,10 +48,10 @@ class ResultCache:
             record = json.loads(slot.read_bytes())
             if record["format"] != FORMAT or record["digest"] != digest([record["read"], record["result"]]):
                 return None
-            for question, answer in record["read"].items():
-                if question not in self._answers:
-                    self._answers[question] = observe(question, check_stop)
-                if self._answers[question] != answer:
+            for dependency, fingerprint in record["read"].items():
+                if dependency not in self._fingerprints:
+                    self._fingerprints[dependency] = fingerprint_of(dependency, check_stop)
+                if self._fingerprints[dependency] != fingerprint:
                     return None
             result = _restored(record["result"])
         except (AttributeError, LookupError, OSError, TypeError, ValueError):

@@ -22,11 +22,11 @@ class _Name(Option[str, str]):
     from_toml = staticmethod(kinds.toml_text)
 
 
-class _Checkpoint(_Name):
+class _Address(_Name):
     from_toml = staticmethod(toml_address)
 
 
-class _Reference(kinds.Location):
+class _OptionalAddress(kinds.Location):
     from_toml = staticmethod(toml_address)
 
 
@@ -43,19 +43,21 @@ class Entry(VerifyOptions):
 
     folder: Path
     name: _Name = _Name("What reports call it; by default the checkpoint's path.")
-    checkpoint: _Checkpoint = _Checkpoint("A file, a folder that is one checkpoint, a glob or an address.")
+    checkpoint: _Address = _Address("A file, a folder that is one checkpoint, a glob or an address.")
     sha256: _Digest = _Digest("The hash that the file must have. For shards, that of the index.")
     factory: kinds.Location = kinds.Location(
         "file.py:name or package.module:name. Without it, only the file is checked.", "--model"
     )
-    reference: _Reference = _Reference(
+    reference: _OptionalAddress = _OptionalAddress(
         "The path or address of an input, and what the original computed from it."
     )
     memory: kinds.Size = kinds.Size(
         "The limit on its resident memory; by default 80% of the machine's.", least=LEAST_MEMORY
     )
     download_timeout: kinds.Seconds = kinds.Seconds("How long a server may stay silent.", default=30.0)
-    depends: kinds.Files = kinds.Files("Files, folders or globs that the result cache must watch too.")
+    depends: kinds.LocalPaths = kinds.LocalPaths(
+        "Files, folders or globs that the result cache must watch too."
+    )
 
     def verify_call(self) -> VerifyCall:
         assert self.factory is not None

@@ -40,17 +40,13 @@ def read_zoo(source: Path, options: ZooOptions) -> Zoo:
     """Read the manifest or search the folder, and choose the models of this run."""
     overrides = {key: value for key, value in options.values_of(Overrides).items() if value is not None}
     with errors_name_file(str(source)):
-        if source.is_dir():
-            manifest, entries = None, _of_folder(source, overrides, options.output)
-        else:
-            manifest = _Manifest(source, overrides)
-            entries = manifest.entries
+        manifest = None if source.is_dir() else _Manifest(source, overrides)
+        entries = manifest.entries if manifest else _of_folder(source, overrides, options.output)
         chosen = [entries[name] for name in choose(list(entries), options.only, options.shard)]
-        # Only of the chosen: a shard need not have fetched the files of the others.
-        for entry in chosen if manifest else ():
-            assert manifest is not None
-            with manifest.placing(manifest.numbers[entry.name], entry.name):
-                preflight.check_files(entry)
+        if manifest:
+            for entry in chosen:  # Only these: a shard need not have fetched the files of the others.
+                with manifest.placing(manifest.numbers[entry.name], entry.name):
+                    preflight.check_files(entry)
     return Zoo(list(entries), chosen)
 
 
@@ -116,7 +112,7 @@ class _Manifest:
             raise UsageError(cause, error.next_step) from None
 
     def _line(self, table: str, number: int, key: str) -> int | None:
-        """Of a key, or else of the table's header. `tomllib` keeps no positions."""
+        """The line of a key, or else of the table's header. `tomllib` keeps no positions."""
         current, seen = "", -1
         for index, line in enumerate(self.lines, 1):
             if header := _HEADER.match(line):

@@ -1,7 +1,5 @@
 """Turns what was found out about a model, however far that got, into its row of the report."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -44,6 +42,7 @@ def unchecked(entry: Entry, kind: str, message: str, fix: str = "") -> ModelResu
 
 
 def result_of(entry: Entry, progress: ModelProgress) -> ModelResult:
+    """Make a model's row, with a status for every level."""
     report, changes = progress.verification, progress.changes
     if report and not progress.is_planned:
         changes = tuple(dict.fromkeys((*changes, *report.migration.changes))) if report.migration else ()
@@ -65,7 +64,7 @@ def result_of(entry: Entry, progress: ModelProgress) -> ModelResult:
         shown(entry.checkpoint),
         entry.factory,
         levels=tuple(levels),
-        findings=tuple(map(_tidied, findings)),
+        findings=tuple(replace(f, location=f.location and os.path.normpath(f.location)) for f in findings),
         changes=changes,
         layers=report.layers if report else (),
         devices=report.finished().devices if report else (),
@@ -74,6 +73,7 @@ def result_of(entry: Entry, progress: ModelProgress) -> ModelResult:
 
 
 def requiring_no_migration(result: ModelResult) -> ModelResult:
+    """The result as a failure if its checkpoint needs migrating."""
     if not result.needs_migration:
         return result
     rules = _rules(result.changes)
@@ -85,17 +85,13 @@ def requiring_no_migration(result: ModelResult) -> ModelResult:
     )
 
 
-def _tidied(finding: Finding) -> Finding:
-    return replace(finding, location=finding.location and os.path.normpath(finding.location))
-
-
 def _rules(changes: tuple[Change, ...]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(change.rule for change in changes if change.applied))
 
 
 def _findings(entry: Entry, progress: ModelProgress, changes: tuple[Change, ...]) -> Iterator[Finding]:
-    for change in changes if progress.destination else ():
-        if change.grade in (Grade.ASSUMED, Grade.LOSSY):
+    for change in changes:
+        if progress.destination and change.grade in (Grade.ASSUMED, Grade.LOSSY):
             yield Finding("inexact-change", change.keys, str(change), Verdict.WARN)
     if not entry.factory:
         yield from progress.data_findings
@@ -125,9 +121,12 @@ def _levels(entry: Entry, progress: ModelProgress, changes: tuple[Change, ...]) 
 
 
 def _of_model(entry: Entry, report: ReportBuilder, changes: tuple[Change, ...]) -> Iterator[Check]:
-    """Each level from its check in the table, and then those that are more than that."""
-    checks = {check.name: check for check in report.finished().checks}
-    yield from (replace(checks[name], name=spec.level) for name, spec in CHECKS.items())
+    """Give each level the status of its checks. A later one for the same level replaces it."""
+    checks, call = {check.name: check for check in report.finished().checks}, entry.verify_call()
+    for level in dict.fromkeys(spec.level for spec in CHECKS.values()):
+        specs = [spec for spec in CHECKS.values() if spec.level == level]
+        asked = [spec for spec in specs if not spec.skipped_because(call)] or specs[:1]
+        yield _of_checks(level, [checks[spec.name] for spec in asked], report)
     weights = checks["weights"]
     if report.migration and not any(finding.kind == "not-loaded" for finding in report.findings):
         yield _as_is(changes)
@@ -139,7 +138,6 @@ def _of_model(entry: Entry, report: ReportBuilder, changes: tuple[Change, ...]) 
         yield replace(weights, name="as-is")
     if bad_values := _of_values(report.findings):
         yield bad_values
-    yield _of_replicas(entry, report, checks)
 
 
 def _as_is(changes: tuple[Change, ...]) -> Check:
@@ -156,15 +154,15 @@ def _of_values(findings: Sequence[Finding]) -> Check | None:
     return Check("finite", "failed", bad[0].message) if bad else None
 
 
-def _of_replicas(entry: Entry, report: ReportBuilder, checks: dict[str, Check]) -> Check:
-    call = entry.verify_call()
-    names = [name for name, spec in CHECKS.items() if spec.level == "replicas"]
-    asked = [checks[name] for name in names if not CHECKS[name].skipped_because(call)] or [checks["replicas"]]
-    detail = "; ".join(dict.fromkeys(check.detail for check in asked))
-    statuses = {check.status for check in asked}
+def _of_checks(level: str, checks: list[Check], report: ReportBuilder) -> Check:
+    """The worst status among the checks that share a level."""
+    statuses = {check.status for check in checks}
     if "failed" in statuses:
-        return Check("replicas", "failed" if report.fatal.intersection(names) else "unmet", detail)
-    if "not run" in statuses:
-        return Check("replicas", "not run", detail)
-    is_real = sum(device.startswith("cuda") for device in set(report.devices)) > 1
-    return Check("replicas", "passed" if is_real else "simulated", detail)
+        status = "failed" if any(check.name in report.fatal for check in checks) else "unmet"
+    elif "not run" in statuses:
+        status = "not run"
+    elif level == "replicas" and sum(device.startswith("cuda") for device in set(report.devices)) < 2:
+        status = "simulated"
+    else:
+        status = "passed"
+    return Check(level, status, "; ".join(dict.fromkeys(check.detail for check in checks)))

@@ -8,7 +8,7 @@ from ckptcompat.core.text import count
 from ckptcompat.zoo.results import ModelResult, ZooReport
 
 # Worst first.
-STANDINGS = "failed", "not checked", "known", "fixed", "warned", "passed"
+STATUSES = "failed", "not checked", "known", "fixed", "warned", "passed"
 CELLS = {"passed": "yes", "simulated": "sim", "unmet": "no", "failed": "FAIL", "not run": "-"}
 LEGEND = "no: not met, which is allowed. sim: passed, but not on several real GPUs. -: not run."
 
@@ -16,12 +16,12 @@ _BY_VERDICT = {"fail": "failed", "inconclusive": "not checked", "warn": "warned"
 _COUNTED_AS = {"known": "known to fail", "warned": "passed with warnings"}
 
 
-def standing(model: ModelResult) -> str:
+def status(model: ModelResult) -> str:
     return model.baseline or _BY_VERDICT[model.verdict]
 
 
 def worst_first(report: ZooReport) -> list[ModelResult]:
-    return sorted(report.models, key=lambda model: STANDINGS.index(standing(model)))
+    return sorted(report.models, key=lambda model: STATUSES.index(status(model)))
 
 
 def findings(model: ModelResult) -> list[Finding]:
@@ -30,12 +30,12 @@ def findings(model: ModelResult) -> list[Finding]:
 
 
 def tally(report: ZooReport) -> str:
-    numbers = Counter(map(standing, report.models))
-    parts = [f"{numbers[word]:,} {_COUNTED_AS.get(word, word)}" for word in STANDINGS if numbers[word]]
+    numbers = Counter(map(status, report.models))
+    parts = [f"{numbers[word]:,} {_COUNTED_AS.get(word, word)}" for word in STATUSES if numbers[word]]
     return f"{count(len(report.models), 'model')}: {', '.join(parts)}"
 
 
-def circumstances(report: ZooReport) -> str:
+def run_details(report: ZooReport) -> str:
     devices = sorted({device for model in report.models for device in model.devices})
     cached = sum(model.cached for model in report.models)
     parts = (

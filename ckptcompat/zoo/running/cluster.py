@@ -16,13 +16,14 @@ from ckptcompat.core.errors import UsageError
 from ckptcompat.core.text import count, describe_exception
 from ckptcompat.workers.confinement import Stopped
 from ckptcompat.zoo.cache import machine
-from ckptcompat.zoo.cache.fingerprints import observe
+from ckptcompat.zoo.cache.fingerprints import fingerprint_of
 from ckptcompat.zoo.manifest.addresses import is_remote
 from ckptcompat.zoo.manifest.entries import Entry
+from ckptcompat.zoo.options import CacheOptions
 from ckptcompat.zoo.reporting.levels import unchecked
 from ckptcompat.zoo.results import ModelResult
 from ckptcompat.zoo.running.local import Deliver
-from ckptcompat.zoo.running.tasks import Policy, Station, Task
+from ckptcompat.zoo.running.tasks import Examiner, Task
 
 # How long a task waits while no worker could take it.
 PATIENCE_SECONDS = 60.0
@@ -32,11 +33,13 @@ _POLL_SECONDS = 0.25
 _RUNS_REMEMBERED = 8
 _SAME_FILES = "Workers need this version of ckptcompat, and the zoo's files under the same paths."
 
-_stations: dict[str, tuple[Station, str, str]] = {}
+_examiners: dict[str, tuple[Examiner, str, str]] = {}
 _lock = threading.Lock()
 
 
-def run(tasks: Sequence[Task], policy: Policy, jobs: int | None, deliver: Deliver, address: str) -> None:
+def run(
+    tasks: Sequence[Task], caching: CacheOptions, jobs: int | None, deliver: Deliver, address: str
+) -> None:
     try:
         client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, TypeError, ValueError) as error:
@@ -45,12 +48,12 @@ def run(tasks: Sequence[Task], policy: Policy, jobs: int | None, deliver: Delive
             "Give the address that `dask scheduler` prints, such as tcp://head:8786.",
         ) from None
     with client:  # Closing it cancels what still runs.
-        _Dispatch(client, tasks, policy, deliver).run(jobs or len(tasks))
+        _Dispatch(client, tasks, caching, deliver).run(jobs or len(tasks))
 
 
 class _Dispatch:
-    def __init__(self, client: Any, tasks: Sequence[Task], policy: Policy, deliver: Deliver) -> None:
-        self.client, self.policy, self.deliver = client, policy, deliver
+    def __init__(self, client: Any, tasks: Sequence[Task], caching: CacheOptions, deliver: Deliver) -> None:
+        self.client, self.caching, self.deliver = client, caching, deliver
         self.waiting, self.run_id, self.code = deque(tasks), secrets.token_hex(8), machine.own_code()
         self.running: dict[Any, Task] = {}
         # By a number of GPUs, when a worker was last seen that has them.
@@ -70,7 +73,7 @@ class _Dispatch:
         try:
             future = self.client.submit(
                 do_on_worker,
-                _Order(task, self.policy, self.run_id, self.code, _code_of(task.entry)),
+                _Order(task, self.caching, self.run_id, self.code, _code_of(task.entry)),
                 key=f"ckptcompat-{secrets.token_hex(16)}",
                 resources={"GPU": task.entry.gpus_needed} if task.entry.gpus_needed else None,
             )
@@ -86,7 +89,8 @@ class _Dispatch:
             # If its worker died with the result, the scheduler has it made again.
             if future.done():
                 message = f"the cluster did not finish it: {describe_exception(error)}"
-                self._lose(self.running.pop(future), message, _SAME_FILES * isinstance(error, ImportError))
+                fix = _SAME_FILES if isinstance(error, ImportError) else ""
+                self._lose(self.running.pop(future), message, fix)
         else:
             del self.running[future]
             self.deliver(result, release)
@@ -118,26 +122,28 @@ class _Dispatch:
 class _Order:
     """No dataclass, which Dask would take apart in search of futures."""
 
-    def __init__(self, task: Task, policy: Policy, run_id: str, code: str, files: dict[str, str]) -> None:
-        self.task, self.policy, self.run_id, self.code, self.files = task, policy, run_id, code, files
+    def __init__(
+        self, task: Task, caching: CacheOptions, run_id: str, code: str, files: dict[str, str]
+    ) -> None:
+        self.task, self.caching, self.run_id, self.code, self.files = task, caching, run_id, code, files
 
 
 def do_on_worker(order: _Order) -> tuple[ModelResult, str]:
     worker: Any = get_worker()
     with _lock:
-        if order.run_id not in _stations:
-            for earlier in list(_stations)[:-_RUNS_REMEMBERED]:
-                del _stations[earlier]
-            station = Station(order.policy, worker.state.nthreads)
-            _stations[order.run_id] = station, machine.own_code(), machine.torch_release()
-        station, code, release = _stations[order.run_id]
+        if order.run_id not in _examiners:
+            for earlier in list(_examiners)[:-_RUNS_REMEMBERED]:
+                del _examiners[earlier]
+            examiner = Examiner(order.caching, worker.state.nthreads)
+            _examiners[order.run_id] = examiner, machine.own_code(), machine.torch_release()
+        examiner, code, release = _examiners[order.run_id]
     entry = order.task.entry
     if difference := _difference(order, code):
         return unchecked(entry, "cluster-error", f"the worker {worker.address} {difference}", _SAME_FILES), ""
     # Dask cannot interrupt a task, but marks one that nobody waits for any more.
     state = worker.state.tasks[worker.get_current_task()]
     try:
-        result = station.do(order.task, lambda: state.state == "cancelled" or "clos" in worker.status.name)
+        result = examiner.do(order.task, lambda: state.state == "cancelled" or "clos" in worker.status.name)
     except Stopped:
         result = unchecked(entry, "cluster-error", f"the worker {worker.address} was told to stop it")
     return result, release
@@ -146,7 +152,7 @@ def do_on_worker(order: _Order) -> tuple[ModelResult, str]:
 def _code_of(entry: Entry) -> dict[str, str]:
     """So that a worker with an older checkout does not pass the model on the old code."""
     paths = [entry.folder / (entry.factory or "").rpartition(":")[0], *entry.rules]
-    return {str(path): observe(f"file:{path}") for path in paths}
+    return {str(path): fingerprint_of(f"file:{path}") for path in paths}
 
 
 def _difference(order: _Order, code: str) -> str | None:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from ckptcompat.workers import locations
 from ckptcompat.workers.confinement import Confinement
 from ckptcompat.workers.jobs import Job, JobOutcome
 from ckptcompat.zoo.cache.dependencies import Dependencies, DependencyTracker
-from ckptcompat.zoo.cache.fingerprints import observe
+from ckptcompat.zoo.cache.fingerprints import fingerprint_of
 from ckptcompat.zoo.manifest.entries import Entry
 from ckptcompat.zoo.reporting.levels import ModelProgress
 
@@ -30,21 +30,14 @@ Publish = Callable[[Any], object]
 _KINDS = {IncompatibleError: "incompatible", UnreadableError: "unreadable", WriteError: "write-failed"}
 
 
-@dataclass(frozen=True)
-class Machine:
-    """The share of this machine that one model gets."""
-
-    threads: int
-    memory: int
-    should_stop: Callable[[], bool]
-
-
 class Examination(Confinement):
     """Supervises the processes of one model, which run in the manifest's folder."""
 
-    def __init__(self, entry: Entry, share: Machine, is_cached: bool) -> None:
-        super().__init__(entry.timeout, (__name__, *MODULES), entry.memory or share.memory, share.should_stop)
-        self.entry, self.threads, self.progress = entry, share.threads, ModelProgress()
+    def __init__(
+        self, entry: Entry, threads: int, memory: int, should_stop: Callable[[], bool], *, is_cached: bool
+    ) -> None:
+        super().__init__(entry.timeout, (__name__, *MODULES), entry.memory or memory, should_stop)
+        self.entry, self.threads, self.progress = entry, threads, ModelProgress()
         # What the result depends on, if it is to be cached.
         self.dependencies = Dependencies() if is_cached else None
 
@@ -131,7 +124,7 @@ def _in_zoo(
 
 
 def _read(_: Publish, entry: Entry) -> ModelProgress:
-    if entry.sha256 and entry.sha256 != (found := observe(f"file:{entry.checkpoint}")):
+    if entry.sha256 and entry.sha256 != (found := fingerprint_of(f"file:{entry.checkpoint}")):
         fix = "Fetch the file again. If it was replaced on purpose, update the manifest."
         message = f"its SHA-256 is {found}, and the manifest expects {entry.sha256}"
         raise _StepFailed(Finding("sha256-mismatch", (), message, fix=fix))

@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import nullcontext
 
 from ckptcompat.zoo.cache import machine
+from ckptcompat.zoo.options import CacheOptions
 from ckptcompat.zoo.results import ModelResult
-from ckptcompat.zoo.running.tasks import Policy, Station, Task
+from ckptcompat.zoo.running.tasks import Examiner, Task
 
 # Takes a result and the release of torch that made it.
 Deliver = Callable[[ModelResult, str], None]
@@ -16,14 +17,14 @@ Deliver = Callable[[ModelResult, str], None]
 _MOST_JOBS_BY_DEFAULT = 8
 
 
-def run(tasks: Sequence[Task], policy: Policy, jobs: int | None, deliver: Deliver) -> None:
+def run(tasks: Sequence[Task], caching: CacheOptions, jobs: int | None, deliver: Deliver) -> None:
     jobs = min(jobs or min(machine.cores(), _MOST_JOBS_BY_DEFAULT), len(tasks))
-    station, release = Station(policy, jobs), machine.torch_release()
+    examiner, release = Examiner(caching, jobs), machine.torch_release()
     stop, gpus = threading.Event(), threading.Lock()
 
     def do(task: Task) -> ModelResult:
         with gpus if task.entry.gpus_needed else nullcontext():
-            return station.do(task, stop.is_set)
+            return examiner.do(task, stop.is_set)
 
     # The threads only wait, each for one process.
     with ThreadPoolExecutor(jobs) as pool:

@@ -1,7 +1,5 @@
 """One model from start to end: fetch it, look it up, check it. The same here and on a cluster's worker."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -18,9 +16,10 @@ from ckptcompat.zoo.cache.result_cache import ResultCache
 from ckptcompat.zoo.manifest.addresses import is_remote, shown
 from ckptcompat.zoo.manifest.entries import Entry
 from ckptcompat.zoo.manifest.keys import as_keys
+from ckptcompat.zoo.options import CacheOptions
 from ckptcompat.zoo.reporting.levels import result_of, unchecked
 from ckptcompat.zoo.results import ModelResult
-from ckptcompat.zoo.running.examination import Examination, Machine
+from ckptcompat.zoo.running.examination import Examination
 
 # The default limit, as a share of the machine's memory.
 _MEMORY_SHARE = 0.8
@@ -31,28 +30,19 @@ _SLOW_IMPORT = "torch._dynamo"
 
 
 @dataclass(frozen=True)
-class Policy:
-    """What holds for all the models of a run."""
-
-    cache_folder: str | None = None
-    reuses_results: bool = True
-    is_offline: bool = False
-
-
-@dataclass(frozen=True)
 class Task:
     entry: Entry
     # The migrated file, less its suffix.
     output: Path | None = None
 
 
-class Station:
+class Examiner:
     """Does the tasks that one run gives to one machine, from as many threads as there are `jobs`."""
 
-    def __init__(self, policy: Policy, jobs: int) -> None:
-        self.policy, self.folder = policy, machine.cache_folder(policy.cache_folder)
+    def __init__(self, caching: CacheOptions, jobs: int) -> None:
+        self.caching, self.folder = caching, machine.cache_folder(caching.cache_dir)
         self.threads, self.memory = max(machine.cores() // jobs, 1), int(machine.memory() * _MEMORY_SHARE)
-        self.cache = ResultCache(self.folder) if policy.reuses_results else None
+        self.cache = ResultCache(self.folder) if caching.cache else None
 
     def do(self, task: Task, should_stop: Callable[[], bool]) -> ModelResult:
         """Give one model its result. Raises `Stopped` soon after `should_stop` says so."""
@@ -98,7 +88,7 @@ class Station:
     ) -> downloads.Fetched:
         assert entry.download_timeout is not None
         wanted = downloads.Download(
-            address, sha256, self.folder, self.policy.is_offline, entry.download_timeout
+            address, sha256, self.folder, self.caching.offline, entry.download_timeout
         )
         if fetched := downloads.cached_copy(wanted):
             return fetched
@@ -114,9 +104,9 @@ class Station:
         """Examine a model, and keep its result in the cache's `slot` if there is one."""
         if entry.factory:
             warm_up(_SLOW_IMPORT)
-        examination = Examination(entry, Machine(self.threads, self.memory, should_stop), slot is not None)
+        examination = Examination(entry, self.threads, self.memory, should_stop, is_cached=slot is not None)
         result = result_of(entry, examination.examine(output))
         result = replace(result, output=examination.printed, seconds=examination.seconds)
         if self.cache and slot and (read := examination.dependencies) and read.is_complete:
-            self.cache.put(slot, result, read.answers)
+            self.cache.put(slot, result, read.fingerprints)
         return result

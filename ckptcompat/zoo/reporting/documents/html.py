@@ -33,7 +33,7 @@ def render(report: ZooReport) -> str:
         report=report,
         wording=wording,
         levels={name: level.title for name, level in LEVELS.items()},
-        numbers=Counter(map(wording.standing, report.models)),
+        numbers=Counter(map(wording.status, report.models)),
         plot=_plot,
         summarize_keys=summarize_keys,
     )

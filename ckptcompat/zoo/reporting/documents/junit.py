@@ -12,7 +12,7 @@ _TAGS = {"failed": "failure", "not checked": "error", "known": "skipped"}
 
 
 def render(report: ZooReport) -> str:
-    tags = [_TAGS.get(wording.standing(model)) for model in report.models]
+    tags = [_TAGS.get(wording.status(model)) for model in report.models]
     totals = {
         "tests": str(len(tags)),
         "failures": str(tags.count("failure")),
@@ -25,8 +25,9 @@ def render(report: ZooReport) -> str:
         case = _add(suite, "testcase", name=model.name, classname="zoo", time=f"{model.seconds:.3f}")
         if tag:
             first = wording.findings(model)[0]
-            message = "known failure: " * (tag == "skipped") + f"{first.kind}: {first.message}"
-            kind = {} if tag == "skipped" else {"type": first.kind}
+            message, kind = f"{first.kind}: {first.message}", {"type": first.kind}
+            if tag == "skipped":
+                message, kind = f"known failure: {message}", {}
             _add(case, tag, "\n".join(_findings(model)), message=message, **kind)
         _add(case, "system-out", "\n".join(_details(model)))
         if model.output:

@@ -20,10 +20,10 @@ def render(report: ZooReport) -> str:
         "",
         " ".join((f"**{wording.tally(report)}.**", *wording.remarks(report))),
         "",
-        f"{_code(report.source)}; {wording.circumstances(report)}",
+        f"{_code(report.source)}; {wording.run_details(report)}",
         "",
     ]
-    if notable := [model for model in models if wording.standing(model) != "passed"]:
+    if notable := [model for model in models if wording.status(model) != "passed"]:
         lines += [*_within(_FINDINGS_CHARACTERS, map(_entry, notable)), ""]
     lines += [
         "<details><summary>Levels</summary>",
@@ -40,7 +40,7 @@ def render(report: ZooReport) -> str:
 
 
 def _entry(model: ModelResult) -> str:
-    lines = [f"- **{wording.standing(model)}** {_code(model.name)}"]
+    lines = [f"- **{wording.status(model)}** {_code(model.name)}"]
     for finding in wording.findings(model)[:_FINDINGS_PER_MODEL]:
         place = f" at {_code(finding.location)}" if finding.location else ""
         lines.append(f"  - {finding.kind}: {_code(finding.message)}{place}")
@@ -53,7 +53,7 @@ def _entry(model: ModelResult) -> str:
 
 def _levels(model: ModelResult) -> str:
     cells = (wording.CELLS[level.status] for level in model.levels)
-    return _row([_code(model.name).replace("|", "\\|"), wording.standing(model), *cells])
+    return _row([_code(model.name).replace("|", "\\|"), wording.status(model), *cells])
 
 
 def _row(cells: Iterable[str]) -> str:
@@ -73,5 +73,5 @@ def _code(text: str) -> str:
     """Escaping would not do: GitHub finds mentions, issue numbers and links in any text but code."""
     text = printable(shortened(text, 700))
     fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
-    padding = " " * ("`" in text)
+    padding = " " if "`" in text else ""
     return f"{fence}{padding}{text}{padding}{fence}"

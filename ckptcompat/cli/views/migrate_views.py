@@ -1,10 +1,10 @@
-"""What each report looks like as text."""
+"""What a migration looks like as text, with the parts that other views share."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from ckptcompat.api.migrate_all import BatchReport
 from ckptcompat.cli.lines import Line
-from ckptcompat.core.errors import CheckpointError
 from ckptcompat.core.releases import describe_range
 from ckptcompat.core.reports import Change, Grade, MigrationReport, Origin
 from ckptcompat.core.text import count, size, summarize_keys
@@ -30,7 +30,7 @@ def migration(report: MigrationReport, checks: Sequence[Line]) -> Iterator[Line]
     if checks:
         yield from (Line(), *checks)
     yield Line()
-    tally = tally_of(report.changes)
+    tally = _tally(report.changes)
     if report.destination:
         yield Line(f"Wrote {report.destination} ({tally})", "bold green")
         if report.backup:
@@ -40,17 +40,40 @@ def migration(report: MigrationReport, checks: Sequence[Line]) -> Iterator[Line]
         yield Line(f"{state} ({tally}). Nothing was written.", "bold")
 
 
-def tally_of(changes: Sequence[Change]) -> str:
+def batch(report: BatchReport) -> Iterator[Line]:
+    for one in report.migrations:
+        word = "wrote" if one.destination else "outdated" if one.needs_migration else "current"
+        text = f"{one.destination} from {one.source}" if one.destination else one.source
+        text = f"{one.destination}, and kept the original as {one.backup}" if one.backup else text
+        colour = "yellow" if word == "outdated" else "green"
+        yield Line(f"{text} ({_tally(one.changes)})", label=word.ljust(len(INDENT)), label_style=colour)
+        # Exact changes need no attention, and would bury those that do.
+        _heading, *lines = change_list(
+            "", [change for change in one.changes if change.grade is not Grade.EXACT]
+        )
+        yield from lines
+        if one.missing_keys:
+            yield Line(f"Not in the file, as allowed: {summarize_keys(one.missing_keys)}", "yellow", INDENT)
+        if one.verification:
+            yield from (Line(f"{f.kind}: {f.message}", "yellow", INDENT) for f in one.verification.findings)
+    for refusal in report.refusals:
+        first, *rest = f"{refusal.source}: {refusal.cause}\n{refusal.next_step}".splitlines()
+        yield Line(first, label="error".ljust(len(INDENT)), label_style="bold red")
+        yield from (Line(line, "dim", INDENT) for line in rest)
+
+    total = count(len(report.migrations) + len(report.refusals), "checkpoint")
+    if written := sum(one.destination is not None for one in report.migrations):
+        summary = f"Wrote {written:,} of {total}"
+    else:
+        outdated = sum(one.needs_migration for one in report.migrations)
+        summary = f"Nothing was written. Of {total}, {outdated:,} would change"
+    failed = f"; {len(report.refusals):,} failed" if report.refusals else ""
+    yield from (Line(), Line(f"{summary}{failed}.", "bold red" if failed else "bold"))
+
+
+def _tally(changes: Sequence[Change]) -> str:
     grades = Counter(change.grade for change in changes)
     return ", ".join(f"{grades[grade]} {grade}" for grade in Grade if grades[grade]) or "no changes"
-
-
-def error(failure: CheckpointError) -> Iterator[Line]:
-    first, *rest = CheckpointError.__str__(
-        failure
-    ).splitlines()  # Without what a subclass tells Python callers.
-    yield Line(first, label="error: ", label_style="bold red")
-    yield from (Line(line, label=" " * len("error: ")) for line in rest)
 
 
 def graded(word: str, text: str) -> Line:
