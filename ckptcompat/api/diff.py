@@ -65,9 +65,9 @@ class _Side:
     name: str
     entries: dict[str, Any]
 
-    def read(self, chunks: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+    def read(self, chunks_of: Callable[[Tensor], Iterator[Any]], tensor: Tensor) -> Iterator[Any]:
         with errors_name_file(self.name):
-            yield from chunks()
+            yield from chunks_of(tensor)
 
 
 class DiffCall(SelectOptions, kw_only=False):
@@ -86,9 +86,7 @@ def diff(call: DiffCall) -> DiffReport:
     with open_source(call.first, as_file=True) as one, open_source(call.second, as_file=True) as other:
         old, new = _sides([one, other], call.select)
         renamed = _find_renames(old, new)
-        pairs = {
-            name: renamed.get(name, name) for name in old.entries if name in renamed or name in new.entries
-        }
+        pairs = {n: renamed.get(n, n) for n in old.entries if n in renamed or n in new.entries}
         done, total = 0, sum(_size(old.entries[name]) for name in pairs)
         changed = []
         for old_name, new_name in pairs.items():
@@ -120,9 +118,8 @@ def _sides(both: list[OpenCheckpoint], select: Select | None) -> list[_Side]:
                     root = locate(root, select, contents)[1]
                 except UsageError as error:
                     refusals.append(error)
-                    if len(refusals) == len(both) or not any(
-                        node is root for _, node in contents.state_dicts
-                    ):
+                    is_bare = any(node is root for _, node in contents.state_dicts)
+                    if len(refusals) == len(both) or not is_bare:
                         raise
             sides.append(_Side(opened.name, leaves(root)))
     return sides
@@ -170,16 +167,15 @@ def _find_renames(old: _Side, new: _Side) -> dict[str, str]:
 
 def _digest(side: _Side, tensor: Tensor) -> Hashable:
     digest = hashlib.blake2b()
-    for chunk in side.read(lambda: _stored_bytes(tensor)):
+    for chunk in side.read(_stored_bytes, tensor):
         digest.update(chunk)
     return tensor.dtype, tensor.numel, digest.digest()
 
 
 def _stored_bytes(tensor: Tensor) -> Iterator[bytes]:
     if isinstance(tensor, QuantizedTensor):
-        yield repr(
-            [p for p in (tensor.scale, tensor.zero_point, tensor.axis) if not isinstance(p, Tensor)]
-        ).encode()
+        numbers = [p for p in (tensor.scale, tensor.zero_point, tensor.axis) if not isinstance(p, Tensor)]
+        yield repr(numbers).encode()
     for part in tensor.parts:
         yield from rechunk(dense_chunks(part), CHUNK_BYTES)
 
@@ -200,7 +196,7 @@ def _compare(old: _Side, before: Any, new: _Side, name: str) -> Difference | Non
     largest = None
     if before.shape == after.shape or before.numel == after.numel == 1:
         # Equal bytes need no arithmetic, and so no torch.
-        streams = old.read(lambda: _stored_bytes(before)), new.read(lambda: _stored_bytes(after))
+        streams = old.read(_stored_bytes, before), new.read(_stored_bytes, after)
         is_same = set(kinds) <= {"shape"} and all(one == other for one, other in zip_longest(*streams))
         largest = 0.0 if is_same else _largest_difference(old, before, new, after)
     if largest:
@@ -215,14 +211,9 @@ def _largest_difference(old: _Side, before: Tensor, new: _Side, after: Tensor) -
     if isinstance(before, SparseTensor) and isinstance(after, SparseTensor) and _are_alike(before, after):
         pairs = paired_blocks(before, after)
     else:
-        pairs = zip_longest(old.read(lambda: blocks(before)), new.read(lambda: blocks(after)))
-    return max(
-        (
-            math.inf if one is None or other is None else largest_difference(one, other)
-            for one, other in pairs
-        ),
-        default=0.0,
-    )
+        pairs = zip_longest(old.read(blocks, before), new.read(blocks, after))
+    gaps = (math.inf if a is None or b is None else largest_difference(a, b) for a, b in pairs)
+    return max(gaps, default=0.0)
 
 
 def _are_alike(one: SparseTensor, other: SparseTensor) -> bool:
@@ -235,9 +226,8 @@ def _form(tensor: Tensor) -> str:
 
 def _summary(value: Any) -> str:
     if isinstance(value, Tensor):
-        return (
-            f"{'' if value.layout == 'dense' else _form(value) + ' '}{value.dtype.name} {list(value.shape)}"
-        )
+        form = "" if value.layout == "dense" else f"{_form(value)} "
+        return f"{form}{value.dtype.name} {list(value.shape)}"
     if isinstance(value, TorchValue):
         return value.name + ("" if value.args is None else shortened(repr(value.args)))
     return shortened(repr(value))

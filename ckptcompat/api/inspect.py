@@ -7,11 +7,10 @@ from typing import Any
 
 from ckptcompat.api.signatures import public
 from ckptcompat.core import releases, sparse
-from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.core.dtypes import BY_STORAGE_NAME
 from ckptcompat.core.errors import IncompatibleError
 from ckptcompat.core.options.groups import InspectOptions
-from ckptcompat.core.parts import find_parts
+from ckptcompat.core.parts import CheckpointParts, find_parts
 from ckptcompat.core.reports import Change, EmbeddedSource, Finding, Grade, Layer, Origin, Record, Verdict
 from ckptcompat.core.text import count, dotted, summarize_keys
 from ckptcompat.core.tree import SparseTensor, Storage, Tensor, leaves
@@ -25,13 +24,10 @@ from ckptcompat.pipeline.opening import Source, open_source
 _ROUTINE = {
     *CONSTANTS,
     *(f"torch.{name}Storage" for name in (*BY_STORAGE_NAME, "storage.Untyped")),
-    *(f"torch._utils._rebuild_{name}" for name in ("tensor", "tensor_v2", "tensor_v3", "parameter")),
-    *(
-        "torch._utils._rebuild_qtensor",
-        "torch._utils._rebuild_sparse_tensor",
-        "torch.serialization._get_layout",
-    ),
-    *("torch.Size", "torch.device", "collections.OrderedDict", "collections.Counter", "builtins.set"),
+    *(f"torch._utils._rebuild_{name}" for name in ("tensor", "tensor_v2", "tensor_v3")),
+    *(f"torch._utils._rebuild_{name}" for name in ("parameter", "qtensor", "sparse_tensor")),
+    *("torch.serialization._get_layout", "torch.Size", "torch.device"),
+    *("collections.OrderedDict", "collections.Counter", "builtins.set"),
 }
 
 
@@ -98,15 +94,15 @@ def inspect(call: InspectCall) -> InspectionReport:
     with open_source(call.source, as_file=True) as opened:
         checkpoint = opened.checkpoint
         named = {name: value for name, value in leaves(checkpoint.root).items() if isinstance(value, Tensor)}
-        parts = tuple(_parts(checkpoint))
+        contents = find_parts(checkpoint.root)
+        parts = tuple(_parts(contents))
         findings = tuple(_check_data(named, call.progress)) if call.check_data else ()
-        origin = Provenance.of(checkpoint, find_parts(checkpoint.root)).origin
+        origin = Provenance.of(checkpoint, contents).origin
         try:
             changes = opened.report(opened.plan(PlanSettings.parse(releases.NEWEST), None, None)).changes
         except IncompatibleError as error:
-            changes = (
-                Change("migrate", Grade.UNDECIDED, f"would refuse: {error.cause}", hint=error.next_step),
-            )
+            cause = f"would refuse: {error.cause}"
+            changes = (Change("migrate", Grade.UNDECIDED, cause, hint=error.next_step),)
     return InspectionReport(
         source=opened.name,
         container=checkpoint.container,
@@ -123,30 +119,22 @@ def inspect(call: InspectCall) -> InspectionReport:
     )
 
 
-def _parts(checkpoint: Checkpoint) -> Iterator[Part]:
-    contents = find_parts(checkpoint.root)
+def _parts(contents: CheckpointParts) -> Iterator[Part]:
     for path, node in contents.state_dicts:
         distinct = {value.identity: value.numel for value in node.values() if isinstance(value, Tensor)}
-        yield Part(
-            dotted(path), "state dict", f"{count(len(node), 'key')}, {count(sum(distinct.values()), 'value')}"
-        )
+        detail = f"{count(len(node), 'key')}, {count(sum(distinct.values()), 'value')}"
+        yield Part(dotted(path), "state dict", detail)
     for path, node in contents.optimizers:
         groups = node["param_groups"]
-        kept = {
-            name
-            for state in node["state"].values()
-            if isinstance(state, dict)
-            for name in state
-            if isinstance(name, str)
-        }
+        states = [state for state in node["state"].values() if isinstance(state, dict)]
+        kept = {name for state in states for name in state if isinstance(name, str)}
         parameters = sum(len(group["params"]) for group in groups)
         detail = f"{count(parameters, 'parameter')} in {count(len(groups), 'group')}"
         yield Part(dotted(path), "optimizer", f"{detail}; keeps {', '.join(sorted(kept)[:8]) or 'no state'}")
     for path, node in contents.schedulers:
         epoch = node.get("last_epoch")
-        yield Part(
-            dotted(path), "scheduler", f"at epoch {epoch}" if isinstance(epoch, int | float) else "chained"
-        )
+        detail = f"at epoch {epoch}" if isinstance(epoch, int | float) else "chained"
+        yield Part(dotted(path), "scheduler", detail)
 
 
 def _describe(named: dict[str, Tensor]) -> Iterator[TensorInfo]:
@@ -154,9 +142,8 @@ def _describe(named: dict[str, Tensor]) -> Iterator[TensorInfo]:
     first_of_storage: dict[Any, str] = {}
     for name, tensor in named.items():
         tie = first_of_tie.setdefault(tensor.identity if tensor.numel else name, name)
-        neighbour = first_of_storage.setdefault(
-            tensor.parts[0].storage if tensor.parts and tensor.numel else name, name
-        )
+        storage = tensor.parts[0].storage if tensor.parts and tensor.numel else name
+        neighbour = first_of_storage.setdefault(storage, name)
         yield TensorInfo(
             name=name,
             dtype=tensor.dtype.name,
@@ -181,14 +168,13 @@ def _check_data(named: dict[str, Tensor], progress: Progress | None) -> Iterator
         if isinstance(tensor, SparseTensor):
             sparse.check_indices(tensor)
             values = tensor.values
-        for block in (
-            map(widened, blocks(values)) if values.dtype.is_floating or values.dtype.is_complex else ()
-        ):
-            checked.update(part.storage for part in values.parts)
-            if block.isnan().any():
-                with_nan[name] = None
-            elif block.isinf().any():
-                with_infinity[name] = None
+        if values.dtype.is_floating or values.dtype.is_complex:
+            for block in map(widened, blocks(values)):
+                checked.update(part.storage for part in values.parts)
+                if block.isnan().any():
+                    with_nan[name] = None
+                elif block.isinf().any():
+                    with_infinity[name] = None
         for part in tensor.parts:
             if part.storage not in checked:
                 checked.add(part.storage)

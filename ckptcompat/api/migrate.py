@@ -46,9 +46,8 @@ def migrate(call: MigrateCall) -> MigrationReport:
 
 def check_in_place(options: MigrateOptions, destination: PathName | None) -> None:
     if options.in_place and destination is not None:
-        raise UsageError(
-            f"{spell('in_place')} names the output already", f"Leave out {spell('destination')}."
-        )
+        cause = f"{spell('in_place')} names the output already"
+        raise UsageError(cause, f"Leave out {spell('destination')}.")
 
 
 def migrate_one(
@@ -60,23 +59,20 @@ def migrate_one(
 ) -> MigrationReport:
     """Migrate one checkpoint, with options that have been checked."""
     with open_source(source, as_file=True) as opened:
-        if options.in_place:
-            output = Output.replacing(source, opened, options.to)
-        else:
-            output = Output.choose(source, opened, destination, options.to, options.max_shard_size)
+        output = Output(opened, destination, options)
         if not options.dry_run:
-            output.check(options.overwrite)
-        extract = options.extract or output.container == "safetensors"
+            output.check()
+        extract = options.extract or output.is_safetensors
         plan = _plan(opened, options, settings, extract)
-        root, changes = _shape(plan, extract, options.dtype)
+        root, changes = _extract_and_cast(plan, extract, options.dtype)
         root, losses = output.adapt(root)
-        report = opened.report(plan, output.new_container(root))
+        report = opened.report(plan, output.container_for(root))
         report = replace(report, changes=(*report.changes, *changes, *losses))
         if options.dry_run or (options.in_place and not (report.needs_migration or options.verify)):
             return report
 
         provenance = plan.provenance.of_extracted(report.selected or "") if extract else plan.provenance
-        with output.written(root, provenance.encode(), options.overwrite, progress) as staged:
+        with output.written(root, provenance.encode(), progress) as staged:
             if options.verify and plan.selected:
                 where = () if extract else plan.selected.path
                 report = replace(report, verification=_verified(staged, where, options))
@@ -111,7 +107,7 @@ def _plan(
     return plan
 
 
-def _shape(plan: Plan, extract: bool, dtype: DType | None) -> tuple[Any, list[Change]]:
+def _extract_and_cast(plan: Plan, extract: bool, dtype: DType | None) -> tuple[Any, list[Change]]:
     root, within = plan.root, plan.selected.path if plan.selected else ()
     changes: list[Change] = []
     if extract and plan.selected:

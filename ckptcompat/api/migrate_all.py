@@ -84,9 +84,8 @@ def migrate_all(
             migrations.append(migrate_one(source, output, checked, settings))
         except CheckpointError as error:
             cause = error.cause if error.file in (None, str(source)) else f"{error.file}: {error.cause}"
-            refusals.append(
-                Refusal(str(source), type(error).__name__, cause, error.next_step, error.exit_code)
-            )
+            kind = type(error).__name__
+            refusals.append(Refusal(str(source), kind, cause, error.next_step, error.exit_code))
         if progress:
             progress(done, len(outputs))
     return BatchReport(tuple(migrations), tuple(refusals))
@@ -95,7 +94,7 @@ def migrate_all(
 def default_output(source: Path, to: Version) -> Path:
     """Where `migrate` would write. The suffix depends on what the file really is."""
     with open_source(source) as opened:
-        path = Output.choose(source, opened, None, to, None).path
+        path = Output(opened, None, MigrateOptions(to=str(to))).path
     assert path is not None
     return path
 
@@ -112,7 +111,7 @@ def _inputs(sources: Iterable[Path], destination: Path | None) -> Iterator[tuple
 
 
 def _outputs(inputs: dict[Path, Path], folder: Path | None, to: Version) -> dict[Path, Path | None]:
-    """None for a file that cannot be read, of which `migrate` will say why."""
+    """The output of each input. None for a file that cannot be read, of which `migrate` will say why."""
     outputs: dict[Path, Path | None] = dict.fromkeys(inputs)
     for source, subfolder in inputs.items():
         with suppress(CheckpointError):

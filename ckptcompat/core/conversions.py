@@ -3,65 +3,53 @@
 They are reported like the changes of rules, but cannot be turned off.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ckptcompat.core.reports import Change, Grade
 from ckptcompat.core.text import count, dotted
 from ckptcompat.core.tree import TreePath
 
 
-@dataclass(frozen=True)
-class Conversion:
+class Conversion(NamedTuple):
     id: str
     grade: Grade
     title: str
 
-    def change(self, message: str, *keys: str) -> Change:
-        return Change(self.id, self.grade, message, keys=keys)
+    def change(self, message: str, *keys: str, is_exact: bool = False) -> Change:
+        """A line of the report. `is_exact` is for a case in which a lossy step loses nothing."""
+        return Change(self.id, Grade.EXACT if is_exact else self.grade, message, keys=keys)
 
 
-CONTAINER = Conversion("read/container", Grade.EXACT, "Old containers and pickle protocols are renewed")
-DEVICE = Conversion("read/device", Grade.EXACT, "Tensors saved on a GPU are read to the CPU")
-TENSOR = Conversion("read/tensor", Grade.EXACT, "Variables and bare storages become tensors")
-PLAIN = Conversion("read/plain-value", Grade.EXACT, "Namespaces, NumPy values and paths become plain values")
-TEXT = Conversion(
-    "read/python2-text", Grade.ASSUMED, "Python 2 strings that are not UTF-8 are read as Latin-1"
-)
-TIE = Conversion("read/tie", Grade.ASSUMED, "Keys that safetensors' save_model left out are restored")
-OPTIMIZER = Conversion(
-    "read/optimizer", Grade.EXACT, "A pickled optimizer or scheduler becomes its state dict"
-)
-MODULE = Conversion("read/module", Grade.LOSSY, "A pickled module becomes its state dict")
-OBJECT = Conversion("read/object", Grade.LOSSY, "Other objects become dicts of their fields")
-CODE = Conversion("read/code", Grade.LOSSY, "Functions, classes and calls become their names; none is run")
-LEFT_OUT = Conversion("read/left-out", Grade.LOSSY, "What has no plain form is left out, and named")
-FORMAT = Conversion(
-    "write/format", Grade.LOSSY, "What the output's format cannot hold is left out, and named"
-)
-EXTRACT = Conversion("write/extract", Grade.LOSSY, "Extracting, and safetensors, keep one state dict only")
-DTYPE = Conversion(
+# In the order in which reports list them.
+ALL: list[Conversion] = []
+
+
+def _step(id: str, grade: Grade, title: str) -> Conversion:
+    ALL.append(conversion := Conversion(id, grade, title))
+    return conversion
+
+
+CONTAINER = _step("read/container", Grade.EXACT, "Old containers and pickle protocols are renewed")
+DEVICE = _step("read/device", Grade.EXACT, "Tensors saved on a GPU are read to the CPU")
+TENSOR = _step("read/tensor", Grade.EXACT, "Variables and bare storages become tensors")
+PLAIN = _step("read/plain-value", Grade.EXACT, "Namespaces, NumPy values and paths become plain values")
+TEXT = _step("read/python2-text", Grade.ASSUMED, "Python 2 strings that are not UTF-8 are read as Latin-1")
+TIE = _step("read/tie", Grade.ASSUMED, "Keys that safetensors' save_model left out are restored")
+OPTIMIZER = _step("read/optimizer", Grade.EXACT, "A pickled optimizer or scheduler becomes its state dict")
+MODULE = _step("read/module", Grade.LOSSY, "A pickled module becomes its state dict")
+OBJECT = _step("read/object", Grade.LOSSY, "Other objects become dicts of their fields")
+CODE = _step("read/code", Grade.LOSSY, "Functions, classes and calls become their names; none is run")
+LEFT_OUT = _step("read/left-out", Grade.LOSSY, "What has no plain form is left out, and named")
+FORMAT = _step("write/format", Grade.LOSSY, "What the output's format cannot hold is left out, and named")
+EXTRACT = _step("write/extract", Grade.LOSSY, "Extracting, and safetensors, keep one state dict only")
+DTYPE = _step(
     "write/dtype", Grade.LOSSY, "Floating-point weights are cast as asked, and an overflow is refused"
-)
-
-ALL = (
-    CONTAINER,
-    DEVICE,
-    TENSOR,
-    PLAIN,
-    TEXT,
-    TIE,
-    OPTIMIZER,
-    MODULE,
-    OBJECT,
-    CODE,
-    LEFT_OUT,
-    FORMAT,
-    EXTRACT,
-    DTYPE,
 )
 
 
 class ConversionLog:
+    """Gathers conversions, so that each message is reported once with all its places."""
+
     def __init__(self) -> None:
         self._places: dict[tuple[Conversion, str], dict[str, None]] = {}
 
@@ -76,4 +64,4 @@ class ConversionLog:
 
     def changes(self) -> list[Change]:
         noted = sorted(self._places.items(), key=lambda item: ALL.index(item[0][0]))
-        return [Change(kind.id, kind.grade, message, keys=tuple(places)) for (kind, message), places in noted]
+        return [kind.change(message, *places) for (kind, message), places in noted]

@@ -9,6 +9,8 @@ class DType:
     itemsize: int
     # The X of torch.XStorage. Types added since 2.1 have none and are saved as untyped bytes.
     storage_name: str | None = None
+    # How `struct` spells one element, if it knows the type.
+    struct_code: str | None = None
 
     @property
     def is_floating(self) -> bool:
@@ -31,26 +33,26 @@ class DType:
 DTYPES = {
     dtype.name: dtype
     for dtype in (
-        DType("bool", 1, "Bool"),
-        DType("uint8", 1, "Byte"),
-        DType("int8", 1, "Char"),
-        DType("int16", 2, "Short"),
-        DType("int32", 4, "Int"),
-        DType("int64", 8, "Long"),
-        DType("float16", 2, "Half"),
+        DType("bool", 1, "Bool", "?"),
+        DType("uint8", 1, "Byte", "B"),
+        DType("int8", 1, "Char", "b"),
+        DType("int16", 2, "Short", "h"),
+        DType("int32", 4, "Int", "i"),
+        DType("int64", 8, "Long", "q"),
+        DType("float16", 2, "Half", "e"),
         DType("bfloat16", 2, "BFloat16"),
-        DType("float32", 4, "Float"),
-        DType("float64", 8, "Double"),
-        DType("complex64", 8, "ComplexFloat"),
-        DType("complex128", 16, "ComplexDouble"),
+        DType("float32", 4, "Float", "f"),
+        DType("float64", 8, "Double", "d"),
+        DType("complex64", 8, "ComplexFloat", "ff"),
+        DType("complex128", 16, "ComplexDouble", "dd"),
         DType("qint8", 1, "QInt8"),
         DType("quint8", 1, "QUInt8"),
         DType("qint32", 4, "QInt32"),
         DType("quint4x2", 1, "QUInt4x2"),
         DType("quint2x4", 1, "QUInt2x4"),
-        DType("uint16", 2),
-        DType("uint32", 4),
-        DType("uint64", 8),
+        DType("uint16", 2, struct_code="H"),
+        DType("uint32", 4, struct_code="I"),
+        DType("uint64", 8, struct_code="Q"),
         DType("complex32", 4),
         DType("float8_e4m3fn", 1),
         DType("float8_e4m3fnuz", 1),
@@ -75,21 +77,4 @@ CAST_TARGETS = {
 }
 
 BY_STORAGE_NAME = {dtype.storage_name: dtype for dtype in DTYPES.values() if dtype.storage_name}
-
-# How `struct` spells one element, for the types that it knows.
-STRUCT_CODES = {
-    "bool": "?",
-    "int8": "b",
-    "int16": "h",
-    "int32": "i",
-    "int64": "q",
-    "uint8": "B",
-    "uint16": "H",
-    "uint32": "I",
-    "uint64": "Q",
-    "float16": "e",
-    "float32": "f",
-    "float64": "d",
-    "complex64": "ff",
-    "complex128": "dd",
-}
+STRUCT_CODES = {dtype.name: dtype.struct_code for dtype in DTYPES.values() if dtype.struct_code}

@@ -39,15 +39,15 @@ def check_indices(tensor: SparseTensor) -> None:
     numbers = _numbers(tensor.indices[0])
     if tensor.form == "sparse_coo":
         lengths = tensor.shape[: tensor.indices[0].shape[0]]
-        is_sound = all(0 <= index < length for length in lengths for index in islice(numbers, entries))
+        is_valid = all(0 <= index < length for length in lengths for index in islice(numbers, entries))
     else:
         groups, length = _grid(tensor)
         batches = (list(islice(numbers, groups + 1)) for _ in range(math.prod(tensor.indices[0].shape[:-1])))
-        is_sound = all(
+        is_valid = all(
             (starts[0], starts[-1]) == (0, entries) and all(a <= b for a, b in pairwise(starts))
             for starts in batches
         ) and all(0 <= index < length for index in _numbers(tensor.indices[1]))
-    if not is_sound:
+    if not is_valid:
         raise damaged(f"the sparse tensor {tensor.values.storage.owner} has an index outside its shape")
 
 

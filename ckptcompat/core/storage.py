@@ -1,4 +1,4 @@
-"""A tensor's elements in row order, whatever view of its storage it is."""
+"""Computed storages, and a tensor's elements in row order, whatever view of its storage it is."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class ComputedStorage(Storage):
 
 
 def dense_chunks(tensor: StoredTensor) -> Iterator[bytes]:
-    """A contiguous tensor streams through. Any other is held in memory, and only then is NumPy imported."""
+    """Yield a tensor's bytes in row order. Unless it is contiguous, that takes NumPy and holds it whole."""
     itemsize = tensor.dtype.itemsize
     if not tensor.numel:
         return iter(())
@@ -43,10 +43,8 @@ def as_array(tensor: StoredTensor) -> NDArray[Any]:
     limits.check_expansion(tensor.storage.nbytes, tensor.nbytes, f"a view of {tensor.storage.owner}")
     if not tensor.numel:
         return np.empty(tensor.shape, f"V{itemsize}")
-    strides = [
-        step * itemsize if length > 1 else 0 for length, step in zip(tensor.shape, tensor.stride, strict=True)
-    ]
-    span = itemsize + sum((length - 1) * step for length, step in zip(tensor.shape, strides, strict=True))
+    axes = [(n, step * itemsize if n > 1 else 0) for n, step in zip(tensor.shape, tensor.stride, strict=True)]
+    span = itemsize + sum((length - 1) * step for length, step in axes)
     data = bytearray()
     for chunk in tensor.storage.part(tensor.offset * itemsize, span):
         data += chunk
@@ -54,15 +52,9 @@ def as_array(tensor: StoredTensor) -> NDArray[Any]:
         # Both flip sign bits: negation those of every word, and conjugation those of the imaginary ones.
         step = tensor.dtype.word_size if operation == "neg" else itemsize
         np.frombuffer(data, np.uint8)[step - 1 :: step] ^= 0x80
-    # Without axes of length 1, since NumPy before 2.0 allows only 32.
-    axes = [
-        (length, step)
-        for length, step in zip(tensor.shape, strides, strict=True)
-        if length > 1 or len(strides) <= 32
-    ]
-    return np.ndarray(
-        [length for length, _ in axes], f"V{itemsize}", data, strides=[step for _, step in axes]
-    )
+    if len(axes) > 32:  # The most that NumPy before 2.0 allows.
+        axes = [(length, step) for length, step in axes if length > 1]
+    return np.ndarray([n for n, _ in axes], f"V{itemsize}", data, strides=[step for _, step in axes])
 
 
 def array_chunks(array: NDArray[Any]) -> Iterator[bytes]:

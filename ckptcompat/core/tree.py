@@ -14,15 +14,13 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
+from ckptcompat.core import limits
 from ckptcompat.core.dtypes import DType
-from ckptcompat.core.errors import UnreadableError
 
 Shape = tuple[int, ...]
 TreePath = tuple[Any, ...]
 # How a user names a place in a tree: a dotted path, or the keys.
 Select = str | TreePath
-
-MOST_LEAVES = 1_000_000
 
 
 class Storage(ABC):
@@ -150,14 +148,12 @@ class QuantizedTensor(Tensor):
 
     @property
     def stride(self) -> Shape:
-        """Types that pack several elements into a byte have flat `integers`, and are contiguous."""
+        """Contiguous for the types that pack several elements into a byte, whose `integers` are flat."""
         return self.integers.stride if self.integers.shape == self.shape else contiguous_stride(self.shape)
 
     @property
     def parts(self) -> tuple[StoredTensor, ...]:
-        return tuple(
-            part for part in (self.integers, self.scale, self.zero_point) if isinstance(part, StoredTensor)
-        )
+        return tuple(p for p in (self.integers, self.scale, self.zero_point) if isinstance(p, StoredTensor))
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -202,17 +198,18 @@ def walk(root: Any, kinds: tuple[type[Any], ...] = _WALKED) -> Iterator[tuple[Tr
 
 
 def _holds_any(node: Any, kinds: tuple[type[Any], ...]) -> bool:
-    """Far quicker, for a large state dict, than asking each item."""
+    """Whether a container has an item of these kinds. For a large one, far quicker than asking each."""
     types = set(map(type, node.values() if isinstance(node, dict) else node))
     return any(issubclass(kind, kinds) for kind in types)
 
 
 def containers(root: Any) -> Iterator[tuple[TreePath, Any]]:
+    """Like `walk`, without the tensors."""
     return walk(root, (dict, list, tuple))
 
 
 def tensors_in(root: Any) -> Iterator[Tensor]:
-    """Each once, in no particular order."""
+    """Yield each tensor once, in no particular order."""
     members = (node.values() if isinstance(node, dict) else node for _, node in containers([root]))
     return iter({item: None for items in members for item in items if isinstance(item, Tensor)})
 
@@ -221,21 +218,17 @@ def leaves(root: Any) -> dict[str, Any]:
     """Everything but the containers, by dotted name. What is shared appears under each of its names."""
     found: dict[str, Any] = {}
     pending: list[tuple[str, Any]] = [("", root)]
-    budget = MOST_LEAVES + 2 * sum(len(node) for _, node in containers(root))
+    budget = limits.GENERATED_VALUES + 2 * sum(len(node) for _, node in containers(root))
     while pending:
         name, node = pending.pop()
         budget -= 1 + len(name) // 256
         if budget < 0:
-            raise UnreadableError(
-                f"the file exceeds the limit of {MOST_LEAVES:,} values expanded from shared references",
-                "Real checkpoints stay far below it, so the file is probably crafted. Check its source.",
-            )
+            raise limits.too_many_values()
         if isinstance(node, dict | list | tuple) and (node or not name):
             items = node.items() if isinstance(node, dict) else enumerate(node)
             prefix = f"{name}." if name else ""
-            pending += reversed(
-                [(prefix + key_name(key, index), item) for index, (key, item) in enumerate(items)]
-            )
+            named = [(prefix + key_name(key, index), item) for index, (key, item) in enumerate(items)]
+            pending += reversed(named)
         else:
             # The paths ("a.b",) and ("a", "b") are spelled alike.
             found[f"{name}#{len(found)}" if name in found else name] = node
@@ -244,9 +237,8 @@ def leaves(root: Any) -> dict[str, Any]:
 
 def key_name(key: Any, index: int) -> str:
     """How a key is spelled in a dotted name."""
-    is_simple = all(
-        isinstance(part, str | int | float | None) for part in (key if isinstance(key, tuple) else [key])
-    )
+    parts = key if isinstance(key, tuple) else [key]
+    is_simple = all(isinstance(part, str | int | float | None) for part in parts)
     return str(key) if is_simple else f"<key {index}>"
 
 

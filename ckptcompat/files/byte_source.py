@@ -18,7 +18,8 @@ HEAD_BYTES = 2048
 
 @dataclass(frozen=True, slots=True)
 class ByteSource:
-    # Takes an offset and a length.
+    """`size` bytes from `start` on, of what `fetch(offset, length)` reads."""
+
     fetch: Callable[[int, int], bytes]
     size: int
     start: int = 0

@@ -19,7 +19,10 @@ _FIRST_STRETCH, _LONGEST_STRETCH = 4 << 20, 32 << 20
 
 @contextmanager
 def checked_file(path: Path) -> Iterator[IO[bytes]]:
-    _keep_freed_chunks()
+    """Create a file. When the block ends it is on the disk, and has read back as it was written."""
+    # glibc keeps freed memory up to twice the largest block that it has freed. Left at one chunk, it
+    # would give the chunks back after every tensor and fault them in again.
+    bytes(4 * CHUNK_BYTES)
     with io.BufferedWriter(raw := _File(path), 1 << 16) as file:
         yield file
         file.flush()
@@ -60,30 +63,19 @@ class _File(io.FileIO):
 
     def _settle(self, end: int, previous: threading.Thread | None) -> None:
         """Sync and read back up to `end`. One stretch syncs while the one before it is still being read."""
-        with self._noting_failure():
-            os.fsync(self.fileno())
-        _wait_for(previous)
-        self._synced_to = end
-        with self._noting_failure(), self._path.open("rb", buffering=0) as file:
-            file.seek(self._read_back)
-            while chunk := file.read(min(CHUNK_BYTES, end - self._read_back)):
-                self._read_back_crc = crc32(chunk, self._read_back_crc)
-                self._read_back += len(chunk)
-
-    @contextmanager
-    def _noting_failure(self) -> Iterator[None]:
         try:
-            yield
+            try:
+                os.fsync(self.fileno())
+            finally:
+                _wait_for(previous)
+                self._synced_to = end
+            with self._path.open("rb", buffering=0) as file:
+                file.seek(self._read_back)
+                while chunk := file.read(min(CHUNK_BYTES, end - self._read_back)):
+                    self._read_back_crc = crc32(chunk, self._read_back_crc)
+                    self._read_back += len(chunk)
         except OSError as error:  # The system reports a failed write only once.
             self._failure = error
-
-
-def _keep_freed_chunks() -> None:
-    """Make glibc keep freed chunks, which it would otherwise give back after every tensor and fault in again.
-
-    It keeps up to twice the largest block that it has freed.
-    """
-    bytes(4 * CHUNK_BYTES)
 
 
 def _wait_for(thread: threading.Thread | None) -> None:
@@ -92,6 +84,5 @@ def _wait_for(thread: threading.Thread | None) -> None:
 
 
 def readback_error(detail: str) -> WriteError:
-    return WriteError(
-        f"the output does not read back: {detail}", "Nothing was kept. Check the disk and try again."
-    )
+    next_step = "Nothing was kept. Check the disk and try again."
+    return WriteError(f"the output does not read back: {detail}", next_step)

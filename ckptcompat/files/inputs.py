@@ -20,6 +20,8 @@ _MOST_OPEN = 4
 
 
 class InputFiles(ExitStack):
+    """The files of one checkpoint. Each is opened only while it is read, and closed with the stack."""
+
     def __init__(self) -> None:
         super().__init__()
         self._open: dict[str, IO[bytes]] = {}
@@ -51,14 +53,11 @@ class InputFiles(ExitStack):
             exists = is_inside and (folder / name).is_file()
         except (OSError, RuntimeError, ValueError):  # Too long, a loop of links, or not encodable.
             is_inside, exists = True, False
+        shard = f"the shard {name!r}"
         if not is_inside:
-            raise UnreadableError(
-                f"the shard {name!r} lies outside its folder", "Copy the shards beside the index."
-            )
+            raise UnreadableError(f"{shard} lies outside its folder", "Copy the shards beside the index.")
         if not exists:
-            raise UnreadableError(
-                f"the shard {name!r} is missing", "Copy or download the whole folder again."
-            )
+            raise UnreadableError(f"{shard} is missing", "Copy or download the whole folder again.")
         return self.open(folder / name)
 
     def adopt(self, file: IO[bytes]) -> ByteSource:
@@ -91,22 +90,19 @@ class InputFiles(ExitStack):
             with errors_name_file(path), as_unreadable():
                 _require_same(Path(path).stat(), status)
 
-    def release(self) -> None:
-        """Close the inputs for now. Windows cannot replace a file that is open."""
-        self._close_down_to(0)
+    def release(self, keep: int = 0) -> None:
+        """Close all but the `keep` newest inputs, for now. Windows cannot replace a file that is open."""
+        while len(self._open) > keep:
+            self._open.pop(next(iter(self._open))).close()
 
     def _fetch(self, path: str, status: os.stat_result, offset: int, length: int) -> bytes:
         if (file := self._open.get(path)) is None:
-            self._close_down_to(_MOST_OPEN - 1)
+            self.release(keep=_MOST_OPEN - 1)
             with errors_name_file(path), as_unreadable():
                 file = self._open[path] = Path(path).open("rb")  # noqa: SIM115
                 _require_same(os.fstat(file.fileno()), status)
             self._fetched[path] = status
         return _read(file, offset, length)
-
-    def _close_down_to(self, number: int) -> None:
-        while len(self._open) > number:
-            self._open.pop(next(iter(self._open))).close()
 
 
 @contextmanager
@@ -134,9 +130,8 @@ def _read(file: IO[bytes], offset: int, length: int) -> bytes:
 
 
 def _unreadable(error: OSError) -> UnreadableError:
-    return UnreadableError(
-        f"cannot read it: {error.strerror or error}", "Check the path, its permissions and the disk."
-    )
+    next_step = "Check the path, its permissions and the disk."
+    return UnreadableError(f"cannot read it: {error.strerror or error}", next_step)
 
 
 def _is_inside(path: Path, folder: Path) -> bool:

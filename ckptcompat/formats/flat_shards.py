@@ -32,6 +32,7 @@ def refuse_zero(_: object) -> NoReturn:
 
 
 def refuse_if_partial(root: Any) -> None:
+    """Raise if a tree that was read is one rank's share of a flattened model."""
     for path, node in containers(root):
         if isinstance(node, dict) and len(path) < 3:
             if not _ZERO_KEYS.isdisjoint(node) or _has_zero3_placeholders(node):

@@ -40,6 +40,7 @@ _PROGRAMS = {
 
 
 def refuse_program(records: list[str]) -> None:
+    """Raise if a zip with these records holds a program."""
     for name in records:
         if kind := _PROGRAMS.get(name.partition("/")[2] or name):
             next_step = "Use the checkpoint that it was made from, or have its author save the state dict."

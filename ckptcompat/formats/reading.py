@@ -1,22 +1,25 @@
 """Reads a path or a stream: chooses the checkpoint in a folder or archive, and takes off its packing."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import partial
 from itertools import chain
 from pathlib import Path
 
-from ckptcompat.core import conversions, limits
+from ckptcompat.core import limits
 from ckptcompat.core.checkpoint import Checkpoint
+from ckptcompat.core.conversions import CONTAINER, LEFT_OUT
 from ckptcompat.core.errors import UnreadableError, errors_name_file
 from ckptcompat.core.text import summarize_keys
 from ckptcompat.files import packing
-from ckptcompat.files.byte_source import HEAD_BYTES, ByteSource
+from ckptcompat.files.byte_source import ByteSource
 from ckptcompat.files.inputs import FileSource, InputFiles, as_unreadable
+from ckptcompat.files.zip.reader import ZipRecord
 from ckptcompat.formats import flat_shards, not_checkpoints, registry
 from ckptcompat.formats.candidate import Candidate, Clues, Confidence
 from ckptcompat.formats.multi import dcp, huggingface
+
+_UNPACK_IT = "Unpack it, and name the file or folder that you want."
 
 
 def read_checkpoint(source: FileSource, files: InputFiles) -> Checkpoint:
@@ -51,8 +54,9 @@ def _read_path(path: Path, files: InputFiles) -> Checkpoint:
         return _read_file(_candidate(files.open(path), files, path))
 
     folder = replace(_candidate(ByteSource.of_bytes(b""), files), folder=path, names=names)
-    name = huggingface.standard_file(names)
-    if checkpoint := registry.read(folder, Confidence.CERTAIN) or (None if name else registry.read(folder)):
+    if checkpoint := registry.read(folder, Confidence.CERTAIN):
+        return checkpoint
+    if not (name := huggingface.standard_file(names)) and (checkpoint := registry.read(folder)):
         return checkpoint
     if not (name := name or huggingface.only_index(names)):
         name = _only_checkpoint({name: files.open(path / name).head() for name in names}, "folder")
@@ -63,62 +67,45 @@ def _read_path(path: Path, files: InputFiles) -> Checkpoint:
 def _read_file(candidate: Candidate) -> Checkpoint:
     if checkpoint := registry.read(candidate):
         return checkpoint
-    match packing.kind_of(candidate.head):
-        case None:
-            raise not_checkpoints.refusal(candidate.source)
-        case "tar":
-            members = candidate.tar_members
-            return _read_member(
-                candidate, "tar", {n: m.head() for n, m in members.items()}, members.__getitem__
-            )
-        case "zip":
-            archive = candidate.zip_archive
-            if len(archive.members) > limits.ARCHIVE_MEMBERS:
-                raise limits.exceeded("members in an archive", limits.ARCHIVE_MEMBERS)
-            heads = {name: archive.storage(name).head() for name in archive.members}
-            return _read_member(
-                candidate, "zip", heads, lambda n: _spool(candidate, archive.storage(n).chunks())
-            )
-        case compression:
-            chunks = packing.decompress(candidate.source, compression, candidate.outer_size)
-            return _unpack(candidate, compression, partial(_spool, candidate, chunks))
+    if not (kind := packing.kind_of(candidate.head)):
+        raise not_checkpoints.refusal(candidate.source)
+    if kind == "tar":
+        return _read_member(candidate, kind, candidate.tar_members)
+    if kind == "zip":
+        archive = candidate.zip_archive
+        if len(archive.members) > limits.ARCHIVE_MEMBERS:
+            raise limits.exceeded("members in an archive", limits.ARCHIVE_MEMBERS)
+        return _read_member(candidate, kind, {name: archive.record(name) for name in archive.members})
+    return _unpack(candidate, kind, packing.decompress(candidate.source, kind, candidate.outer_size))
 
 
-def _read_member(
-    archive: Candidate, kind: str, heads: dict[str, bytes], open_member: Callable[[str], ByteSource]
-) -> Checkpoint:
-    name = _only_checkpoint(heads, kind)
-    checkpoint = _unpack(archive, f"{kind} (member {name})", partial(open_member, name))
-    if others := [other for other in heads if other != name]:
-        checkpoint.conversions.append(
-            conversions.LEFT_OUT.change("left out another file of the archive", *others)
-        )
+def _read_member(archive: Candidate, kind: str, members: Mapping[str, ByteSource | ZipRecord]) -> Checkpoint:
+    name = _only_checkpoint({name: member.head() for name, member in members.items()}, kind)
+    content = member.chunks() if isinstance(member := members[name], ZipRecord) else member
+    checkpoint = _unpack(archive, f"{kind} (member {name})", content)
+    if others := [other for other in members if other != name]:
+        checkpoint.conversions.append(LEFT_OUT.change("left out another file of the archive", *others))
     return checkpoint
 
 
-def _unpack(outer: Candidate, layer: str, open_inner: Callable[[], ByteSource]) -> Checkpoint:
-    if outer.packing_depth == limits.ARCHIVE_LAYERS:
+def _unpack(outer: Candidate, layer: str, content: ByteSource | Iterator[bytes]) -> Checkpoint:
+    """Read what is inside one layer of packing. Content that comes in chunks goes to a temporary file."""
+    if (depth := outer.packing_depth + 1) > limits.ARCHIVE_LAYERS:
         raise limits.exceeded("layers of packing", limits.ARCHIVE_LAYERS)
-    inner = _candidate(open_inner(), outer.files)
-    checkpoint = _read_file(
-        replace(inner, outer_size=outer.outer_size, packing_depth=outer.packing_depth + 1)
-    )
-    checkpoint.conversions.insert(0, conversions.CONTAINER.change(f"unpacked it from {layer}"))
+    if not isinstance(content, ByteSource):
+        first = ByteSource.of_bytes(chunk := next(content, b""))
+        if not registry.confidence(Clues(first.head())):  # No need to unpack the rest.
+            raise not_checkpoints.refusal(first)
+        content = outer.files.spool(chain([chunk], content))
+    inner = replace(outer, head=content.head(), file_name="", source=content, packing_depth=depth)
+    checkpoint = _read_file(inner)
+    checkpoint.conversions.insert(0, CONTAINER.change(f"unpacked it from {layer}"))
     return replace(checkpoint, is_packed=True)
-
-
-def _spool(outer: Candidate, chunks: Iterator[bytes]) -> ByteSource:
-    first = next(chunks, b"")
-    if not registry.confidence(Clues(first[:HEAD_BYTES])):  # No need to unpack the rest.
-        raise not_checkpoints.refusal(ByteSource.of_bytes(first))
-    return outer.files.spool(chain([first], chunks))
 
 
 def _only_checkpoint(heads: Mapping[str, bytes], place: str) -> str:
     """The name of the one checkpoint among the files of a folder, tar or zip. It never guesses."""
-    choose = (
-        "Name one of them." if place == "folder" else "Unpack it, and name the file or folder that you want."
-    )
+    choose = "Name one of them." if place == "folder" else _UNPACK_IT
     if any(name.endswith(dcp.RANK_SUFFIX) or huggingface.SHARD_NAME.search(name) for name in heads):
         cause = f"this {place} holds the shards of a checkpoint"
         if place == "folder":

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.files import packing
-from ckptcompat.formats import flat_shards
 from ckptcompat.formats.candidate import Candidate, Clues, Confidence
+from ckptcompat.formats.flat_shards import refuse_zero, zero_confidence
 from ckptcompat.formats.multi import dcp, huggingface
 from ckptcompat.formats.single import legacy, plain_pickle, safetensors, torch_tar, torch_zip, torchscript
 
@@ -31,9 +31,7 @@ class Container(NamedTuple):
 # They are tried in this order. Multi-file containers come first, since one of their files could pass for a
 # whole checkpoint. safetensors comes before zips and pickles, whose signatures its length can spell.
 CONTAINERS = (
-    Container(
-        "zero", "ZeRO shards", flat_shards.zero_confidence, flat_shards.refuse_zero, is_multi_file=True
-    ),
+    Container("zero", "ZeRO shards", zero_confidence, refuse_zero, is_multi_file=True),
     Container(
         "sharded-safetensors",
         "safetensors shards",

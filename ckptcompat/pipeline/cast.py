@@ -3,25 +3,27 @@
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
-from ckptcompat.core import conversions
+from ckptcompat.core.conversions import DTYPE
 from ckptcompat.core.dtypes import CAST_TARGETS, DType
 from ckptcompat.core.errors import IncompatibleError
 from ckptcompat.core.options import spell
 from ckptcompat.core.parts import find_parts
-from ckptcompat.core.reports import Change, Finding, Grade
-from ckptcompat.core.storage import ComputedStorage
+from ckptcompat.core.reports import Change, Finding
+from ckptcompat.core.storage import ComputedStorage, compacted
 from ckptcompat.core.text import dotted
-from ckptcompat.core.tree import SparseTensor, StoredTensor, Tensor, TreeCopier, TreePath, contiguous_stride
+from ckptcompat.core.tree import SparseTensor, StoredTensor, Tensor, TreeCopier, TreePath
 from ckptcompat.tensors.blocks import blocks, bytes_of, widened
 from ckptcompat.tensors.bridge import torch_dtype
 
+_Castable = TypeVar("_Castable", StoredTensor, SparseTensor)
+
 
 def cast_weights(root: Any, dtype: DType, within: TreePath) -> tuple[Any, list[Change]]:
-    """Training state keeps its precision, and 8-bit and quantized layers their meaning."""
+    """Cast the weights below `within`. Training state and 8-bit or quantized layers stay as they are."""
     contents = find_parts(root)
     spared = {path for path, _ in (*contents.optimizers, *contents.schedulers)}
     spared.update((*path, key) for path, node in contents.state_dicts for key in _of_quantized_layers(node))
@@ -29,12 +31,8 @@ def cast_weights(root: Any, dtype: DType, within: TreePath) -> tuple[Any, list[C
     names: dict[DType, list[str]] = {}
 
     def convert(value: Any, path: TreePath) -> Any:
-        is_weight = (
-            isinstance(value, StoredTensor | SparseTensor)
-            and path[: len(within)] == within
-            and path not in spared
-        )
-        if not is_weight or value.dtype.name not in CAST_TARGETS or value.dtype == dtype:
+        is_weight = isinstance(value, StoredTensor | SparseTensor) and path[: len(within)] == within
+        if not is_weight or path in spared or value.dtype.name not in CAST_TARGETS or value.dtype == dtype:
             return value
         names.setdefault(value.dtype, []).append(dotted(path))
         if value.identity not in done:  # Tied tensors stay tied.
@@ -42,17 +40,14 @@ def cast_weights(root: Any, dtype: DType, within: TreePath) -> tuple[Any, list[C
         return done[value.identity]
 
     root = TreeCopier(convert, is_leaf=spared.__contains__).copy(root)
-    changes = [
-        conversions.DTYPE.change(f"cast {old.name} to {dtype.name}", *keys) for old, keys in names.items()
-    ]
-    is_wider = [old.itemsize < dtype.itemsize for old in names]
     return root, [
-        replace(c, grade=Grade.EXACT) if wider else c for c, wider in zip(changes, is_wider, strict=True)
+        DTYPE.change(f"cast {old.name} to {dtype.name}", *keys, is_exact=old.itemsize < dtype.itemsize)
+        for old, keys in names.items()
     ]
 
 
 def _of_quantized_layers(weights: dict[str, Any]) -> Iterator[str]:
-    """Their scales and biases, which kernels take only as they are."""
+    """Yield the keys of quantized layers' scales and biases, which kernels take only as they are."""
     dtypes = {key: value.dtype.name for key, value in weights.items() if isinstance(value, Tensor)}
     quantized = {key.rpartition(".")[0] for key in weights if key.endswith("zero_point")}
     scaled = {key.rpartition(".")[0] for key, name in dtypes.items() if name.startswith(("float8", "float4"))}
@@ -63,17 +58,11 @@ def _of_quantized_layers(weights: dict[str, Any]) -> Iterator[str]:
             yield key
 
 
-def _cast(tensor: StoredTensor | SparseTensor, dtype: DType, name: str) -> Tensor:
+def _cast(tensor: _Castable, dtype: DType, name: str) -> _Castable:
     if isinstance(tensor, SparseTensor):
-        return replace(tensor, dtype=dtype, values=_cast_dense(tensor.values, dtype, name))
-    return _cast_dense(tensor, dtype, name)
-
-
-def _cast_dense(tensor: StoredTensor, dtype: DType, name: str) -> StoredTensor:
+        return replace(tensor, dtype=dtype, values=_cast(tensor.values, dtype, name))
     storage = ComputedStorage(tensor.numel * dtype.itemsize, partial(_cast_chunks, tensor, dtype, name), name)
-    return replace(
-        tensor, dtype=dtype, storage=storage, offset=0, stride=contiguous_stride(tensor.shape), pending=()
-    )
+    return replace(compacted(tensor), dtype=dtype, storage=storage)
 
 
 def _cast_chunks(tensor: StoredTensor, dtype: DType, name: str) -> Iterator[bytes]:

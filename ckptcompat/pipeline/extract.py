@@ -1,11 +1,10 @@
 """Keeps one state dict, without the rest of the checkpoint."""
 
-from collections.abc import Hashable
-from dataclasses import replace
+from collections import Counter
 from typing import Any
 
 from ckptcompat.core import conversions
-from ckptcompat.core.reports import Change, Grade
+from ckptcompat.core.reports import Change
 from ckptcompat.core.storage import compacted
 from ckptcompat.core.text import dotted
 from ckptcompat.core.tree import Storage, StoredTensor, key_name
@@ -13,37 +12,26 @@ from ckptcompat.engine.draft import DictDraft
 
 
 def extract_weights(root: Any, selected: DictDraft) -> tuple[dict[Any, Any], list[Change]]:
+    """Return the selected state dict, and a change that names all that is left out."""
+    if not selected.path:
+        return selected.node, []
     left_out: list[str] = []
     node = root
     for depth, step in enumerate(selected.path):
-        siblings = node if isinstance(node, dict) else range(len(node))
-        left_out += [
-            dotted((*selected.path[:depth], key_name(key, index)))
-            for index, key in enumerate(siblings)
-            if key != step
-        ]
+        siblings = enumerate(node if isinstance(node, dict) else range(len(node)))
+        left_out += [dotted((*selected.path[:depth], key_name(k, i))) for i, k in siblings if k != step]
         node = node[step]
-    if not selected.path:
-        return selected.node, []
     _trim_storages(selected.node)
     message = f"kept only {selected.name}{', and left out the rest' if left_out else ''}"
-    kind = conversions.EXTRACT.change(message, *left_out)
-    return selected.node, [kind if left_out else replace(kind, grade=Grade.EXACT)]
+    return selected.node, [conversions.EXTRACT.change(message, *left_out, is_exact=not left_out)]
 
 
 def _trim_storages(weights: dict[Any, Any]) -> None:
-    """A view would carry along the rest of its storage, which may be what was to be left out."""
-    views = {t.identity: t for t in weights.values() if isinstance(t, StoredTensor)}
-    used: dict[Storage, int] = {}
-    for tensor in views.values():
-        used[tensor.storage] = used.get(tensor.storage, 0) + tensor.nbytes
-    trimmed: dict[Hashable, StoredTensor] = {
-        identity: compacted(tensor)
-        for identity, tensor in views.items()
-        if used[tensor.storage] < tensor.storage.nbytes
-    }
-    weights |= {
-        k: trimmed[t.identity]
-        for k, t in weights.items()
-        if isinstance(t, StoredTensor) and t.identity in trimmed
-    }
+    """Give views storages of their own where they would carry along what was to be left out."""
+    stored = {key: tensor for key, tensor in weights.items() if isinstance(tensor, StoredTensor)}
+    views = {tensor.identity: tensor for tensor in stored.values()}
+    used: Counter[Storage] = Counter()
+    for view in views.values():
+        used[view.storage] += view.nbytes
+    trimmed = {v.identity: compacted(v) for v in views.values() if used[v.storage] < v.storage.nbytes}
+    weights |= {key: trimmed.get(tensor.identity, tensor) for key, tensor in stored.items()}

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import IO, Any
 
 from ckptcompat.core import conversions, limits
@@ -26,8 +27,9 @@ Source = str | os.PathLike[str] | IO[bytes] | Mapping[Any, Any]
 class OpenCheckpoint:
     """A checkpoint that has been read, with the files that hold its data."""
 
-    def __init__(self, name: str, checkpoint: Checkpoint, files: InputFiles) -> None:
-        self.name, self.checkpoint, self.files = name, checkpoint, files
+    def __init__(self, source: Source, checkpoint: Checkpoint, files: InputFiles) -> None:
+        self.name, self.checkpoint, self.files = _name_of(source), checkpoint, files
+        self.path = Path(source) if isinstance(source, str | os.PathLike) else None
         self.container = registry.BY_ID[checkpoint.container]
         self._tensors = list(tensors_in(checkpoint.root))  # Before any rule changes them.
 
@@ -69,8 +71,7 @@ class OpenCheckpoint:
 @contextmanager
 def open_source(source: Source, *, as_file: bool = False) -> Iterator[OpenCheckpoint]:
     """Read a checkpoint, whose name then goes into errors. `as_file` reads a mapping as if it were saved."""
-    name = _name_of(source)
-    with errors_name_file(name), InputFiles() as files:
+    with errors_name_file(_name_of(source)), InputFiles() as files:
         try:
             if not isinstance(source, Mapping):
                 checkpoint = read_checkpoint(source, files)
@@ -80,7 +81,7 @@ def open_source(source: Source, *, as_file: bool = False) -> Iterator[OpenCheckp
                 from ckptcompat.tensors.bridge import borrow
 
                 checkpoint = borrow(source)
-            yield OpenCheckpoint(name, checkpoint, files)
+            yield OpenCheckpoint(source, checkpoint, files)
         except RecursionError:  # Shared references can nest deeper than the pickle that holds them.
             raise limits.too_deep() from None
 

@@ -1,12 +1,8 @@
 """Where `migrate` writes, and in which format."""
 
-from __future__ import annotations
-
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,134 +11,115 @@ from packaging.version import Version
 from ckptcompat.core import conversions
 from ckptcompat.core.errors import UsageError
 from ckptcompat.core.options import spell
+from ckptcompat.core.options.groups import MigrateOptions
+from ckptcompat.core.options.kinds import PathName
 from ckptcompat.core.reports import Change
 from ckptcompat.files import atomic
 from ckptcompat.formats import file_names
 from ckptcompat.formats.output import shard_sets, support, write
 from ckptcompat.formats.pickles.writer import Dialect
-from ckptcompat.pipeline.opening import OpenCheckpoint, Source
+from ckptcompat.pipeline.opening import OpenCheckpoint
 
 _OLDEST = Version("0.3.0")
 
 
-@dataclass
 class Output:
-    # None for a stream or mapping without a destination, which only a dry run allows.
-    path: Path | None
-    container: str
-    dialect: Dialect
-    max_shard_bytes: int | None
-    opened: OpenCheckpoint
-    in_place: bool = False
-    # Where the input went, once it has been replaced.
-    backup: Path | None = None
+    """The file that one migration writes: its path and format, and how it takes its place."""
 
-    @classmethod
-    def replacing(cls, source: Source, opened: OpenCheckpoint, to: Version) -> Output:
-        is_file = isinstance(source, str | os.PathLike) and Path(source).is_file()
-        if not is_file or opened.checkpoint.is_packed or opened.container.is_multi_file:
-            raise UsageError(
-                f"{spell('in_place')} replaces one plain file, which this is not",
-                f"Name an output with {spell('destination')}.",
-            )
-        return replace(cls.choose(source, opened, source, to, None), in_place=True)
-
-    @classmethod
-    def choose(
-        cls,
-        source: Source,
-        opened: OpenCheckpoint,
-        destination: Any,
-        to: Version,
-        max_shard_size: int | None,
-    ) -> Output:
-        if to < _OLDEST:
-            raise UsageError(
-                f"{spell(to=str(to))}: the oldest release that files are written for is 0.3",
-                f"Raise {spell('to')}.",
-            )
-        dialect = Dialect(to)
-        stays_safetensors = opened.container.is_safetensors and not dialect.is_legacy
-        path = Path(destination) if destination is not None else _default_path(source, stays_safetensors)
-        if path.suffix.lower() == ".safetensors" if path else stays_safetensors:
-            return cls(path, "safetensors", dialect, max_shard_size, opened)
-        if max_shard_size is not None:
-            raise UsageError(
-                f"{spell('max_shard_size')} is for safetensors",
-                f"Name such an output: {spell(destination='model.safetensors')}.",
-            )
-        return cls(path, "legacy" if dialect.is_legacy else "zip", dialect, None, opened)
+    def __init__(self, opened: OpenCheckpoint, destination: PathName | None, options: MigrateOptions) -> None:
+        self.opened, self.options, self.dialect = opened, options, Dialect(options.to)
+        if options.in_place:
+            destination = _replaceable(opened)
+        if options.to < _OLDEST:
+            cause = f"{spell(to=str(options.to))}: the oldest release that files are written for is 0.3"
+            raise UsageError(cause, f"Raise {spell('to')}.")
+        self.is_safetensors = opened.container.is_safetensors and not self.dialect.is_legacy
+        # None for a stream or mapping without a destination, which only a dry run allows.
+        self.path = _default_path(opened, self.is_safetensors) if destination is None else Path(destination)
+        if self.path:
+            self.is_safetensors = self.path.suffix.lower() == ".safetensors"
+        if options.max_shard_size is not None and not self.is_safetensors:
+            next_step = f"Name such an output: {spell(destination='model.safetensors')}."
+            raise UsageError(f"{spell('max_shard_size')} is for safetensors", next_step)
+        # Where the input went, once it has been replaced.
+        self.backup: Path | None = None
 
     def adapt(self, root: Any) -> tuple[Any, list[Change]]:
         """The tree as this format can hold it, and what that costs."""
-        if self.container == "safetensors":
+        if self.is_safetensors:
             return support.for_safetensors(root)
         support.check_release(root, self.dialect)
-        changes = support.lost_shapes(root, self.dialect)
+        changes = [] if self.dialect.has("0.4") else support.lost_shapes(root)
         if lost := [key for key in self.opened.checkpoint.annotations if key != "format"]:
             changes.append(conversions.FORMAT.change("left out the safetensors metadata", *lost))
         return root, changes
 
-    def new_container(self, root: Any) -> str:
-        is_sharded = self.container == "safetensors" and len(write.shards_of(root, self.max_shard_bytes)) > 1
-        return "sharded-safetensors" if is_sharded else self.container
+    def container_for(self, root: Any) -> str:
+        """The id of the container that `root` would be written in."""
+        if self.is_safetensors:
+            is_sharded = len(write.shards_of(root, self.options.max_shard_size)) > 1
+            return "sharded-safetensors" if is_sharded else "safetensors"
+        return "legacy" if self.dialect.is_legacy else "zip"
 
-    def check(self, overwrite: bool) -> None:
+    def check(self) -> None:
         """Refuse before the work what would be refused after it."""
         if self.path is None:
             raise UsageError("there is no path to name the output after", "Give a destination.")
-        if not self.in_place:
-            self._check_paths([self.path, *self._superseded()], overwrite)
+        if not self.options.in_place:
+            self._check_paths([self.path, *self._superseded()])
 
     @contextmanager
-    def written(
-        self, root: Any, origin_record: bytes, overwrite: bool, progress: write.Progress | None
-    ) -> Iterator[Path]:
+    def written(self, root: Any, origin_record: bytes, progress: write.Progress | None) -> Iterator[Path]:
         """Yield the finished output under a temporary folder. It takes its place if the block succeeds."""
         assert self.path is not None
         with atomic.staging(self.path) as folder:
             staged = [folder / self.path.name]
-            if self.container == "safetensors":
+            if self.is_safetensors:
                 annotations = self.opened.checkpoint.annotations
                 staged = write.write_safetensors(
-                    staged[0], root, annotations, origin_record, self.max_shard_bytes, progress
+                    staged[0], root, annotations, origin_record, self.options.max_shard_size, progress
                 )
             else:
                 write.write_pickled(staged[0], root, self.dialect, origin_record, progress)
             yield staged[-1]
             self.opened.files.check_unchanged()
-            if self.in_place:
+            if self.options.in_place:
                 self.opened.files.release()
                 shutil.copymode(self.path, staged[0])
                 self.backup = atomic.back_up(self.path, folder.with_name("backup"))
                 atomic.publish(staged, self.path.parent, overwrite=True, superseded=[])
                 return
-            with atomic.exclusively(self.path) if self.container == "safetensors" else nullcontext():
+            with atomic.exclusively(self.path) if self.is_safetensors else nullcontext():
                 superseded = self._superseded()
-                self._check_paths(
-                    [*(self.path.with_name(file.name) for file in staged), *superseded], overwrite
-                )
-                shard_sets.publish(staged, self.path.parent, overwrite, superseded)
+                self._check_paths([*(self.path.with_name(file.name) for file in staged), *superseded])
+                shard_sets.publish(staged, self.path.parent, self.options.overwrite, superseded)
 
     def _superseded(self) -> list[Path]:
-        return shard_sets.earlier_files(self.path) if self.path and self.container == "safetensors" else []
+        return shard_sets.earlier_files(self.path) if self.path and self.is_safetensors else []
 
-    def _check_paths(self, paths: list[Path], overwrite: bool) -> None:
+    def _check_paths(self, paths: list[Path]) -> None:
+        if any(map(self.opened.files.includes, paths)):
+            raise UsageError(
+                "the output would replace the input",
+                f"Name another output with {spell('destination')}, or ask for {spell(in_place=True)}, "
+                "which keeps a backup.",
+            )
         for path in paths:
-            if self.opened.files.includes(path):
-                raise UsageError(
-                    "the output would replace the input",
-                    f"Name another output with {spell('destination')}, or ask for {spell(in_place=True)}, "
-                    "which keeps a backup.",
-                )
-        for path in paths:
-            atomic.check_destination(path, overwrite)
+            atomic.check_destination(path, self.options.overwrite)
 
 
-def _default_path(source: Source, is_safetensors: bool) -> Path | None:
-    if not isinstance(source, str | os.PathLike):
+def _replaceable(opened: OpenCheckpoint) -> Path:
+    """The input's path, if one new file can take its place without losing anything around it."""
+    is_plain = not (opened.checkpoint.is_packed or opened.container.is_multi_file)
+    if not (opened.path and opened.path.is_file() and is_plain):
+        cause = f"{spell('in_place')} replaces one plain file, which this is not"
+        raise UsageError(cause, f"Name an output with {spell('destination')}.")
+    return opened.path
+
+
+def _default_path(opened: OpenCheckpoint, is_safetensors: bool) -> Path | None:
+    if (given := opened.path) is None:
         return None
-    given = Path(source)
     suffix = ".safetensors" if is_safetensors else ".pth"
     if given.is_dir():
         given = given if given.name not in ("", "..") else given.resolve()

@@ -3,7 +3,7 @@
 import json
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -19,7 +19,7 @@ FORMAT = 1
 
 # The pause before each further attempt.
 _PAUSES = 0.5, 2.0
-_PASSING_STATUSES = 408, 425, 429, 500, 502, 503, 504
+_TRANSIENT_STATUSES = 408, 425, 429, 500, 502, 503, 504
 
 
 @dataclass(frozen=True)
@@ -40,81 +40,73 @@ class Fetched:
 
 
 class _Failure(Exception):
-    def __init__(self, reason: str, is_passing: bool = False) -> None:
+    def __init__(self, reason: str, is_transient: bool = False) -> None:
         super().__init__(reason)
-        self.is_passing = is_passing
+        self.is_transient = is_transient
 
 
-def cached_copy(wanted: Download) -> Fetched | None:
-    """A copy that needs no word with its server."""
-    if wanted.address.startswith("hf://") or not (wanted.sha256 or wanted.is_offline):
+def cached_copy(download: Download) -> Fetched | None:
+    """The cached file, if it can be used without asking the server."""
+    if download.address.startswith("hf://") or not (download.sha256 or download.is_offline):
         return None
-    path = _place(wanted)
+    path = _cache_path(download)
     is_whole = path.is_file() and all((path.parent / name).is_file() for name in shard_names(path))
-    if is_whole and (wanted.is_offline or fingerprint_of(f"file:{path}") == wanted.sha256):
+    if is_whole and (download.is_offline or fingerprint_of(f"file:{path}") == download.sha256):
         return Fetched(str(path))
-    return Fetched(trouble="it is not in the cache, and this run is offline") if wanted.is_offline else None
+    return Fetched(trouble="it is not in the cache, and this run is offline") if download.is_offline else None
 
 
-def fetch(_publish: object, wanted: Download) -> Fetched:
+def fetch(_publish: object, download: Download) -> Fetched:
     try:
-        return _from_hub(wanted) if wanted.address.startswith("hf://") else _from_url(wanted)
+        return _from_hub(download) if download.address.startswith("hf://") else _from_url(download)
     except _Failure as failure:
         return Fetched(trouble=str(failure))
     except OSError as error:
-        return Fetched(trouble=f"cannot write to the cache {wanted.cache}: {error.strerror or error}")
+        return Fetched(trouble=f"cannot write to the cache {download.cache}: {error.strerror or error}")
 
 
-def _place(wanted: Download) -> Path:
-    name = PurePosixPath(unquote(urlsplit(wanted.address).path)).name
+def _cache_path(download: Download) -> Path:
+    name = PurePosixPath(unquote(urlsplit(download.address).path)).name
     name = "".join(c if c.isalnum() or c in "-_." else "_" for c in name)[-60:].lstrip(".") or "checkpoint"
-    return wanted.cache / f"downloads-{FORMAT}" / digest((wanted.address, wanted.sha256))[:32] / name
+    return download.cache / f"downloads-{FORMAT}" / digest((download.address, download.sha256))[:32] / name
 
 
-def _from_url(wanted: Download) -> Fetched:
+def _from_url(download: Download) -> Fetched:
     from filelock import FileLock
 
-    path = _place(wanted)
+    path = _cache_path(download)
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.parent / ".lock"):  # Several models may share one file.
-        if fetched := cached_copy(wanted):
+        if fetched := cached_copy(download):
             return fetched
-        troubles = [_refresh(wanted.address, path, wanted.timeout, is_doubted=bool(wanted.sha256))]
+        troubles = [_refresh(download.address, path, download.timeout, is_stale=bool(download.sha256))]
         for name in shard_names(path):
             if name != Path(name).name or name.startswith(".") or name == path.name:
                 raise _Failure(f"its index names the shard {name!r}, which does not lie beside it")
-            troubles.append(
-                _refresh(urljoin(wanted.address, quote(name)), path.parent / name, wanted.timeout)
-            )
+            url = urljoin(download.address, quote(name))
+            troubles.append(_refresh(url, path.parent / name, download.timeout))
     return Fetched(str(path), next(filter(None, troubles), ""))
 
 
-def _refresh(url: str, path: Path, timeout: float, is_doubted: bool = False) -> str:
+def _refresh(url: str, path: Path, timeout: float, is_stale: bool = False) -> str:
     """Bring the copy up to date. If there is one and the server is out of reach, say so and keep it."""
-    is_usable = path.is_file() and not is_doubted
-    try:
-        _retrying(lambda: _download(url, path, timeout, is_usable))
-    except _Failure as failure:
-        if not (is_usable and failure.is_passing):
-            raise
-        return str(failure)
-    return ""
-
-
-def _retrying(attempt: Callable[[], None]) -> None:
+    is_usable = path.is_file() and not is_stale
     for pause in (*_PAUSES, None):
         try:
-            attempt()
-            return
+            _request(url, path, timeout, is_usable)
+            return ""
         except _Failure as failure:
-            if not failure.is_passing:
+            if not failure.is_transient:
                 raise
-            if pause is None:
-                raise _Failure(f"{failure}, in {len(_PAUSES) + 1} attempts", is_passing=True) from None
+            reason = f"{failure}, in {len(_PAUSES) + 1} attempts"
+        if pause:
             time.sleep(pause)
+    if not is_usable:
+        raise _Failure(reason)
+    return reason
 
 
-def _download(url: str, path: Path, timeout: float, is_usable: bool) -> None:
+def _request(url: str, path: Path, timeout: float, is_usable: bool) -> None:
     import requests
 
     note, staged = path.with_name(f".{path.name}.json"), path.with_name(".partial")
@@ -124,12 +116,12 @@ def _download(url: str, path: Path, timeout: float, is_usable: bool) -> None:
         # Only an ETag will do: Last-Modified stays the same within a second, and goes back with a rollback.
         if is_usable and known["etag"] and known["sha256"] == fingerprint_of(f"file:{path}"):
             headers["If-None-Match"] = known["etag"]
-    with _explaining(timeout), requests.get(url, headers=headers, stream=True, timeout=timeout) as response:
+    with _as_failure(timeout), requests.get(url, headers=headers, stream=True, timeout=timeout) as response:
         if response.status_code == 304 and "If-None-Match" in headers:
             return
         if response.status_code != 200:
             reason = f"the server answered {response.status_code} {response.reason}"
-            raise _Failure(reason, response.status_code in _PASSING_STATUSES)
+            raise _Failure(reason, response.status_code in _TRANSIENT_STATUSES)
         try:
             with staged.open("wb") as file:
                 file.writelines(response.iter_content(1 << 20))
@@ -145,8 +137,8 @@ def _download(url: str, path: Path, timeout: float, is_usable: bool) -> None:
 
 
 @contextmanager
-def _explaining(timeout: float) -> Iterator[None]:
-    """In our own words, since those of requests quote the URL's query."""
+def _as_failure(timeout: float) -> Iterator[None]:
+    """Reword the errors of requests, which quote the URL's query."""
     from requests import exceptions
 
     try:
@@ -156,41 +148,41 @@ def _explaining(timeout: float) -> Iterator[None]:
     except (exceptions.Timeout, exceptions.ConnectionError) as error:
         is_late = isinstance(error, exceptions.Timeout) or "timed out" in str(error)
         reason = f"the server was silent for {timeout:g} s" if is_late else "the connection failed"
-        raise _Failure(reason, is_passing=True) from None
+        raise _Failure(reason, is_transient=True) from None
     except exceptions.ChunkedEncodingError:
-        raise _Failure("the transfer broke off", is_passing=True) from None
+        raise _Failure("the transfer broke off", is_transient=True) from None
     except exceptions.RequestException as error:
         raise _Failure(f"the request failed ({type(error).__name__})") from None
 
 
-def _from_hub(wanted: Download) -> Fetched:
-    """huggingface_hub keeps its own cache, token and retries."""
+def _from_hub(download: Download) -> Fetched:
+    """Download with huggingface_hub, which keeps its own cache, token and retries."""
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-    if wanted.is_offline:  # `local_files_only` alone still lets it make requests of its own.
+    if download.is_offline:  # `local_files_only` alone still lets it make requests of its own.
         os.environ["HF_HUB_OFFLINE"] = "1"
-    os.environ.setdefault("HF_HUB_DOWNLOAD_TIMEOUT", str(max(round(wanted.timeout), 1)))
+    os.environ.setdefault("HF_HUB_DOWNLOAD_TIMEOUT", str(max(round(download.timeout), 1)))
     from huggingface_hub import errors, hf_hub_download
 
-    found = HUB_ADDRESS.fullmatch(wanted.address)
+    found = HUB_ADDRESS.fullmatch(download.address)
     assert found is not None
-    options: dict[str, Any] = {"local_files_only": wanted.is_offline, "etag_timeout": wanted.timeout}
+    options: dict[str, Any] = {"local_files_only": download.is_offline, "etag_timeout": download.timeout}
 
-    def download(name: str, revision: str | None) -> Path:
+    def get(name: str, revision: str | None) -> Path:
         return Path(hf_hub_download(found["repo"], name, revision=revision, **options))
 
     names = [found["file"]] if found["file"] else STANDARD_FILES
     for name in names:
         try:
-            path = download(name, found["revision"] and unquote(found["revision"]))
+            path = get(name, found["revision"] and unquote(found["revision"]))
             # The cache's folder is named after the commit, and the shards must come from the same one.
             commit = path.parents[name.count("/")].name
             for shard in shard_names(path):
-                download(str(PurePosixPath(name).parent / shard), commit)
+                get(str(PurePosixPath(name).parent / shard), commit)
             return Fetched(str(path))
         except errors.LocalEntryNotFoundError:
-            reason = "this run is offline" if wanted.is_offline else "the hub did not serve it"
+            reason = "this run is offline" if download.is_offline else "the hub did not serve it"
             failure = f"it is not in the cache, and {reason}"
-            if not wanted.is_offline:
+            if not download.is_offline:
                 break
         except errors.EntryNotFoundError:
             failure = f"the repository lacks {' or '.join(names)}, or one of its shards"

@@ -12,7 +12,6 @@ from ckptcompat.core.errors import UsageError, WriteError
 from ckptcompat.core.options import spell
 from ckptcompat.core.options.groups import RuleOptions
 from ckptcompat.files import atomic
-from ckptcompat.files.atomic import make_folder
 from ckptcompat.files.checked_file import checked_file
 from ckptcompat.formats import file_names
 from ckptcompat.zoo.cache.fingerprints import fingerprint_of
@@ -36,6 +35,7 @@ _STARTING_ADVICE = """\
 
 
 def check_reports(paths: Sequence[Path], source: Path, entries: Sequence[Entry]) -> None:
+    """Refuse report paths that would replace an input or cannot be written."""
     taken = {os.path.realpath(path) for path in (source, *_inputs(entries))}
     for path in paths:
         if os.path.realpath(path) in taken:
@@ -43,15 +43,14 @@ def check_reports(paths: Sequence[Path], source: Path, entries: Sequence[Entry])
             raise UsageError(cause, "Name another file.", file=str(path))
         taken.add(os.path.realpath(path))
     for path in paths:
-        make_folder(path.parent)
+        atomic.make_folder(path.parent)
         if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-            raise WriteError(
-                "cannot write a file here", "Check the path and its permissions.", file=str(path)
-            )
+            next_step = "Check the path and its permissions."
+            raise WriteError("cannot write a file here", next_step, file=str(path))
 
 
 def write(path: Path, text: str) -> None:
-    """For a baseline or a manifest, whose old text must outlive a full disk."""
+    """Write a baseline or a manifest atomically, so that its old text outlives a full disk."""
     path = path.resolve()
     with atomic.staging(path) as folder:
         with checked_file(folder / path.name) as file:
@@ -60,7 +59,7 @@ def write(path: Path, text: str) -> None:
 
 
 def write_report(path: Path, text: str) -> None:
-    """Straight into the file, which may be a pipe or belong to a CI runner."""
+    """Write straight into the file, which may be a pipe or belong to a CI runner."""
     with atomic.as_write_error(path):
         path.write_bytes(text.encode(errors="backslashreplace"))
 
@@ -77,7 +76,7 @@ def plan_migrated(folder: Path, source: Path, entries: Sequence[Entry], overwrit
         # Such as a.pt and a.pth, which differ only in what `_stem` cuts off.
         while claimed.setdefault(stems[name].casefold(), name) != name:
             stems[name] += "_"
-    make_folder(folder)
+    atomic.make_folder(folder)
     if any(folder.iterdir()) and not overwrite:
         next_step = f"Replace its files with {spell(overwrite=True)}, or name another folder."
         raise WriteError("the output folder is not empty", next_step, file=str(folder))

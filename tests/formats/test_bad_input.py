@@ -19,7 +19,7 @@ from safetensors.torch import save as as_safetensors
 
 import ckptcompat
 from ckptcompat import UnreadableError
-from ckptcompat.core import limits, tree
+from ckptcompat.core import limits
 
 from tests.support import samples
 from tests.support.helpers import assert_same, cli, fixture, migrated, saved, zipped
@@ -249,7 +249,7 @@ def test_a_view_that_repeats_its_storage_is_kept_but_never_expanded():
 
 
 def test_shared_references_are_not_expanded_by_inspect(monkeypatch):
-    monkeypatch.setattr(tree, "MOST_LEAVES", 10_000)
+    monkeypatch.setattr(limits, "GENERATED_VALUES", 10_000)
     value = [1]
     for _ in range(60):
         value = [value, value]

@@ -34,7 +34,7 @@ class ZipArchive:
         # All but the storages, which torch numbers. There can be thousands of those.
         self.named = [name for name in self.members if not name[-1:].isdigit()]
 
-    def storage(self, name: str) -> "ZipRecord":
+    def record(self, name: str) -> "ZipRecord":
         if not (record := self.members.get(name)):
             raise damaged(f"its zip lacks the record {name}")
         if record.flags & _ENCRYPTED or record.method not in _METHODS:
@@ -45,7 +45,7 @@ class ZipArchive:
         return record
 
     def read(self, name: str, limit: int) -> bytes:
-        record = self.storage(name)
+        record = self.record(name)
         if record.nbytes > limit:
             raise limits.exceeded(f"bytes in the record {name}", limit)
         return b"".join(record.chunks())
@@ -72,6 +72,8 @@ class _Body:
 
 @dataclass(eq=False, slots=True)
 class ZipRecord(Storage):
+    """One file of a zip."""
+
     body: _Body
     raw_name: bytes
     flags: int

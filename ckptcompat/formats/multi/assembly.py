@@ -31,6 +31,8 @@ class Chunk(NamedTuple):
 
 
 class Assembler:
+    """Makes lazy tensors of chunks, and parses each rank's safetensors file only once."""
+
     def __init__(self, read_part: Callable[[ByteSource], Checkpoint]) -> None:
         self.read_part = read_part
         self.read_safetensors = cache(_read_safetensors)

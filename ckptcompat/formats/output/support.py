@@ -2,14 +2,13 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
-from ckptcompat.core import conversions
+from ckptcompat.core.conversions import FORMAT, ConversionLog
 from ckptcompat.core.dtypes import DTYPES
 from ckptcompat.core.errors import IncompatibleError
 from ckptcompat.core.options import spell
-from ckptcompat.core.reports import Change, Finding, Grade
+from ckptcompat.core.reports import Change, Finding
 from ckptcompat.core.text import dotted, summarize_keys
 from ckptcompat.core.tree import (
     QuantizedTensor,
@@ -24,65 +23,54 @@ from ckptcompat.core.tree import (
 from ckptcompat.formats.pickles.writer import Dialect
 from ckptcompat.formats.single import safetensors
 
-# The first release that is known to load each kind of value as it is written here.
-_FIRST_RELEASE = {
-    "bool": "1.1",
-    "bfloat16": "1.2",
-    "qint8": "1.2",
-    "quint8": "1.2",
-    "qint32": "1.2",
-    "complex64": "1.7",
-    "complex128": "1.7",
-    "quint4x2": "1.8",
-    "quint2x4": "1.11",
-    "float8_e8m0fnu": "2.7",
-    "float4_e2m1fn_x2": "2.8",
-    "untyped": "2.3",
-    "per_tensor_affine": "1.3",
-    "per_channel_affine": "1.6",
-    "per_channel_affine_float_qparams": "1.7",
-    # 1.4 and 1.5 check the indices of a legacy stream before they have read them.
-    "sparse_coo": "1.6",
-    "sparse_csr": "1.11",
-    "sparse_csc": "2.0",
-    "sparse_bsr": "2.0",
-    "sparse_bsc": "2.0",
-    "meta": "1.10",
-    "conj": "2.0",
-    "neg": "2.0",
-    "torch.device": "0.4",
-    "a device beyond cpu and cuda": "1.13",
-    "torch dtype": "0.4",
-    "torch.serialization._get_layout": "1.4",
+# The kinds of value that each release is the first known to load, as they are written here.
+_NEW_IN = {
+    "0.4": ["torch.device", "torch dtype"],
+    "1.1": ["bool"],
+    "1.2": ["bfloat16", "qint8", "quint8", "qint32"],
+    "1.3": ["per_tensor_affine"],
+    "1.4": ["torch.serialization._get_layout"],
+    # 1.4 and 1.5 check the sparse indices of a legacy stream before they have read them.
+    "1.6": ["per_channel_affine", "sparse_coo"],
+    "1.7": ["complex64", "complex128", "per_channel_affine_float_qparams"],
+    "1.8": ["quint4x2"],
+    "1.10": ["meta"],
+    "1.11": ["quint2x4", "sparse_csr"],
+    "1.13": ["a device beyond cpu and cuda"],
+    "2.0": ["sparse_csc", "sparse_bsr", "sparse_bsc", "conj", "neg"],
+    "2.3": ["untyped"],
+    "2.7": ["float8_e8m0fnu"],
+    "2.8": ["float4_e2m1fn_x2"],
 }
+_FIRST_RELEASE = {kind: release for release, kinds in _NEW_IN.items() for kind in kinds}
 
 
 def check_release(root: Any, dialect: Dialect) -> None:
+    """Refuse a tree that holds what the dialect's release cannot load."""
     lacking = {kind for kind, release in _FIRST_RELEASE.items() if not dialect.has(release)}
+    if not lacking:
+        return
     problems: dict[str, list[str]] = {}
-    for path, value in _torch_things(root) if lacking else ():
+    for path, value in _torch_values(root):
         for kind, name in _kinds(value):
             if kind in lacking:
                 problems.setdefault(f"{name} needs {_FIRST_RELEASE[kind]}", []).append(dotted(path))
-    _refuse(
-        f"PyTorch {dialect.release}",
-        problems,
-        f"Raise {spell('to')}, or leave those out with {spell(extract=True)} or {spell('dtype')}.",
-    )
+    next_step = f"Raise {spell('to')}, or leave those out with {spell(extract=True)} or {spell('dtype')}."
+    _refuse(f"PyTorch {dialect.release}", problems, next_step)
 
 
-def lost_shapes(root: Any, dialect: Dialect) -> list[Change]:
-    """Before 0.4 there were no scalars, and an empty tensor had no shape."""
-    log = conversions.ConversionLog()
-    for path, value in () if dialect.has("0.4") else _torch_things(root):
+def lost_shapes(root: Any) -> list[Change]:
+    """The shapes that change for a release before 0.4, which had no scalars and no empty shapes."""
+    log = ConversionLog()
+    for path, value in _torch_values(root):
         if isinstance(value, Tensor) and not value.numel and value.shape != (0,):
-            log.note(conversions.FORMAT, "left out the shape of an empty tensor", path)
+            log.note(FORMAT, "left out the shape of an empty tensor", path)
         elif isinstance(value, Tensor) and not value.shape:
-            log.note(conversions.FORMAT, "gave a scalar the shape [1]", path)
+            log.note(FORMAT, "gave a scalar the shape [1]", path)
     return log.changes()
 
 
-def _torch_things(root: Any) -> Iterator[tuple[TreePath, Tensor | TorchValue]]:
+def _torch_values(root: Any) -> Iterator[tuple[TreePath, Tensor | TorchValue]]:
     for path, node in walk([root]):
         if isinstance(node, Tensor):
             yield path[1:], node
@@ -103,13 +91,15 @@ def _kinds(value: Tensor | TorchValue) -> Iterator[tuple[str, str]]:
         kinds = [value.dtype.name, value.layout]
         if isinstance(value, SparseTensor | QuantizedTensor):
             kinds.append(value.form if isinstance(value, SparseTensor) else value.scheme)
-        kinds += value.pending if isinstance(value, StoredTensor) else ()
+        elif isinstance(value, StoredTensor):
+            kinds += value.pending
     yield from ((kind, kind) for kind in kinds)
     if kinds[0] in DTYPES and DTYPES[kinds[0]].storage_name is None and kinds[0] not in _FIRST_RELEASE:
         yield "untyped", kinds[0]
 
 
 def for_safetensors(weights: dict[str, Any]) -> tuple[OrderedDict[str, StoredTensor], list[Change]]:
+    """The state dict as safetensors can hold it, and what that changes."""
     kept: OrderedDict[str, StoredTensor] = OrderedDict()
     problems: dict[str, list[str]] = {}
     others = []
@@ -132,20 +122,13 @@ def for_safetensors(weights: dict[str, Any]) -> tuple[OrderedDict[str, StoredTen
 
 def _lost_in_safetensors(kept: dict[str, StoredTensor], others: list[str]) -> Iterator[Change]:
     if others:
-        yield conversions.FORMAT.change("left out what safetensors cannot hold", *others)
+        yield FORMAT.change("left out what safetensors cannot hold", *others)
     stored = safetensors.without_ties(kept)[0]
     users = Counter(tensor.storage for tensor in stored.values() if tensor.numel)
-    traits = {
-        "gave each view of a shared storage its own copy": [
-            k for k, t in stored.items() if users[t.storage] > 1
-        ],
-        "stored Parameters as plain tensors": [
-            k for k, t in kept.items() if t.is_parameter or t.requires_grad
-        ],
-    }
-    for message, keys in traits.items():
-        if keys:  # No value changes.
-            yield replace(conversions.FORMAT.change(message, *keys), grade=Grade.EXACT)
+    if views := [key for key, tensor in stored.items() if users[tensor.storage] > 1]:
+        yield FORMAT.change("gave each view of a shared storage its own copy", *views, is_exact=True)
+    if parameters := [key for key, tensor in kept.items() if tensor.is_parameter or tensor.requires_grad]:
+        yield FORMAT.change("stored Parameters as plain tensors", *parameters, is_exact=True)
 
 
 def _safetensors_problem(key: str, value: Any) -> str:

@@ -37,6 +37,7 @@ class _Meter:
 def write_pickled(
     path: Path, root: Any, dialect: Dialect, origin_record: bytes, progress: Progress | None
 ) -> None:
+    """Write the zip container, or the legacy stream for a release that has no other."""
     for tensor in tensors_in(root):
         if isinstance(tensor, SparseTensor):
             sparse.check_indices(tensor)
@@ -67,7 +68,7 @@ def write_safetensors(
     max_shard_bytes: int | None,
     progress: Progress | None,
 ) -> list[Path]:
-    """Returns the files written. The last is the one to open: `path` itself, or the index of its shards."""
+    """Write one file or shards, and return them. The last is the one to open: `path`, or the index."""
     stored, ties = safetensors.without_ties(weights)
     own = safetensors.own_annotation(list(weights), ties, getattr(weights, "_metadata", None), origin_record)
     shared = annotations | {"format": "pt"}
@@ -87,7 +88,7 @@ def write_safetensors(
 
 
 def shards_of(weights: Mapping[str, StoredTensor], limit: int | None) -> list[dict[str, StoredTensor]]:
-    """A tensor larger than the limit gets a shard of its own."""
+    """Split the tensors into shards of at most `limit` bytes. A larger tensor gets a shard of its own."""
     shards: list[dict[str, StoredTensor]] = [{}]
     filled = 0
     for key, tensor in safetensors.without_ties(weights)[0].items():

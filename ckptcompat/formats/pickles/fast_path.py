@@ -6,7 +6,7 @@ remember, only the keys and the tensor are kept; the parser starts again if anyt
 
 import math
 import re
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import IO, Any, cast
 
 from ckptcompat.core.dtypes import DType
@@ -72,7 +72,7 @@ def read_run(
 
 
 def _read_window(data: bytes, stack: list[Any], memo: dict[int, Any], references: list[PersistentId]) -> int:
-    match_entry, number, end = _entry_pattern().match, int.from_bytes, 0
+    match_entry, number, end = re.compile(_ENTRY, re.DOTALL).match, int.from_bytes, 0
     kinds: dict[tuple[Any, ...], _Kind | None] = {}
     while found := match_entry(data, end):
         groups = found.groups()
@@ -127,8 +127,3 @@ def _layout(*spelled: bytes) -> tuple[Any, ...]:
 @lru_cache(maxsize=4096)
 def _numbers(pattern: bytes, opcodes: bytes) -> tuple[int, ...]:
     return tuple(int.from_bytes(found[1:], "little") for found in re.findall(pattern, opcodes, re.DOTALL))
-
-
-@cache
-def _entry_pattern() -> re.Pattern[bytes]:
-    return re.compile(_ENTRY, re.DOTALL)

@@ -27,6 +27,7 @@ class LegacyLayout:
 
 
 def locate(source: ByteSource) -> LegacyLayout:
+    """Parse the five pickles, and find the data of each storage."""
     stream = source.stream()
     magic, version, system, saved, keys = (parse(stream, source.size) for _ in range(5))
     if (magic.root, version.root) != (MAGIC, VERSION):

@@ -19,6 +19,8 @@ from ckptcompat.formats.pickles.records import DICT, FROZENSET, SET, Call, Globa
 
 @dataclass
 class ParsedPickle:
+    """The records of one pickle, and what parsing it showed."""
+
     root: Any
     protocol: int
     is_python2: bool

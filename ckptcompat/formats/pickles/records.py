@@ -63,6 +63,7 @@ SET = Global("builtins.set")
 FROZENSET = Global("builtins.frozenset")
 # The longest integer that torch's safe loader reads.
 INTEGER_BITS = 2039
+_DILL_TYPE = re.compile(r"(?s)dill\.(.*\.)?_create_type")
 
 
 def label(key: Any, index: int = 0) -> Any:
@@ -79,7 +80,7 @@ def name_of(callee: Any) -> str:
     match callee:
         case Global(name) | PersistentId(("module", Global(name), *_)):
             return name[:300]
-        case Call(Global(maker), (_, str(name), *_)) if re.fullmatch(r"(?s)dill\.(.*\.)?_create_type", maker):
+        case Call(Global(maker), (_, str(name), *_)) if _DILL_TYPE.fullmatch(maker):
             return f"<dill>.{name[:300]}"
     return "<unnamed>"
 

@@ -14,6 +14,8 @@ _UNTYPED = {"torch.storage.UntypedStorage", "torch.storage._UntypedStorage", "to
 
 
 class StorageId(NamedTuple):
+    """What a persistent id says of a storage."""
+
     key: str
     dtype: DType
     length: int
@@ -27,6 +29,7 @@ class StorageId(NamedTuple):
 
 
 def is_size(value: object) -> bool:
+    """Whether a value is an integer that torch accepts as a length or an offset."""
     return isinstance(value, int) and 0 <= value < 1 << 63
 
 

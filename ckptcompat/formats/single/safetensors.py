@@ -109,9 +109,8 @@ def restored(checkpoint: Checkpoint) -> Checkpoint:
                 # Another tool may have added or removed tensors, and kept the annotation.
                 ties = {tied: tensors[kept] for tied, kept in own["ties"].items() if kept in tensors}
                 entries = ties | tensors
-                checkpoint.root = tensors = OrderedDict(
-                    {key: entries[key] for key in own["keys"] if key in entries} | entries
-                )
+                in_order = {key: entries[key] for key in own["keys"] if key in entries}
+                checkpoint.root = tensors = OrderedDict(in_order | entries)
             if own["_metadata"] is not None:
                 if not is_json_metadata(own["_metadata"]):
                     raise ValueError

@@ -50,7 +50,7 @@ class ZipFolder:
         return self.archive.read(self.folder + name, limit)
 
     def size(self, name: str) -> int:
-        return self.archive.storage(self.folder + name).nbytes
+        return self.archive.record(self.folder + name).nbytes
 
     def parse(self, name: str) -> ParsedPickle:
         data = self.read(name, limits.PICKLE_BYTES)
@@ -60,7 +60,7 @@ class ZipFolder:
         return fingerprints.of_zip(self, self._setting("version"))
 
     def storage(self, stored: StorageId, subfolder: str = "data/") -> Storage:
-        record = self.archive.storage(f"{self.folder}{subfolder}{stored.key}")
+        record = self.archive.record(f"{self.folder}{subfolder}{stored.key}")
         if record.nbytes != stored.nbytes:
             raise damaged(f"the record {subfolder}{stored.key} has another length than its index says")
         if record.is_compressed:

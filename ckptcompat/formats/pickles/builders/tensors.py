@@ -126,7 +126,7 @@ def _tensor_v2(reader: ReadContext, call: Call, path: TreePath) -> Tensor:
 
 
 def can_require_grad(tensor: Tensor, wanted: Any) -> bool:
-    # Before 0.4 an integer Variable could ask for gradients; today that fails to load.
+    """`wanted`, if the dtype allows it. Before 0.4 an integer could ask too, which now fails to load."""
     return bool(wanted) and (tensor.dtype.is_floating or tensor.dtype.is_complex)
 
 
