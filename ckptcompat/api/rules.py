@@ -10,7 +10,7 @@ from ckptcompat.core.options.groups import OwnRules
 from ckptcompat.core.reports import Grade, Record
 from ckptcompat.core.text import suggest
 from ckptcompat.engine import steps
-from ckptcompat.engine.rules.loading import load_rules
+from ckptcompat.engine.rules.loading import EXAMPLE_TEST_KEYS, load_rules
 from ckptcompat.engine.rules.rule import Rule
 
 
@@ -57,6 +57,6 @@ def _info(cases: list[Rule]) -> RuleInfo:
         optional=True,
         explanation=rule.explanation,
         source=rule.source,
-        example={name: dict(entries) for name, entries in rule.example.items()},
+        example={name: dict(table) for name, table in rule.example.items() if name not in EXAMPLE_TEST_KEYS},
         library=rule.library or "torch",
     )

@@ -24,11 +24,9 @@ _NO_COUNTER = Evidence("norm layers have no num_batches_tracked", latest="0.4.0"
 _SMALLEST_ADDRESS = 1 << 20
 
 
-def date(
-    container_evidence: Iterable[Evidence], parts: CheckpointParts, has_pickled_optimizer: bool
-) -> Origin:
+def date(of_container: Iterable[Evidence], parts: CheckpointParts, has_pickled_optimizer: bool) -> Origin:
     """The range of releases that the container and the contents allow."""
-    evidence = list(dict.fromkeys([*container_evidence, *_content_evidence(parts)]))
+    evidence = list(dict.fromkeys([*of_container, *_content_evidence(parts)]))
     if has_pickled_optimizer and _INDICES in evidence:  # Reading gave it those numbers.
         evidence.remove(_INDICES)
     earliest, latest = _bounds(evidence)

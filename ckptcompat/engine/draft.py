@@ -101,11 +101,8 @@ class DictDraft:
             self._lineages |= edit.lineages
         moved = {new: old for edit in edits for new, old in edit.sources.items() if old}
         self._follow_renamed_layers(moved)
-        nested = {
-            new
-            for new, old in moved.items()
-            if layer_of(old) != layer_of(new) and leaf_of(old) != leaf_of(new)
-        }
+        regrouped = {new for new, old in moved.items() if layer_of(old) != layer_of(new)}
+        nested = {new for new in regrouped if leaf_of(moved[new]) != leaf_of(new)}
         disturbing = (new for new in moved if new in nested or not self.lineage(new).is_direct)
         self._disturbed.update(common_layer(moved[new], new) for new in disturbing)
         self._restore_structural_order(moved, {common_layer(moved[new], new) for new in nested})

@@ -74,9 +74,8 @@ class Provenance:
 
 
 def _evidence(item: Any) -> Evidence:
-    return Evidence(
-        str(item["seen"]), _release(item["earliest"]), _release(item["latest"]), str(item["about"])
-    )
+    bounds = _release(item["earliest"]), _release(item["latest"])
+    return Evidence(str(item["seen"]), *bounds, str(item["about"]))
 
 
 def _release(value: Any) -> str | None:

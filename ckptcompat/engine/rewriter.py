@@ -38,9 +38,7 @@ class Rewriter:
 
     def upgrade(self) -> None:
         """Apply the rules that hold in the release asked for, where they are needed."""
-        rules = [
-            rule for rule in self._rules if rule.holds_in(self.settings.to) and not rule.is_for_downgrades
-        ]
+        rules = [r for r in self._rules if r.holds_in(self.settings.to) and not r.is_for_downgrades]
         while True:  # One rule can bring a key to the name under which another knows it.
             found = [change for rule in rules for change in self._bring_up_to_date(rule)]
             applied = [change for change in found if change.applied]
@@ -64,18 +62,18 @@ class Rewriter:
     def apply_wherever(self, rule: Rule, edits: list[Edit]) -> bool:
         """Carry out such edits unless the model is better off without. Return whether any is reported."""
         forward = rule.holds_in(self.settings.to)
-        if forward:
-            is_needless = self.model and any(_is_harmful(edit, self.model) for edit in edits)
+        if forward and (reason := self._sign_of_being_done(rule, edits)):
             for edit in filter(_leaves_no_trace, edits):
-                if rule.id in self.origin.rules:
-                    edit.undecided_because = "an earlier migration applied it already"
-                elif is_needless:
-                    edit.undecided_because = (
-                        "the other keys that it matches are as the model needs them already"
-                    )
+                edit.undecided_because = reason
         changes = self._apply(rule, edits) if forward else self._undo(rule, edits)
         self.draft.changes += changes
         return bool(changes)
+
+    def _sign_of_being_done(self, rule: Rule, edits: list[Edit]) -> str:
+        if rule.id in self.origin.rules:
+            return "an earlier migration applied it already"
+        is_needless = self.model and any(_is_harmful(edit, self.model) for edit in edits)
+        return "the other keys that it matches are as the model needs them already" if is_needless else ""
 
     def _edits(self, rule: Rule, forward: bool) -> list[Edit]:
         return [edit for edit in rule.edits(self.draft, forward) if _place(rule, edit) not in self._done]
@@ -89,11 +87,9 @@ class Rewriter:
         if is_asked_for or {*actions.values()} != {Action.LEAVE}:
             changes = self._apply(rule, self._edits(rule, forward=True), is_asked_for)
         if self.model and not self._fits(self.model):
-            needed = [
-                e for e in self._edits(rule, forward=False) if e.keys and _is_needed(rule, e, self.model)
-            ]
-            decided = [(edit, self._unless_in_doubt(rule, edit)) for edit in needed]
-            changes += self._carry_out(rule, decided, self._reverse_grade(rule), forward=False)
+            reverse = self._edits(rule, forward=False)
+            needed = [edit for edit in reverse if edit.keys and _is_needed(rule, edit, self.model)]
+            changes += self._carry_out_backwards(rule, needed)
         return changes
 
     def _apply(self, rule: Rule, edits: list[Edit], is_asked_for: bool = True) -> list[Change]:
@@ -107,12 +103,13 @@ class Rewriter:
     def _undo(self, rule: Rule, edits: list[Edit]) -> list[Change]:
         # The model is today's, so its layers say whether this really is the rule's new form.
         edits = [edit for edit in edits if not self.model or _has_layers(rule, edit, self.model)]
-        decided = [(edit, self._unless_in_doubt(rule, edit)) for edit in edits]
-        return self._carry_out(rule, decided, self._reverse_grade(rule), forward=False)
+        return self._carry_out_backwards(rule, edits)
 
-    def _reverse_grade(self, rule: Rule) -> Grade:
+    def _carry_out_backwards(self, rule: Rule, edits: list[Edit]) -> list[Change]:
         is_confirmed = self.model and rule.layers and rule.reverse_grade is Grade.ASSUMED
-        return rule.grade if is_confirmed else rule.reverse_grade
+        grade = rule.grade if is_confirmed else rule.reverse_grade
+        decided = [(edit, self._unless_in_doubt(rule, edit)) for edit in edits]
+        return self._carry_out(rule, decided, grade, forward=False)
 
     def _fits(self, model: ModelSpec) -> bool:
         """Whether the draft fits the model as it is, which spares the search for rules to undo."""

@@ -1,34 +1,28 @@
 """What planning and loading do besides applying rules. Reports name these like rules, by their ids."""
 
-from ckptcompat.core.conversions import Conversion
+from ckptcompat.core.conversions import Conversion as Step
 from ckptcompat.core.reports import Grade
 
 ALL = (
-    DROP := Conversion("option/drop", Grade.LOSSY, "Keys are left out, as asked"),
-    RENAME := Conversion("option/rename", Grade.EXACT, "Keys and layers get other names, as asked"),
-    ALLOW_MISSING := Conversion(
+    DROP := Step("option/drop", Grade.LOSSY, "Keys are left out, as asked"),
+    RENAME := Step("option/rename", Grade.EXACT, "Keys and layers get other names, as asked"),
+    ALLOW_MISSING := Step(
         "option/allow-missing",
         Grade.UNDECIDED,
         "A pattern of keys that may be missing is flagged if it matches none",
     ),
-    TIE := Conversion("fit/tie", Grade.EXACT, "A key that the model ties to another gets that one's tensor"),
-    ORDER := Conversion(
-        "optimizer/order", Grade.ASSUMED, "Optimizer state follows parameters that change places"
-    ),
-    RESET := Conversion(
+    TIE := Step("fit/tie", Grade.EXACT, "A key that the model ties to another gets that one's tensor"),
+    ORDER := Step("optimizer/order", Grade.ASSUMED, "Optimizer state follows parameters that change places"),
+    RESET := Step(
         "optimizer/reset", Grade.LOSSY, "Optimizer state that cannot follow its parameter is named"
     ),
-    CLASS := Conversion(
+    CLASS := Step(
         "optimizer/class", Grade.ASSUMED, "A state that could be Adam's or AdamW's goes into the class given"
     ),
-    RATE := Conversion(
+    RATE := Step(
         "optimizer/rate", Grade.UNDECIDED, "A scheduler that is resumed without its optimizer is flagged"
     ),
-    SCALER := Conversion(
-        "optimizer/scaler", Grade.ASSUMED, "The empty state of a disabled GradScaler is skipped"
-    ),
-    CAST := Conversion(
-        "load/cast", Grade.LOSSY, "Loading casts to the model's dtype, and refuses an overflow"
-    ),
-    META := Conversion("load/meta", Grade.UNDECIDED, "Meta tensors that the file cannot fill are named"),
+    SCALER := Step("optimizer/scaler", Grade.ASSUMED, "The empty state of a disabled GradScaler is skipped"),
+    CAST := Step("load/cast", Grade.LOSSY, "Loading casts to the model's dtype, and refuses an overflow"),
+    META := Step("load/meta", Grade.UNDECIDED, "Meta tensors that the file cannot fill are named"),
 )

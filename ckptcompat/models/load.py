@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -42,9 +42,9 @@ class PreparedLoad:
     training: list[tuple[Any, dict[str, Any]]]
     report: LoadReport
     # The model's keys whose values its own hooks supply or convert.
-    handled_by_model: set[str] = field(default_factory=set)
-    on_meta: list[torch.Tensor] = field(default_factory=list)
-    direct: list[streaming.Transfer] = field(default_factory=list)
+    handled_by_model: set[str]
+    on_meta: list[torch.Tensor]
+    direct: list[streaming.Transfer]
 
     def install(self) -> None:
         # An override of `load_state_dict` may itself call ckptcompat, which must not call it back forever.
@@ -77,19 +77,6 @@ class PreparedLoad:
             "The model may now hold both old and new weights. Build it again before you use it.",
             file=self.report.migration.source,
         )
-
-
-def prepare_load(
-    model: nn.Module,
-    source: Source,
-    select: Select | None,
-    strict: bool,
-    settings: PlanSettings,
-    training: Training,
-) -> PreparedLoad:
-    """Prepare a load with all the file's values in `state`, to compare with the model's afterwards."""
-    with open_source(source) as opened:
-        return prepare(model, opened, select, strict, settings, training, streams=False)
 
 
 def prepare(
@@ -143,9 +130,8 @@ def _refuse_shards(model: nn.Module, entries: Mapping[str, Any]) -> None:
         return type(value).__name__ == "DTensor"
 
     live = state_of(model)
-    if keys := [
-        k for k, v in entries.items() if is_sharded(live[k]) and not is_sharded(getattr(v, "value", v))
-    ]:
+    whole = (key for key, value in entries.items() if not is_sharded(getattr(value, "value", value)))
+    if keys := [key for key in whole if is_sharded(live[key])]:
         cause = f"the model holds only this rank's shards of {summarize_keys(keys)}"
         next_step = (
             "Load before you shard it, or give ckptcompat.load(..., model=model) to set_model_state_dict."

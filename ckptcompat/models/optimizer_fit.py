@@ -75,9 +75,9 @@ class OptimizerFit:
 
     def _class_objection(self, group: dict[str, Any], saved: dict[str, Any]) -> str:
         own = type(self.optimizer)
-        late = kinds.LATE_OPTIONS | (
-            {"momentum"} if own is torch.optim.RMSprop and "alpha" in group else set()
-        )
+        late = set(kinds.LATE_OPTIONS)
+        if own is torch.optim.RMSprop and "alpha" in group:
+            late.add("momentum")
         if "maximize" in group or "foreach" in group:  # From a release that had them all.
             late -= {"amsgrad", "centered", "nesterov"}
         if lacking := sorted(self.optimizer.defaults.keys() - group.keys() - late):
@@ -101,9 +101,7 @@ class OptimizerFit:
         owners = [owner for owner, keys in self._other_models.items() if names <= keys]
         if names and owners and not self._saved_names(group):
             return f"its parameters are those of {owners[0]!r}"
-        about_order = [
-            change for change in self.changes if change.rule == steps.ORDER.id and change.path == path
-        ]
+        about_order = [c for c in self.changes if c.rule == steps.ORDER.id and c.path == path]
         if undecided := [change for change in about_order if not change.applied]:
             return undecided[0].message
         used = set(map(id, live["params"]))
@@ -119,13 +117,11 @@ class OptimizerFit:
             if not isinstance(state := states.get(param, {}), dict):
                 return "its state is malformed"
             shape = kinds.moment_shape(state)
-            if shape not in (None, tuple(parameter.shape)) and not (
-                shape in ((), (1,)) and parameter.numel() == 1
-            ):
+            if shape is None or (shape in ((), (1,)) and parameter.numel() == 1):
+                continue
+            if shape != tuple(parameter.shape):
                 name = self.names.get(id(parameter), "a parameter")
-                return (
-                    f"{name} is {list(parameter.shape)}, but the moments in its place are {list(shape or ())}"
-                )
+                return f"{name} is {list(parameter.shape)}, but the moments in its place are {list(shape)}"
         return ""
 
     def _live_names(self, live: dict[str, Any]) -> list[str]:

@@ -31,9 +31,6 @@ class Pattern:
     def _regex(self) -> re.Pattern[str]:
         return re.compile(self._source)  # Most patterns are ruled out by their literal, and never need it.
 
-    def __repr__(self) -> str:
-        return f"Pattern({self.text!r})"
-
     def match(self, key: str) -> Bindings | None:
         found = self._regex.fullmatch(key and key + ".")
         return found.groupdict() if found else None

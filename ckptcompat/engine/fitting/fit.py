@@ -34,13 +34,9 @@ class Fit:
     @classmethod
     def of(cls, draft: DictDraft, model: ModelSpec, settings: PlanSettings) -> Fit:
         entries = draft.entries
-        shared = {key: value for key, value in entries.items() if key in model.entries}
-        mismatched = {
-            key: _difference(key, value, model.entries[key])
-            for key, value in shared.items()
-            if not model.takes(key, value)
-        }
-        matched = {key: value for key, value in shared.items() if key not in mismatched}
+        matched = {key: value for key, value in entries.items() if model.takes(key, value)}
+        odd = (key for key in entries if key in model.entries and key not in matched)
+        mismatched = {key: _difference(key, entries[key], model.entries[key]) for key in odd}
         absent = [key for key in model.entries if key not in entries]
         waived = {key: None for key in absent if settings.mark_used(steps.ALLOW_MISSING.id, [key], draft)}
         return cls(
@@ -111,8 +107,7 @@ class Fit:
 
 def _difference(key: str, value: Any, expected: ExpectedEntry) -> str:
     if expected.opaque:
-        return (
-            f"{key} is a {expected.opaque.__name__}, which cannot be rebuilt without running the file's code"
-        )
+        kind = expected.opaque.__name__
+        return f"{key} is a {kind}, which cannot be rebuilt without running the file's code"
     found = list(value.shape) if isinstance(value, Tensor) else f"a {type(value).__name__}"
     return f"{key} is {found} in the file and {list(expected.shape or ())} in the model"

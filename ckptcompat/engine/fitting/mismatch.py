@@ -15,6 +15,7 @@ from ckptcompat.engine.fitting.fit import Fit
 from ckptcompat.engine.fitting.proposal import propose, rule_file
 
 _MOST_PATTERNS = 4
+_BLOCK = re.compile(r"(.+)\.\d+")
 _CHECK = "Check that the model is built with the arguments that the checkpoint was trained with."
 
 
@@ -81,16 +82,13 @@ def _depths(fit: Fit, entries: Iterable[str], model: ModelSpec) -> str:
     if fit.missing and fit.unexpected:
         return ""
     odd = fit.missing or fit.unexpected
-    for stack in dict.fromkeys(stack for key in odd[:1] for stack in _stacks(key)):
+    stacks = (found[1] for key in odd[:1] for x in layers_above(key) if (found := _BLOCK.fullmatch(x)))
+    for stack in stacks:
         saved, built = (_indices(stack, keys) for keys in (entries, model.entries))
         extra = saved ^ built
         if saved and built and all(_indices(stack, [key]) & extra for key in odd):
             return f"only the depth differs: {len(saved)} against {len(built)} of {stack}.*"
     return ""
-
-
-def _stacks(key: str) -> list[str]:
-    return [found[1] for layer in layers_above(key) if (found := re.fullmatch(r"(.+)\.\d+", layer))]
 
 
 def _indices(stack: str, keys: Iterable[str]) -> set[str]:

@@ -3,15 +3,19 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ckptcompat.core import releases
 from ckptcompat.core.errors import IncompatibleError, UsageError
 from ckptcompat.core.keys import join, without_segments
 from ckptcompat.core.model_spec import ExpectedEntry, ModelSpec
+from ckptcompat.core.options import spell
 from ckptcompat.core.parts import DictAt
-from ckptcompat.core.reports import Change, Grade, Origin
+from ckptcompat.core.reports import Change, Grade
 from ckptcompat.core.selection import how_to_select, require_any
+from ckptcompat.engine import steps
 from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.fitting.fit import Fit
 from ckptcompat.engine.fitting.mismatch import mismatch_error
+from ckptcompat.engine.provenance import Provenance
 from ckptcompat.engine.rules.rule import Policy, Rule
 from ckptcompat.engine.settings import PlanSettings
 from ckptcompat.engine.weights import prefixes
@@ -34,11 +38,40 @@ class FitAttempt:
 class Fitter:
     """Tries state dicts on one model."""
 
-    origin: Origin
+    provenance: Provenance
     settings: PlanSettings
     model: ModelSpec
 
-    def choose(self, candidates: list[DictAt], strict: bool) -> FitAttempt:
+    def fit(
+        self, candidates: list[DictAt], others: list[DictAt], strict: bool
+    ) -> tuple[list[DictDraft], Fit]:
+        """The drafts of the candidate that fits and then of the others, and how well that one fits."""
+        settings = self.settings
+        if settings.form:
+            next_step = f"Give either {spell('form')} or {spell('model')}."
+            raise UsageError("the model decides the form of each layer", next_step)
+        # The model is today's, so the fit is judged before any downgrade.
+        today = replace(settings, to=max(settings.to, releases.NEWEST))
+        best = replace(self, settings=today)._choose(candidates, strict)
+        chosen, as_fitted = best.draft, replace(best.settings, to=settings.to)
+        if not all(rule.holds_in(settings.to) for rule in as_fitted.rules):
+            chosen = DictDraft(chosen.path, chosen.node, self.model)
+            rewrite_weights(chosen, self.provenance, as_fitted, best.prefix)
+            chosen.used |= best.draft.used
+        chosen.left_over, chosen.for_hooks = set(best.fit.unexpected), set(best.fit.for_hooks)
+
+        # What the user says about the model's keys is not meant for another model in the file.
+        rules = settings.rules.without(lambda rule: rule.policy is Policy.WHEREVER_IT_MATCHES)
+        options = tuple(x for x in settings.key_options if x.id not in (steps.DROP.id, steps.RENAME.id))
+        for_others = replace(settings, rules=rules, key_options=options)
+        drafts = [DictDraft(path, node) for path, node in others if node is not chosen.node]
+        for draft in drafts:
+            draft.model = self._model_for_copy(draft.node, chosen.node)
+            prefix = best.prefix if draft.model and AVERAGED not in draft.node else None
+            rewrite_weights(draft, self.provenance, as_fitted if draft.model else for_others, prefix)
+        return [chosen, *drafts], best.fit
+
+    def _choose(self, candidates: list[DictAt], strict: bool) -> FitAttempt:
         """The only candidate that fits."""
         require_any(candidates)
         attempts, collisions = [], []
@@ -83,9 +116,8 @@ class Fitter:
             return attempt
         moved.sort(key=lambda other: (-other.fit.filled, not other.fit.is_exact))
         best = moved[0]
-        rivals = [
-            x for x in moved if 2 * x.fit.filled > best.fit.filled and x.fit.is_exact >= best.fit.is_exact
-        ]
+        close = (other for other in moved if 2 * other.fit.filled > best.fit.filled)
+        rivals = [other for other in close if other.fit.is_exact >= best.fit.is_exact]
         if len(rivals) == 1:
             return self._through_hooks(best)
         hint = f"Choose one with {' or '.join(rival.prefix.option for rival in rivals[:4] if rival.prefix)}."
@@ -93,7 +125,7 @@ class Fitter:
         return attempt
 
     def _try(self, saved: DictAt, prefix: PrefixChange | None) -> FitAttempt:
-        draft = rewrite_weights(DictDraft(*saved, self.model), self.origin, self.settings, prefix)
+        draft = rewrite_weights(DictDraft(*saved, self.model), self.provenance, self.settings, prefix)
         return FitAttempt(draft, Fit.of(draft, self.model, self.settings), self.settings, prefix)
 
     def _through_hooks(self, attempt: FitAttempt) -> FitAttempt:
@@ -116,30 +148,27 @@ class Fitter:
                 attempts.append(attempt)
         return attempts
 
+    def _model_for_copy(self, copy: dict[str, Any], original: dict[str, Any]) -> ModelSpec | None:
+        """The model for an average or a best-so-far copy of the fitted weights. None if it is no such copy."""
+        model, wrappers = self.model, self.settings.rules.wrappers
+        shapes, original_shapes = (
+            {without_segments(k, wrappers): getattr(v, "shape", None) for k, v in x.items() if k != AVERAGED}
+            for x in (copy, original)
+        )
+        if not shapes.items() <= original_shapes.items() or 2 * len(shapes) < len(original_shapes):
+            return None
+        if shapes != original_shapes:  # Of the parameters only, each under one name.
+            model = replace(model, entries={key: replace(x, tie=key) for key, x in model.entries.items()})
+        if AVERAGED not in copy or AVERAGED in model.entries:
+            return model
+        # It stays the state of an AveragedModel, around today's model.
+        return ModelSpec(
+            {AVERAGED: ExpectedEntry(is_tensor=False)}
+            | {join("module", key): expected for key, expected in model.entries.items()},
+            {join("module", path): layer for path, layer in model.layers.items()},
+            {join("module", key): form for key, form in model.reparametrizations.items()},
+        )
+
 
 def _is_drift(rule: Rule) -> bool:
     return bool(rule.library) and rule.policy is Policy.WHERE_NEEDED
-
-
-def model_for_copy(
-    copy: dict[str, Any], original: dict[str, Any], model: ModelSpec, settings: PlanSettings
-) -> ModelSpec | None:
-    """The model for an average or a best-so-far copy of the fitted weights. None if it is no such copy."""
-    wrappers = settings.rules.wrappers
-    shapes, original_shapes = (
-        {without_segments(k, wrappers): getattr(v, "shape", None) for k, v in node.items() if k != AVERAGED}
-        for node in (copy, original)
-    )
-    if not shapes.items() <= original_shapes.items() or 2 * len(shapes) < len(original_shapes):
-        return None
-    if shapes != original_shapes:  # Of the parameters only, each under one name.
-        model = replace(model, entries={key: replace(entry, tie=key) for key, entry in model.entries.items()})
-    if AVERAGED not in copy or AVERAGED in model.entries:
-        return model
-    # It stays the state of an AveragedModel, around today's model.
-    return ModelSpec(
-        {AVERAGED: ExpectedEntry(is_tensor=False)}
-        | {join("module", key): expected for key, expected in model.entries.items()},
-        {join("module", path): layer for path, layer in model.layers.items()},
-        {join("module", key): form for key, form in model.reparametrizations.items()},
-    )

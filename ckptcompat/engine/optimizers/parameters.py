@@ -60,11 +60,8 @@ class ParameterMap:
         position = {key: order[first_of_tie.get(entry.tie, key)] for key, entry in expected.items()}
         if unnamed := [p for p in before if p.new_key in draft.for_hooks and p.new_key not in expected]:
             keys = sorted(first_of_tie.values(), key=order.__getitem__)
-            is_alike = all(
-                new.key == k or new.key not in expected for new, k in zip(after, keys, strict=False)
-            )
-            is_in_step = is_alike and len(keys) == len(after)
-            return cls(before, after, {}, unnamed, is_in_step)
+            is_alike = (new.key == k or new.key not in expected for new, k in zip(after, keys, strict=True))
+            return cls(before, after, {}, unnamed, is_in_step=len(keys) == len(after) and all(is_alike))
         if not expected or not all(new.key in expected for new in after):
             return cls(before, after, position)
 
@@ -72,11 +69,8 @@ class ParameterMap:
         after = [s for s in after if by_position[position[s.key]] is s]
         used = {origin for new in after for origin in new.origins}
         gone = [parameter for parameter in before if parameter not in used]
-        added = [
-            _fresh(key, expected[key].shape or (), gone)
-            for key in first_of_tie.values()
-            if position[key] not in by_position
-        ]
+        unfilled = (key for key in first_of_tie.values() if position[key] not in by_position)
+        added = [_fresh(key, expected[key].shape or (), gone) for key in unfilled]
         if _is_in_saved_order(draft.node):
             return cls(before, sorted(after + added, key=lambda s: position[s.key]))
         for new in added:
@@ -105,12 +99,8 @@ def _fresh(key: str, shape: Shape, gone: list[OldParameter]) -> NewParameter:
 def _old_parameters(draft: DictDraft) -> dict[str, OldParameter]:
     """The entries that may be parameters, in their order in the file. Tied keys share one."""
     expected = draft.model.entries if draft.model else {}
-    lineages = {key: draft.lineage(key) for key in draft.entries}
-    new_keys = {
-        lineage.origins[0]: key
-        for key, lineage in lineages.items()
-        if lineage.is_direct and key not in draft.left_over
-    }
+    lineages = {key: draft.lineage(key) for key in draft.entries if key not in draft.left_over}
+    new_keys = {lineage.origins[0]: key for key, lineage in lineages.items() if lineage.is_direct}
     rules = {key: change.rule for change in draft.changes if change.applied for key in change.keys}
     last_rule = next((change.rule for change in reversed(draft.changes) if change.applied), "")
     found: dict[Any, OldParameter] = {}

@@ -86,9 +86,8 @@ def _carried(new: NewParameter, matches: dict[OldParameter, StateMatch]) -> dict
         return {}
     carried = {name: carry({key: each[name] for key, each in found.items()}) for name in names.pop()}
     # An optimizer steps its counters in place, so no two parameters may share one.
-    state = {
-        name: _own_copy(value) for name, value in matches[origins[0]].state.items() if name not in carried
-    }
+    first = matches[origins[0]].state
+    state = {name: _own_copy(value) for name, value in first.items() if name not in carried}
     return state | {name: reshaped(moment, new.shape) for name, moment in sorted(carried.items())}
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from ckptcompat.core.keys import without_segments
@@ -13,7 +14,7 @@ from ckptcompat.core.text import dotted
 from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.optimizers.matching import StateMatch, match_states, names_of
 from ckptcompat.engine.optimizers.parameters import NewParameter, OldParameter, ParameterMap
-from ckptcompat.engine.optimizers.regrouping import regroup
+from ckptcompat.engine.optimizers.regrouping import RegroupResult, regroup
 from ckptcompat.engine.settings import PlanSettings
 from ckptcompat.engine.steps import ORDER, RESET
 from ckptcompat.tensors.lazy import reshaped
@@ -37,7 +38,7 @@ def follow_parameters(
     copies: dict[Any, dict[DictDraft, ParameterMap]] = {}
     for draft in (*listed, *by_node.values()):
         parameters = ParameterMap.of(draft)
-        copies.setdefault(_layout(parameters, wrappers), {})[draft] = parameters
+        copies.setdefault(_layout(parameters.before, wrappers), {})[draft] = parameters
     maps = [next(iter(alike.values())) for alike in copies.values()]
 
     remappers = []
@@ -57,16 +58,9 @@ def follow_parameters(
     return [change for remapper in remappers for change in remapper.changes]
 
 
-def _layout(parameters: ParameterMap, wrappers: Container[str]) -> tuple[Any, ...]:
-    return tuple(
-        (
-            without_segments(p.old_key, wrappers),
-            p.old_shape,
-            without_segments(p.new_key or "", wrappers),
-            p.new_shape,
-        )
-        for p in parameters.before
-    )
+def _layout(before: list[OldParameter], wrappers: Container[str]) -> tuple[Any, ...]:
+    bare = partial(without_segments, segments=wrappers)
+    return tuple((bare(p.old_key), p.old_shape, bare(p.new_key or ""), p.new_shape) for p in before)
 
 
 @dataclass
@@ -105,13 +99,11 @@ class OptimizerRemapper:
         group = {"params": list(range(len(holder["shadow_params"])))}
         states = {index: {"average": value} for index, value in enumerate(holder["shadow_params"])}
         self.follow({"state": states, "param_groups": [group]})
-        if any(change.grade is Grade.LOSSY for change in self.changes) and states.keys() != {
-            *group["params"]
-        }:
+        has_loss = any(change.grade is Grade.LOSSY for change in self.changes)
+        if has_loss and states.keys() != {*group["params"]}:
+            self.changes.clear()
             message = "these averages are listed by position, and cannot follow the parameters that changed"
-            self.changes = [
-                Change(RESET.id, Grade.UNDECIDED, message, self.path, hint="Start a new average.")
-            ]
+            self._report(RESET.id, Grade.UNDECIDED, message, (), "Start a new average.")
         else:
             holder["shadow_params"] = [states[index]["average"] for index in group["params"]]
 
@@ -151,6 +143,7 @@ class OptimizerRemapper:
         is_same_set = all(new.lineage.is_direct for new in after) and len(after) == len(before)
         moved = [old for old, new in zip(before, after, strict=False) if [old] != new.origins]
         gone = [p for p in before if p.new_key is None]
+        ask = partial(self._report, ORDER.id, Grade.UNDECIDED)
         is_named = names_of(group) is not None and resolved is not None
 
         if is_same_set and not is_named and not any(match.state for match in matches):
@@ -158,21 +151,19 @@ class OptimizerRemapper:
         if resolved is None or len(before) < len(matches):
             if moved or not is_same_set or self._is_order_doubtful(after, matches):
                 message = f"parameters changed, and the file does not show which {self.noun} are theirs"
-                self._report(
-                    ORDER.id, Grade.UNDECIDED, message, _names(moved if is_same_set else gone), _CHECK_ORDER
-                )
+                ask(message, _names(moved if is_same_set else gone), _CHECK_ORDER)
         elif not is_named and self._is_order_doubtful(after, matches):
             message = (
                 f"the model and the file order their parameters differently, and {self.noun} go by position"
             )
-            self._report(ORDER.id, Grade.UNDECIDED, message, (), _CHECK_ORDER)
+            ask(message, (), _CHECK_ORDER)
         elif any(new.origins and not (new.lineage.is_direct or new.origins[0].draft.model) for new in after):
             message = "parameters were replaced, and only the model shows in which order the new ones stand"
             hint = f"Give {spell('model')}, or start with a new optimizer."
-            self._report(ORDER.id, Grade.UNDECIDED, message, _names(gone), hint)
+            ask(message, _names(gone), hint)
         elif moved and resolved != before and not is_named:
             message = "parameters changed places, and the optimizer did not have them in the model's order"
-            self._report(ORDER.id, Grade.UNDECIDED, message, _names(moved), _CHECK_ORDER)
+            ask(message, _names(moved), _CHECK_ORDER)
         else:
             if resolved != before:  # The author's own order stays.
                 place = {parameter: index for index, parameter in enumerate(resolved)}
@@ -183,18 +174,12 @@ class OptimizerRemapper:
                 keys = [p.old_key for p in renamed]
                 self._report(renamed[0].rule, Grade.EXACT, "renamed the parameters with their keys", keys)
             if moved or renamed or not is_same_set:
-                self._regroup(optimizer, group, dict(zip(resolved, matches, strict=True)), after)
+                result = regroup(optimizer, group, dict(zip(resolved, matches, strict=True)), after)
+                self._report_regrouping(result, resolved)
 
-    def _regroup(
-        self,
-        optimizer: dict[Any, Any],
-        group: dict[Any, Any],
-        matches: dict[OldParameter, StateMatch],
-        after: list[NewParameter],
-    ) -> None:
-        result = regroup(optimizer, group, matches, after)
+    def _report_regrouping(self, result: RegroupResult, parameters: list[OldParameter]) -> None:
         if result.reordered:
-            self.reordered.update(parameter.draft for parameter in matches)
+            self.reordered.update(parameter.draft for parameter in parameters)
             message = f"rearranged the {self.noun} to follow their parameters"
             self._report(ORDER.id, Grade.ASSUMED, message, result.reordered, _IN_MODEL_ORDER)
         if result.gone:

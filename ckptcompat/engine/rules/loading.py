@@ -24,7 +24,9 @@ _CASE_KEYS = (
     *("with_model", "eager", "for_downgrades", "forms", "match", "transforms", "example"),
 )
 _FILE_KEYS = "format", "id", "title", "library", "explanation", "source", "cases", *_CASE_KEYS
-_EXAMPLE_KEYS = "before", "after", "undone", "metadata", "setup"
+# The tables of an example that only the tests of a rule read.
+EXAMPLE_TEST_KEYS = "setup", "undone"
+_EXAMPLE_KEYS = "before", "after", "metadata", *EXAMPLE_TEST_KEYS
 _text = of_type(str)
 _flag = of_type(bool)
 _grade = one_of({grade.value: grade for grade in Grade})

@@ -118,10 +118,8 @@ class Rule:
     @cached_property
     def _anchors(self) -> dict[bool, Pattern | None]:
         first = [*(step.subject for step in self.transforms if step.subject), *self.keys]
-        last = [
-            *(s.subject for s in self.inverses if s.subject and not isinstance(s, Expectation)),
-            *self.keys,
-        ]
+        undoing = (step for step in self.inverses if not isinstance(step, Expectation))
+        last = [*(step.subject for step in undoing if step.subject), *self.keys]
         # Backwards, only a pattern that gives every capture a value will do.
         complete = (key for key in last if not first or key.captures.keys() >= first[0].captures.keys())
         return {True: next(iter(first), None), False: next(complete, None)}

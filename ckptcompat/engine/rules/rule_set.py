@@ -23,9 +23,7 @@ class RuleSet:
 
     def under(self, policy: Policy, scope: Scope) -> list[Rule]:
         """The rules to try, place by place, on one kind of dict."""
-        return [
-            rule for rule in self if rule.scope is scope and rule.policy is policy and not rule.declaration
-        ]
+        return [r for r in self if r.scope is scope and r.policy is policy and not r.declaration]
 
     def without(self, is_left_out: Callable[[Rule], bool]) -> "RuleSet":
         return RuleSet(rule for rule in self if not is_left_out(rule))

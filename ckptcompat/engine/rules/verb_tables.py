@@ -69,9 +69,7 @@ def read_transform(values: dict[str, Any], place: str) -> Transform:
 @cache
 def _parsers(verb: Any) -> dict[str, Parser[Any]]:
     # TOML has no None, so a field of the type `X | None` is read as an X.
-    types = {
-        name: get_args(x)[0] if isinstance(x, UnionType) else x for name, x in get_type_hints(verb).items()
-    }
+    types = {name: get_args(x)[0] if type(x) is UnionType else x for name, x in get_type_hints(verb).items()}
     return {field.name: _ARGUMENTS[types[field.name]] for field in fields(verb)}
 
 

@@ -1,9 +1,10 @@
 """The order in which one state dict is rewritten."""
 
 from ckptcompat.core.model_spec import ModelSpec
-from ckptcompat.core.reports import Grade, Origin
+from ckptcompat.core.reports import Grade
 from ckptcompat.engine import steps
 from ckptcompat.engine.draft import DictDraft
+from ckptcompat.engine.provenance import Provenance
 from ckptcompat.engine.rewriter import Rewriter, merged
 from ckptcompat.engine.rules.rule import Scope
 from ckptcompat.engine.settings import PlanSettings
@@ -14,14 +15,11 @@ from ckptcompat.transforms.edit import Edit
 
 
 def rewrite_weights(
-    draft: DictDraft,
-    origin: Origin,
-    settings: PlanSettings,
-    prefix: PrefixChange | None = None,
-    is_settled: bool = False,
+    draft: DictDraft, provenance: Provenance, settings: PlanSettings, prefix: PrefixChange | None = None
 ) -> DictDraft:
     """Bring a state dict to the release asked for, and to the draft's model. Return the draft."""
-    rules = Rewriter(draft, Scope.WEIGHTS, origin, settings, is_settled)
+    is_settled = draft.name in provenance.fitted
+    rules = Rewriter(draft, Scope.WEIGHTS, provenance.age, settings, is_settled)
     user = UserEdits(rules)
 
     # Users may spell a key as the file does or as a report does, so each of their edits is offered again

@@ -5,11 +5,11 @@ Each is tried on the file's names, and if it finds none, later on the names that
 
 from collections.abc import Iterable, Iterator
 
-from ckptcompat.core.reports import Change, Grade
+from ckptcompat.core.reports import Change, Grade, Origin
 from ckptcompat.engine import steps
 from ckptcompat.engine.rewriter import Rewriter
 from ckptcompat.engine.rules.rule import Policy, Rule, Scope
-from ckptcompat.engine.settings import KeyOption
+from ckptcompat.engine.settings import KeyOption, PlanSettings
 from ckptcompat.transforms.edit import Edit
 from ckptcompat.transforms.general.entries import Add, Drop, RenameKey, Tie
 from ckptcompat.transforms.general.tensors import Concatenate, Split
@@ -84,18 +84,22 @@ class UserEdits:
                     self._renamed |= self._origins([key])
                     edits.append(Edit(view, {}))
                     edits[-1].move(key, new)
-                    self.draft.report(
-                        steps.RENAME.id, Grade.EXACT, f"renamed, as {option.spelling} asks", [key]
-                    )
+                    message = f"renamed, as {option.spelling} asks"
+                    self.draft.report(steps.RENAME.id, Grade.EXACT, message, [key])
                     break
         if edits:
             self.draft.accept(edits)
 
 
-def idle_rules(rules: Iterable[Rule], has_model: bool) -> Iterator[Change]:
-    """Flag rules that matched nothing, as typos do, unless the model would miss the keys that they change."""
-    for rule in rules:
-        shows_in_keys = any(isinstance(step, _CHANGES_KEYS) for step in rule.transforms)
-        if (anchor := rule.anchor(forward=True)) and not (rule.is_advice or (has_model and shows_in_keys)):
+def unused(settings: PlanSettings, used: set[object], origin: Origin, has_model: bool) -> Iterator[Change]:
+    """Flag the user's options and rules that matched nothing in the whole file, as typos do."""
+    for option in settings.key_options:
+        if option not in used:
+            message = f"{option.spelling} matched nothing"
+            yield Change(option.id, Grade.UNDECIDED, message, hint="Check the pattern.")
+    for rule in settings.rules.under(Policy.WHEREVER_IT_MATCHES, Scope.WEIGHTS):
+        model_would_tell = has_model and any(isinstance(step, _CHANGES_KEYS) for step in rule.transforms)
+        is_excused = rule in used or rule.id in origin.rules or rule.is_advice or model_would_tell
+        if not is_excused and (anchor := rule.anchor(forward=True)):
             hint = "Check the pattern: it must match whole keys."
             yield Change(rule.id, Grade.UNDECIDED, f"{anchor.text} matched nothing", hint=hint)

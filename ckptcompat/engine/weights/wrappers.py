@@ -187,9 +187,8 @@ def _carry_out(draft: DictDraft, alignment: _Alignment, rules: dict[str, Rule]) 
             draft.report(rule.id, Grade.EXACT, message, keys)
         else:
             check = "" if draft.model else f"; {spell('model')} checks it"
-            draft.report(
-                rule.id, rule.grade, message, keys, f"{spell(skip_rules=[rule.id])} turns this off{check}."
-            )
+            hint = f"{spell(skip_rules=[rule.id])} turns this off{check}."
+            draft.report(rule.id, rule.grade, message, keys, hint)
 
 
 class _Aligner:

@@ -43,15 +43,11 @@ class PythonTransform(OfKeys):
             return False
         call = partial(self._call, edit.key(self.keys[0]))
         # It runs once for the shapes and again for the data, so that no result has to be kept meanwhile.
-        outputs = {
-            key: computed(
-                DTYPES[str(sample.dtype).removeprefix("torch.")],
-                tuple(sample.shape),
-                partial(lambda index, *tensors: call(*tensors)[index], index),
-                *inputs,
-            )
-            for index, (key, sample) in enumerate(zip(self.to, call(*map(values, inputs)), strict=True))
-        }
+        outputs = {}
+        for index, (key, sample) in enumerate(zip(self.to, call(*map(values, inputs)), strict=True)):
+            formula = partial(lambda index, *tensors: call(*tensors)[index], index)
+            dtype = DTYPES[str(sample.dtype).removeprefix("torch.")]
+            outputs[key] = computed(dtype, tuple(sample.shape), formula, *inputs)
         edit.derive(self.keys, outputs)
         return True
 

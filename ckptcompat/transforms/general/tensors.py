@@ -65,16 +65,14 @@ class MatchShape(OfKey, verb="match-shape"):
 
     def apply(self, edit: Edit) -> bool:
         key, tensor, expected = edit.key(self.key), edit.get(self.key), edit.expected(self.key)
-        if (
-            not (expected and expected.shape is not None and is_plain(tensor))
-            or expected.shape == tensor.shape
-        ):
+        shape = expected.shape if expected else None
+        if shape is None or not is_plain(tensor) or shape == tensor.shape:
             return False
         # Where the long axis of a weight norm's g stands says which axis it belongs to.
         is_norm = key.endswith(".original0") or (key.endswith("_g") and f"{key[:-1]}v" in edit)
-        if is_norm or [n for n in tensor.shape if n != 1] != [n for n in expected.shape if n != 1]:
+        if is_norm or [n for n in tensor.shape if n != 1] != [n for n in shape if n != 1]:
             return False
-        edit.put(key, reshaped(tensor, expected.shape))
+        edit.put(key, reshaped(tensor, shape))
         return True
 
 
