@@ -59,7 +59,11 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
 
 
-def is_same(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+def wide_values(tensor: torch.Tensor) -> torch.Tensor:
+    return widened(dense(tensor))
+
+
+def equal_elements(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
     """Element by element, whether they are equal or both NaN."""
     return (one == other) | (one.isnan() & other.isnan())
 
@@ -72,7 +76,7 @@ def bytes_of(tensor: torch.Tensor) -> bytes:
 def largest_difference(one: torch.Tensor, other: torch.Tensor) -> float:
     """The largest absolute difference. NaN equals NaN, and is infinitely far from anything else."""
     wide, other_wide = widened(one), widened(other)
-    distances = torch.where(is_same(wide, other_wide), 0.0, (wide - other_wide).abs())
+    distances = torch.where(equal_elements(wide, other_wide), 0.0, (wide - other_wide).abs())
     largest = float(distances.nan_to_num(torch.inf, torch.inf).max())
     if not largest and one.dtype == other.dtype and one.dtype in (torch.int64, torch.uint64):
         # float64 merges neighbours above 2**53.

@@ -4,7 +4,7 @@ import torch
 
 from ckptcompat.core.dtypes import DType
 from ckptcompat.core.reports import Grade
-from ckptcompat.tensors.blocks import dense, is_same, widened
+from ckptcompat.tensors.blocks import equal_elements, wide_values
 from ckptcompat.tensors.bridge import dtype_of
 
 _USUAL = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
@@ -25,10 +25,10 @@ def grade_of_cast(value: torch.Tensor, dtype: torch.dtype) -> Grade | None:
         return Grade.EXACT if torch.equal(cast.to(value.dtype), value) else Grade.LOSSY  # All is finite.
     if equal_values(value, cast):
         return Grade.EXACT
-    stays_finite = torch.equal(widened(dense(value)).isfinite(), widened(dense(cast)).isfinite())
+    stays_finite = torch.equal(wide_values(value).isfinite(), wide_values(cast).isfinite())
     return Grade.LOSSY if (dtype.is_floating_point or dtype.is_complex) and stays_finite else None
 
 
 def equal_values(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Whether they hold the same numbers, whatever their dtypes and layouts. NaN equals NaN."""
-    return bool(is_same(widened(dense(first)), widened(dense(second))).all())
+    return bool(equal_elements(wide_values(first), wide_values(second)).all())

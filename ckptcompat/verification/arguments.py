@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 Tensors = dict[str, torch.Tensor]
-Convert = Callable[[str, torch.Tensor], torch.Tensor]
+_Convert = Callable[[str, torch.Tensor], torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,12 @@ class ModelInput:
     def tensors(self) -> Tensors:
         return {path: t for name, value in self.by_name.items() for path, t in tensors_in(value, name)}
 
-    def map(self, convert: Convert) -> ModelInput:
-        values = [mapped(value, name, convert) for name, value in self.by_name.items()]
+    def map(self, convert: _Convert) -> ModelInput:
+        """A copy with each tensor converted, however deep it lies. `convert` is also given its path."""
+        return self.map_values(lambda name, value: mapped(value, name, convert))
+
+    def map_values(self, convert: Callable[[str, Any], Any]) -> ModelInput:
+        values = [convert(name, value) for name, value in self.by_name.items()]
         count = len(self.args)
         return ModelInput(tuple(values[:count]), dict(zip(self.kwargs, values[count:], strict=True)))
 
@@ -80,7 +84,7 @@ def outputs_in(returned: Any) -> Tensors:
     }
 
 
-def mapped(value: Any, path: str, convert: Convert) -> Any:
+def mapped(value: Any, path: str, convert: _Convert) -> Any:
     """A copy with each tensor converted, in new containers of the same types, which the model may change."""
     if isinstance(value, torch.Tensor):
         return convert(path, value)

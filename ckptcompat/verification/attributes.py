@@ -5,19 +5,19 @@ import types
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
+from ckptcompat.tensors.blocks import equal_elements
 from ckptcompat.verification.arguments import tensors_in
 from ckptcompat.verification.passes import plain_values
-from ckptcompat.verification.simulation.tags import HOST, DeviceTag, set_tag, tag_of
 
 _HOOKS = "_forward_hooks", "_forward_pre_hooks"
 _TORCHS_OWN = frozenset(vars(nn.Module())) - set(_HOOKS) | {"_flat_weights", "_flat_weight_refs", "_c"}
-_DEEPEST = 6
+_DEPTH = 6
 
 
 @dataclass(frozen=True)
@@ -32,40 +32,27 @@ class Holder:
 
 
 def holders(model: nn.Module) -> list[Holder]:
-    return [
-        Holder(name, *found)
-        for name, _, value in plain(model)
-        for found in _reachable(value, set(), _DEEPEST)
-    ]
+    """Every tensor that can be reached through a plain attribute."""
+    return [Holder(name, *way) for name, _, value in plain(model) for way in _reachable(value, set(), _DEPTH)]
 
 
 def registered(model: nn.Module) -> dict[str, torch.Tensor]:
     return dict((*model.named_parameters(), *model.named_buffers()))
 
 
-def mark_owners(model: nn.Module) -> None:
-    """So that a clash of simulated devices can be traced to a name."""
-    named = [(holder.name, holder.tensor) for holder in reversed(holders(model))]
-    for name, tensor in (*named, *registered(model).items()):
-        set_tag(tensor, replace(tag_of(tensor) or DeviceTag(HOST), owner=name))
-    for name, value in _outside(model):
-        for tensor, *_ in _reachable(value, set(), 2):
-            if tag_of(tensor) is None:  # It came from the caller or from a file.
-                set_tag(tensor, DeviceTag(HOST, name, is_explicit=True, is_outside=True))
-
-
-def _outside(model: nn.Module) -> Iterator[tuple[str, Any]]:
-    """The attributes of the user's classes, and the globals that their functions mention."""
+def outside(model: nn.Module) -> list[Holder]:
+    """The tensors in attributes of the user's classes, and in the globals that their functions mention."""
     classes = {base for layer in model.modules() for base in type(layer).__mro__}
-    members = [
-        item for base in classes if not base.__module__.startswith("torch.") for item in vars(base).items()
-    ]
+    own = [base for base in classes if not base.__module__.startswith("torch.")]
+    members = [item for base in own for item in vars(base).items()]
+    values: list[tuple[str, Any]] = []
     for name, value in (*members, *((name, value) for name, _, value in plain(model))):
         if isinstance(value, types.FunctionType):
-            yield from _closure(value).items()
-            yield from ((key, value.__globals__.get(key)) for key in value.__code__.co_names)
+            values += _closure(value).items()
+            values += ((key, value.__globals__.get(key)) for key in value.__code__.co_names)
         elif isinstance(value, torch.Tensor):
-            yield name, value
+            values.append((name, value))
+    return [Holder(name, *way) for name, value in values for way in _reachable(value, set(), 2)]
 
 
 def snapshot(model: nn.Module) -> dict[str, Any]:
@@ -88,25 +75,25 @@ def _simple(value: Any) -> Any:
 
 
 def changed(before: dict[str, Any], model: nn.Module) -> set[str]:
+    """The attributes and buffers that differ from an earlier `snapshot`."""
     return {name for name, value in snapshot(model).items() if not _is_same(before.get(name), value)}
 
 
 def _is_same(old: Any, new: Any) -> bool:
     if isinstance(old, list) and isinstance(new, list):
-        return len(old) == len(new) and all(
-            a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())
-            for a, b in zip(old, new, strict=True)
-        )
+        have_same_shapes = [tensor.shape for tensor in old] == [tensor.shape for tensor in new]
+        return have_same_shapes and all(equal.all() for equal in map(equal_elements, old, new))
     return not isinstance(old, list) and not isinstance(new, list) and repr(old) == repr(new)
 
 
 def _is_derived(layer: nn.Module, name: str) -> bool:
-    """A weight that a hook computes anew before each call, as for weight norm and pruning."""
+    """Whether it is a weight that a hook computes anew before each call, as for weight norm and pruning."""
     leaf = name.rpartition(".")[2]
     return any(f"{leaf}_{suffix}" in layer._parameters for suffix in ("orig", "v", "raw"))
 
 
 def plain(model: nn.Module) -> Iterator[tuple[str, nn.Module, Any]]:
+    """Each attribute that is no parameter, buffer or layer: its path, its layer and its value."""
     for path, layer in model.named_modules():
         for key, value in list(vars(layer).items()):
             if key not in _TORCHS_OWN:
@@ -116,19 +103,16 @@ def plain(model: nn.Module) -> Iterator[tuple[str, nn.Module, Any]]:
 def _reachable(
     value: Any, seen: set[int], depth: int, via_layer: bool = False, via_function: bool = False
 ) -> Iterator[tuple[torch.Tensor, bool, bool]]:
-    if (
-        not depth
-        or id(value) in seen
-        or isinstance(value, str | bytes | int | float | type | types.ModuleType)
-    ):
+    is_leaf = isinstance(value, str | bytes | int | float | type | types.ModuleType)
+    if is_leaf or not depth or id(value) in seen:
         return
     seen.add(id(value))
     inner: list[Any] = []
     if isinstance(value, torch.Tensor):
         yield value, via_layer, via_function
     elif isinstance(value, nn.Module):
-        inner, via_layer = [*registered(value).values(), *(item for *_, item in plain(value))], True
-        inner = [item for item in inner if isinstance(item, torch.Tensor)]
+        held = [item for *_, item in plain(value) if isinstance(item, torch.Tensor)]
+        inner, via_layer = [*registered(value).values(), *held], True
     elif isinstance(value, dict | list | tuple | set | deque):
         inner = list(value.values() if isinstance(value, dict) else value)
     elif isinstance(value, types.MethodType | types.FunctionType | functools.partial):

@@ -6,17 +6,18 @@ from dataclasses import dataclass
 
 import torch
 
+from ckptcompat.tensors.blocks import equal_elements, wide_values
+
 # rtol and atol, by the bytes in a real number. Kernels and the order of sums change between releases.
 _TOLERANCES = {8: (1e-7, 1e-10), 4: (1e-4, 1e-6), 2: (1e-2, 1e-4)}
 _BFLOAT16 = 5e-2, 1e-3
 # Larger values are taken for masks, such as -1e9, which must not widen the tolerance for the rest.
 _MASK_MAGNITUDE = 1e4
-# The relative distance that two runs on differently sized batches may have, by the bytes in a real number.
-# A rounding error that flips one ReLU moves a gradient far more than it moves the output.
-_OUTPUT_DISTANCES = {8: 1e-7, 4: 1e-3}
-_GRADIENT_DISTANCES = {8: 1e-6, 4: 2e-2}
+# How far apart two runs on differently sized batches may be, by the bytes in a real number: in outputs, and
+# in gradients. A rounding error that flips one ReLU moves a gradient far more than it moves the output.
+_DISTANCES = {8: (1e-7, 1e-6), 4: (1e-3, 2e-2)}
 _LOW_PRECISION_DISTANCES = 5e-2, 2e-1
-_STRICT_FLOAT32_DISTANCES = 1e-5, 1e-3
+_STRICT_DISTANCES = _DISTANCES | {4: (1e-5, 1e-3)}
 # A gradient that is truly zero, as that of a bias before BatchNorm, is rounding noise from its neighbours.
 _NOISE = 1e-2
 # If all are zero, there are no neighbours to go by.
@@ -40,7 +41,7 @@ class Comparison:
 def compare(
     actual: torch.Tensor, recorded: torch.Tensor, rtol: float | None, atol: float | None
 ) -> Comparison:
-    """An element matches if `|actual - recorded| <= atol + rtol * (|recorded| + typical)`.
+    """Compare each element: it matches if `|actual - recorded| <= atol + rtol * (|recorded| + typical)`.
 
     `typical` is the median magnitude of the recorded values: rounding errors are as large in an element
     that happens to be near zero as in its neighbours.
@@ -50,7 +51,7 @@ def compare(
         return Comparison(False, f"has shape {list(actual.shape)}, but {list(recorded.shape)} was recorded")
     default_rtol, default_atol = max(tolerances(actual.dtype), tolerances(recorded.dtype))
     rtol, atol = default_rtol if rtol is None else rtol, default_atol if atol is None else atol
-    actual, recorded = _flat(actual), _flat(recorded)
+    actual, recorded = wide_values(actual).flatten(), wide_values(recorded).flatten()
     if not recorded.numel():
         return Comparison(True, "is empty, as recorded", True, 0.0, 0.0)
 
@@ -58,21 +59,19 @@ def compare(
     sizes = magnitude[magnitude > 0]
     ordinary = sizes[sizes < _MASK_MAGNITUDE]
     typical = float((ordinary if ordinary.numel() else sizes).median()) if sizes.numel() else 0.0
-    error = torch.where(actual == recorded, 0.0, (actual - recorded).abs()).nan_to_num(
-        float("inf"), float("inf")
-    )
+    error = torch.where(actual == recorded, 0.0, (actual - recorded).abs()).nan_to_num(math.inf, math.inf)
     beyond = int((error > atol + rtol * (magnitude + typical)).sum())
     worst, largest = float(error.max()), float(magnitude.max())
     summary = f"differs by up to {worst:.1e}"
     if beyond:
         summary += f", beyond tolerance in {beyond:,} of {error.numel():,} values"
     summary += f" (rtol {rtol:g}, atol {atol:g})"
-    return Comparison(
-        not beyond, summary, largest <= atol, worst, worst / largest if largest else worst, rtol
-    )
+    relative = worst / largest if largest else worst
+    return Comparison(not beyond, summary, largest <= atol, worst, relative, rtol)
 
 
 def tolerances(dtype: torch.dtype) -> tuple[float, float]:
+    """The default rtol and atol."""
     if not (dtype.is_floating_point or dtype.is_complex):
         return 0.0, 0.0
     return _BFLOAT16 if dtype is torch.bfloat16 else _TOLERANCES.get(torch.finfo(dtype).bits // 8, _BFLOAT16)
@@ -89,7 +88,7 @@ def beyond_tolerance(
 
     `is_strict` is for two runs that differ at most in the order in which gradients are summed.
     """
-    sizes = {name: _size(_flat(tensor)) for name, tensor in expected.items()}
+    sizes = {name: _size(wide_values(tensor).flatten()) for name, tensor in expected.items()}
     floor = max(_NOISE * max(sizes.values(), default=0.0), _LEAST_GRADIENT) if are_gradients else 0.0
     found = {}
     for name, tensor in expected.items():
@@ -105,16 +104,15 @@ def distance(actual: torch.Tensor, expected: torch.Tensor, floor: float = 0.0) -
     """The Euclidean distance, relative to the size of `expected` or to `floor`."""
     if actual.shape != expected.shape:
         return math.inf
-    actual, expected = _flat(actual), _flat(expected)
-    is_same = (actual == expected) | (actual.isnan() & expected.isnan())
-    errors = torch.where(is_same, 0.0, (actual - expected).abs())
+    actual, expected = wide_values(actual).flatten(), wide_values(expected).flatten()
+    errors = torch.where(equal_elements(actual, expected), 0.0, (actual - expected).abs())
     error = float(errors.square().mean().sqrt()) if errors.numel() else 0.0
     return math.inf if math.isnan(error) else error / max(_size(expected), floor, 1e-30)
 
 
 def is_rescaled(actual: torch.Tensor, expected: torch.Tensor) -> bool:
     """Whether most of the difference is a common factor, which rounding does not make."""
-    actual, expected = _flat(actual), _flat(expected)
+    actual, expected = wide_values(actual).flatten(), wide_values(expected).flatten()
     error = actual - expected
     return bool(torch.vdot(expected, error).abs() > _ALIGNED * expected.norm() * error.norm())
 
@@ -130,12 +128,6 @@ def _size(values: torch.Tensor) -> float:
 def _allowed(tensor: torch.Tensor, is_gradient: bool, is_strict: bool) -> float:
     if not (tensor.is_floating_point() or tensor.is_complex()):
         return 0.0
-    if is_strict and torch.finfo(tensor.dtype).bits == 32:
-        return _STRICT_FLOAT32_DISTANCES[is_gradient]
-    table = _GRADIENT_DISTANCES if is_gradient else _OUTPUT_DISTANCES
-    return table.get(torch.finfo(tensor.dtype).bits // 8, _LOW_PRECISION_DISTANCES[is_gradient])
-
-
-def _flat(tensor: torch.Tensor) -> torch.Tensor:
-    dense = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
-    return dense.cpu().to(torch.complex128 if dense.is_complex() else torch.float64).flatten()
+    table = _STRICT_DISTANCES if is_strict else _DISTANCES
+    of_outputs, of_gradients = table.get(torch.finfo(tensor.dtype).bits // 8, _LOW_PRECISION_DISTANCES)
+    return of_gradients if is_gradient else of_outputs

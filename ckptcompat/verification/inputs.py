@@ -89,16 +89,6 @@ def read_inputs(inputs: Any) -> ModelInput:
     return ModelInput(tuple(args), kwargs)
 
 
-def drawn(arguments: ModelInput, model: nn.Module, float_bounds: Range | None) -> ModelInput:
-    """The arguments with each `RandomTensor` drawn."""
-
-    def draw(value: Any) -> Any:
-        return value.draw(model, float_bounds) if isinstance(value, RandomTensor) else value
-
-    kwargs = {name: draw(value) for name, value in arguments.kwargs.items()}
-    return ModelInput(tuple(map(draw, arguments.args)), kwargs)
-
-
 def floating_dtype(model: nn.Module) -> torch.dtype:
     return next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.get_default_dtype())
 

@@ -6,58 +6,68 @@ Every pass gets a model of its own, built and loaded anew. A model may keep stat
 
 import re
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
 
-from ckptcompat.core.errors import UsageError
+from ckptcompat.core.errors import CheckpointError, UsageError
+from ckptcompat.core.text import describe_exception
 from ckptcompat.engine.settings import PlanSettings
 from ckptcompat.models.load import PreparedLoad, Training, installed_release, prepare_load
 from ckptcompat.models.sources.factory import Builder, importable, resolve, users_code
 from ckptcompat.tensors.bridge import is_lazy
-from ckptcompat.verification.arguments import ModelInput
+from ckptcompat.verification.arguments import ModelInput, Tensors
 from ckptcompat.verification.call import VerifyCall
-from ckptcompat.verification.inputs import RandomTensor, Range, drawn, floating_dtype, read_inputs
-from ckptcompat.verification.passes import Pass, random_weights, reseed, weighted_sum
+from ckptcompat.verification.devices import DeviceSet, hidden_gpus, real_gpus
+from ckptcompat.verification.inputs import RandomTensor, Range, floating_dtype, read_inputs
+from ckptcompat.verification.passes import Pass, forward, random_weights, reseed, weighted_sum
 from ckptcompat.verification.reference_file import Reference
 from ckptcompat.verification.report_builder import ModelTraits
-from ckptcompat.verification.simulation import patched
-from ckptcompat.verification.simulation.tags import FakeGpus, paused
 from ckptcompat.workers.pickled_values import unpickled
 
 # The beginnings of torch's warnings that become findings.
 SCALAR_WARNING = "Was asked to gather along dimension 0"
 ZERO_GRAD_WARNING = "Calling .zero_grad() from a module created with nn.DataParallel()"
+# What torch's errors mention when the model's code asks for a GPU and none is in sight.
+WANTS_CUDA = re.compile(r"cuda|nvidia", re.IGNORECASE)
+
+
+def use_devices(indices: list[int], is_simulated: bool, package: str) -> AbstractContextManager[DeviceSet]:
+    """A block in which the model sees these GPUs, or only the CPU. Raises if they do not work."""
+    if not is_simulated:
+        return real_gpus(indices) if indices else hidden_gpus()
+    # Imported late, so that a torch without one of the private parts that they need can still check the CPU.
+    from ckptcompat.verification.simulation import patches, self_test
+
+    self_test.require_working()
+    return patches.simulated_gpus(len(indices), package)
 
 
 class ModelUnderTest:
-    def __init__(
-        self, request: VerifyCall, facts: ModelTraits, device: str = "cpu", machine: FakeGpus | None = None
-    ) -> None:
-        self.request, self.facts, self.device, self.machine = request, facts, device, machine
-        # Work that is ours and not the model's needs no simulating.
-        self.unobserved: Callable[[], AbstractContextManager[None]] = paused if machine else nullcontext
-        model_args = {name: unpickled(value) for name, value in (request.model_args or {}).items()}
-        self._builder = Builder(request.factory, model_args)
-        self.reference = None if request.reference is None else Reference.read(request.reference)
+    def __init__(self, call: VerifyCall, facts: ModelTraits, devices: DeviceSet) -> None:
+        self.call, self.facts, self.devices = call, facts, devices
+        model_args = {name: unpickled(value) for name, value in (call.model_args or {}).items()}
+        self._builder = Builder(call.factory, model_args)
+        self.reference = None if call.reference is None else Reference.read(call.reference)
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        """A block for the checks: gradients are on, and each warning of the model shows once."""
         with (
-            importable(self.request.factory),
+            importable(self.call.factory),
             torch.inference_mode(False),
             torch.enable_grad(),
             warnings.catch_warnings(),
-            patched(nn.parallel, data_parallel=_call_module),
+            patch.object(nn.parallel, "data_parallel", _call_module),
         ):
             show = warnings.showwarning
 
             def show_once(message: Warning | str, *details: Any) -> None:
-                """The model runs many times, and in several processes."""
                 if (text := str(message)) not in self.facts.warnings:
                     self.facts.warnings.add(text)
                     if not text.startswith((SCALAR_WARNING, ZERO_GRAD_WARNING)):
@@ -67,10 +77,15 @@ class ModelUnderTest:
             warnings.filterwarnings("always", re.escape(ZERO_GRAD_WARNING))
             yield
 
+    def note_error(self, error: BaseException | None) -> None:
+        """Ask for another run on a simulated GPU, if the model raised this for want of one."""
+        if error and not isinstance(error, CheckpointError) and WANTS_CUDA.search(describe_exception(error)):
+            self.facts.needs_gpu = True
+
     @cached_property
     def _source(self) -> Any:
-        with self.unobserved():
-            return unpickled(self.request.source)
+        with self.devices.paused():
+            return unpickled(self.call.source)
 
     @property
     def source(self) -> Any:
@@ -80,7 +95,7 @@ class ModelUnderTest:
 
     def build(self) -> nn.Module:
         reseed()
-        with self.machine.building() if self.machine else nullcontext():
+        with self.devices.building():
             model = self._builder()
         for layer in model.modules():
             if isinstance(layer, nn.DataParallel):
@@ -88,28 +103,24 @@ class ModelUnderTest:
         return model
 
     def load(self, model: nn.Module, training: Training | None = None) -> PreparedLoad:
-        request = self.request
-        with self.unobserved():
-            options = PlanSettings.parse(installed_release(), request)
-            prepared = prepare_load(model, self.source, request.select, True, options, training or Training())
+        with self.devices.paused():
+            options, select = PlanSettings.parse(installed_release(), self.call), self.call.select
+            prepared = prepare_load(model, self.source, select, True, options, training or Training())
             prepared.install()
         return prepared
 
-    def loaded(self) -> nn.Module:
-        model = self.build()
-        if self.request.source is not None:
-            self.load(model)
-        return model
-
     def fresh(self, *, training: bool = False, model: nn.Module | None = None) -> nn.Module:
-        """On its device, and ready to run."""
-        model = self.loaded() if model is None else model
+        """A new model, loaded and on its device. A `model` that is given is only made ready to run."""
+        if model is None:
+            model = self.build()
+            if self.call.source is not None:
+                self.load(model)
         if any(map(is_lazy, model.parameters())):
             model.eval()
-            Pass.forward(model, self.arguments(model), "none")
-        model.to(self.device)
+            forward(model, self.arguments(model), "none", "cpu")
+        model.to(self.devices.first)
         model.train(training)  # An override may return nothing.
-        if self.device != "cpu" and not (training or self.machine):
+        if self.devices.has_cuda_kernels and not training:
             for layer in model.modules():
                 if isinstance(layer, nn.RNNBase):  # cuDNN has no backward pass for them in eval mode.
                     layer.training, layer.dropout = True, 0.0
@@ -117,33 +128,41 @@ class ModelUnderTest:
 
     @cached_property
     def given(self) -> ModelInput | None:
+        """The input as the user gave it, before random tensors are drawn."""
         if self.reference:
             return self.reference.arguments
         reseed()
-        return None if self.request.inputs is None else read_inputs(unpickled(self.request.inputs))
+        return None if self.call.inputs is None else read_inputs(unpickled(self.call.inputs))
 
     @property
     def is_random(self) -> bool:
-        return self.given is not None and any(
-            isinstance(v, RandomTensor) for v in self.given.by_name.values()
-        )
+        values = self.given.by_name.values() if self.given else ()
+        return any(isinstance(value, RandomTensor) for value in values)
 
     def arguments(self, model: nn.Module, bounds: Range | None = None, seed: int = 1) -> ModelInput:
         assert self.given is not None
         if self.reference:  # NumPy makes float64 unless told otherwise.
             dtype = floating_dtype(model)
-            return self.given.map(
-                lambda _, tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor
-            )
+            return self.given.map(lambda _, t: t.to(dtype) if t.is_floating_point() else t)
         reseed(seed)
-        return drawn(self.given, model, bounds or self.facts.input_range)
+        bounds = bounds or self.facts.input_range
+        return self.given.map_values(lambda _, v: v.draw(model, bounds) if isinstance(v, RandomTensor) else v)
 
     def forward(self, model: nn.Module, arguments: ModelInput, seed: int = 0) -> Pass:
-        return Pass.forward(model, arguments, self.facts.gradients, self.device, seed)
+        return forward(model, arguments, self.facts.gradients, self.devices.first, seed)
+
+    def run(self, *, training: bool = False, bounds: Range | None = None) -> Pass:
+        """A forward pass of a fresh model."""
+        model = self.fresh(training=training)
+        return self.forward(model, self.arguments(model, bounds))
+
+    def gradients(self, result: Pass) -> Tensors:
+        """The gradients of the loss, or none if no output has one."""
+        return result.backward(self.loss(result), [result.model]) if result.is_differentiable else {}
 
     @cached_property
     def loss_function(self) -> Any:
-        loss = self.request.loss
+        loss = self.call.loss
         return resolve(loss, "loss") if isinstance(loss, str) else unpickled(loss)
 
     def loss(self, result: Pass) -> torch.Tensor:
@@ -153,9 +172,8 @@ class ModelUnderTest:
         with users_code("the loss", next_step):
             value = self.loss_function(result.returned)
         if not (isinstance(value, torch.Tensor) and value.is_floating_point()):
-            raise UsageError(
-                f"the loss gave a {type(value).__name__}, not a floating-point tensor", next_step
-            )
+            cause = f"the loss gave a {type(value).__name__}, not a floating-point tensor"
+            raise UsageError(cause, next_step)
         return value.mean()
 
 
@@ -167,6 +185,7 @@ def _call_module(
     dim: int = 0,
     module_kwargs: Any = None,
 ) -> Any:
-    """In place of the functional `data_parallel`, with which a model replicates its own parts."""
-    args = inputs if isinstance(inputs, tuple) else () if inputs is None else (inputs,)
-    return module(*args, **(module_kwargs or {}))
+    """Stands in for the functional `data_parallel`, with which a model replicates its own parts."""
+    if not isinstance(inputs, tuple):
+        inputs = () if inputs is None else (inputs,)
+    return module(*inputs, **(module_kwargs or {}))

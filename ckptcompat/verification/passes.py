@@ -1,7 +1,5 @@
 """One forward and one backward pass, and what was not finite in them."""
 
-from __future__ import annotations
-
 import random
 import zlib
 from collections.abc import Callable, Iterable, Mapping
@@ -12,11 +10,22 @@ import numpy as np
 import torch
 from torch import nn
 
-from ckptcompat.verification.arguments import ModelInput, outputs_in
+from ckptcompat.core.reports import Finding, Verdict
+from ckptcompat.core.text import describe_exception
+from ckptcompat.verification.arguments import ModelInput, Tensors, outputs_in
 from ckptcompat.verification.report_builder import Gradients
+from ckptcompat.workers import locations
 
 # A model that calls `exit` has failed like one that raises.
 MODEL_ERRORS = Exception, SystemExit
+
+
+def raised(
+    who: str, error: BaseException, kind: str, name: str, severity: Verdict = Verdict.FAIL, fix: str = ""
+) -> Finding:
+    """The finding that `who` raised `error`, with the line of the user's code."""
+    message = f"{who} raised {describe_exception(error)}"
+    return Finding(kind, (name,), message, severity, locations.of_error(error), fix)
 
 
 def reseed(seed: int = 0) -> None:
@@ -29,42 +38,21 @@ def reseed(seed: int = 0) -> None:
 
 @dataclass
 class Pass:
+    """A forward pass, from which gradients can be taken."""
+
+    # A module, or a function that calls several.
+    model: Any
     returned: Any
     # The tensors in what was returned, by their path.
-    outputs: dict[str, torch.Tensor]
+    outputs: Tensors
     # The arguments that gradients are taken for.
-    inputs: dict[str, torch.Tensor]
-
-    @classmethod
-    def forward(
-        cls,
-        model: Callable[..., Any],
-        arguments: ModelInput,
-        gradients: Gradients,
-        device: str = "cpu",
-        seed: int = 0,
-    ) -> Pass:
-        inputs = {}
-
-        def prepare(name: str, tensor: torch.Tensor) -> torch.Tensor:
-            tensor = tensor.detach()
-            if gradients == "all" and (tensor.is_floating_point() or tensor.is_complex()):
-                inputs[name] = tensor.requires_grad_()
-            return tensor.to(device).clone()  # The model may write to its input, which a leaf does not allow.
-
-        with torch.set_grad_enabled(gradients != "none"):
-            passed = arguments.map(prepare)
-            reseed(seed)
-            returned = model(*passed.args, **passed.kwargs)
-        return cls(returned, outputs_in(returned), inputs)
+    inputs: Tensors
 
     @property
     def is_differentiable(self) -> bool:
         return any(output.requires_grad for output in self.outputs.values())
 
-    def backward(
-        self, loss: torch.Tensor, models: Iterable[nn.Module], *, keep: bool = False
-    ) -> dict[str, torch.Tensor]:
+    def backward(self, loss: torch.Tensor, models: Iterable[nn.Module], *, keep: bool = False) -> Tensors:
         """The gradients of the inputs, parameters and buffers that received one, summed over `models`."""
         leaves = [*self.inputs.items()]
         for model in models:
@@ -74,17 +62,32 @@ class Pass:
             leaf.grad = None
         if loss.requires_grad:
             loss.backward(retain_graph=keep)
-        gradients: dict[str, torch.Tensor] = {}
+        gradients: Tensors = {}
         for name, leaf in leaves:
             if leaf.grad is not None:
                 gradients[name] = leaf.grad.to_dense() + gradients[name] if name in gradients else leaf.grad
         return gradients
 
 
-def weighted_sum(
-    outputs: Mapping[str, torch.Tensor], weights: Callable[[str, torch.Size], torch.Tensor]
-) -> torch.Tensor:
-    """Of the outputs that have a gradient. Masked values are left out."""
+def forward(model: Any, arguments: ModelInput, gradients: Gradients, device: str, seed: int = 0) -> Pass:
+    """Call `model` on copies of the arguments on `device`, after seeding the generators."""
+    inputs = {}
+
+    def prepare(name: str, tensor: torch.Tensor) -> torch.Tensor:
+        tensor = tensor.detach()
+        if gradients == "all" and (tensor.is_floating_point() or tensor.is_complex()):
+            inputs[name] = tensor.requires_grad_()
+        return tensor.to(device).clone()  # The model may write to its input, which a leaf does not allow.
+
+    with torch.set_grad_enabled(gradients != "none"):
+        passed = arguments.map(prepare)
+        reseed(seed)
+        returned = model(*passed.args, **passed.kwargs)
+    return Pass(model, returned, outputs_in(returned), inputs)
+
+
+def weighted_sum(outputs: Tensors, weights: Callable[[str, torch.Size], torch.Tensor]) -> torch.Tensor:
+    """A loss from the outputs that have a gradient. Masked values are left out."""
     total = torch.zeros(())
     for name, output in outputs.items():
         if output.requires_grad:
@@ -96,7 +99,7 @@ def weighted_sum(
 
 
 def random_weights(name: str, shape: torch.Size) -> torch.Tensor:
-    """The same in every pass. A plain sum would not do: after a softmax or LayerNorm it has no gradient."""
+    """Weights that are the same in every pass. After a softmax or LayerNorm a plain sum has no gradient."""
     return torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
 
 

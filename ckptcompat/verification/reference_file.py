@@ -65,14 +65,10 @@ class Reference:
             if unknown := sorted(gradients.keys() - arguments.tensors.keys()):
                 cause = f"this reference has a gradient for {unknown[0]!r}, but no such input"
                 raise UnreadableError(cause, _HOW)
-            return cls(
-                arguments,
-                outputs,
-                gradients,
-                samples_from(about.get("parameter_grads", {}), archive),
-                events_from(about.get("events", []), archive),
-                releases.of_version(about["torch"]) if "torch" in about else None,
-            )
+            parameter_grads = samples_from(about.get("parameter_grads", {}), archive)
+            events = events_from(about.get("events", []), archive)
+            release = releases.of_version(about["torch"]) if "torch" in about else None
+            return cls(arguments, outputs, gradients, parameter_grads, events, release)
 
 
 def read_arguments(path: str) -> ModelInput:

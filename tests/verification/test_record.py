@@ -14,9 +14,10 @@ from torch import nn
 
 import ckptcompat
 from ckptcompat import IncompatibleError, RecordingError, UsageError, WriteError
+from ckptcompat.verification.reference import portable
 
 from fixtures import recorded_models
-from tests.support.helpers import FIXTURES, MAIN, ROOT, cli, cli_json, fixture, reference, spec
+from tests.support.helpers import FIXTURES, MAIN, cli, cli_json, fixture, reference, spec
 from tests.support.verifying import check, summary, verified
 
 pytestmark = pytest.mark.filterwarnings("ignore:Default grid_sample")
@@ -29,6 +30,7 @@ def against_recording(name, weights=None, **model_args):
     return verified(factory, weights or fixture(stem), reference=reference(stem), model_args=model_args)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "layer", "change"),
     [
@@ -60,12 +62,14 @@ def test_the_layer_and_the_change_are_named_and_the_fix_works(name, layer, chang
     assert max(row.error for row in fixed.layers) < 1e-5
 
 
+@pytest.mark.slow
 def test_a_change_that_makes_the_model_raise_is_named():
     (finding,) = against_recording("masker-1.0.0").findings
     assert (finding.kind, "comparisons give bool" in finding.fix) == ("model-error", True)
     assert against_recording("masker-1.0.0", fixed=True).verdict == "pass"
 
 
+@pytest.mark.slow
 def test_the_command_line_shows_the_layers_and_the_line():
     stem = "recorded/warper-1.2.0"
     model = f"{FIXTURES / 'recorded_models.py'}:warper"
@@ -78,6 +82,7 @@ def test_the_command_line_shows_the_layers_and_the_line():
     assert cli(*arguments, "--model-arg", "fixed=true").exit_code == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("key", "is_change_named"), [("stem.bias", False), ("head.bias", True)])
 def test_a_wrong_weight_is_not_blamed_on_a_change(key, is_change_named):
     weights = torch.load(fixture("recorded/warper-1.2.0"), weights_only=False)
@@ -90,12 +95,14 @@ def test_a_wrong_weight_is_not_blamed_on_a_change(key, is_change_named):
     assert "the model matches" not in finding.message
 
 
+@pytest.mark.slow
 def test_a_change_is_named_without_layers_too():
     name = "0.3.1/upsample_default"
     (finding,) = verified(spec("upsampler"), fixture(name), reference=reference(name)).findings
     assert finding.names[:2] == ("resize", "align_corners")
 
 
+@pytest.mark.slow
 def test_a_wrong_parameter_gradient_is_caught():
     def factory():
         model = recorded_models.warper(fixed=True)
@@ -108,6 +115,7 @@ def test_a_wrong_parameter_gradient_is_caught():
     assert "head.weight" in finding.message
 
 
+@pytest.mark.slow
 def test_a_relu_that_rounding_flips_is_no_mismatch():
     model, x = nn.Sequential(nn.Linear(4, 3000), nn.ReLU(), nn.Linear(3000, 1)), torch.randn(1, 4)
     gradients = []
@@ -123,6 +131,7 @@ def test_a_relu_that_rounding_flips_is_no_mismatch():
     assert summary(verified(lambda: model, reference="r.npz")) == ("fail", {"reference-mismatch"})
 
 
+@pytest.mark.slow
 def test_a_match_that_is_owed_to_a_tiny_output_warns():
     model, x = nn.Linear(4, 4, bias=False), torch.eye(4)
     model.weight.data.fill_(1e-5)
@@ -130,6 +139,7 @@ def test_a_match_that_is_owed_to_a_tiny_output_warns():
     assert summary(verified(lambda: model, reference="r.npz")) == ("warn", {"weak-reference"})
 
 
+@pytest.mark.slow
 def test_wrong_weights_behind_an_argmax_warn():
     Path("voter.py").write_text(
         "import torch\n"
@@ -180,6 +190,7 @@ def record():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("python", [None, *OLD_PYTHONS])
 def test_a_recording_holds_what_stock_torch_computes_and_verifies(record, python):
     report = record(python=python)
@@ -197,6 +208,7 @@ def test_a_recording_holds_what_stock_torch_computes_and_verifies(record, python
     assert (result.verdict, check(result, "reference").status, len(result.layers)) == ("pass", "passed", 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("python", [sys.executable, *OLD_PYTHONS])
 def test_the_command_records_a_file_from_0_3(python):
     document = cli_json(
@@ -217,6 +229,7 @@ def test_the_command_records_a_file_from_0_3(python):
     assert [row.name for row in report.layers] == ["pre", "tanh", "up", ""]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "error", "cause"),
     [
@@ -249,9 +262,7 @@ def test_an_existing_output_is_kept(record):
     assert Path("r.npz").read_text() == "mine"
 
 
-@pytest.mark.parametrize(
-    "file", sorted((ROOT / "ckptcompat/verification/reference/portable").glob("*.py")), ids=lambda f: f.name
-)
+@pytest.mark.parametrize("file", sorted(Path(portable.__file__).parent.glob("*.py")), ids=lambda f: f.name)
 def test_what_runs_there_needs_nothing_of_ours_and_no_python_3(file):
     tree = ast.parse(file.read_text(), feature_version=(3, 4))
     for node in ast.walk(tree):

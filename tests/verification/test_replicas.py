@@ -10,10 +10,13 @@ import torch
 from torch import nn
 
 import ckptcompat
+from ckptcompat.verification import simulation
 from ckptcompat.verification.call import VerifyCall
+from ckptcompat.verification.checks import single
 from ckptcompat.verification.replicas import checks
 from ckptcompat.verification.report_builder import ModelTraits, ReportBuilder
-from ckptcompat.verification.simulation import same_device, simulated_gpus
+from ckptcompat.verification.simulation.patches import simulated_gpus
+from ckptcompat.verification.simulation.same_device import SameDeviceMode
 
 from fixtures import models
 from tests.support.faulty_models import FAULTY, listed
@@ -33,19 +36,40 @@ BACK_ENDS = [
 pytestmark = pytest.mark.filterwarnings("ignore:None of the inputs have", "ignore:.*torch.jit.script")
 
 
+def after_stage(stage, factory, inputs, *arguments, **fields):
+    """Run one stage in this process, where a test's patches reach it. `fields` are the ReportBuilder's."""
+    report = ReportBuilder("model", **fields)
+    stage(VerifyCall(factory, inputs=inputs), report, *arguments)
+    return report
+
+
+def assert_unavailable(report):
+    found = [(finding.kind, finding.severity) for finding in report.findings]
+    assert found == [("replicas-unavailable", "inconclusive")]
+
+
+def assert_sound_on_the_cpu():
+    report = after_stage(single.check, models.mlp, ["5x6"])
+    assert (report.findings, report.check("backward").status) == ([], "passed")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("devices", [*BACK_ENDS, pytest.param("cuda:0,cuda:0", marks=needs_one_gpu)])
 @pytest.mark.parametrize("name", HEALTHY)
-def test_a_healthy_model_passes(name, devices):
+def test_a_healthy_model_passes(name, devices, request):
+    if name in ("lazy", "fourier") and devices == "sim:2" and torch.__version__ < (2, 4):
+        request.applymarker(
+            pytest.mark.xfail(strict=True, reason="this torch's dispatch modes cannot run it")
+        )
     factory, inputs, *options = HEALTHY[name]
     report = verified(factory, inputs=inputs, **{"devices": devices, **dict(*options)})
-    if name in ("lazy", "fourier") and torch.__version__ < (2, 4) and report.verdict == "inconclusive":
-        pytest.skip("the dispatch modes of this torch cannot run it")
     assert report.findings == ()
     assert check(report, "replicas").status == "passed"
     if devices == "sim:2":
         assert "agree with one device in eval and train mode" in check(report, "replicas").detail
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAULTY)
 def test_a_fault_is_named(name):
     factory, inputs, verdict, kind, culprit = FAULTY[name]
@@ -56,6 +80,7 @@ def test_a_fault_is_named(name):
     assert check(report, "backward").status == "passed"
 
 
+@pytest.mark.slow
 @needs_two_gpus
 @pytest.mark.parametrize("name", FAULTY)
 def test_real_gpus_give_the_verdict_of_the_simulation(name):
@@ -82,13 +107,13 @@ def test_real_gpus_give_the_verdict_of_the_simulation(name):
 def test_the_code_for_real_gpus_names_faults_without_the_simulations_help(name, kind):
     """It runs on simulated GPUs here, but is not told so. That says nothing of real ones."""
     factory, inputs, *_, culprit = FAULTY[name]
-    log = ReportBuilder(name, facts=ModelTraits(trains=True))
     with simulated_gpus(2):
-        checks.check(VerifyCall(factory, inputs=inputs), log, False, [0, 1])
-    assert [finding.kind for finding in log.findings] == [kind]
-    assert culprit in log.findings[0].names or kind == "device-mismatch"
+        report = after_stage(checks.check, factory, inputs, False, [0, 1], facts=ModelTraits(trains=True))
+    assert [finding.kind for finding in report.findings] == [kind]
+    assert culprit in report.findings[0].names or kind == "device-mismatch"
 
 
+@pytest.mark.slow
 def test_a_finding_has_the_line_and_only_the_attribute_at_fault():
     (finding,) = verified(listed, inputs=ROWS, devices="sim:2").findings
     file, _, line = finding.location.rpartition(":")
@@ -96,11 +121,14 @@ def test_a_finding_has_the_line_and_only_the_attribute_at_fault():
     assert "for_optimizer" not in finding.names
 
 
+@pytest.mark.slow
 def test_an_exception_names_its_type_and_its_replica():
     (finding,) = verified(FAULTY["exception"][0], inputs=ROWS, devices="sim:2").findings
+    assert (finding.kind, finding.names) == ("replica-error", ("forward",))
     assert "cuda:1 raised KeyError" in finding.message
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(GPUS > 0, reason="auto would take the real GPUs")
 def test_under_auto_a_fault_warns_and_the_report_says_that_it_was_simulated():
     report = verified(listed, inputs=ROWS, devices="auto")
@@ -110,17 +138,20 @@ def test_under_auto_a_fault_warns_and_the_report_says_that_it_was_simulated():
     assert "simulated" in check(report, "replicas").detail
 
 
+@pytest.mark.slow
 @needs_one_gpu
 def test_auto_uses_the_real_gpus():
     expected = ("cuda:0", "cuda:1") if GPUS > 1 else ("sim:0", "sim:1", "cuda:0")
     assert ckptcompat.verify(models.mlp, inputs=["5x6"]).devices == ("cpu", *expected)
 
 
+@pytest.mark.slow
 def test_cpu_runs_no_replica():
     report = verified(listed, inputs=ROWS, devices="cpu")
     assert (report.verdict, report.devices, check(report, "replicas").status) == ("pass", ("cpu",), "not run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -136,11 +167,10 @@ def test_missing_gpus_are_not_simulated(options):
 
 
 def test_a_simulation_that_misses_a_known_fault_gives_no_verdict(monkeypatch):
-    monkeypatch.setattr(same_device.SameDeviceMode, "_common_tag", lambda *_: None)
-    assert outcome(listed, inputs=ROWS, devices="sim:2") == ("inconclusive", {"replicas-unavailable"})
+    monkeypatch.setattr(SameDeviceMode, "_common_tag", lambda *_: None)
+    assert_unavailable(after_stage(checks.check, listed, ROWS, True, [0, 1]))
 
 
-@pytest.mark.skipif(GPUS > 0, reason="auto would take the real GPUs")
 @pytest.mark.parametrize(
     "part",
     [
@@ -151,21 +181,44 @@ def test_a_simulation_that_misses_a_known_fault_gives_no_verdict(monkeypatch):
 )
 def test_a_torch_without_a_private_part_gives_no_verdict(part, monkeypatch):
     monkeypatch.delattr(part)
-    undecided = "inconclusive", {"replicas-unavailable"}
-    for devices in ("sim:2", "auto"):
-        assert outcome(models.mlp, inputs=["5x6"], devices=devices) == undecided
-    assert outcome(lambda: models.mlp().cuda(), inputs=["5x6"]) == undecided
-    assert outcome(models.mlp, inputs=["5x6"]) == ("pass", set())
+    for advisory in ((), ("replicas",)):  # As under sim:2, and as under auto.
+        assert_unavailable(after_stage(checks.check, models.mlp, ["5x6"], True, [0, 1], advisory=advisory))
+    needs_gpu = ModelTraits(needs_gpu=True)
+    assert_unavailable(after_stage(single.check, lambda: models.mlp().cuda(), ["5x6"], facts=needs_gpu))
+    assert_sound_on_the_cpu()
 
 
 def test_a_simulation_that_cannot_be_imported_leaves_the_other_checks(monkeypatch):
     monkeypatch.delattr("torch.utils._python_dispatch.TorchDispatchMode")
-    monkeypatch.delitem(sys.modules, same_device.__name__)
-    report = verified(models.mlp, inputs=["5x6"], devices="sim:2")
-    assert summary(report) == ("inconclusive", {"replicas-unavailable"})
-    assert check(report, "backward").status == "passed"
+    for name in ("same_device", "patches", "self_test"):
+        monkeypatch.delitem(sys.modules, f"{simulation.__name__}.{name}", raising=False)
+        monkeypatch.delattr(simulation, name, raising=False)
+    assert_unavailable(after_stage(checks.check, models.mlp, ["5x6"], True, [0, 1]))
+    assert_sound_on_the_cpu()
 
 
+def asks_for_cuda(*_):
+    raise RuntimeError("Found no NVIDIA driver on your system")
+
+
+@pytest.mark.parametrize("hook", ["forward_pre", "full_backward_pre", "load_state_dict_post"])
+def test_an_error_for_want_of_cuda_asks_for_a_simulated_gpu(hook):
+    def factory():
+        model = models.mlp()
+        getattr(model, f"register_{hook}_hook")(asks_for_cuda)
+        return model
+
+    report = ReportBuilder("model")
+    single.check(VerifyCall(factory, models.mlp().state_dict(), inputs=["5x6"]), report)
+    assert ([finding.kind for finding in report.findings], report.facts.needs_gpu) == (["model-error"], True)
+
+
+def test_another_error_does_not_ask_for_a_simulated_gpu():
+    report = after_stage(single.check, models.mlp, ["5x7"])
+    assert ([finding.kind for finding in report.findings], report.facts.needs_gpu) == (["model-error"], False)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["", "fc"])
 def test_a_compiled_module_is_named(name):
     def factory():
@@ -174,11 +227,17 @@ def test_a_compiled_module_is_named(name):
             model.fc = torch.compile(model.fc, backend="eager", fullgraph=True)
         return model if name else torch.compile(model, backend="eager")
 
-    (finding,) = verified(factory, inputs=ROWS, devices="sim:2").findings
-    assert (finding.kind, finding.names[0]) == ("shared-across-replicas", name or "torch.compile")
+    for findings in (
+        verified(factory, inputs=ROWS, devices="sim:2").findings,
+        after_stage(checks.check, factory, ROWS, True, [0, 1]).findings,
+    ):
+        assert [(f.kind, f.names[0]) for f in findings] == [
+            ("shared-across-replicas", name or "torch.compile")
+        ]
     assert not torch._dynamo.config.disable
 
 
+@pytest.mark.slow
 def test_a_tensor_outside_the_model_is_on_the_cpu():
     torch.save(torch.ones(2), "mean.pt")
     source = CHOOSING.replace(
@@ -196,11 +255,13 @@ def test_a_tensor_outside_the_model_is_on_the_cpu():
     assert outcome(Capturing, inputs=ROWS, devices="sim:2") == ("inconclusive", {"device-chosen-early"})
 
 
+@pytest.mark.slow
 def test_a_batch_that_cannot_be_split_is_no_pass():
     one_row_only = net(lambda self, x: self.fc(x.view(1, 4)))
     assert outcome(one_row_only, inputs=["1x4"], devices="sim:2") == ("inconclusive", {"batch-too-small"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("devices", BACK_ENDS)
 @pytest.mark.parametrize("factory", [models.vocoder, models.vocoder_parametrized])
 def test_a_migrated_weight_norm_without_a_dim_trains_on_replicas(factory, devices):
@@ -209,6 +270,7 @@ def test_a_migrated_weight_norm_without_a_dim_trains_on_replicas(factory, device
     assert "outputs and gradients agree with one device in eval and train" in check(report, "replicas").detail
 
 
+@pytest.mark.slow
 def test_the_loss_decides_what_is_unused():
     two_heads = net(lambda self, x: (self.fc(x), self.aux(x)), aux=lambda: nn.Linear(4, 1))
     assert outcome(two_heads, inputs=ROWS, devices="sim:2") == ("pass", set())
@@ -229,13 +291,14 @@ def make():
 """
 
 
-@pytest.mark.parametrize("verify", [verified, ckptcompat.verify], ids=["here", "apart"])
-def test_a_device_that_is_chosen_on_import_is_chosen_again_for_replicas(verify):
+@pytest.mark.slow
+def test_a_device_that_is_chosen_on_import_is_chosen_again_for_replicas():
     Path("settings.py").write_text("import torch\ndevice = 'cuda' if torch.cuda.is_available() else 'cpu'")
     Path("choosing.py").write_text(CHOOSING)
-    assert summary(verify("choosing.py:make", inputs=ROWS, devices="sim:2")) == ("pass", set())
+    assert outcome("choosing.py:make", inputs=ROWS, devices="sim:2") == ("pass", set())
 
 
+@pytest.mark.slow
 def test_a_device_that_the_caller_chose_is_not_held_against_the_model():
     script = {"device": torch.device("cpu"), "__name__": "script"}
     exec(compile(CHOOSING.replace("from settings import device", ""), "script.py", "exec"), script)
@@ -250,8 +313,10 @@ def test_an_installed_library_is_not_shown_the_simulated_gpus(monkeypatch):
         assert (torch.cuda.is_available(), importlib.import_module("gadgets").has_gpu()) == (True, False)
 
 
+@pytest.mark.slow
 def test_bert():
-    transformers = pytest.importorskip("transformers", reason="transformers is not installed")
+    import transformers  # It takes seconds, which only this test should pay.
+
     config = transformers.BertConfig(
         vocab_size=50, hidden_size=16, num_hidden_layers=2, num_attention_heads=2, intermediate_size=32
     )

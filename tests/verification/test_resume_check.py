@@ -10,6 +10,8 @@ from fixtures import models
 from tests.support.helpers import fixture, train_step
 from tests.support.verifying import check, summary, verified
 
+pytestmark = pytest.mark.slow
+
 
 def trained(make_optimizer, factory=models.mlp):
     model = factory()

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.parallel import gather, scatter
 
 import ckptcompat
-from ckptcompat.verification.simulation import simulated_gpus
+from ckptcompat.verification.simulation.patches import simulated_gpus
 
 from fixtures import models
 from tests.support.healthy_models import Net
@@ -83,6 +83,7 @@ def test_sparse_gradients_stay_sparse():
     assert model.weight.grad.to_dense().flatten().tolist() == [1, 0, 3]
 
 
+@pytest.mark.slow
 def test_first_and_second_derivatives_through_replicas_match_finite_differences():
     parallel = nn.DataParallel(nn.Sequential(nn.Linear(2, 2), nn.Tanh()).double().cuda(), [0, 1])
     x = torch.randn(3, 2, dtype=torch.float64, requires_grad=True)
@@ -121,6 +122,7 @@ def test_which_devices_may_meet(operation, is_allowed):
         operation(torch.ones(2, device="cuda:0"))
 
 
+@pytest.mark.slow
 def test_a_weight_norm_without_a_dim_from_0_3_trains_as_on_one_device():
     alone, replicated, x = models.vocoder(), models.vocoder(), torch.randn(5, 4, 5)
     for model in (alone, replicated):

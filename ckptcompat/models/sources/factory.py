@@ -39,6 +39,11 @@ class Spec(NamedTuple):
     def is_file(self) -> bool:
         return self.module.endswith(".py") or Path(self.module).name != self.module
 
+    @property
+    def folder(self) -> Path:
+        """Where the module's neighbours are imported from."""
+        return Path(self.module).resolve().parent if self.is_file else Path.cwd()
+
 
 def name_of(factory: object) -> str:
     return factory if isinstance(factory, str) else getattr(factory, "__name__", type(factory).__name__)
@@ -107,16 +112,10 @@ def resolve(text: str, role: str) -> Any:
         raise UsageError(cause, suggest(spec.attribute, own)) from None
 
 
-def folder_of(text: str) -> Path:
-    """Where the neighbours of a spec's module are imported from."""
-    spec = Spec.split(text)
-    return Path(spec.module).resolve().parent if spec.is_file else Path.cwd()
-
-
 @contextmanager
 def importable(factory: object) -> Iterator[None]:
     """Put the folder of a spec on `sys.path` during the block. A function needs none."""
-    folders = [str(folder_of(factory))] if isinstance(factory, str) else []
+    folders = [str(Spec.split(factory).folder)] if isinstance(factory, str) else []
     sys.path[:0] = folders
     try:
         yield

@@ -7,121 +7,109 @@ from torch import nn
 
 from ckptcompat.core.errors import CheckpointError
 from ckptcompat.core.options import spell
-from ckptcompat.core.text import count, describe_exception, summarize_keys
+from ckptcompat.core.reports import Verdict
+from ckptcompat.core.text import count, summarize_keys
 from ckptcompat.verification.checks.nan_sources import explain_non_finite, find_input_range
 from ckptcompat.verification.model_under_test import ModelUnderTest
-from ckptcompat.verification.passes import MODEL_ERRORS, Pass, non_finite, with_nan
+from ckptcompat.verification.passes import MODEL_ERRORS, Pass, forward, non_finite, raised, with_nan
 from ckptcompat.verification.reference import match
 from ckptcompat.verification.report_builder import Gradients, ReportBuilder
-from ckptcompat.workers import locations
+
+# What torch's errors mention when a tensor that requires grad is refused, as by `.numpy()`.
+_GRADIENT_REFUSED = "grad"
 
 
 @dataclass(frozen=True)
 class FirstPass:
-    model: nn.Module
     result: Pass
     # Its outputs are finite, but for masks.
     is_sound: bool
 
 
-def check_forward(subject: ModelUnderTest, log: ReportBuilder, model: nn.Module) -> FirstPass | None:
+def check_forward(tested: ModelUnderTest, report: ReportBuilder, model: nn.Module) -> FirstPass | None:
     """Run the loaded model in eval mode, and return that pass if it gave any output."""
-    if subject.given is None:
+    if tested.given is None:
         fix = f"Give it one, such as {spell(inputs=['5x3x8x8'])}, or give {spell('reference')}."
-        log.undecided(
-            "forward", "no-input", ["forward"], "the model was not run, since it has no input", fix=fix
-        )
+        message = "the model was not run, since it has no input"
+        report.undecided("forward", "no-input", ["forward"], message, fix=fix)
         return None
-    if not (found := _forward(subject, model, log)):
+    report.facts.gradients, result = _first_pass(tested, model)
+    if isinstance(result, BaseException):
+        tested.note_error(result)
+        if tested.reference:  # The original took this very input.
+            severity, fix = Verdict.FAIL, match.explain_error(tested)
+        else:
+            severity, fix = Verdict.INCONCLUSIVE, f"Check the shape and dtype of {spell('inputs')}."
+        report.add("forward", raised("the forward pass", result, "model-error", "forward", severity, fix))
         return None
-    model, result = found
     if not result.outputs:
-        log.undecided(
-            "forward", "no-output", ["forward"], "the model returns no tensor, so there is nothing to check"
-        )
+        message = "the model returns no tensor, so there is nothing to check"
+        report.undecided("forward", "no-output", ["forward"], message)
         return None
-    if non_finite(result.outputs) and find_input_range(subject, log):
-        model = subject.fresh()
-        result = subject.forward(model, subject.arguments(model))
-    is_sound = not non_finite(result.outputs) or explain_non_finite(subject, result, log, training=False)
+    if non_finite(result.outputs) and find_input_range(tested, report):
+        result = tested.run()
+    is_finite = not non_finite(result.outputs)
+    is_sound = is_finite or explain_non_finite(tested, result, report, training=False)
     if is_sound:
-        log.passed("forward", "finite in eval mode" + " but for masks" * bool(non_finite(result.outputs)))
-    return FirstPass(model, result, is_sound)
+        report.passed("forward", "finite in eval mode" if is_finite else "finite in eval mode but for masks")
+    return FirstPass(result, is_sound)
 
 
-def check_backward(subject: ModelUnderTest, log: ReportBuilder, first: FirstPass) -> Literal[True] | None:
-    """Take gradients in eval and in train mode. True if that went well enough to go on."""
-    return (first.is_sound and _backward(subject, first.model, first.result, log)) or None
-
-
-def _forward(subject: ModelUnderTest, model: nn.Module, log: ReportBuilder) -> tuple[nn.Module, Pass] | None:
-    """With as many gradients as the model allows: one that calls `.numpy()` on a tensor allows it none."""
-    attempts: list[Gradients] = ["all", "parameters", "none"]
-    if subject.reference:
-        attempts = attempts[:1] if subject.reference.input_grads else attempts[1:]
-    arguments = subject.arguments(model)
-    for log.facts.gradients in attempts:
+def _first_pass(tested: ModelUnderTest, model: nn.Module) -> tuple[Gradients, Pass | BaseException]:
+    """Run with as many gradients as the model allows. Returns the last mode tried, and its pass or error."""
+    modes: list[Gradients] = ["all", "parameters", "none"]
+    if tested.reference:
+        modes = ["all"] if tested.reference.input_grads else ["parameters", "none"]
+    arguments = tested.arguments(model)
+    for mode in modes:
         try:
-            model = subject.fresh(model=model if log.facts.gradients == attempts[0] else None)
-            return model, subject.forward(model, arguments)
+            model = tested.fresh(model=model if mode == modes[0] else None)
+            return mode, forward(model, arguments, mode, tested.devices.first)
         except MODEL_ERRORS as error:
             failure = error
-            if "grad" not in str(error):
+            if _GRADIENT_REFUSED not in str(error):
                 break
-    message, location = f"the forward pass raised {describe_exception(failure)}", locations.of_error(failure)
-    if subject.reference:  # The original took this very input.
-        fix = match.explain_error(subject)
-        log.failed("forward", "model-error", ["forward"], message, location=location, fix=fix)
-    else:
-        fix = f"Check the shape and dtype of {spell('inputs')}."
-        log.undecided("forward", "model-error", ["forward"], message, location=location, fix=fix)
-    return None
+    return mode, failure
 
 
-def _backward(subject: ModelUnderTest, model: nn.Module, result: Pass, log: ReportBuilder) -> bool:
+def check_backward(tested: ModelUnderTest, report: ReportBuilder, first: FirstPass) -> Literal[True] | None:
+    """Take gradients in eval and in train mode. True if that went well enough to go on."""
+    if not first.is_sound:
+        return None
     modes, reached = [], set[str]()
     for mode in ("eval", "train"):
         try:
-            if mode == "train":
-                model = subject.fresh(training=True)
-                result = subject.forward(model, subject.arguments(model))
-            gradients = result.backward(subject.loss(result), [model]) if result.is_differentiable else {}
+            result = first.result if mode == "eval" else tested.run(training=True)
+            gradients = tested.gradients(result)
         except MODEL_ERRORS as error:
-            if mode == "eval" and isinstance(error, CheckpointError):
+            who = f"a pass in {mode} mode"
+            if mode == "train":  # BatchNorm needs more than one row, and detection models need targets.
+                report.add("backward", raised(who, error, "train-mode-error", "forward", Verdict.WARN))
+                break
+            if isinstance(error, CheckpointError):
                 raise
-            message, location = (
-                f"a pass in {mode} mode raised {describe_exception(error)}",
-                locations.of_error(error),
-            )
-            if mode == "eval":
-                log.failed("backward", "model-error", ["backward"], message, location=location)
-                return False
-            # BatchNorm needs more than one row, and detection models need targets.
-            log.warn("train-mode-error", ["forward"], message, location=location)
-            break
+            tested.note_error(error)
+            report.add("backward", raised(who, error, "model-error", "backward"))
+            return None
         if mode == "train" and with_nan(result.outputs):
-            explain_non_finite(subject, result, log, training=True)
-            return False
+            explain_non_finite(tested, result, report, training=True)
+            return None
         if broken := non_finite(gradients):
-            if not log.facts.input_range and find_input_range(subject, log):
-                model = subject.fresh()
-                return _backward(subject, model, subject.forward(model, subject.arguments(model)), log)
+            if not report.facts.input_range and find_input_range(tested, report):
+                return check_backward(tested, report, FirstPass(tested.run(), is_sound=True))
             message = f"in {mode} mode the gradient is not finite for {summarize_keys(broken)}"
             fix = "Look for a square root, norm, logarithm or division at zero."
-            log.failed("backward", "non-finite-gradient", broken, message, fix=fix)
-            return False
-        log.facts.trains = mode == "train"
+            report.failed("backward", "non-finite-gradient", broken, message, fix=fix)
+            return None
+        report.facts.trains = mode == "train"
         if gradients:
             modes.append(mode)
-            reached |= gradients.keys() & dict(model.named_parameters()).keys()
+            reached |= gradients.keys() & dict(result.model.named_parameters()).keys()
     if modes:
-        log.passed(
-            "backward",
-            f"finite gradients for {count(len(reached), 'parameter')} in {' and '.join(modes)} mode",
-        )
+        parameters = count(len(reached), "parameter")
+        report.passed("backward", f"finite gradients for {parameters} in {' and '.join(modes)} mode")
     else:
-        log.skipped("backward", "no output has a gradient")
-        log.warn(
-            "no-gradient", ["backward"], "no output of the model has a gradient, so no backward pass ran"
-        )
+        report.skipped("backward", "no output has a gradient")
+        message = "no output of the model has a gradient, so no backward pass ran"
+        report.warn("no-gradient", ["backward"], message)
     return True

@@ -1,6 +1,7 @@
 """Tells NaN from bad weights apart from NaN that a random input or a mask brings about."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,73 +13,72 @@ from ckptcompat.core.text import summarize_keys
 from ckptcompat.verification.arguments import tensors_in
 from ckptcompat.verification.inputs import Range
 from ckptcompat.verification.model_under_test import ModelUnderTest
-from ckptcompat.verification.passes import MODEL_ERRORS, Pass, non_finite, plain_values, with_nan
+from ckptcompat.verification.passes import MODEL_ERRORS, Pass, forward, non_finite, plain_values, with_nan
 from ckptcompat.verification.report_builder import ReportBuilder
 from ckptcompat.workers import locations
 
 # Between them they suit log, sqrt, asin, atanh, logit and acosh.
 _RANGES = (0.1, 0.9), (1.1, 1.9)
-_PARTIAL_FUNCTIONS = frozenset(
-    {"log", "log2", "log10", "log1p", "sqrt", "rsqrt", "pow", "logit", "xlogy", "logdet", "erfinv"}
-    | {"acos", "asin", "acosh", "atanh", "arccos", "arcsin", "arccosh", "arctanh"}
-)
-_DIVISIONS = frozenset({"div", "truediv", "true_divide", "rdiv", "rtruediv", "reciprocal"})
+_LOGARITHMS = {"log", "log2", "log10", "log1p", "logit", "xlogy", "logdet"}
+_INVERSES = {"acos", "asin", "acosh", "atanh", "arccos", "arcsin", "arccosh", "arctanh", "erfinv"}
+_DIVISIONS = {"div", "truediv", "true_divide", "rdiv", "rtruediv", "reciprocal"}
+_PARTIAL_FUNCTIONS = {"sqrt", "rsqrt", "pow"} | _LOGARITHMS | _INVERSES | _DIVISIONS
 
 
-def find_input_range(subject: ModelUnderTest, log: ReportBuilder) -> bool:
+def find_input_range(tested: ModelUnderTest, report: ReportBuilder) -> bool:
     """Whether all is finite on other random inputs. If so, the remaining checks use those."""
-    if not subject.is_random or log.has_failed("weights"):
+    if not tested.is_random or report.has_failed("weights"):
         return False
-    log.facts.input_range = next((bounds for bounds in _RANGES if _is_finite(subject, bounds)), None)
-    if bounds := log.facts.input_range:
+    report.facts.input_range = next((bounds for bounds in _RANGES if _is_finite(tested, bounds)), None)
+    if bounds := report.facts.input_range:
         message = (
             "normal random inputs give NaN or infinities and seem to lie outside the model's domain, "
             f"so the checks used inputs from {bounds[0]} to {bounds[1]}"
         )
-        log.warn("input-domain", ["input"], message, fix=_real_input_advice())
+        report.warn("input-domain", ["input"], message, fix=_real_input_advice())
     return bounds is not None
 
 
-def explain_non_finite(subject: ModelUnderTest, result: Pass, log: ReportBuilder, *, training: bool) -> bool:
-    """Log why the outputs are not finite. True if it is only masks, and the checks can go on."""
+def explain_non_finite(
+    tested: ModelUnderTest, result: Pass, report: ReportBuilder, *, training: bool
+) -> bool:
+    """Report why the outputs are not finite. True if it is only masks, and the checks can go on."""
     broken = non_finite(result.outputs)
     names, has_nan = summarize_keys(broken), bool(with_nan(result.outputs))
-    if subject.reference and not has_nan and non_finite(subject.reference.outputs):
+    if tested.reference and not has_nan and non_finite(tested.reference.outputs):
         return True  # The comparison holds them to the recorded ones.
-    source = _first_source(subject, training, seed=1)
-    are_weights_finite = not any(finding.kind == "non-finite-weight" for finding in log.findings)
+    origin = _find_origin(tested, training, seed=1)
+    are_weights_finite = not any(finding.kind == "non-finite-weight" for finding in report.findings)
     is_only_minus = not has_nan and not any(plain_values(result.outputs[n]).isposinf().any() for n in broken)
-    if are_weights_finite and is_only_minus and (source is None or source.call == "log"):
-        log.warn(
-            "masked-output", broken, f"there is -inf in {names}, taken for a mask since nothing overflowed"
-        )
+    if are_weights_finite and is_only_minus and (origin is None or origin.call == "log"):
+        message = f"there is -inf in {names}, taken for a mask since nothing overflowed"
+        report.warn("masked-output", broken, message)
         return True
-    message = f"{'in train mode ' * training}there is NaN or an infinity in {names}"
-    message += f", which {source.call} first made" if source else ""
-    location = source and source.location
-    if source and are_weights_finite and subject.is_random and _is_inputs_doing(subject, source, training):
-        message += (
-            ". The random input may lie outside the model's domain, so this says nothing of the weights"
-        )
-        log.undecided("forward", "input-domain", broken, message, location=location, fix=_real_input_advice())
+    message = f"there is NaN or an infinity in {names}"
+    if training:
+        message = f"in train mode {message}"
+    if origin:
+        message += f", which {origin.call} first made"
+    location = origin and origin.location
+    if origin and are_weights_finite and tested.is_random and _is_inputs_doing(tested, origin, training):
+        doubt = "The random input may lie outside the model's domain, so this says nothing of the weights"
+        fix = _real_input_advice()
+        report.undecided("forward", "input-domain", broken, f"{message}. {doubt}", location=location, fix=fix)
     else:
-        log.failed("forward", "non-finite-output", broken, message, location=location)
+        report.failed("forward", "non-finite-output", broken, message, location=location)
     return False
 
 
-def _is_finite(subject: ModelUnderTest, bounds: Range) -> bool:
+def _is_finite(tested: ModelUnderTest, bounds: Range) -> bool:
     try:
-        model = subject.fresh()
-        result = subject.forward(model, subject.arguments(model, bounds))
-        if non_finite(result.outputs):
-            return False
-        return not (result.is_differentiable and non_finite(result.backward(subject.loss(result), [model])))
+        result = tested.run(bounds=bounds)
+        return not (non_finite(result.outputs) or non_finite(tested.gradients(result)))
     except MODEL_ERRORS:
         return False
 
 
 @dataclass(frozen=True)
-class _Source:
+class _Origin:
     """The call that first made NaN or an infinity out of values that held none."""
 
     call: str
@@ -89,34 +89,30 @@ class _Source:
     fingerprint: float
 
 
-def _is_inputs_doing(subject: ModelUnderTest, source: _Source, training: bool) -> bool:
-    if source.is_masked:
-        return True
-    is_overflow = source.call not in _PARTIAL_FUNCTIONS | _DIVISIONS
-    return not is_overflow and _first_source(subject, training, seed=2) != source
+def _is_inputs_doing(tested: ModelUnderTest, origin: _Origin, training: bool) -> bool:
+    """Whether the random input is to blame: it masks a whole row, or leaves a function's domain."""
+    is_partial = origin.call in _PARTIAL_FUNCTIONS
+    return origin.is_masked or (is_partial and _find_origin(tested, training, seed=2) != origin)
 
 
-def _first_source(subject: ModelUnderTest, training: bool, seed: int) -> _Source | None:
-    model, watch = subject.fresh(training=training), _Watch()
-    arguments = subject.arguments(model, seed=seed)
-    try:
-        with watch:
-            Pass.forward(model, arguments, "none", subject.device)
-    except MODEL_ERRORS:
-        pass
-    return watch.source
+def _find_origin(tested: ModelUnderTest, training: bool, seed: int) -> _Origin | None:
+    model, finder = tested.fresh(training=training), _OriginFinder()
+    arguments = tested.arguments(model, seed=seed)
+    with suppress(*MODEL_ERRORS), finder:
+        forward(model, arguments, "none", tested.devices.first)
+    return finder.origin
 
 
-class _Watch(TorchFunctionMode):
+class _OriginFinder(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        self.source: _Source | None = None
+        self.origin: _Origin | None = None
         self._made_nan = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, call = kwargs or {}, getattr(func, "__name__", "").strip("_")
-        # A logarithm of zero is one way to make a mask, so a later source takes its place.
-        is_settled = self.source and (self.source.call != "log" or self.source.is_masked or self._made_nan)
+        # A logarithm of zero is one way to make a mask, so a later origin takes its place.
+        is_settled = self.origin and (self.origin.call != "log" or self.origin.is_masked or self._made_nan)
         if is_settled or call == "get" or "empty" in call or call == "new":
             return func(*args, **kwargs)
         given = [*args, *kwargs.values()]
@@ -126,10 +122,8 @@ class _Watch(TorchFunctionMode):
         result = func(*args, **kwargs)
         has_nan, has_infinity = _flaws([result])
         if (has_nan and not had_nan) or (has_infinity and not (had_infinity or had_nan) and _floats(given)):
-            self.source, self._made_nan = (
-                _Source(call, locations.of_caller(), had_infinity, fingerprint),
-                has_nan,
-            )
+            self.origin = _Origin(call, locations.of_caller(), had_infinity, fingerprint)
+            self._made_nan = has_nan
         return result
 
 
@@ -138,6 +132,7 @@ def _floats(values: list[Any]) -> list[torch.Tensor]:
 
 
 def _flaws(values: list[Any]) -> tuple[bool, bool]:
+    """Whether there is NaN among the values, and whether there is an infinity."""
     tensors, numbers = _floats(values), [value for value in values if isinstance(value, float)]
     return (
         any(map(math.isnan, numbers)) or any(tensor.isnan().any() for tensor in tensors),

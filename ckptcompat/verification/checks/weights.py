@@ -10,67 +10,65 @@ from ckptcompat.core.text import count, summarize_keys
 from ckptcompat.models.describe import state_of
 from ckptcompat.models.load import PreparedLoad
 from ckptcompat.tensors.bridge import is_lazy, tie_of
+from ckptcompat.tensors.blocks import equal_elements
 from ckptcompat.verification.attributes import Holder, holders
 from ckptcompat.verification.model_under_test import ModelUnderTest
 from ckptcompat.verification.passes import plain_values
 from ckptcompat.verification.report_builder import ReportBuilder
 
 
-def check(subject: ModelUnderTest, log: ReportBuilder, earlier: None) -> nn.Module | None:
+def check(tested: ModelUnderTest, report: ReportBuilder, earlier: None) -> nn.Module | None:
     """Build and load the model, and return it unless the checkpoint does not fit."""
-    model = subject.build()
-    _ = subject.given, subject.loss_function  # So that a mistake in them is told before any verdict.
-    if subject.request.source is None:
-        log.passed("weights", "no checkpoint was given, so these are the freshly built weights")
-    elif not _load(subject, model, log):
+    model = tested.build()
+    _ = tested.given, tested.loss_function  # So that a mistake in them is told before any verdict.
+    if tested.call.source is None:
+        report.passed("weights", "no checkpoint was given, so these are the freshly built weights")
+    elif not _load(tested, model, report):
         return None
-    with subject.unobserved():
-        _check_finite(model, log)
+    with tested.devices.paused():
+        _check_finite(model, report)
     return model
 
 
-def _load(subject: ModelUnderTest, model: nn.Module, log: ReportBuilder) -> bool:
+def _load(tested: ModelUnderTest, model: nn.Module, report: ReportBuilder) -> bool:
     try:
-        prepared = subject.load(model)
+        prepared = tested.load(model)
     except IncompatibleError as error:
         for finding in error.findings:
-            log.failed("weights", finding.kind, finding.names, finding.message)
+            report.failed("weights", finding.kind, finding.names, finding.message)
         if not error.findings:
-            log.failed("weights", "incompatible", [], error.cause)
+            report.failed("weights", "incompatible", [], error.cause)
         return False
     except PartialLoadError as error:
-        log.failed("weights", "model-error", ["load_state_dict"], error.cause)
+        tested.note_error(error.__cause__)
+        report.failed("weights", "model-error", ["load_state_dict"], error.cause)
         return False
-    with subject.unobserved():
-        _check_loaded(model, prepared, log)
+    with tested.devices.paused():
+        _check_loaded(model, prepared, report)
     for change in prepared.report.changes:
         if not change.applied:
-            log.warn("undecided-change", change.keys, str(change))
-    log.migration = prepared.report.migration
+            report.warn("undecided-change", change.keys, str(change))
+    report.migration = prepared.report.migration
     return True
 
 
-def _check_loaded(model: nn.Module, prepared: PreparedLoad, log: ReportBuilder) -> None:
+def _check_loaded(model: nn.Module, prepared: PreparedLoad, report: ReportBuilder) -> None:
     """Compare the model with the file, since a model's own loading code may keep other values."""
     state = {key: value for key, value in state_of(model).items() if isinstance(value, torch.Tensor)}
     loaded, converted = prepared.state, set(prepared.handled_by_model) & state.keys()
-    from_file = {
-        key: loaded[key]
-        for key in state
-        if key not in converted and isinstance(loaded.get(key), torch.Tensor)
-    }
-    if altered := [key for key, value in from_file.items() if not _holds(state[key], value)]:
+    from_file = [key for key in state if key not in converted and isinstance(loaded.get(key), torch.Tensor)]
+    if altered := [key for key in from_file if not _holds(state[key], loaded[key])]:
         message = f"after loading, the model does not hold the file's values for {summarize_keys(altered)}"
-        log.failed("weights", "not-loaded", altered, message)
+        report.failed("weights", "not-loaded", altered, message)
 
     saved = {tie_of(value) for value in state.values()}
     if unsaved := [name for name, parameter in model.named_parameters() if tie_of(parameter) not in saved]:
         message = f"not in the model's state dict, so still as it was built: {summarize_keys(unsaved)}"
-        log.warn("unsaved-parameter", unsaved, message)
+        report.warn("unsaved-parameter", unsaved, message)
     if hidden := [h.name for h in holders(model) if _is_unsaved_weight(h, saved)]:
         names = list(dict.fromkeys(hidden))
         message = f"{summarize_keys(names)} holds weights that are not registered, so no file can set them"
-        log.warn("unsaved-parameter", names, message, fix="Hold layers in nn.ModuleList or nn.ModuleDict.")
+        report.warn("unsaved-parameter", names, message, fix="Hold layers in nn.ModuleList or nn.ModuleDict.")
     transient = [name for name, buffer in model.named_buffers() if tie_of(buffer) not in saved]
     detail = f"{count(len(from_file) + len(converted), 'tensor')} loaded"
     if waived := prepared.report.missing_keys:
@@ -81,10 +79,10 @@ def _check_loaded(model: nn.Module, prepared: PreparedLoad, log: ReportBuilder) 
         detail += f"; the model's own hooks fill {summarize_keys(sorted(converted))}"
     if transient:
         detail += f"; the model makes {summarize_keys(transient)} itself"
-    log.passed("weights", detail)
+    report.passed("weights", detail)
 
 
-def _check_finite(model: nn.Module, log: ReportBuilder) -> None:
+def _check_finite(model: nn.Module, report: ReportBuilder) -> None:
     parameters = dict(model.named_parameters())
     values = {
         name: plain_values(tensor)
@@ -92,21 +90,18 @@ def _check_finite(model: nn.Module, log: ReportBuilder) -> None:
         if not is_lazy(tensor) and not tensor.is_meta
     }
     if with_nan := [name for name, tensor in values.items() if tensor.isnan().any()]:
-        log.failed("weights", "non-finite-weight", with_nan, f"there is NaN in {summarize_keys(with_nan)}")
+        report.failed("weights", "non-finite-weight", with_nan, f"there is NaN in {summarize_keys(with_nan)}")
     if negative := [name for name in values if name.endswith("running_var") and (values[name] < 0).any()]:
-        log.failed(
-            "weights", "negative-variance", negative, f"a variance is negative in {summarize_keys(negative)}"
-        )
+        message = f"a variance is negative in {summarize_keys(negative)}"
+        report.failed("weights", "negative-variance", negative, message)
     # Masks and unused observers hold infinities on purpose, so other buffers are left alone.
-    suspects = (
-        name for name in values if name in parameters or name.endswith(("running_mean", "running_var"))
-    )
+    suspects = (key for key in values if key in parameters or key.endswith(("running_mean", "running_var")))
     if infinite := [name for name in suspects if name not in with_nan and values[name].isinf().any()]:
-        log.warn("non-finite-weight", infinite, f"there is an infinity in {summarize_keys(infinite)}")
+        report.warn("non-finite-weight", infinite, f"there is an infinity in {summarize_keys(infinite)}")
 
 
 def _is_unsaved_weight(holder: Holder, saved: set[Any]) -> bool:
-    """A frozen one is hidden on purpose, as the network of a perceptual loss is."""
+    """Whether it trains, yet no file holds it. A frozen one may be hidden on purpose."""
     tensor = holder.tensor
     is_trained = isinstance(tensor, nn.Parameter) and tensor.requires_grad and not is_lazy(tensor)
     return is_trained and not holder.via_function and tie_of(tensor) not in saved
@@ -115,6 +110,4 @@ def _is_unsaved_weight(holder: Holder, saved: set[Any]) -> bool:
 def _holds(tensor: torch.Tensor, value: torch.Tensor) -> bool:
     held = plain_values(tensor).cpu()
     expected = plain_values(value if value.is_quantized else value.to("cpu", tensor.dtype))
-    return held.shape == expected.shape and bool(
-        ((held == expected) | (held.isnan() & expected.isnan())).all()
-    )
+    return held.shape == expected.shape and bool(equal_elements(held, expected).all())

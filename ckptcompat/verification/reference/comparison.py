@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import nn
 
+from ckptcompat.core.reports import LayerComparison
 from ckptcompat.core.text import count, summarize_keys
 from ckptcompat.verification import closeness
 from ckptcompat.verification.arguments import Tensors
@@ -14,9 +15,9 @@ from ckptcompat.verification.closeness import Comparison, tolerances
 from ckptcompat.verification.model_under_test import ModelUnderTest
 from ckptcompat.verification.passes import MODEL_ERRORS, Pass, random_weights, weighted_sum
 from ckptcompat.verification.reference.known_changes import ChangesMet, KnownChange, OldBehaviour
-from ckptcompat.verification.reference.layers import LayerResults, compare_layers
+from ckptcompat.verification.reference.layers import FirstDifference, compare_layers
 from ckptcompat.verification.reference.portable.tracing import Trace, cosine_weights, trainable
-from ckptcompat.verification.reference_file import Reference, events_from, samples_from
+from ckptcompat.verification.reference_file import events_from, samples_from
 
 # However sensitive a gradient is, it may not be further than this from the recorded one.
 _MOST_DISTANCE = 0.05
@@ -29,7 +30,8 @@ class ReferenceRun:
     comparisons: dict[str, Comparison] = field(default_factory=dict)
     # Outputs that the reference does not hold.
     unrecorded: list[str] = field(default_factory=list)
-    layers: LayerResults = field(default_factory=LayerResults)
+    layers: tuple[LayerComparison, ...] = ()
+    first: FirstDifference | None = None
     error: BaseException | None = None
     met: ChangesMet = field(default_factory=dict)
 
@@ -38,28 +40,23 @@ class ReferenceRun:
         return not self.error and all(comparison.matches for comparison in self.comparisons.values())
 
 
-def run_on_reference(subject: ModelUnderTest, changes: Sequence[KnownChange] = ()) -> ReferenceRun:
-    """Run a fresh model on the reference's input, with `changes` turned back, and compare."""
-    assert subject.reference is not None
-    return _Comparer(subject, subject.reference, changes).run()
+class ReferenceComparer:
+    """Runs a fresh model on the reference's input, with `changes` turned back, and compares."""
 
-
-@dataclass
-class _Comparer:
-    subject: ModelUnderTest
-    reference: Reference
-    changes: Sequence[KnownChange]
+    def __init__(self, tested: ModelUnderTest, changes: Sequence[KnownChange] = ()) -> None:
+        assert tested.reference is not None
+        self.tested, self.reference, self.changes = tested, tested.reference, changes
 
     def run(self) -> ReferenceRun:
-        run, model, request = ReferenceRun(), self.subject.fresh(), self.subject.request
+        run, model, call = ReferenceRun(), self.tested.fresh(), self.tested.call
         trace = Trace(model, is_sampling=bool(self.reference.events))
         old = OldBehaviour(self.changes, trace.open_layers)
         run.met = old.met
         try:
             with old if self.changes else nullcontext():
-                result = self.subject.forward(model, self.subject.arguments(model))
+                result = self.tested.forward(model, self.tested.arguments(model))
             events = events_from(trace.events, trace.arrays)
-            run.layers = compare_layers(events, self.reference.events, request.rtol, request.atol)
+            run.layers, run.first = compare_layers(events, self.reference.events, call.rtol, call.atol)
             outputs = self._recorded_outputs(result)
             paired = set(map(id, outputs.values()))
             run.unrecorded = [name for name, output in result.outputs.items() if id(output) not in paired]
@@ -76,7 +73,7 @@ class _Comparer:
     def _compare(self, actual: torch.Tensor | None, recorded: torch.Tensor) -> Comparison:
         if actual is None:
             return Comparison(False, "is not among the model's outputs")
-        return closeness.compare(actual, recorded, self.subject.request.rtol, self.subject.request.atol)
+        return closeness.compare(actual, recorded, self.tested.call.rtol, self.tested.call.atol)
 
     def _recorded_outputs(self, result: Pass) -> Tensors:
         """Pair the outputs with the recorded ones: by name, or by order if a tuple has become a dict."""
@@ -106,7 +103,7 @@ class _Comparer:
 
     def _allows_rounding(self, gradient: torch.Tensor) -> bool:
         """Whether the user's tolerance is at least the default one."""
-        rtol = self.subject.request.rtol
+        rtol = self.tested.call.rtol
         return rtol is None or rtol >= tolerances(gradient.dtype)[0]
 
     def _input_sensitivity(self, name: str, gradient: torch.Tensor) -> float:
@@ -114,18 +111,18 @@ class _Comparer:
 
         Among the millions of ReLUs of a large model, rounding flips a few, and the gradient jumps.
         """
-        moves = []
-        for sign in (1, -1):
 
-            def nudged(path: str, tensor: torch.Tensor, sign: int = sign) -> torch.Tensor:
+        def moved_by(sign: int) -> float:
+            def nudged(path: str, tensor: torch.Tensor) -> torch.Tensor:
                 noise = sign * tolerances(tensor.dtype)[0] * random_weights(path, tensor.shape)
                 return (tensor * (1 + noise)).to(tensor.dtype) if tensor.is_floating_point() else tensor
 
-            model = self.subject.fresh()
+            model = self.tested.fresh()
             with OldBehaviour(self.changes, []) if self.changes else nullcontext():
-                result = self.subject.forward(model, self.subject.arguments(model).map(nudged))
-            moves.append(closeness.distance(self._input_grads(result)[name], gradient))
-        return max(moves)
+                result = self.tested.forward(model, self.tested.arguments(model).map(nudged))
+            return closeness.distance(self._input_grads(result)[name], gradient)
+
+        return max(moved_by(1), moved_by(-1))
 
     def _compare_parameter_grads(self, model: nn.Module, result: Pass, trace: Trace) -> dict[str, Comparison]:
         """Compare the gradients of the parameters that still have their name and size, and still train."""

@@ -18,19 +18,13 @@ class FirstDifference:
     position: int
 
 
-@dataclass(frozen=True)
-class LayerResults:
-    comparisons: tuple[LayerComparison, ...] = ()
-    first: FirstDifference | None = None
-
-
 def label(layer: str) -> str:
     return layer or "the model's own forward"
 
 
 def compare_layers(
     actual: list[LayerEvent], recorded: list[LayerEvent], rtol: float | None, atol: float | None
-) -> LayerResults:
+) -> tuple[tuple[LayerComparison, ...], FirstDifference | None]:
     """Compare the calls of layers that both runs have, and find the first that differs."""
     counterparts = dict(_numbered(recorded))
     rows, first = [], None
@@ -49,7 +43,7 @@ def compare_layers(
             first = _difference(event, callers, position)
         if not event.is_output:
             callers.append(event)
-    return LayerResults(tuple(rows), first)
+    return tuple(rows), first
 
 
 def _difference(event: LayerEvent, callers: list[LayerEvent], position: int) -> FirstDifference:

@@ -5,14 +5,14 @@ from itertools import combinations
 from packaging.version import Version
 
 from ckptcompat.core.options import spell
-from ckptcompat.core.text import describe_exception, summarize_keys
+from ckptcompat.core.text import summarize_keys
 from ckptcompat.verification.closeness import Comparison
 from ckptcompat.verification.model_under_test import ModelUnderTest
-from ckptcompat.verification.reference.comparison import ReferenceRun, run_on_reference
+from ckptcompat.verification.passes import raised
+from ckptcompat.verification.reference.comparison import ReferenceComparer, ReferenceRun
 from ckptcompat.verification.reference.known_changes import KNOWN_CHANGES, ChangesMet
 from ckptcompat.verification.reference.layers import label
 from ckptcompat.verification.report_builder import ReportBuilder
-from ckptcompat.workers import locations
 
 # Every combination of them is run.
 _MOST_CHANGES = 4
@@ -23,62 +23,65 @@ _PLAIN_ERROR = 1e-2
 _ROUNDING = 1e-7
 
 
-def check(subject: ModelUnderTest, log: ReportBuilder, _: object) -> None:
-    assert subject.reference is not None
-    run, recorded = run_on_reference(subject), list(subject.reference.outputs)
-    log.layers = run.layers.comparisons
+def check(tested: ModelUnderTest, report: ReportBuilder, _: object) -> None:
+    """Compare the outputs, the gradients and each layer with the recorded ones."""
+    assert tested.reference is not None
+    run, recorded = ReferenceComparer(tested).run(), list(tested.reference.outputs)
+    report.layers = run.layers
     if run.error:
-        message = f"a pass on the reference's input raised {describe_exception(run.error)}"
-        log.failed("reference", "model-error", ["backward"], message, location=locations.of_error(run.error))
+        tested.note_error(run.error)
+        report.add(
+            "reference", raised("a pass on the reference's input", run.error, "model-error", "backward")
+        )
     elif recorded == ["output"] and len(run.unrecorded) > 1:
         message = f"the reference holds one output and the model gives {len(run.unrecorded)}"
         fix = f"Name the recorded array after its place, such as {run.unrecorded[0]}."
-        log.undecided("reference", "several-outputs", run.unrecorded, message, fix=fix)
+        report.undecided("reference", "several-outputs", run.unrecorded, message, fix=fix)
     elif not run.matches:
-        _report_mismatch(subject, run, log)
+        _report_mismatch(tested, run, report)
     else:
-        _warn_if_weak(subject, run, recorded, log)
+        _warn_if_weak(tested, run, recorded, report)
         unrecorded = f"; not recorded: {summarize_keys(run.unrecorded)}" if run.unrecorded else ""
-        log.passed("reference", _summary(run.comparisons) + unrecorded)
+        report.passed("reference", _summary(run.comparisons) + unrecorded)
 
 
 def _warn_if_weak(
-    subject: ModelUnderTest, run: ReferenceRun, recorded: list[str], log: ReportBuilder
+    tested: ModelUnderTest, run: ReferenceRun, recorded: list[str], report: ReportBuilder
 ) -> None:
     """Warn of a match that shows little: the output is tiny, or so saturated that it hides the layers."""
-    outputs, request = {name: run.comparisons[name] for name in recorded}, subject.request
+    outputs, call = {name: run.comparisons[name] for name in recorded}, tested.call
     # A tolerance that the user chose, or that half precision needs, is meant to hide as much.
     plain = max(_PLAIN_ERROR, 10 * max(comparison.rtol for comparison in outputs.values()))
     tiny = [name for name, c in outputs.items() if c.relative_error > plain and c.error > _ROUNDING]
-    apart = [row.name for row in run.layers.comparisons if not row.matches and row.relative_error > plain]
+    apart = [row.name for row in run.layers if not row.matches and row.relative_error > plain]
     if all(comparison.is_vacuous for comparison in outputs.values()):
         message = "the recorded output is so small that zeros would match it"
-        log.warn("weak-reference", recorded, message, fix=f"Lower {spell('atol')}.")
-    elif request.atol is not None:
+        report.warn("weak-reference", recorded, message, fix=f"Lower {spell('atol')}.")
+    elif call.atol is not None:
         return
     elif tiny:
         worst = max(outputs[name].relative_error for name in tiny)
         message = f"{summarize_keys(tiny)} differs by {worst:.0%}, and matches only because it is so small"
-        log.warn("weak-reference", tiny, message, fix=f"Lower {spell('atol')}.")
+        report.warn("weak-reference", tiny, message, fix=f"Lower {spell('atol')}.")
     elif apart:
         message = f"the output matches, although layers plainly differ, first {label(apart[0])}"
         fix = "Unless you changed that layer, record scores before softmax or argmax, or another input."
-        log.warn("weak-reference", dict.fromkeys(filter(None, apart)), message, fix=fix)
+        report.warn("weak-reference", dict.fromkeys(filter(None, apart)), message, fix=fix)
 
 
-def explain_error(subject: ModelUnderTest) -> str:
+def explain_error(tested: ModelUnderTest) -> str:
     """The fix for a model that raises on its reference's input, if a known change is the cause."""
-    causes, is_whole = _causes(subject, run_on_reference(subject))
+    causes, is_whole = _causes(tested, ReferenceComparer(tested).run())
     return " ".join(f"Since PyTorch {c.release}, {c.summary}. {c.fix}" for c in causes) if is_whole else ""
 
 
-def _report_mismatch(subject: ModelUnderTest, run: ReferenceRun, log: ReportBuilder) -> None:
+def _report_mismatch(tested: ModelUnderTest, run: ReferenceRun, report: ReportBuilder) -> None:
     differing = {name: comparison for name, comparison in run.comparisons.items() if not comparison.matches}
-    first, (causes, is_whole) = run.layers.first, _causes(subject, run)
+    first, (causes, is_whole) = run.first, _causes(tested, run)
     sentences, names = [f"against the reference, {_summary(differing)}"], [first.layer if first else ""]
     if first:
         sentences.append(f"The first difference is {first.description}")
-    elif run.layers.comparisons:
+    elif run.layers:
         sentences.append("The output of every layer matches")
     for change, (layer, _) in causes.items():
         where = f"{change.name}, in {label(layer)}"
@@ -88,13 +91,13 @@ def _report_mismatch(subject: ModelUnderTest, run: ReferenceRun, log: ReportBuil
         effect = "the model matches" if is_whole else "that difference goes, but a later one stays"
         sentences.append(f"With the old behaviour {effect}")
         fix = " ".join(change.fix for change in causes)
-    elif run.layers.comparisons:
+    elif run.layers:
         fix = "No known change of PyTorch explains it. Compare the code and the weights with the original's."
     else:
         fix = "No known change of PyTorch explains it. With `ckptcompat record` the layer is named."
     names = [*dict.fromkeys(filter(None, names)), *differing]
     location = next((line for _, line in causes.values()), None)
-    log.failed("reference", "reference-mismatch", names, ". ".join(sentences), location=location, fix=fix)
+    report.failed("reference", "reference-mismatch", names, ". ".join(sentences), location=location, fix=fix)
 
 
 def _summary(comparisons: dict[str, Comparison]) -> str:
@@ -103,18 +106,18 @@ def _summary(comparisons: dict[str, Comparison]) -> str:
     return shown + (f"; and {len(ranked) - _SHOWN} more" if ranked[_SHOWN:] else "")
 
 
-def _causes(subject: ModelUnderTest, failed: ReferenceRun) -> tuple[ChangesMet, bool]:
+def _causes(tested: ModelUnderTest, failed: ReferenceRun) -> tuple[ChangesMet, bool]:
     """The fewest known changes that explain the mismatch, and whether they explain all of it."""
-    recorded = subject.reference and subject.reference.release
+    recorded = tested.reference and tested.reference.release
     possible = [change for change in KNOWN_CHANGES if not recorded or recorded < Version(change.release)]
-    met = list(run_on_reference(subject, possible).met)[:_MOST_CHANGES] if possible else []
+    met = list(ReferenceComparer(tested, possible).run().met)[:_MOST_CHANGES] if possible else []
     partial: ChangesMet = {}
-    reached = failed.layers.first.position if failed.layers.first else None
+    reached = failed.first.position if failed.first else None
     for size in range(1, len(met) + 1):
         for changes in combinations(met, size):
-            run = run_on_reference(subject, changes)
+            run = ReferenceComparer(tested, changes).run()
             if run.matches:
                 return run.met, True
-            if reached is not None and run.layers.first and run.layers.first.position > reached:
-                partial, reached = run.met, run.layers.first.position
+            if reached is not None and run.first and run.first.position > reached:
+                partial, reached = run.met, run.first.position
     return partial, False

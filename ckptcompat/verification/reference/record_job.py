@@ -21,7 +21,7 @@ from ckptcompat.core.selection import locate
 from ckptcompat.core.text import dotted, summarize_keys
 from ckptcompat.core.tree import Select
 from ckptcompat.files import atomic
-from ckptcompat.models.sources.factory import checked_spec, folder_of
+from ckptcompat.models.sources.factory import checked_spec
 from ckptcompat.tensors.bridge import Materializer
 from ckptcompat.verification.inputs import RandomTensor, read_inputs
 from ckptcompat.verification.reference.portable.tracing import to_array
@@ -42,20 +42,18 @@ class RecordJob:
     """What the old interpreter is given: JSON and plain arrays."""
 
     def __init__(self, factory: str, model_args: Mapping[str, Any], inputs: Any) -> None:
-        checked_spec(factory, "factory")
+        folder = checked_spec(factory, "factory").folder
         self.arrays: dict[str, Any] = {}
         self.shapes: list[tuple[str, dict[str, Any]]] = []
-        self.fields: dict[str, Any] = {"model": factory, "folder": str(folder_of(factory))}
+        self.fields: dict[str, Any] = {"model": factory, "folder": str(folder)}
         self.fields["model_args"] = self._outline(model_args, "model_args")
         if self.arrays:
             next_step = "Give it numbers, text, lists and dicts."
             raise UsageError("the factory's arguments hold a tensor", next_step)
         with torch.random.fork_rng(devices=[]):
             arguments = read_inputs(inputs)
-        outlines = [self._outline(value, name) for name, value in arguments.by_name.items()]
-        count = len(arguments.args)
-        self.fields["args"] = {"tuple": outlines[:count]}
-        self.fields["kwargs"] = {"dict": list(zip(arguments.kwargs, outlines[count:], strict=True))}
+        outlines = arguments.map_values(lambda path, value: self._outline(value, path))
+        self.fields |= {"args": {"tuple": outlines.args}, "kwargs": {"dict": list(outlines.kwargs.items())}}
         self.fields |= {"shapes": self.shapes, "given": list(self.arrays)}
 
     def add_weights(self, root: Any, select: Select | None) -> None:

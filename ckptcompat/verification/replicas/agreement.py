@@ -1,40 +1,46 @@
 """Whether replicas compute what one device does."""
 
+import math
 from collections.abc import Iterator
-from functools import partial
 
 import torch
 
 from ckptcompat.core.options import spell
 from ckptcompat.core.reports import Finding, Verdict
 from ckptcompat.core.text import summarize_keys
+from ckptcompat.verification.arguments import Tensors
 from ckptcompat.verification.closeness import beyond_tolerance
-from ckptcompat.verification.passes import MODEL_ERRORS, Pass
-from ckptcompat.verification.replicas.runs import ReplicaRuns, RunResult, Tensors
+from ckptcompat.verification.passes import MODEL_ERRORS, forward
+from ckptcompat.verification.replicas.runs import ReplicaRuns, RunResult
+
+# How far each output or gradient that differs is from the expected one, by its name.
+Distances = dict[str, float]
 
 
 def differences(
-    runs: ReplicaRuns, actual: RunResult, expected: RunResult, *, is_strict: bool = False
-) -> dict[str, float]:
+    runs: ReplicaRuns, actual: RunResult, expected: RunResult, is_strict: bool = False
+) -> Distances:
     """The outputs that differ; or else the gradients, first of the first order and then of the second."""
-    far = partial(beyond_tolerance, is_strict=is_strict)
-    have_second = actual.second_gradients is not None and expected.second_gradients is not None
-    with runs.subject.unobserved():
+    with runs.devices.paused():
         # A tie that rounding breaks the other way changes an index at will.
-        exact = {name: t for name, t in expected.outputs.items() if t.is_floating_point() or t.is_complex()}
-        return (
-            far(actual.outputs, exact if exact and not is_strict else expected.outputs)
-            or far(actual.gradients, expected.gradients, are_gradients=True)
-            or (beyond_tolerance(_both(actual), _both(expected), are_gradients=True) if have_second else {})
+        floats = {name: t for name, t in expected.outputs.items() if t.is_floating_point() or t.is_complex()}
+        outputs = floats if floats and not is_strict else expected.outputs
+        if found := beyond_tolerance(actual.outputs, outputs, is_strict=is_strict):
+            return found
+        found = beyond_tolerance(
+            actual.gradients, expected.gradients, are_gradients=True, is_strict=is_strict
         )
+        if not found and actual.order == expected.order == 2:
+            return beyond_tolerance(_both(actual), _both(expected), are_gradients=True)
+        return found
 
 
 def _both(run: RunResult) -> Tensors:
-    """Together, so that the first order gives a scale where the second is truly zero."""
-    return run.gradients | {f"{name} (second order)": t for name, t in (run.second_gradients or {}).items()}
+    """The gradients of both orders, so that the first gives a scale where the second is truly zero."""
+    return run.gradients | {f"{name} (second order)": t for name, t in run.second_gradients.items()}
 
 
-def mismatch(found: dict[str, float], mode: str) -> Finding:
+def mismatch(found: Distances, mode: str) -> Finding:
     what = "" if next(iter(found)).startswith("output") else "the gradient of "
     message = f"in {mode} mode, replicas give other values than one device for {what}{summarize_keys(found)}"
     fix = "In a replica, parameters() is empty and plain attributes still refer to the original model."
@@ -43,33 +49,26 @@ def mismatch(found: dict[str, float], mode: str) -> Finding:
 
 def per_replica(whole: RunResult, split: RunResult) -> list[str]:
     """The outputs that are one number for the batch, and so come back as one for each replica."""
-    outputs = whole.outputs.items()
-    return [
-        name
-        for name, t in outputs
-        if t.numel() == 1 and name in split.outputs and split.outputs[name].numel() > 1
-    ]
+    scalars = [name for name, output in whole.outputs.items() if output.numel() == 1]
+    return [name for name in scalars if name in split.outputs and split.outputs[name].numel() > 1]
 
 
-def explain_split(runs: ReplicaRuns, whole: RunResult, found: dict[str, float]) -> Finding:
-    """The replicas are sound, and yet the chunks give another result than the whole batch."""
+def explain_split(runs: ReplicaRuns, whole: RunResult, found: Distances) -> Finding:
+    """Say why the chunks give another result than the whole batch, although the replicas are sound."""
     if finding := wrong_dimension(runs, whole):
         return finding
-    if reshaped := [
-        name for name, distance in found.items() if distance == float("inf") and name in whole.outputs
-    ]:
+    if reshaped := [name for name in found if found[name] == math.inf and name in whole.outputs]:
         message = f"{summarize_keys(reshaped)} is gathered along dimension {runs.dim}, not along its batch"
         fix = "Put the batch in that dimension of every output, as by transposing an RNN's hidden state."
         return Finding("output-not-batched", tuple(reshaped), message, fix=fix)
-    message = (
-        f"even in eval mode rows affect each other, so splitting the batch changes {summarize_keys(found)}"
-    )
+    changed = f"{summarize_keys(found)} ({_worst(found)})"
+    message = f"even in eval mode rows affect each other, so splitting the batch changes {changed}"
     fix = "Compute what spans the batch outside the replicas, or the number of GPUs will matter."
-    return Finding("batch-dependent", tuple(found), f"{message} ({_worst(found)})", Verdict.WARN, fix=fix)
+    return Finding("batch-dependent", tuple(found), message, Verdict.WARN, fix=fix)
 
 
 def wrong_dimension(runs: ReplicaRuns, whole: RunResult) -> Finding | None:
-    """If splitting the batch dimension changes the result, and splitting another does not."""
+    """A finding if splitting the batch dimension changes the result, and splitting another does not."""
     if whole.error or _splits(runs, whole, runs.dim):
         return None
     other = next((dim for dim in (0, 1) if dim != runs.dim and _splits(runs, whole, dim)), None)
@@ -89,20 +88,16 @@ def wrong_dimension(runs: ReplicaRuns, whole: RunResult) -> Finding | None:
 
 
 def _splits(runs: ReplicaRuns, whole: RunResult, dim: int) -> bool:
+    """Whether the two halves of the input along `dim` give the outputs of the whole."""
     rows = runs.arguments.rows(dim)
     if rows < 2:
         return False
-    halves = list(range(rows // 2)), list(range(rows // 2, rows))
+    halves = (runs.arguments.take(list(half), dim) for half in (range(rows // 2), range(rows // 2, rows)))
     try:
-        parts = [
-            Pass.forward(
-                runs.fresh(False), runs.arguments.take(half, dim), "none", runs.subject.device
-            ).outputs
-            for half in halves
-        ]
+        parts = [forward(runs.fresh(False), half, "none", runs.devices.first).outputs for half in halves]
     except MODEL_ERRORS:
         return False
-    with runs.subject.unobserved():
+    with runs.devices.paused():
         batched = {name: output for name, output in whole.outputs.items() if output.numel() > 1}
         return bool(batched) and all(
             any(not beyond_tolerance({name: joined}, {name: output}) for joined in _joinings(parts, name))
@@ -113,11 +108,11 @@ def _splits(runs: ReplicaRuns, whole: RunResult, dim: int) -> bool:
 def _joinings(parts: list[Tensors], name: str) -> Iterator[torch.Tensor]:
     if all(name in part for part in parts):
         first, second = (part[name] for part in parts)
-        for dim in range(first.dim()) if first.dim() == second.dim() else ():
+        for dim in range(min(first.dim(), second.dim())):
             if first.shape[:dim] == second.shape[:dim] and first.shape[dim + 1 :] == second.shape[dim + 1 :]:
                 yield torch.cat([first, second], dim)
 
 
-def _worst(found: dict[str, float]) -> str:
+def _worst(found: Distances) -> str:
     worst = max(found.values())
-    return "in shape or finiteness" if worst == float("inf") else f"by up to {100 * worst:.3g}%"
+    return "in shape or finiteness" if worst == math.inf else f"by up to {100 * worst:.3g}%"

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -11,62 +12,50 @@ from ckptcompat.core.options import spell
 from ckptcompat.core.reports import Finding, Verdict
 from ckptcompat.core.text import count, describe_exception, summarize_keys
 from ckptcompat.verification.call import VerifyCall
-from ckptcompat.verification.model_under_test import ModelUnderTest
-from ckptcompat.verification.passes import MODEL_ERRORS, non_finite
+from ckptcompat.verification.model_under_test import ModelUnderTest, use_devices
+from ckptcompat.verification.passes import MODEL_ERRORS, non_finite, raised
 from ckptcompat.verification.replicas import agreement, sharing, warnings
-from ckptcompat.verification.replicas.diagnosis import chosen_early, compiled, diagnose, ungatherable
+from ckptcompat.verification.replicas.diagnosis import compiled, diagnose, ungatherable
 from ckptcompat.verification.replicas.runs import ReplicaRuns, RunResult
 from ckptcompat.verification.report_builder import ReportBuilder
-from ckptcompat.verification.simulation import simulated_gpus
-from ckptcompat.verification.simulation.self_test import require_working
 from ckptcompat.workers import locations
 
 
-def check(request: VerifyCall, log: ReportBuilder, is_simulated: bool, indices: list[int]) -> None:
-    log.begin("replicas")
+def check(call: VerifyCall, report: ReportBuilder, is_simulated: bool, indices: list[int]) -> None:
+    """Compare replicas on the GPUs with these numbers with one device."""
     names = [f"{'sim' if is_simulated else 'cuda'}:{index}" for index in indices]
     where = f"on {count(len(indices), 'simulated GPU') if is_simulated else ', '.join(names)}"
     with ExitStack() as stack:
         try:
-            machine = (
-                stack.enter_context(simulated_gpus(len(indices), request.package)) if is_simulated else None
-            )
-            if machine:
-                require_working()
-            else:
-                stack.enter_context(torch.cuda.device(indices[0]))
-                stack.enter_context(
-                    torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
-                )
+            devices = stack.enter_context(use_devices(indices, is_simulated, call.package))
         except Exception as error:
-            message = (
-                f"replicas do not work {where} with torch {torch.__version__}: {describe_exception(error)}"
-            )
+            cause = describe_exception(error)
+            message = f"replicas do not work {where} with torch {torch.__version__}: {cause}"
             fix = f"Run the other checks with {spell(devices='cpu')}."
-            log.undecided("replicas", "replicas-unavailable", names, message, fix=fix)
+            report.undecided("replicas", "replicas-unavailable", names, message, fix=fix)
             return
-        log.devices += names
-        subject = ModelUnderTest(request, log.facts, f"cuda:{indices[0]}", machine)
-        checks, earlier = _Checks(ReplicaRuns(subject, indices)), log.check("replicas")
-        with subject.running():
+        report.devices += names
+        tested = ModelUnderTest(call, report.facts, devices)
+        checks, earlier = _Checks(ReplicaRuns(tested)), report.check("replicas")
+        with tested.running():
             findings = checks.findings()
     for finding in findings:
-        log.add("replicas", finding, where)
+        report.add("replicas", finding, where)
     if all(finding.severity is Verdict.WARN for finding in findings):
         detail = f"{where}, {checks.summary()}"
-        log.passed("replicas", f"{earlier.detail}; {detail}" if earlier else detail)
+        report.passed("replicas", f"{earlier.detail}; {detail}" if earlier else detail)
 
 
 class _Checks:
     def __init__(self, runs: ReplicaRuns) -> None:
-        self.runs, self.facts = runs, runs.subject.facts
+        self.runs, self.tested, self.devices = runs, runs.tested, runs.devices
         # The modes in which values agreed, and remarks on what could not be compared.
         self.agreed: list[str] = []
         self.remarks: list[str] = []
         self.has_gradients = False
 
     def findings(self) -> list[Finding]:
-        """Up to the first that is more than a warning, since later passes would only repeat it."""
+        """The findings up to the first that is more than a warning, which later passes would only repeat."""
         found = []
         try:
             for finding in self._all():
@@ -74,131 +63,118 @@ class _Checks:
                 if finding.severity is not Verdict.WARN:
                     break
         except MODEL_ERRORS as error:
-            raised = f"moving the model raised {describe_exception(error)}"
-            message = error.cause if isinstance(error, CheckpointError) else raised
+            moving = f"moving the model raised {describe_exception(error)}"
+            message = error.cause if isinstance(error, CheckpointError) else moving
             location = locations.of_error(error.__cause__ or error)
             found.append(Finding("model-error", ("replicas",), message, Verdict.INCONCLUSIVE, location))
         return found
 
     def summary(self) -> str:
         values = "outputs and gradients" if self.has_gradients else "outputs"
-        agreed = (
-            f"{values} agree with one device in {' and '.join(self.agreed)} mode"
-            if self.agreed
-            else "the replicas ran"
-        )
-        return "; ".join([agreed, *self.remarks])
+        agreed = f"{values} agree with one device in {' and '.join(self.agreed)} mode"
+        return "; ".join([agreed if self.agreed else "the replicas ran", *self.remarks])
 
     def _all(self) -> Iterator[Finding]:
-        """It is resumed only after a warning, so each step can count on those before it."""
+        """Make the checks in turn. It is resumed only after a warning, so each can rely on the last."""
         runs = self.runs
         whole = self._fill_batch()
         if whole.error and whole.phase != "double backward":
-            yield self._diagnose(whole)
+            yield diagnose(self.tested, whole, is_replicated=False)
         if runs.arguments.rows(runs.dim) < 2:
             message = f"the input has no two rows in dimension {runs.dim}, so there is nothing to split"
             fix = f"Give it five rows, or set {spell('batch_dim')}."
             yield Finding("batch-too-small", ("input",), message, Verdict.INCONCLUSIVE, fix=fix)
-        split = runs.replicated(False, twice=whole.second_gradients is not None)
+        split = runs.replicated(False, order=whole.order)
         yield from self._faults(split, whole)
         yield from self._compare_eval(whole, split)
-        yield from self._faults(runs.replicated(False, no_grad=True), whole)
-        if self.facts.trains:
+        yield from self._faults(runs.replicated(False, order=0), whole)
+        if self.tested.facts.trains:
             alone = runs.single_device(True)
             if alone.error:
-                yield self._diagnose(alone)
+                yield diagnose(self.tested, alone, is_replicated=False)
             split = runs.replicated(True)
             yield from self._faults(split, whole)
             yield from self._compare_per_chunk(split, training=True)
             yield from warnings.scalars(alone)
-            yield from warnings.unused_parameters(alone.model) if alone.gradients else ()
+            if alone.gradients:
+                yield from warnings.unused_parameters(alone.model)
             yield from warnings.lost_state(runs, alone, split)
         else:
             self.remarks.append("train mode was not tried")
-        yield from warnings.zero_grad(self.facts)
-        if not runs.machine:
+        yield from warnings.zero_grad(self.tested.facts)
+        if self.devices.has_cuda_kernels:
             with torch.autocast("cuda"):
                 if not runs.single_device(False).error:
-                    yield from self._faults(runs.replicated(False), whole, is_exact=False)
+                    yield from self._faults(runs.replicated(False), whole, may_overflow=True)
 
     def _fill_batch(self) -> RunResult:
-        """One row makes one replica, and BatchNorm needs two rows in each. So rows may repeat."""
-        runs, replicas = self.runs, len(self.runs.indices)
-        given = runs.arguments = runs.subject.arguments(runs.subject.build())
+        """Choose the batch and run it on one device. Rows may repeat, as BatchNorm needs two in a replica."""
+        runs, replicas = self.runs, len(self.devices.indices)
+        given = runs.arguments = self.tested.arguments(self.tested.build())
         rows = given.rows(runs.dim)
         if rows and (rows < 2 * replicas or rows % -(-rows // replicas) == 1):
             wanted = 3 * replicas - 1
             runs.arguments = given.take([row % rows for row in range(wanted)], runs.dim)
-            whole = runs.single_device(False, twice=True)
+            whole = runs.single_device(False, order=2)
             if not whole.error or whole.phase != "forward":
                 self.remarks.append(f"the batch was made {wanted} rows long")
                 return whole
             runs.arguments = given
-        return runs.single_device(False, twice=True)
+        return runs.single_device(False, order=2)
 
-    def _diagnose(self, run: RunResult, *, is_replicated: bool = False) -> Finding:
-        is_imported_here = isinstance(self.runs.subject.request.factory, str)
-        return chosen_early(run, is_imported_here) or diagnose(run, is_replicated, self.runs.indices[0])
-
-    def _faults(self, split: RunResult, whole: RunResult, is_exact: bool = True) -> Iterator[Finding]:
+    def _faults(self, split: RunResult, whole: RunResult, may_overflow: bool = False) -> Iterator[Finding]:
         if split.returned and split.device is None:
             yield from ungatherable(split.returned)
         if split.error and split.phase == "double backward":
-            message = f"on replicas only, a gradient penalty raised {describe_exception(split.error)}"
-            yield Finding(
-                "double-backward-error", ("backward",), message, Verdict.WARN, locations.of_error(split.error)
-            )
+            who = "on replicas only, a gradient penalty"
+            yield raised(who, split.error, "double-backward-error", "backward", Verdict.WARN)
         elif split.error:
-            finding = compiled(whole.model, split.error) or self._diagnose(split, is_replicated=True)
+            finding = compiled(whole.model, split.error) or diagnose(self.tested, split, is_replicated=True)
             if finding.kind in ("replica-error", "output-not-gatherable"):
                 finding = agreement.wrong_dimension(self.runs, _forward_only(whole)) or finding
             yield finding
         else:
-            yield from sharing.leftovers(split.model, split.stacks, self.runs.indices[0])
-        if is_exact and (broken := non_finite(split.gradients)):
+            yield from sharing.leftovers(split.model, split.stacks, self.devices.indices[0])
+        if not may_overflow and (broken := non_finite(split.gradients)):
             message = f"on replicas the gradient is not finite for {summarize_keys(broken)}"
-            yield Finding(
-                "non-finite-gradient", tuple(broken), message, fix="Look for a statistic of too few rows."
-            )
+            fix = "Look for a statistic of too few rows."
+            yield Finding("non-finite-gradient", tuple(broken), message, fix=fix)
 
     def _compare_eval(self, whole: RunResult, split: RunResult) -> Iterator[Finding]:
         runs, whole = self.runs, _forward_only(whole)
         self.has_gradients = bool(split.gradients)
         yield from warnings.scalars(whole)
         if single := agreement.per_replica(whole, split):  # Then the losses differ too, and their gradients.
-            whole = RunResult(
-                whole.model, {name: t for name, t in whole.outputs.items() if name not in single}
-            )
+            batched = {name: output for name, output in whole.outputs.items() if name not in single}
+            whole = RunResult(whole.model, batched)
         found = agreement.differences(runs, split, whole)
         if single or found:
             yield from self._compare_per_chunk(split, training=False)
         else:
             self.agreed.append("eval")
-        if found and agreement.differences(
-            runs, runs.single_device(False, seed=1), RunResult(whole.model, whole.outputs)
-        ):
+        outputs = RunResult(whole.model, whole.outputs)
+        if found and agreement.differences(runs, runs.single_device(False, seed=1), outputs):
             self.remarks.append("eval mode is random, so it was not compared with the whole batch")
         elif found:
             yield agreement.explain_split(runs, whole, found)
 
     def _compare_per_chunk(self, split: RunResult, *, training: bool) -> Iterator[Finding]:
-        """BatchNorm and dropout rightly make the whole batch differ, but not its chunks."""
+        """Compare with the chunks run in turn, since BatchNorm and dropout rightly make the batch differ."""
         runs, mode = self.runs, "train" if training else "eval"
-        expected = runs.per_chunk(training, twice=split.second_gradients is not None)
-        is_strict = runs.machine is not None  # The same kernels get the same chunks.
+        expected = runs.per_chunk(training, order=split.order)
+        differences = partial(agreement.differences, runs, expected=expected, is_strict=self.devices.is_exact)
+        # Unless replicas draw the very random numbers that the chunks do, any use of them would differ.
+        seed = 0 if self.devices.is_exact else 1
         if expected.error:
             self.remarks.append(f"{mode} mode could not be compared")
-        elif not (found := agreement.differences(runs, split, expected, is_strict=is_strict)):
+        elif not (found := differences(split)):
             self.agreed.append(mode)
-        # Simulated replicas draw the very random numbers that the chunks do. Real ones draw their own.
-        elif agreement.differences(
-            runs, runs.per_chunk(training, seed=0 if runs.machine else 1), expected, is_strict=is_strict
-        ):
+        elif differences(runs.per_chunk(training, seed=seed)):
             self.remarks.append(f"{mode} mode is random, so its values were not compared")
         else:
             yield agreement.mismatch(found, mode)
 
 
 def _forward_only(run: RunResult) -> RunResult:
-    """Many operations have no second derivative, which is no fault."""
+    """The run without an error in its second derivative, which many operations lack through no fault."""
     return replace(run, error=None) if run.phase == "double backward" else run

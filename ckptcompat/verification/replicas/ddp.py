@@ -14,54 +14,49 @@ from ckptcompat.core.text import describe_exception, summarize_keys
 from ckptcompat.verification.arguments import ModelInput, mapped, tensors_in
 from ckptcompat.verification.call import VerifyCall
 from ckptcompat.verification.closeness import beyond_tolerance
+from ckptcompat.verification.devices import DeviceSet, hidden_gpus
 from ckptcompat.verification.model_under_test import ModelUnderTest
-from ckptcompat.verification.passes import MODEL_ERRORS, non_finite
+from ckptcompat.verification.passes import MODEL_ERRORS, non_finite, raised
 from ckptcompat.verification.replicas.warnings import unused_parameters
 from ckptcompat.verification.report_builder import ReportBuilder
-from ckptcompat.verification.simulation import hidden_gpus
-from ckptcompat.workers import locations
 
 # A parameter that gets no gradient makes DistributedDataParallel raise only in the step after.
 STEPS = 3
-_LOST_PEER = re.compile(
-    r"connection (closed|reset)|broken pipe|timed out|remote process exited", re.IGNORECASE
-)
+# What gloo's and NCCL's errors say when another rank has gone.
+_LOST_PEER = re.compile(r"connection (closed|reset)|broken pipe|timed out|remote process exited", re.I)
 
 
-def check(request: VerifyCall, log: ReportBuilder, rank: int, meeting: str, gpu: int | None) -> None:
-    """`meeting` is a file for the ranks to find each other in; under torchrun, a name in its store."""
-    log.begin("ddp")
-    assert request.ddp is not None
-    backend, device = ("gloo", "cpu") if gpu is None else ("nccl", f"cuda:{gpu}")
+def check(call: VerifyCall, report: ReportBuilder, rank: int, meeting: str, gpu: int | None) -> None:
+    """Train as one rank. `meeting` is a file to find the others in; under torchrun, a name in its store."""
+    report.begin("ddp")
+    assert call.ddp is not None
+    backend, devices = ("gloo", DeviceSet([])) if gpu is None else ("nccl", DeviceSet([gpu]))
     try:
         if gpu is not None:
             torch.cuda.set_device(gpu)
-        _join(backend, meeting, rank, request.ddp, request.timeout)
+        _join(backend, meeting, rank, call.ddp, call.timeout)
     except Exception as error:
-        log.undecided(
-            "ddp", "ddp-unavailable", ["ddp"], f"rank {rank} could not join: {describe_exception(error)}"
-        )
+        message = f"rank {rank} could not join: {describe_exception(error)}"
+        report.undecided("ddp", "ddp-unavailable", ["ddp"], message)
         return
-    log.devices.append(device)
-    subject = ModelUnderTest(request, log.facts, device)
+    report.devices.append(devices.first)
+    tested = ModelUnderTest(call, report.facts, devices)
     try:
-        with hidden_gpus() if gpu is None else nullcontext(), subject.running():
-            if not _can_train(subject, log):
+        with hidden_gpus() if gpu is None else nullcontext(), tested.running():
+            if not _can_train(tested, report):
                 return
-            _train(subject, log)
+            _train(tested, report)
         distributed.barrier()
     except MODEL_ERRORS as error:
         if _LOST_PEER.search(str(error)):
-            log.undecided(
-                "ddp", "rank-lost", ["ddp"], f"rank {rank} lost another rank, which died, hung or raised"
-            )
+            message = f"rank {rank} lost another rank, which died, hung or raised"
+            report.undecided("ddp", "rank-lost", ["ddp"], message)
         else:
-            message = f"rank {rank} raised {describe_exception(error)}"
-            log.failed("ddp", "ddp-error", ["ddp"], message, location=locations.of_error(error))
+            report.add("ddp", raised(f"rank {rank}", error, "ddp-error", "ddp"))
         return
-    place = "the CPU" if gpu is None else "real GPUs"
-    who = f"{request.ddp} processes ({backend}, on {place})"
-    log.passed("ddp", f"{who} took {STEPS} steps, with the right gradients and equal weights")
+    where = "the CPU" if gpu is None else "real GPUs"
+    who = f"{call.ddp} processes ({backend}, on {where})"
+    report.passed("ddp", f"{who} took {STEPS} steps, with the right gradients and equal weights")
 
 
 def _join(backend: str, meeting: str, rank: int, size: int, seconds: float | None) -> None:
@@ -75,62 +70,58 @@ def _join(backend: str, meeting: str, rank: int, size: int, seconds: float | Non
     distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=patience)
 
 
-def _can_train(subject: ModelUnderTest, log: ReportBuilder) -> bool:
-    model = subject.build()
-    if subject.facts.gradients == "none" or not any(
-        parameter.requires_grad for parameter in model.parameters()
-    ):
-        log.undecided("ddp", "ddp-unavailable", ["ddp"], "the model has nothing to train")
-    elif subject.device == "cpu" and any(isinstance(layer, nn.SyncBatchNorm) for layer in model.modules()):
-        log.undecided(
-            "ddp", "gpus-unavailable", ["SyncBatchNorm"], "SyncBatchNorm needs a real GPU for each rank"
-        )
+def _can_train(tested: ModelUnderTest, report: ReportBuilder) -> bool:
+    model = tested.build()
+    if tested.facts.gradients == "none" or not any(p.requires_grad for p in model.parameters()):
+        report.undecided("ddp", "ddp-unavailable", ["ddp"], "the model has nothing to train")
+    elif not tested.devices.indices and any(isinstance(m, nn.SyncBatchNorm) for m in model.modules()):
+        message = "SyncBatchNorm needs a real GPU for each rank"
+        report.undecided("ddp", "gpus-unavailable", ["SyncBatchNorm"], message)
     else:
         return True
     return False
 
 
-def _train(subject: ModelUnderTest, log: ReportBuilder) -> None:
-    rank, training = distributed.get_rank(), subject.facts.trains
-    alone = subject.fresh(training=training)
-    arguments = _share(subject.arguments(alone), subject.request.batch_dim)
-    result = subject.forward(alone, arguments, seed=rank)
-    result.backward(subject.loss(result), [alone])
+def _train(tested: ModelUnderTest, report: ReportBuilder) -> None:
+    rank, training = distributed.get_rank(), tested.facts.trains
+    alone = tested.fresh(training=training)
+    arguments = _share(tested.arguments(alone), tested.call.batch_dim)
+    result = tested.forward(alone, arguments, seed=rank)
+    result.backward(tested.loss(result), [alone])
     unused = next(unused_parameters(alone), None)
-    has_unused = torch.tensor(float(unused is not None), device=subject.device)
+    has_unused = torch.tensor(float(unused is not None), device=tested.devices.first)
     distributed.all_reduce(has_unused)
     if unused:
-        log.add("ddp", unused)
+        report.add("ddp", unused)
     expected = {name: _mean(gradient) for name, gradient in _gradients(alone).items()}
 
-    model = subject.fresh(training=training)
-    device_ids = None if subject.device == "cpu" else [torch.cuda.current_device()]
+    model = tested.fresh(training=training)
+    device_ids = [torch.cuda.current_device()] if tested.devices.indices else None
     parallel = nn.parallel.DistributedDataParallel(model, device_ids, find_unused_parameters=bool(has_unused))
     for step in range(STEPS):
-        result = subject.forward(parallel, arguments, seed=rank)
-        result.backward(subject.loss(result), [model])
+        result = tested.forward(parallel, arguments, seed=rank)
+        result.backward(tested.loss(result), [model])
         _cut_history(model)
         gradients = _gradients(model)
         if not step and (wrong := beyond_tolerance(gradients, expected, are_gradients=True)):
             message = f"the gradient is not the mean of the ranks' own for {summarize_keys(wrong)}"
-            log.failed("ddp", "ddp-mismatch", wrong, message)
+            report.failed("ddp", "ddp-mismatch", wrong, message)
         with torch.no_grad():
             for name, gradient in gradients.items():
-                model.get_parameter(name).sub_(
-                    1e-3 * gradient.clamp(-1, 1) if gradient.is_floating_point() else 0
-                )
+                update = 1e-3 * gradient.clamp(-1, 1) if gradient.is_floating_point() else 0
+                model.get_parameter(name).sub_(update)
     apart = [name for name, parameter in model.named_parameters() if not _is_shared(parameter)]
     if broken := non_finite(_gradients(model)):
         message = f"after {STEPS} steps the gradient is not finite for {summarize_keys(broken)}"
-        log.failed("ddp", "non-finite-gradient", broken, message)
+        report.failed("ddp", "non-finite-gradient", broken, message)
     elif apart:
         message = f"after {STEPS} steps the ranks hold different values for {summarize_keys(apart)}"
         fix = "Change parameters only through their gradients, or broadcast what forward changes."
-        log.failed("ddp", "ranks-diverge", apart, message, fix=fix)
+        report.failed("ddp", "ranks-diverge", apart, message, fix=fix)
 
 
 def _share(arguments: ModelInput, dim: int) -> ModelInput:
-    """Each rank keeps the size of the batch, as it would in training, and has other rows."""
+    """This rank's batch: as long as the whole, as it would be in training, and with rows of its own."""
     rows, rank, size = arguments.rows(dim), distributed.get_rank(), distributed.get_world_size()
     if rows < 3:
         return arguments.take([(row + rank) % rows for row in range(rows)], dim) if rows else arguments
@@ -139,14 +130,12 @@ def _share(arguments: ModelInput, dim: int) -> ModelInput:
 
 
 def _cut_history(model: nn.Module) -> None:
-    """As a training loop does between steps, for a model that keeps its hidden state."""
+    """Detach the hidden state that a model keeps, as a training loop does between steps."""
     for layer in model.modules():
         for holder in (vars(layer), layer._buffers):
             for key, value in list(holder.items()):
                 if key != "_buffers" and any(tensor.grad_fn for _, tensor in tensors_in(value, key)):
-                    holder[key] = mapped(
-                        value, key, lambda _, tensor: tensor.detach() if tensor.grad_fn else tensor
-                    )
+                    holder[key] = mapped(value, key, lambda _, t: t.detach() if t.grad_fn else t)
 
 
 def _gradients(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -161,7 +150,7 @@ def _mean(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _is_shared(parameter: torch.Tensor) -> bool:
-    """The same answer on every rank."""
+    """Whether all ranks hold the same values. Every rank gets the same answer."""
     first = parameter.detach().clone(memory_format=torch.contiguous_format)
     distributed.broadcast(first, 0)
     differs = torch.tensor(float(not torch.equal(first, parameter)), device=parameter.device)

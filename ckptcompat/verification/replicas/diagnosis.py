@@ -4,6 +4,7 @@ import linecache
 import re
 import traceback
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -13,17 +14,21 @@ from ckptcompat.core.reports import Finding, Verdict
 from ckptcompat.core.text import describe_exception, summarize_keys
 from ckptcompat.verification.arguments import children
 from ckptcompat.verification.attributes import Holder, holders, registered
+from ckptcompat.verification.devices import HOST, DeviceSet, DeviceTag
+from ckptcompat.verification.model_under_test import ModelUnderTest
+from ckptcompat.verification.passes import raised
 from ckptcompat.verification.replicas.runs import RunResult
-from ckptcompat.verification.simulation.tags import HOST, DeviceTag, tag_of
 from ckptcompat.workers import locations
 
-_MIX = re.compile(
-    r"same device|should be the same|be either on cpu or on|is on cpu|but got .* on cpu", re.IGNORECASE
-)
+# What torch's errors say: of tensors on two devices, of one being the CPU, and of `.numpy()` on a GPU.
+_MIX = re.compile(r"same device|should be the same|be either on cpu or on|is on cpu|but got .* on cpu", re.I)
+_ON_CPU, _TO_NUMPY = "cpu", "to numpy"
+# What the user's line may say.
 _FACTORY_CALL = re.compile(
     r"\btorch\.(zeros|ones|empty|full|arange|linspace|eye|rand|randn|tensor|from_numpy)\("
 )
 _LISTING = re.compile(r"(\b|_)parameters\b|\bstate_dict\b")
+_Cause = tuple[str, list[str], str]
 _FIXES = {
     "shared-across-replicas": "Hold layers in nn.ModuleList or nn.ModuleDict and tensors in buffers, and "
     "reach them through `self` in forward, not through a stored method, lambda or hook.",
@@ -33,50 +38,44 @@ _FIXES = {
     "hard-coded-device": "Take the device from the input, as x.device.",
     "device-mismatch": "Move the tensors to the device of the input.",
     "parameters-in-forward": "Take the dtype or device from the input, or from a weight by its name.",
+    "numpy-on-gpu": "Call .cpu() before .numpy().",
     "output-keys-differ": "Return the same structure whatever the size and the contents of the batch.",
     "output-not-gatherable": "Return tensors on the input's device, in tuples, lists or dicts.",
 }
 
 
-def diagnose(run: RunResult, is_replicated: bool, first_gpu: int) -> Finding:
+def diagnose(tested: ModelUnderTest, run: RunResult, is_replicated: bool) -> Finding:
+    """The finding for the error of a run on one GPU, or on replicas."""
     error = run.error
     assert error is not None
+    if early := _chosen_early(run, error, is_imported_here=isinstance(tested.call.factory, str)):
+        return early
     location, what = locations.of_error(error), describe_exception(error)
     if _MIX.search(str(error)):
-        return _finding(*_mix(run, is_replicated, first_gpu), location)
+        return _finding(*_mix(run, error, tested.devices, is_replicated), location)
+    if not is_replicated and _TO_NUMPY in str(error):
+        return _finding("numpy-on-gpu", ["numpy"], f"on a GPU the model raised {what}", location)
     if not is_replicated:
-        if "to numpy" in str(error):
-            message = f"on a GPU the model raised {what}"
-            return Finding(
-                "numpy-on-gpu", ("numpy",), message, location=location, fix="Call .cpu() before .numpy()."
-            )
-        return Finding(
-            "model-error", (run.phase,), f"on one GPU the model raised {what}", Verdict.INCONCLUSIVE, location
-        )
+        return raised("on one GPU the model", error, "model-error", run.phase, Verdict.INCONCLUSIVE)
     if run.phase == "gather":
         return _finding("output-not-gatherable", ["output"], f"gathering the replicas' outputs raised {what}")
     if _has_sought_parameters(error):
         message = f"parameters() is empty in a replica, so the model raised {what}"
         return _finding("parameters-in-forward", ["parameters"], message, location)
     who = f"the {run.phase} pass on replicas" if run.device is None else f"the replica on cuda:{run.device}"
-    fix = (
-        f"Check {spell('batch_dim')}, and that the model takes any batch size. "
-        "Every tensor argument is split."
-    )
-    return Finding("replica-error", (run.phase,), f"{who} raised {what}", location=location, fix=fix)
+    advice = f"Check {spell('batch_dim')}, and that the model takes any batch size."
+    return raised(who, error, "replica-error", run.phase, fix=f"{advice} Every tensor argument is split.")
 
 
 def _has_sought_parameters(error: BaseException) -> bool:
-    """On the line that raised; or, if something was not found, anywhere in that function."""
-    frames = [
-        f for f, _ in traceback.walk_tb(error.__traceback__) if locations.is_users(f.f_code.co_filename)
-    ]
+    """Whether the line that raised lists parameters; or, if something was not found, its function does."""
+    frames = _users_frames(error)
     is_lacking = bool(frames) and isinstance(error, StopIteration | LookupError)
     return bool(_LISTING.search(" ".join(frames[-1].f_code.co_names) if is_lacking else _source(error)))
 
 
 def compiled(model: torch.nn.Module, error: BaseException) -> Finding | None:
-    """What `torch.compile` returns keeps calling the module that it was given, in every replica."""
+    """A finding if `torch.compile` is to blame: its wrapper calls the original in every replica."""
     names = [
         name or "the model"
         for name, layer in model.named_modules()
@@ -93,48 +92,36 @@ def compiled(model: torch.nn.Module, error: BaseException) -> Finding | None:
     return Finding("shared-across-replicas", culprits, message, fix=fix)
 
 
-def chosen_early(run: RunResult, is_imported_here: bool) -> Finding | None:
-    """If the code asked for the CPU by name, perhaps only because it was never shown the simulated GPUs.
+def _chosen_early(run: RunResult, error: BaseException, is_imported_here: bool) -> Finding | None:
+    """A doubt if the code asked for the CPU by name, perhaps only as it was never shown the simulated GPUs.
 
     Installed libraries are not. And a function comes with the values that its globals had in the caller.
     """
-    assert run.error is not None
-    wanted = (p for p in run.clash if p.index == HOST and p.is_explicit and p.call not in ("cpu", "type"))
-    if not (misplaced := next(wanted, None)):
+    asked = (t for t in run.clash if t.index == HOST and t.is_explicit and t.call not in ("cpu", "type"))
+    if not (tag := next(asked, None)):
         return None
-    frames = (frame for frame, _ in traceback.walk_tb(run.error.__traceback__))
-    names = [
-        name
-        for frame in frames
-        if not is_imported_here and locations.is_users(frame.f_code.co_filename)
-        for name, value in frame.f_globals.items()
-        if isinstance(value, str | torch.device) and str(value) == "cpu"
-    ]
-    if misplaced.is_outside and not is_imported_here:
-        names.insert(0, misplaced.call)
-    if not (names or locations.is_installed(misplaced.location or "")):
+    names = []
+    if not is_imported_here:
+        values = (item for frame in _users_frames(error) for item in frame.f_globals.items())
+        names = [name for name, v in values if isinstance(v, str | torch.device) and str(v) == "cpu"]
+        if tag.is_outside:
+            names.insert(0, tag.call)
+    if not (names or locations.is_installed(tag.location or "")):
         return None
-    what = f"{misplaced.call} is on" if misplaced.is_outside else f"the call of {misplaced.call} asks for"
+    what = f"{tag.call} is on" if tag.is_outside else f"the call of {tag.call} asks for"
     message = f"{what} the CPU, perhaps only because that was chosen where no GPU showed"
     fix = "Name the factory as file.py:name or package.module:name, so that its code sees the simulated GPUs."
-    return Finding(
-        "device-chosen-early",
-        tuple(names or [misplaced.call]),
-        message,
-        Verdict.INCONCLUSIVE,
-        misplaced.location,
-        fix,
-    )
+    culprits = tuple(names or [tag.call])
+    return Finding("device-chosen-early", culprits, message, Verdict.INCONCLUSIVE, tag.location, fix)
 
 
 def ungatherable(returned: list[Any], path: str = "output") -> Iterator[Finding]:
-    """What torch would refuse to gather, or would garble."""
+    """Find what torch would refuse to gather, or would garble."""
     first = returned[0]
     if all(isinstance(value, torch.Tensor) for value in returned):
         if any(value.device.type == "cpu" for value in returned):
-            yield _finding(
-                "output-not-gatherable", [path], f"{path} is on the CPU, and only GPU tensors gather"
-            )
+            message = f"{path} is on the CPU, and only GPU tensors gather"
+            yield _finding("output-not-gatherable", [path], message)
     elif any(type(value) is not type(first) for value in returned):
         kinds = " and ".join(dict.fromkeys(type(value).__name__ for value in returned))
         yield _finding("output-keys-differ", [path], f"replicas return {kinds} as {path}")
@@ -149,24 +136,21 @@ def ungatherable(returned: list[Any], path: str = "output") -> Iterator[Finding]
                 yield from ungatherable([item[key] for item in items], f"{path}.{key}")
     elif first is not None:
         kind = type(first).__name__
-        yield _finding(
-            "output-not-gatherable",
-            [kind, path],
-            f"{path} is of type {kind}, which DataParallel cannot gather",
-        )
+        message = f"{path} is of type {kind}, which DataParallel cannot gather"
+        yield _finding("output-not-gatherable", [kind, path], message)
 
 
 def _finding(kind: str, names: list[str], message: str, location: str | None = None) -> Finding:
     return Finding(kind, tuple(dict.fromkeys(names)), message, location=location, fix=_FIXES[kind])
 
 
-def _mix(run: RunResult, is_replicated: bool, first_gpu: int) -> tuple[str, list[str], str]:
+def _mix(run: RunResult, error: BaseException, devices: DeviceSet, is_replicated: bool) -> _Cause:
     """The kind, the names and the message for tensors of two devices in one operation."""
-    assert run.error is not None
+    first_gpu = devices.indices[0]
     here = first_gpu if run.device is None else run.device
-    strays = [place for place in run.clash if place.index != here]
-    misplaced = next((place for place in strays if place.owner), strays[0] if strays else None)
-    suspects = _suspects(run, misplaced, here)
+    elsewhere = [tag for tag in run.clash if tag.index != here]
+    misplaced = next((tag for tag in elsewhere if tag.owner), elsewhere[0] if elsewhere else None)
+    suspects = _suspects(run, error, devices, misplaced, here)
     names = list(dict.fromkeys(holder.name for holder in suspects))
     listed, is_on_host = summarize_keys(names), bool(suspects) and suspects[0].tensor.device.type == "cpu"
     if is_on_host and suspects[0].via_layer and isinstance(suspects[0].tensor, torch.nn.Parameter):
@@ -188,35 +172,34 @@ def _mix(run: RunResult, is_replicated: bool, first_gpu: int) -> tuple[str, list
         made = f"the call of {misplaced.call}{line} puts a tensor on {misplaced.device}"
         kind = "created-on-cpu" if misplaced.index == HOST else "hard-coded-device"
         return kind, [misplaced.call], f"{made}, where it meets tensors on cuda:{here}"
-    if not run.clash and "cpu" in str(run.error) and (call := _FACTORY_CALL.search(_source(run.error))):
-        message = f"{call[1]} seems to put a tensor on the CPU: {describe_exception(run.error)}"
+    if not run.clash and _ON_CPU in str(error) and (call := _FACTORY_CALL.search(_source(error))):
+        message = f"{call[1]} seems to put a tensor on the CPU: {describe_exception(error)}"
         return "created-on-cpu", [call[1]], message
-    return "device-mismatch", [run.phase], f"the {run.phase} pass raised {describe_exception(run.error)}"
+    return "device-mismatch", [run.phase], f"the {run.phase} pass raised {describe_exception(error)}"
 
 
-def _suspects(run: RunResult, misplaced: DeviceTag | None, here: int) -> list[Holder]:
-    """The attributes that lead to the stray tensor. Real GPUs do not say which it was, so any may be."""
-    assert run.error is not None
+def _suspects(
+    run: RunResult, error: BaseException, devices: DeviceSet, misplaced: DeviceTag | None, here: int
+) -> list[Holder]:
+    """The attributes that lead to the misplaced tensor. Real GPUs do not say which it was, so any may be."""
     found = [holder for holder in holders(run.model) if holder.tensor.get_device() != here]
-    mentioned = {
-        name for frame, _ in traceback.walk_tb(run.error.__traceback__) for name in frame.f_code.co_names
-    }
+    mentioned = {name for f, _ in traceback.walk_tb(error.__traceback__) for name in f.f_code.co_names}
     named = [holder for holder in found if holder.name.rpartition(".")[2] in mentioned]
     if not run.clash:
         own = set(map(id, registered(run.model).values()))
-        return sorted(
-            (h for h in named if h.tensor.dim() or id(h.tensor) in own), key=lambda h: not h.via_layer
-        )
-    exact = [
-        h
-        for h in found
-        if misplaced and misplaced.owner and getattr(tag_of(h.tensor), "owner", "") == misplaced.owner
-    ]
-    if (
-        misplaced and not misplaced.owner and misplaced.index != HOST
-    ):  # Another replica may have left it in a cache.
-        exact = [h for h in named if tag_of(h.tensor) is misplaced]
-    return [holder for holder in exact if any(holder is other for other in named)] or exact
+        likely = [holder for holder in named if holder.tensor.dim() or id(holder.tensor) in own]
+        return sorted(likely, key=lambda holder: not holder.via_layer)
+    if misplaced and misplaced.owner:
+        exact = [h for h in found if getattr(devices.tag_of(h.tensor), "owner", "") == misplaced.owner]
+        return [holder for holder in exact if any(holder is other for other in named)] or exact
+    if misplaced and misplaced.index != HOST:  # Another replica may have left it in a cache.
+        return [holder for holder in named if devices.tag_of(holder.tensor) is misplaced]
+    return []
+
+
+def _users_frames(error: BaseException) -> list[FrameType]:
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return [frame for frame in frames if locations.is_users(frame.f_code.co_filename)]
 
 
 def _source(error: BaseException) -> str:

@@ -1,8 +1,5 @@
 """The three ways of running a batch that the checks compare: alone, on replicas, and chunk by chunk."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,16 +8,14 @@ from torch import nn
 from torch.nn.parallel.scatter_gather import gather, scatter_kwargs
 
 from ckptcompat.verification import attributes
-from ckptcompat.verification.arguments import ModelInput
+from ckptcompat.verification.arguments import ModelInput, Tensors
+from ckptcompat.verification.devices import DeviceTag
 from ckptcompat.verification.model_under_test import ModelUnderTest
-from ckptcompat.verification.passes import MODEL_ERRORS, Pass
+from ckptcompat.verification.passes import MODEL_ERRORS, Pass, forward
 from ckptcompat.verification.replicas import sharing
-from ckptcompat.verification.simulation.tags import DeviceTag, FakeGpus
-
-Tensors = dict[str, torch.Tensor]
 
 
-class Probe(nn.Module):
+class _Probe(nn.Module):
     """Keeps what each replica returned or raised, which DataParallel hands on only in part."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -43,11 +38,14 @@ class Probe(nn.Module):
 
 @dataclass
 class RunResult:
+    """What a run computed, or how far it came."""
+
     model: nn.Module
     outputs: Tensors = field(default_factory=dict)
     gradients: Tensors = field(default_factory=dict)
-    # The gradients of a penalty on the inputs' gradients. None unless that was tried.
-    second_gradients: Tensors | None = None
+    # The gradients of a penalty on the inputs' gradients. `order` is 2 if they were taken.
+    second_gradients: Tensors = field(default_factory=dict)
+    order: int = 1
     # The attributes and buffers that the forward pass changed.
     changed: set[str] = field(default_factory=set)
     # The lists that replicas filled with tensors and emptied again.
@@ -61,36 +59,27 @@ class RunResult:
     returned: list[Any] = field(default_factory=list)
 
 
-@dataclass
 class ReplicaRuns:
-    subject: ModelUnderTest
-    indices: list[int]
-    arguments: ModelInput = field(default_factory=ModelInput)
+    """Runs fresh models on `arguments`. A run's `order` is that of the gradients to take: 0, 1 or 2."""
 
-    @property
-    def dim(self) -> int:
-        return self.subject.request.batch_dim
-
-    @property
-    def machine(self) -> FakeGpus | None:
-        """None on real GPUs."""
-        return self.subject.machine
+    def __init__(self, tested: ModelUnderTest) -> None:
+        self.tested, self.devices, self.dim = tested, tested.devices, tested.call.batch_dim
+        self.arguments = ModelInput()
 
     def fresh(self, training: bool) -> nn.Module:
-        model = self.subject.fresh(training=training)
-        if self.machine:
-            attributes.mark_owners(model)
+        model = self.tested.fresh(training=training)
+        self.devices.mark_owners(model)
         return model
 
-    def single_device(self, training: bool, *, twice: bool = False, seed: int = 0) -> RunResult:
+    def single_device(self, training: bool, *, order: int = 1, seed: int = 0) -> RunResult:
         model = self.fresh(training)
-        return self._run([model], model, self.subject.device, twice, seed)
+        return self._run([model], model, self.devices.first, order, seed)
 
-    def replicated(self, training: bool, *, twice: bool = False, no_grad: bool = False) -> RunResult:
-        probe = Probe(self.fresh(training))
-        parallel = nn.DataParallel(probe, self.indices, dim=self.dim)
+    def replicated(self, training: bool, *, order: int = 1) -> RunResult:
+        probe = _Probe(self.fresh(training))
+        parallel = nn.DataParallel(probe, self.devices.indices, dim=self.dim)
         with sharing.watching_stacks(probe.model) as stacks:
-            run = self._run([probe.model], parallel, "cpu", twice, no_grad=no_grad)
+            run = self._run([probe.model], parallel, "cpu", order, seed=0)
         run.returned, run.stacks = probe.returned, stacks
         if probe.raised:
             run.device, run.error = probe.raised[-1]
@@ -98,48 +87,37 @@ class ReplicaRuns:
             run.phase = "gather"
         return run
 
-    def per_chunk(self, training: bool, *, twice: bool = False, seed: int = 0) -> RunResult:
+    def per_chunk(self, training: bool, *, order: int = 1, seed: int = 0) -> RunResult:
         """What replicas ought to compute: each chunk through a model of its own, on one device."""
-        models, first = [self.fresh(training) for _ in self.indices], self.indices[0]
+        models, first = [self.fresh(training) for _ in self.devices.indices], self.devices.indices[0]
 
         def in_turn(*args: Any, **kwargs: Any) -> Any:
             chunks = scatter_kwargs(args, kwargs, [first] * len(models), self.dim)
-            return gather(
-                [model(*a, **k) for model, a, k in zip(models, *chunks, strict=False)], first, self.dim
-            )
+            outputs = [model(*a, **k) for model, a, k in zip(models, *chunks, strict=False)]
+            return gather(outputs, first, self.dim)
 
-        return self._run(models, in_turn, "cpu", twice, seed)
+        return self._run(models, in_turn, "cpu", order, seed)
 
-    def _run(
-        self,
-        models: list[nn.Module],
-        call: Callable[..., Any],
-        device: str,
-        twice: bool,
-        seed: int = 0,
-        no_grad: bool = False,
-    ) -> RunResult:
-        run, subject = RunResult(models[0]), self.subject
-        if self.machine:
-            self.machine.clash = ()
-        with subject.unobserved():
+    def _run(self, models: list[nn.Module], function: Any, device: str, order: int, seed: int) -> RunResult:
+        """Call `function`, which runs `models`, with the input on `device`."""
+        run, gradients = RunResult(models[0]), self.tested.facts.gradients
+        self.devices.last_clash = ()
+        with self.devices.paused():
             before = attributes.snapshot(run.model)
         try:
-            result = Pass.forward(
-                call, self.arguments, "none" if no_grad else subject.facts.gradients, device, seed
-            )
+            result = forward(function, self.arguments, gradients if order else "none", device, seed)
             run.outputs = {name: output.detach() for name, output in result.outputs.items()}
-            with subject.unobserved():
+            with self.devices.paused():
                 run.changed = attributes.changed(before, run.model)
-            if result.is_differentiable and not no_grad:
+            if order and result.is_differentiable:
                 run.phase = "backward"
-                loss = subject.loss(result)
-                run.gradients = result.backward(loss, models, keep=twice)
-                if twice and result.inputs.keys() & run.gradients.keys():
+                loss = self.tested.loss(result)
+                run.gradients = result.backward(loss, models, keep=order == 2)
+                if order == 2 and result.inputs.keys() & run.gradients.keys():
                     run.phase = "double backward"
-                    run.second_gradients = result.backward(_penalty(loss, result), models)
+                    run.second_gradients, run.order = result.backward(_penalty(loss, result), models), 2
         except MODEL_ERRORS as error:
-            run.error, run.clash = error, self.machine.clash if self.machine else ()
+            run.error, run.clash = error, self.devices.last_clash
         return run
 
 

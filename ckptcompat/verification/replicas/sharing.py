@@ -13,7 +13,7 @@ from ckptcompat.core.reports import Finding, Verdict
 from ckptcompat.core.text import summarize_keys
 from ckptcompat.verification.arguments import tensors_in
 from ckptcompat.verification.attributes import holders, plain, registered
-from ckptcompat.verification.simulation.tags import HOST
+from ckptcompat.verification.devices import HOST
 
 
 @contextmanager
@@ -31,8 +31,7 @@ def watching_stacks(model: nn.Module) -> Iterator[set[str]]:
 
 
 def leftovers(model: nn.Module, stacks: set[str], first_gpu: int) -> Iterator[Finding]:
-    """After a pass on replicas. What keeps a tensor for each GPU is sound."""
-    own = registered(model)
+    """Find the tensors that replicas left in the model. What keeps one for each GPU is sound."""
     gpus, layers = defaultdict[str, set[int]](set), set[str]()
     for holder in holders(model):
         is_weight = holder.via_layer and isinstance(holder.tensor, nn.Parameter)
@@ -40,19 +39,17 @@ def leftovers(model: nn.Module, stacks: set[str], first_gpu: int) -> Iterator[Fi
         is_direct = not holder.via_function and (is_weight or not holder.via_layer)
         if is_direct and (gpu := holder.tensor.get_device()) != HOST:
             gpus[holder.name].add(gpu)
-            layers |= {holder.name} if is_weight else set()
+            if is_weight:
+                layers.add(holder.name)
     overwritten = [name for name, found in gpus.items() if first_gpu not in found]
-    strays = [name for name, tensor in own.items() if tensor.get_device() not in (HOST, first_gpu)]
-    if moved := [*(name for name in overwritten if name in layers), *strays]:
+    misplaced = [name for name, t in registered(model).items() if t.get_device() not in (HOST, first_gpu)]
+    if moved := [*(name for name in overwritten if name in layers), *misplaced]:
         message = f"replicas share {summarize_keys(moved)}, and each moves it away from the others"
         fix = "Hold layers in nn.ModuleList or nn.ModuleDict, and do not move them in forward."
-        yield Finding(
-            "shared-across-replicas" if strays else "unregistered-module", tuple(moved), message, fix=fix
-        )
+        kind = "shared-across-replicas" if misplaced else "unregistered-module"
+        yield Finding(kind, tuple(moved), message, fix=fix)
     elif overwritten := [*overwritten, *sorted(stacks)]:
-        message = (
-            f"replicas overwrite each other's tensors in {summarize_keys(overwritten)}, "
-            "so in threads one may read another's"
-        )
+        names = summarize_keys(overwritten)
+        message = f"replicas overwrite each other's tensors in {names}, so in threads one may read another's"
         fix = "Keep them in a local variable, return them, or store them by device."
         yield Finding("shared-state", tuple(overwritten), message, Verdict.WARN, fix=fix)

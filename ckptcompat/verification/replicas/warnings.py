@@ -9,7 +9,7 @@ from ckptcompat.core.reports import Finding, Verdict
 from ckptcompat.core.text import summarize_keys
 from ckptcompat.verification import attributes
 from ckptcompat.verification.model_under_test import ZERO_GRAD_WARNING
-from ckptcompat.verification.passes import MODEL_ERRORS, Pass
+from ckptcompat.verification.passes import MODEL_ERRORS, forward
 from ckptcompat.verification.replicas.runs import ReplicaRuns, RunResult
 from ckptcompat.verification.report_builder import ModelTraits
 
@@ -22,7 +22,7 @@ def scalars(alone: RunResult) -> Iterator[Finding]:
 
 
 def unused_parameters(model: nn.Module) -> Iterator[Finding]:
-    """After a backward pass on one device. A gradient of zeros is a gradient."""
+    """Warn of parameters that a backward pass on one device left without a gradient, not even zeros."""
     if names := tuple(name for name, p in model.named_parameters() if p.requires_grad and p.grad is None):
         message = (
             f"the loss does not depend on {summarize_keys(names)}. DataParallel turns such a gradient from "
@@ -36,6 +36,7 @@ def unused_parameters(model: nn.Module) -> Iterator[Finding]:
 
 
 def lost_state(runs: ReplicaRuns, alone: RunResult, split: RunResult) -> Iterator[Finding]:
+    """Warn of what forward changes in the model on one device, but not under DataParallel."""
     if not (lost := alone.changed - split.changed):
         return
     # What another batch of the same shape leaves as it is is a cache, which replicas merely fill again.
@@ -44,7 +45,7 @@ def lost_state(runs: ReplicaRuns, alone: RunResult, split: RunResult) -> Iterato
     flags = {name for name, value in before.items() if isinstance(value, bool)}
     other = runs.arguments.take([0, *range(runs.arguments.rows(runs.dim) - 1)], runs.dim)
     with suppress(*MODEL_ERRORS):
-        Pass.forward(alone.model, other, "none", runs.subject.device)
+        forward(alone.model, other, "none", runs.devices.first)
         lost &= attributes.changed(before, alone.model) | flags
     if names := tuple(sorted(lost)):
         message = f"forward assigns to {summarize_keys(names)}, which changes only a short-lived replica"

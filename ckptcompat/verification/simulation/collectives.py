@@ -10,19 +10,18 @@ from typing import Any
 import torch
 from torch._utils import ExceptionWrapper
 
-from ckptcompat.verification.simulation.tags import DeviceTag, FakeGpus, paused, set_tag, tag_of
+from ckptcompat.verification.devices import DeviceTag
+from ckptcompat.verification.simulation.fake_gpus import FakeGpus, paused, set_tag, tag_of
 
-Tensors = Sequence[torch.Tensor]
+TensorList = Sequence[torch.Tensor]
 
 
 class Collectives:
     def __init__(self, gpus: FakeGpus) -> None:
         self.gpus = gpus
 
-    def broadcast_coalesced(
-        self, tensors: Tensors, devices: Sequence[Any], *_: Any
-    ) -> list[list[torch.Tensor]]:
-        """The first device keeps the originals."""
+    def broadcast_coalesced(self, tensors: TensorList, devices: Sequence[Any], *_: Any) -> list[TensorList]:
+        """Copy the tensors to each device. The first keeps the originals."""
         with paused():
             originals = [_real(tensor) for tensor in tensors]
             copies = ([set_tag(t.clone(), self._tag(device)) for t in originals] for device in devices[1:])
@@ -30,7 +29,7 @@ class Collectives:
 
     def scatter(
         self, tensor: torch.Tensor, devices: Sequence[Any], sizes: Sequence[int] | None, dim: int, *_: Any
-    ) -> tuple[torch.Tensor, ...]:
+    ) -> TensorList:
         with paused():
             whole = _real(tensor)
             chunks = whole.chunk(len(devices), dim) if sizes is None else whole.split(list(sizes), dim)
@@ -40,31 +39,28 @@ class Collectives:
                 for chunk, tag in zip(chunks, tags, strict=False)
             )
 
-    def gather(self, tensors: Tensors, dim: int, destination: Any) -> torch.Tensor:
+    def gather(self, tensors: TensorList, dim: int, destination: Any) -> torch.Tensor:
         with paused():
             return set_tag(torch.cat([_real(tensor) for tensor in tensors], dim), self._tag(destination))
 
-    def reduce_add_coalesced(
-        self, inputs: Sequence[Tensors], destination: Any, *_: Any
-    ) -> tuple[torch.Tensor, ...]:
+    def reduce_add_coalesced(self, inputs: Sequence[TensorList], destination: Any, *_: Any) -> TensorList:
         with paused():
             return tuple(set_tag(_sum(parts), self._tag(destination)) for parts in zip(*inputs, strict=True))
 
     def parallel_apply(
         self, modules: Sequence[Any], inputs: Sequence[Any], keywords: Sequence[Any], devices: Sequence[Any]
     ) -> list[Any]:
-        """In turn, not in threads, which the modes would not reach."""
+        """Run the replicas in turn, not in threads, which the modes would not reach."""
         outputs, failures = [], []
-        for number, (module, args, kwargs, device) in enumerate(
-            zip(modules, inputs, keywords, devices, strict=True)
-        ):
+        replicas = zip(modules, inputs, keywords, devices, strict=True)
+        for number, (module, args, kwargs, device) in enumerate(replicas):
             try:
                 with self.gpus.on(self._tag(device).index):
                     outputs.append(module(*args, **kwargs))
             except Exception:
                 failures.append(ExceptionWrapper(where=f"in replica {number} on device {device}"))
-        for failure in failures:
-            failure.reraise()
+        if failures:
+            failures[0].reraise()
         return outputs
 
     def _tag(self, device: Any) -> DeviceTag:
@@ -77,7 +73,7 @@ def _real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
-def _sum(parts: Tensors) -> torch.Tensor:
+def _sum(parts: TensorList) -> torch.Tensor:
     if not all(part.is_sparse for part in parts):
         parts = [part.to_dense() for part in parts]
     return reduce(torch.add, parts) if len(parts) > 1 else parts[0].clone()

@@ -6,17 +6,16 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ckptcompat.verification.simulation.tags import HOST, DeviceTag, FakeGpus, set_tag, tag_of, tensors_among
+from ckptcompat.verification.devices import HOST, DeviceTag
+from ckptcompat.verification.simulation.fake_gpus import FakeGpus, set_tag, tag_of, tensors_among
 from ckptcompat.workers import locations
 
-_CROSSING = frozenset(
-    {"copy_", "set_", "is_same_size", "is_set_to", "resize_as_", "_has_compatible_shallow_copy_type"}
-)
+_CROSSING = {"copy_", "set_", "is_same_size", "is_set_to", "resize_as_", "_has_compatible_shallow_copy_type"}
 # Only the first argument of these decides the device. The others may also be on the host.
-_HOST_ARGUMENTS = frozenset({"_ctc_loss", "ctc_loss", "tensor_split", "_pack_padded_sequence"})
-_INDEXING = frozenset({"index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index"})
+_HOST_ARGUMENTS = {"_ctc_loss", "ctc_loss", "tensor_split", "_pack_padded_sequence"}
+_INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index"}
 # `torch.from_numpy` and `torch.FloatTensor` show up as these, and nowhere else.
-_CONSTRUCTORS = frozenset({"lift_fresh", "empty"})
+_CONSTRUCTORS = {"lift_fresh", "empty"}
 
 
 class SameDeviceMode(TorchDispatchMode):
@@ -34,16 +33,12 @@ class SameDeviceMode(TorchDispatchMode):
             tag = None if name in _CROSSING else self._common_tag(name, args, kwargs)
             result = func(*args, **kwargs)
             if name in _CONSTRUCTORS and self._is_called_by_user():
-                call = (
-                    "from_numpy"
-                    if name == "lift_fresh" and "from_numpy" in sys._getframe(1).f_code.co_names
-                    else "Tensor"
-                )
-                tag = DeviceTag(HOST, call, locations.of_caller())
+                is_numpy = name == "lift_fresh" and "from_numpy" in sys._getframe(1).f_code.co_names
+                tag = DeviceTag(HOST, "from_numpy" if is_numpy else "Tensor", locations.of_caller())
             if name == "_pack_padded_sequence":
                 set_tag(result[1], DeviceTag(HOST))
-            for tensor in tensors_among(result) if tag else ():
-                if tag_of(tensor) is None:
+            for tensor in tensors_among(result):
+                if tag and tag_of(tensor) is None:
                     set_tag(tensor, tag)
             return result
 
@@ -52,13 +47,13 @@ class SameDeviceMode(TorchDispatchMode):
         return is_direct and locations.is_users(sys._getframe(2).f_code.co_filename)
 
     def _common_tag(self, name: str, args: Any, kwargs: dict[str, Any]) -> DeviceTag | None:
+        """The tag that the result inherits. Raises as torch does if the arguments may not meet."""
         tensors = list(tensors_among([args, list(kwargs.values())]))
         tagged = [(tensor, tag) for tensor in tensors if (tag := tag_of(tensor))]
         if name == "_pack_padded_sequence" and (lengths := tag_of(args[1])) and lengths.index != HOST:
-            self.gpus.clash = ()
-            raise RuntimeError(
-                f"'lengths' argument should be a 1D CPU int64 tensor, but got {lengths.device}"
-            )
+            self.gpus.last_clash = ()
+            message = f"'lengths' argument should be a 1D CPU int64 tensor, but got {lengths.device}"
+            raise RuntimeError(message)
         if len({tag.index for _, tag in tagged}) > 1:
             tagged = [pair for pair in tagged if pair[1].index != HOST or not _may_stay(pair[0], name, args)]
         tags = [tag for _, tag in tagged]
@@ -66,7 +61,7 @@ class SameDeviceMode(TorchDispatchMode):
             return next((tag for tag in tags if tag.owner or tag.call), tags[0] if tags else None)
         if self.gpus.is_in_backward and not self.gpus.depth:
             return None  # torch's own derivatives move their results, which cannot be seen here.
-        self.gpus.clash = tuple(tags)
+        self.gpus.last_clash = tuple(tags)
         devices = " and ".join(dict.fromkeys(str(tag.device) for tag in tags))
         raise RuntimeError(f"Expected all tensors to be on the same device, but {name} was given {devices}")
 

@@ -3,6 +3,8 @@
 import torch
 from torch import nn
 
+from ckptcompat.verification.simulation.patches import simulated_gpus
+
 
 class _Net(nn.Module):
     def __init__(self, is_sound: bool) -> None:
@@ -16,16 +18,17 @@ class _Net(nn.Module):
 
 
 def require_working() -> None:
-    sound, faulty = (nn.DataParallel(_Net(is_sound).cuda(), [0, 1]) for is_sound in (True, False))
-    with torch.inference_mode(False), torch.enable_grad():
+    """Raise unless a sound model passes on simulated GPUs, and a faulty one fails."""
+    with simulated_gpus(2) as gpus, torch.inference_mode(False), torch.enable_grad():
+        sound, faulty = (nn.DataParallel(_Net(is_sound).cuda(), [0, 1]) for is_sound in (True, False))
         sound(torch.ones(4, 2)).sum().backward()
         gradient = sound.module.layer.bias.grad
         if gradient is None or gradient.tolist() != [4, 4]:
             raise RuntimeError("a sound model got a wrong gradient")
         try:
             faulty(torch.ones(4, 2))
-        except RuntimeError as error:
-            if "same device" in str(error) and "replica 1" in str(error):
+        except RuntimeError:
+            if {tag.index for tag in gpus.last_clash} == {0, 1}:
                 return
             raise
     raise RuntimeError("a model with a known fault passed")

@@ -139,7 +139,8 @@ def _read(_: Publish, entry: Entry) -> ModelProgress:
 
 def _migrate(_: Publish, entry: Entry, output: Path | None, needs_gpu: bool) -> MigrationReport:
     from ckptcompat.models.load import installed_release
-    from ckptcompat.verification.simulation import hidden_gpus, simulated_gpus
+    from ckptcompat.verification.devices import hidden_gpus
+    from ckptcompat.verification.simulation.patches import simulated_gpus
 
     to, model, destination = installed_release(), None, None
     if output:

@@ -9,17 +9,18 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ckptcompat.tensors.bridge import is_lazy
-from ckptcompat.verification.simulation.tags import HOST, DeviceTag, FakeGpus, set_tag, tag_of, tensors_among
+from ckptcompat.verification.devices import HOST, DeviceTag
+from ckptcompat.verification.simulation.fake_gpus import FakeGpus, set_tag, tag_of, tensors_among
 from ckptcompat.workers import locations
 
-_QUESTIONS = frozenset({"device", "is_cuda", "is_cpu", "get_device"})
-_MOVES = frozenset({"to", "cuda", "cpu", "type", "type_as"})
+_QUESTIONS = {"device", "is_cuda", "is_cpu", "get_device"}
+_MOVES = {"to", "cuda", "cpu", "type", "type_as"}
 _REPLICATING = f"nn{os.sep}parallel{os.sep}", f"nn{os.sep}modules{os.sep}module.py"
 
 
 @cache
 def _sees_fake_gpus(file: str) -> bool:
-    """The rest of torch is told the truth, or it would reach for cuDNN, streams and CUDA's generators."""
+    """Whether this code is shown the GPUs. Most of torch is not, or it would reach for cuDNN and streams."""
     return not locations.is_torchs(file) or any(part in file for part in _REPLICATING)
 
 
@@ -60,8 +61,8 @@ class FakeDeviceMode(TorchFunctionMode):
             self.gpus.depth -= 1
 
     def _index(self, tensor: torch.Tensor) -> int:
-        tag = tag_of(tensor)
-        return tag.index if tag else HOST if self.gpus.is_building else self.gpus.current
+        untagged = HOST if self.gpus.is_building else self.gpus.current
+        return tag.index if (tag := tag_of(tensor)) else untagged
 
     def _answer(self, question: str, tensor: torch.Tensor) -> Any:
         index = self._index(tensor)
@@ -71,9 +72,8 @@ class FakeDeviceMode(TorchFunctionMode):
 
     def _require_host(self, tensor: torch.Tensor) -> None:
         if (tag := tag_of(tensor)) and tag.index != HOST:
-            raise TypeError(
-                f"can't convert {tag.device} device type tensor to numpy. Use Tensor.cpu() first."
-            )
+            message = f"can't convert {tag.device} device type tensor to numpy. Use Tensor.cpu() first."
+            raise TypeError(message)
 
     def _call(self, func: Any, name: str, args: Any, kwargs: dict[str, Any], sees_fake_gpus: bool) -> Any:
         device = kwargs.get("device")
@@ -98,20 +98,14 @@ class FakeDeviceMode(TorchFunctionMode):
         return result
 
     def _destination(self, index: int, call: str, sees_fake_gpus: bool) -> DeviceTag | None:
-        # When torch asks for the CPU, it means the device of another tensor.
-        return (
-            DeviceTag(index, call, locations.of_caller(), is_explicit=True)
-            if sees_fake_gpus or index != HOST
-            else None
-        )
+        if index == HOST and not sees_fake_gpus:
+            return None  # When torch asks for the CPU, it means the device of another tensor.
+        return DeviceTag(index, call, locations.of_caller(), is_explicit=True)
 
-    def _move(
-        self, name: str, tensor: torch.Tensor, args: Any, kwargs: dict[str, Any], sees_fake_gpus: bool
-    ) -> Any:
+    def _move(self, name: str, tensor: torch.Tensor, args: Any, kwargs: Any, sees_fake_gpus: bool) -> Any:
         if name == "type":
             return self._type(tensor, args[0] if args else kwargs.get("dtype"), sees_fake_gpus)
         other = next(tensors_among([args, list(kwargs.values())]), None)
-        index: int | None
         if other is not None:
             return self._transfer(tensor.to(other), tag_of(other))
         if name == "to":
@@ -131,9 +125,8 @@ class FakeDeviceMode(TorchFunctionMode):
     def _type(self, tensor: torch.Tensor, wanted: Any, sees_fake_gpus: bool) -> Any:
         index = self._index(tensor)
         if wanted is None:
-            return tensor.type().replace(
-                "torch.", "torch.cuda." if index != HOST and sees_fake_gpus else "torch."
-            )
+            prefix = "torch.cuda." if index != HOST and sees_fake_gpus else "torch."
+            return tensor.type().replace("torch.", prefix)
         if isinstance(wanted, torch.dtype):
             return tensor.type(wanted)
         text = wanted if isinstance(wanted, str) else f"{wanted.__module__}.{wanted.__name__}"
