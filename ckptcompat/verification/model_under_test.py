@@ -49,8 +49,8 @@ def use_devices(indices: list[int], is_simulated: bool, package: str) -> Abstrac
 
 
 class ModelUnderTest:
-    def __init__(self, call: VerifyCall, facts: ModelTraits, devices: DeviceSet) -> None:
-        self.call, self.facts, self.devices = call, facts, devices
+    def __init__(self, call: VerifyCall, traits: ModelTraits, devices: DeviceSet) -> None:
+        self.call, self.traits, self.devices = call, traits, devices
         model_args = {name: unpickled(value) for name, value in (call.model_args or {}).items()}
         self._builder = Builder(call.factory, model_args)
         self.reference = None if call.reference is None else Reference.read(call.reference)
@@ -68,8 +68,8 @@ class ModelUnderTest:
             show = warnings.showwarning
 
             def show_once(message: Warning | str, *details: Any) -> None:
-                if (text := str(message)) not in self.facts.warnings:
-                    self.facts.warnings.add(text)
+                if (text := str(message)) not in self.traits.warnings:
+                    self.traits.warnings.add(text)
                     if not text.startswith((SCALAR_WARNING, ZERO_GRAD_WARNING)):
                         show(message, *details)
 
@@ -80,7 +80,7 @@ class ModelUnderTest:
     def note_error(self, error: BaseException | None) -> None:
         """Ask for another run on a simulated GPU, if the model raised this for want of one."""
         if error and not isinstance(error, CheckpointError) and WANTS_CUDA.search(describe_exception(error)):
-            self.facts.needs_gpu = True
+            self.traits.needs_gpu = True
 
     @cached_property
     def _source(self) -> Any:
@@ -145,11 +145,11 @@ class ModelUnderTest:
             dtype = floating_dtype(model)
             return self.given.map(lambda _, t: t.to(dtype) if t.is_floating_point() else t)
         reseed(seed)
-        bounds = bounds or self.facts.input_range
+        bounds = bounds or self.traits.input_range
         return self.given.map_values(lambda _, v: v.draw(model, bounds) if isinstance(v, RandomTensor) else v)
 
     def forward(self, model: nn.Module, arguments: ModelInput, seed: int = 0) -> Pass:
-        return forward(model, arguments, self.facts.gradients, self.devices.first, seed)
+        return forward(model, arguments, self.traits.gradients, self.devices.first, seed)
 
     def run(self, *, training: bool = False, bounds: Range | None = None) -> Pass:
         """A forward pass of a fresh model."""

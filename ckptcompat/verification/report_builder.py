@@ -43,7 +43,7 @@ class ModelTraits:
 @dataclass
 class ReportBuilder:
     model: str
-    facts: ModelTraits = field(default_factory=ModelTraits)
+    traits: ModelTraits = field(default_factory=ModelTraits)
     is_strict: bool = False
     # The checks whose findings are only warnings.
     advisory: tuple[str, ...] = ()

@@ -45,12 +45,12 @@ class Runner:
         call = self.call
         check_group_size(call.ddp)
         self._stage(_ONE_DEVICE)
-        if self.report.facts.needs_gpu:
-            self.report = self._new_report(ModelTraits(self.report.facts.gpus, needs_gpu=True))
+        if self.report.traits.needs_gpu:
+            self.report = self._new_report(ModelTraits(self.report.traits.gpus, needs_gpu=True))
             self._stage(_ONE_DEVICE)
         if self.report.broke_down:
             return
-        if (found := self.report.facts.gpus) < call.gpus_needed:
+        if (found := self.report.traits.gpus) < call.gpus_needed:
             message = f"this needs {count(call.gpus_needed, 'real GPU')}, and torch finds {found or 'none'}"
             fix = f"Run it on a machine that has them, or simulate them with {spell(devices='sim:2')}."
             self.report.undecided("replicas", "gpus-unavailable", [call.devices], message, fix=fix)
@@ -93,7 +93,7 @@ class Runner:
 
     def _replica_devices(self) -> list[tuple[bool, list[int]]]:
         """For each run on replicas, whether its GPUs are simulated, and their numbers."""
-        call, found = self.call, self.report.facts.gpus
+        call, found = self.call, self.report.traits.gpus
         if call.gpus:
             return [(False, call.gpus)]
         if call.devices.startswith("sim:"):
@@ -104,8 +104,8 @@ class Runner:
 
     def _ddp(self) -> None:
         with tempfile.TemporaryDirectory(prefix="ckptcompat-", ignore_cleanup_errors=True) as folder:
-            ranks = plan_ranks(self.call, self.report.facts.gpus, Path(folder))
-            if self.report.facts.needs_gpu and ranks[0].gpu is None:
+            ranks = plan_ranks(self.call, self.report.traits.gpus, Path(folder))
+            if self.report.traits.needs_gpu and ranks[0].gpu is None:
                 message = "the model's code needs a real GPU for each rank"
                 self.report.undecided("ddp", "gpus-unavailable", ["ddp"], message)
                 return

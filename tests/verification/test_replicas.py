@@ -108,7 +108,7 @@ def test_the_code_for_real_gpus_names_faults_without_the_simulations_help(name, 
     """It runs on simulated GPUs here, but is not told so. That says nothing of real ones."""
     factory, inputs, *_, culprit = FAULTY[name]
     with simulated_gpus(2):
-        report = after_stage(checks.check, factory, inputs, False, [0, 1], facts=ModelTraits(trains=True))
+        report = after_stage(checks.check, factory, inputs, False, [0, 1], traits=ModelTraits(trains=True))
     assert [finding.kind for finding in report.findings] == [kind]
     assert culprit in report.findings[0].names or kind == "device-mismatch"
 
@@ -184,7 +184,7 @@ def test_a_torch_without_a_private_part_gives_no_verdict(part, monkeypatch):
     for advisory in ((), ("replicas",)):  # As under sim:2, and as under auto.
         assert_unavailable(after_stage(checks.check, models.mlp, ["5x6"], True, [0, 1], advisory=advisory))
     needs_gpu = ModelTraits(needs_gpu=True)
-    assert_unavailable(after_stage(single.check, lambda: models.mlp().cuda(), ["5x6"], facts=needs_gpu))
+    assert_unavailable(after_stage(single.check, lambda: models.mlp().cuda(), ["5x6"], traits=needs_gpu))
     assert_sound_on_the_cpu()
 
 
@@ -210,12 +210,15 @@ def test_an_error_for_want_of_cuda_asks_for_a_simulated_gpu(hook):
 
     report = ReportBuilder("model")
     single.check(VerifyCall(factory, models.mlp().state_dict(), inputs=["5x6"]), report)
-    assert ([finding.kind for finding in report.findings], report.facts.needs_gpu) == (["model-error"], True)
+    assert ([finding.kind for finding in report.findings], report.traits.needs_gpu) == (["model-error"], True)
 
 
 def test_another_error_does_not_ask_for_a_simulated_gpu():
     report = after_stage(single.check, models.mlp, ["5x7"])
-    assert ([finding.kind for finding in report.findings], report.facts.needs_gpu) == (["model-error"], False)
+    assert ([finding.kind for finding in report.findings], report.traits.needs_gpu) == (
+        ["model-error"],
+        False,
+    )
 
 
 @pytest.mark.slow

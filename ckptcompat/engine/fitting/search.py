@@ -149,7 +149,7 @@ class Fitter:
         return attempts
 
     def _model_for_copy(self, copy: dict[str, Any], original: dict[str, Any]) -> ModelSpec | None:
-        """The model for an average or a best-so-far copy of the fitted weights. None if it is no such copy."""
+        """The model for an average or a best-so-far copy of the fitted weights. None for anything else."""
         model, wrappers = self.model, self.settings.rules.wrappers
         shapes, original_shapes = (
             {without_segments(k, wrappers): getattr(v, "shape", None) for k, v in x.items() if k != AVERAGED}

@@ -33,7 +33,7 @@ def check_forward(tested: ModelUnderTest, report: ReportBuilder, model: nn.Modul
         message = "the model was not run, since it has no input"
         report.undecided("forward", "no-input", ["forward"], message, fix=fix)
         return None
-    report.facts.gradients, result = _first_pass(tested, model)
+    report.traits.gradients, result = _first_pass(tested, model)
     if isinstance(result, BaseException):
         tested.note_error(result)
         if tested.reference:  # The original took this very input.
@@ -95,13 +95,13 @@ def check_backward(tested: ModelUnderTest, report: ReportBuilder, first: FirstPa
             explain_non_finite(tested, result, report, training=True)
             return None
         if broken := non_finite(gradients):
-            if not report.facts.input_range and find_input_range(tested, report):
+            if not report.traits.input_range and find_input_range(tested, report):
                 return check_backward(tested, report, FirstPass(tested.run(), is_sound=True))
             message = f"in {mode} mode the gradient is not finite for {summarize_keys(broken)}"
             fix = "Look for a square root, norm, logarithm or division at zero."
             report.failed("backward", "non-finite-gradient", broken, message, fix=fix)
             return None
-        report.facts.trains = mode == "train"
+        report.traits.trains = mode == "train"
         if gradients:
             modes.append(mode)
             reached |= gradients.keys() & dict(result.model.named_parameters()).keys()

@@ -29,8 +29,8 @@ def find_input_range(tested: ModelUnderTest, report: ReportBuilder) -> bool:
     """Whether all is finite on other random inputs. If so, the remaining checks use those."""
     if not tested.is_random or report.has_failed("weights"):
         return False
-    report.facts.input_range = next((bounds for bounds in _RANGES if _is_finite(tested, bounds)), None)
-    if bounds := report.facts.input_range:
+    report.traits.input_range = next((bounds for bounds in _RANGES if _is_finite(tested, bounds)), None)
+    if bounds := report.traits.input_range:
         message = (
             "normal random inputs give NaN or infinities and seem to lie outside the model's domain, "
             f"so the checks used inputs from {bounds[0]} to {bounds[1]}"

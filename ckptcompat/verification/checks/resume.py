@@ -61,7 +61,7 @@ def check(tested: ModelUnderTest, report: ReportBuilder, _: object) -> None:
 
 
 def _rebuild(tested: ModelUnderTest, located: DictAt) -> tuple[nn.Module, torch.optim.Optimizer]:
-    (path, saved), model = located, tested.fresh(training=tested.facts.trains)
+    (path, saved), model = located, tested.fresh(training=tested.traits.trains)
     kind: Any = class_of(saved)
     errors = []
     for groups in groupings(saved, model):

@@ -15,8 +15,8 @@ from ckptcompat.verification.report_builder import ReportBuilder
 
 def check(call: VerifyCall, report: ReportBuilder) -> None:
     """Run the checks on the CPU; or on a simulated GPU, if an earlier run found that the model needs one."""
-    is_simulated = report.facts.needs_gpu
-    report.facts.gpus = torch.cuda.device_count()
+    is_simulated = report.traits.needs_gpu
+    report.traits.gpus = torch.cuda.device_count()
     with ExitStack() as stack:
         try:
             devices = stack.enter_context(
@@ -29,14 +29,14 @@ def check(call: VerifyCall, report: ReportBuilder) -> None:
             report.undecided("forward", "replicas-unavailable", ["sim:0"], message, fix=fix)
             return
         report.devices.append("sim:0" if is_simulated else "cpu")
-        tested = ModelUnderTest(call, report.facts, devices)
+        tested = ModelUnderTest(call, report.traits, devices)
         try:
             with tested.running():
                 _run(tested, report)
         except UsageError as error:
             if is_simulated or not WANTS_CUDA.search(str(error.__cause__)):
                 raise
-            report.facts.needs_gpu = True
+            report.traits.needs_gpu = True
 
 
 def _run(tested: ModelUnderTest, report: ReportBuilder) -> None:

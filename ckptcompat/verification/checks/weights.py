@@ -9,8 +9,8 @@ from ckptcompat.core.errors import IncompatibleError, PartialLoadError
 from ckptcompat.core.text import count, summarize_keys
 from ckptcompat.models.describe import state_of
 from ckptcompat.models.load import PreparedLoad
-from ckptcompat.tensors.bridge import is_lazy, tie_of
 from ckptcompat.tensors.blocks import equal_elements
+from ckptcompat.tensors.bridge import is_lazy, tie_of
 from ckptcompat.verification.attributes import Holder, holders
 from ckptcompat.verification.model_under_test import ModelUnderTest
 from ckptcompat.verification.passes import plain_values

@@ -35,7 +35,7 @@ def check(call: VerifyCall, report: ReportBuilder, is_simulated: bool, indices: 
             report.undecided("replicas", "replicas-unavailable", names, message, fix=fix)
             return
         report.devices += names
-        tested = ModelUnderTest(call, report.facts, devices)
+        tested = ModelUnderTest(call, report.traits, devices)
         checks, earlier = _Checks(ReplicaRuns(tested)), report.check("replicas")
         with tested.running():
             findings = checks.findings()
@@ -88,7 +88,7 @@ class _Checks:
         yield from self._faults(split, whole)
         yield from self._compare_eval(whole, split)
         yield from self._faults(runs.replicated(False, order=0), whole)
-        if self.tested.facts.trains:
+        if self.tested.traits.trains:
             alone = runs.single_device(True)
             if alone.error:
                 yield diagnose(self.tested, alone, is_replicated=False)
@@ -101,7 +101,7 @@ class _Checks:
             yield from warnings.lost_state(runs, alone, split)
         else:
             self.remarks.append("train mode was not tried")
-        yield from warnings.zero_grad(self.tested.facts)
+        yield from warnings.zero_grad(self.tested.traits)
         if self.devices.has_cuda_kernels:
             with torch.autocast("cuda"):
                 if not runs.single_device(False).error:

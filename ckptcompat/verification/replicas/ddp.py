@@ -40,7 +40,7 @@ def check(call: VerifyCall, report: ReportBuilder, rank: int, meeting: str, gpu:
         report.undecided("ddp", "ddp-unavailable", ["ddp"], message)
         return
     report.devices.append(devices.first)
-    tested = ModelUnderTest(call, report.facts, devices)
+    tested = ModelUnderTest(call, report.traits, devices)
     try:
         with hidden_gpus() if gpu is None else nullcontext(), tested.running():
             if not _can_train(tested, report):
@@ -72,7 +72,7 @@ def _join(backend: str, meeting: str, rank: int, size: int, seconds: float | Non
 
 def _can_train(tested: ModelUnderTest, report: ReportBuilder) -> bool:
     model = tested.build()
-    if tested.facts.gradients == "none" or not any(p.requires_grad for p in model.parameters()):
+    if tested.traits.gradients == "none" or not any(p.requires_grad for p in model.parameters()):
         report.undecided("ddp", "ddp-unavailable", ["ddp"], "the model has nothing to train")
     elif not tested.devices.indices and any(isinstance(m, nn.SyncBatchNorm) for m in model.modules()):
         message = "SyncBatchNorm needs a real GPU for each rank"
@@ -83,7 +83,7 @@ def _can_train(tested: ModelUnderTest, report: ReportBuilder) -> bool:
 
 
 def _train(tested: ModelUnderTest, report: ReportBuilder) -> None:
-    rank, training = distributed.get_rank(), tested.facts.trains
+    rank, training = distributed.get_rank(), tested.traits.trains
     alone = tested.fresh(training=training)
     arguments = _share(tested.arguments(alone), tested.call.batch_dim)
     result = tested.forward(alone, arguments, seed=rank)

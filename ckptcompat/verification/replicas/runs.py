@@ -100,7 +100,7 @@ class ReplicaRuns:
 
     def _run(self, models: list[nn.Module], function: Any, device: str, order: int, seed: int) -> RunResult:
         """Call `function`, which runs `models`, with the input on `device`."""
-        run, gradients = RunResult(models[0]), self.tested.facts.gradients
+        run, gradients = RunResult(models[0]), self.tested.traits.gradients
         self.devices.last_clash = ()
         with self.devices.paused():
             before = attributes.snapshot(run.model)

@@ -53,8 +53,8 @@ def lost_state(runs: ReplicaRuns, alone: RunResult, split: RunResult) -> Iterato
         yield Finding("state-lost", names, message, Verdict.WARN, fix=fix)
 
 
-def zero_grad(facts: ModelTraits) -> Iterator[Finding]:
-    if any(text.startswith(ZERO_GRAD_WARNING) for text in facts.warnings):
+def zero_grad(traits: ModelTraits) -> Iterator[Finding]:
+    if any(text.startswith(ZERO_GRAD_WARNING) for text in traits.warnings):
         message = "forward calls zero_grad(), which does nothing in a replica"
         fix = "Call it on the optimizer."
         yield Finding("zero-grad-in-forward", ("zero_grad",), message, Verdict.WARN, fix=fix)

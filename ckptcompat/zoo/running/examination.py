@@ -86,7 +86,7 @@ class Examination(Confinement):
             has_failed = verdict_of(verification.findings) in (Verdict.FAIL, Verdict.INCONCLUSIVE)
         else:
             has_failed = verdict_of(progress.data_findings) is Verdict.FAIL
-        needs_gpu = bool(verification and verification.facts.needs_gpu)
+        needs_gpu = bool(verification and verification.traits.needs_gpu)
         report = self._step(
             "migrate", "while migrating the file", _migrate, None if has_failed else output, needs_gpu
         )
