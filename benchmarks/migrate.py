@@ -2,7 +2,7 @@
 
     python benchmarks/migrate.py [ROW ...] [--folder DIR] [--runs N]
 
-It needs Linux or macOS and 12 GB of disk; the rows `huge` and `giant-tensor` need 45 GB and run only when
+It needs Linux or macOS and 12 GB of disk; the rows `huge` and `giant-tensor` need 30 GB and run only when
 named. pt-safe-loader takes part if it is installed. The contenders take turns, so that noise hits them alike.
 """
 
@@ -113,7 +113,14 @@ ROWS = {
             "migrate --verify": ours(f"{OLD}.pth", "out/x.pth", "--verify", *CHECKS),
         },
     ),
-    "huge": Row({"huge": (1280, 20 * GIB, "zip")}, {"cp and sync": copy("huge"), "zip to zip": ours("huge")}),
+    "huge": Row(
+        {"huge": (512, 8 * GIB, "zip")},
+        {
+            "cp and sync": copy("huge"),
+            "zip to zip": ours("huge"),
+            "zip to safetensors": ours("huge", "out/x.safetensors"),
+        },
+    ),
     "giant-tensor": Row(
         {"giant": (1, 9 * GIB // 2, "zip")},
         {

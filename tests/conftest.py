@@ -21,6 +21,7 @@ torch.set_num_threads(1)
 
 # In CI a test may be skipped only for what no script can install, or for a download that was not asked for.
 EXPECTED_SKIPS = "needs a real GPU", "needs two real GPUs", "would take the real GPUs", "CKPTCOMPAT_HUB_TESTS"
+EXPECTED_SKIPS += "needs user namespaces", "only a machine without a GPU"
 
 
 @pytest.hookimpl(wrapper=True)

@@ -17,9 +17,13 @@ from ckptcompat.engine.plan import Plan
 from ckptcompat.engine.rules.loading import builtin_rules
 from ckptcompat.engine.settings import PlanSettings
 from ckptcompat.formats.output.write import Progress
+from ckptcompat.models.sources.factory import build
 from ckptcompat.pipeline.extract import extract_weights
 from ckptcompat.pipeline.opening import OpenCheckpoint, Source, open_source
 from ckptcompat.pipeline.output import Output
+from ckptcompat.verification.call import VerifyCall
+from ckptcompat.verification.runner import MODULES, run_verification
+from ckptcompat.workers.launching import warm_up
 
 
 class _MigrateSource(Options, kw_only=False):
@@ -86,15 +90,11 @@ def _plan(
 ) -> Plan:
     if options.model is None:
         return opened.plan(settings, None, options.select, weights_only=weights_only)
-    from ckptcompat.verification.runner import MODULES
-    from ckptcompat.workers.launching import warm_up
-
     if options.verify:
         warm_up(*MODULES)  # So that the verifying process imports torch while this one does.
     from torch import nn
 
     from ckptcompat.models.describe import describe
-    from ckptcompat.models.sources.factory import build
     from ckptcompat.models.values import check_values
     from ckptcompat.tensors.bridge import Materializer
 
@@ -122,9 +122,6 @@ def _extract_and_cast(plan: Plan, extract: bool, dtype: DType | None) -> tuple[A
 
 def _verified(staged: Path, where: TreePath, options: MigrateOptions) -> VerificationReport:
     """Verify the written file, and raise unless it passes. The user's rules have done their work in it."""
-    from ckptcompat.verification.call import VerifyCall
-    from ckptcompat.verification.runner import run_verification
-
     assert options.model is not None
     keywords: dict[str, Any] = options.values_of(CheckOptions) | {
         "select": where,

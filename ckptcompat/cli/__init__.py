@@ -3,6 +3,7 @@
 import gc
 import sys
 
+from ckptcompat.cli import shortcut
 from ckptcompat.cli.termination import unwinding_on_sigterm
 
 
@@ -12,10 +13,8 @@ def main() -> None:
         gc.set_threshold(1_000_000)
 
     with unwinding_on_sigterm():
-        from ckptcompat.cli import shortcut
-
         shortcut.try_migrate(sys.argv[1:])
 
-        from ckptcompat.cli.app import app
+        from ckptcompat.cli.app import app  # It imports typer.
 
         app(prog_name="ckptcompat")

@@ -3,7 +3,7 @@
 from ckptcompat.core.errors import UsageError
 from ckptcompat.core.options import spell
 from ckptcompat.core.options.groups import VerifyOptions
-from ckptcompat.models.sources.factory import Factory, check_factory
+from ckptcompat.models.sources.factory import Factory, Spec, check_factory
 from ckptcompat.pipeline.opening import Source
 
 
@@ -20,9 +20,6 @@ class VerifyCall(VerifyOptions, kw_only=False):
     @property
     def package(self) -> str:
         """The top-level package of the factory, if it has one."""
-        module = (
-            self.factory.partition(":")[0]
-            if isinstance(self.factory, str)
-            else getattr(self.factory, "__module__", "")
-        )
-        return str(module).partition(".")[0]
+        if isinstance(self.factory, str):
+            return Spec.split(self.factory).module.partition(".")[0]
+        return str(getattr(self.factory, "__module__", "")).partition(".")[0]

@@ -18,8 +18,9 @@ from torch import nn
 from ckptcompat.core.errors import CheckpointError, UsageError
 from ckptcompat.core.text import describe_exception
 from ckptcompat.engine.settings import PlanSettings
-from ckptcompat.models.load import PreparedLoad, Training, installed_release, prepare_load
+from ckptcompat.models.load import PreparedLoad, Training, installed_release, prepare
 from ckptcompat.models.sources.factory import Builder, importable, resolve, users_code
+from ckptcompat.pipeline.opening import open_source
 from ckptcompat.tensors.bridge import is_lazy
 from ckptcompat.verification.arguments import ModelInput, Tensors
 from ckptcompat.verification.call import VerifyCall
@@ -103,9 +104,12 @@ class ModelUnderTest:
         return model
 
     def load(self, model: nn.Module, training: Training | None = None) -> PreparedLoad:
+        """Load the checkpoint. The result keeps the file's values, to compare with the model's."""
         with self.devices.paused():
-            options, select = PlanSettings.parse(installed_release(), self.call), self.call.select
-            prepared = prepare_load(model, self.source, select, True, options, training or Training())
+            settings, select = PlanSettings.parse(installed_release(), self.call), self.call.select
+            training = training or Training()
+            with open_source(self.source) as opened:
+                prepared = prepare(model, opened, select, True, settings, training, streams=False)
             prepared.install()
         return prepared
 

@@ -14,6 +14,7 @@ from ckptcompat.core.options.groups import RuleOptions
 from ckptcompat.files import atomic
 from ckptcompat.files.checked_file import checked_file
 from ckptcompat.formats import file_names
+from ckptcompat.models.sources.factory import Spec
 from ckptcompat.zoo.cache.fingerprints import fingerprint_of
 from ckptcompat.zoo.manifest import reading
 from ckptcompat.zoo.manifest.addresses import is_remote
@@ -103,7 +104,7 @@ def write_starting_manifest(path: Path, entries: Sequence[Entry], overwrite: boo
 
 def _inputs(entries: Sequence[Entry]) -> Iterable[Path]:
     for entry in entries:
-        code = (entry.factory or "").rpartition(":")[0]
+        code = Spec.split(entry.factory or "").module
         for name in (entry.checkpoint, entry.reference, code, *entry.rules):
             if name and not is_remote(name):
                 yield entry.folder / name

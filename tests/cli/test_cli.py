@@ -44,6 +44,7 @@ def test_dry_run_and_check_write_nothing():
     assert cli("migrate", "old.migrated.pth", "--check").exit_code == 0
 
 
+@pytest.mark.slow
 def test_json_has_its_documented_fields():
     document = cli_json("migrate", old_file(), *VOCODER, "--verify", "--reference", reference(MAIN))
     assert document.keys() >= {
@@ -76,6 +77,7 @@ def test_json_has_its_documented_fields():
         (VOCODER, 4, "inconclusive"),
     ],
 )
+@pytest.mark.slow
 def test_verify_exits_by_its_verdict(options, code, verdict):
     document = cli_json("verify", fixture(MAIN), *options)
     assert (document["exit_code"], document["verdict"]) == (code, verdict)
@@ -142,6 +144,7 @@ def test_a_wrong_option(options, code, cause):
     assert source.read_bytes() == fixture(MAIN).read_bytes()
 
 
+@pytest.mark.slow
 def test_a_model_may_import_its_neighbours_and_print_without_spoiling_the_json():
     Path("code é").mkdir()
     Path("code é/sizes.py").write_text("WIDTH = 3")
@@ -154,6 +157,7 @@ def test_a_model_may_import_its_neighbours_and_print_without_spoiling_the_json()
     assert "hello" in done.stderr
 
 
+@pytest.mark.slow
 def test_verify_takes_its_options():
     Path("net.py").write_text(
         "import torch\ndef make(width, kind): return getattr(torch.nn, kind)(4, width)\n"
@@ -197,6 +201,7 @@ def test_a_terminal_gets_colour_and_a_progress_bar():
     assert all(part in screen for part in (b"\x1b[32m", b"Migrating", b"100%"))
 
 
+@pytest.mark.slow
 def test_a_file_that_the_models_code_left_open_is_flushed():
     Path("net.py").write_text(
         "import torch\n"

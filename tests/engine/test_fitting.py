@@ -335,10 +335,16 @@ def test_a_new_head_takes_the_place_of_the_old_in_its_own_group():
         return [{"params": layer.parameters()} for layer in model]
 
     old, new = classifier(7), classifier(3)
-    (checkpoint, _), optimizer = stepped(old, groups(old)), optim.Adam(groups(new))
+    (checkpoint, old_optimizer), optimizer = stepped(old, groups(old)), optim.Adam(groups(new))
     result, _ = migrated(checkpoint, model=new, drop="head", allow_missing="head")
     optimizer.load_state_dict(result["optimizer"])
+    body = [name for name, _ in new.named_parameters() if not name.startswith("head.")]
+    assert body
+    for name in body:
+        assert_same(optimizer.state[new.get_parameter(name)], old_optimizer.state[old.get_parameter(name)])
+    assert not any(parameter in optimizer.state for parameter in new.head.parameters())
     train_step(new, optimizer, torch.randn(2, 6))
+    assert optimizer.state[new.head.weight]["step"] == 1
 
 
 def test_a_student_resumes_without_its_teacher():

@@ -57,6 +57,7 @@ def values_in(folder, output):
         ("SIGINT", SHARDED, [{1}, {2}]),
     ],
 )
+@pytest.mark.slow
 def test_a_signal_at_any_file_operation(signal, options, outcomes):
     Path("template").mkdir()
     Path("template/old.pth").write_bytes(data := saved(prefixed(weights(2))))
@@ -101,6 +102,7 @@ def test_a_signal_that_can_be_caught_leaves_no_temporary_file():
 
 
 @posix
+@pytest.mark.slow
 def test_being_killed_in_place_never_loses_the_original():
     Path("template").mkdir()
     Path("template/old.pth").write_bytes(data := saved(prefixed(weights(2))))
@@ -142,11 +144,15 @@ def can_mount():
     return bool(shutil.which("unshare")) and not subprocess.run(command, capture_output=True).returncode
 
 
-@pytest.mark.skipif(not can_mount(), reason="needs a file system of its own")
+in_a_namespace = pytest.mark.skipif(not can_mount(), reason="needs user namespaces")
+
+
+@in_a_namespace
 @pytest.mark.parametrize(
     ("preparation", "cause"), [("true", "No space left"), ("mount -o remount,ro disk", "Read-only")]
 )
 @pytest.mark.parametrize("output", ["new.pth", "new.safetensors --max-shard-size 1MB"])
+@pytest.mark.slow
 def test_a_disk_that_is_full_or_read_only(preparation, cause, output):
     Path("old.pth").write_bytes(saved(weights(2, 200_000)))
     Path("disk").mkdir()
@@ -179,11 +185,25 @@ def test_a_manifest_that_cannot_be_written_whole_stays_as_it_was():
     assert (done.returncode, names(), Path("zoo.toml").read_text()) == (3, ["old.pth", "zoo.toml"], "mine")
 
 
-@pytest.mark.skipif(os.name != "posix" or os.geteuid() == 0, reason="permissions do not bind this user")
+@in_a_namespace
 def test_a_folder_without_write_permission():
+    Path("old.pth").write_bytes(saved(weights(1)))
     Path("locked").mkdir(0o555)
-    with pytest.raises(WriteError, match="permissions"):
-        ckptcompat.migrate(weights(1), "locked/new.pth")
+    # There even root has no privileges, so the folder's mode binds it.
+    command = (
+        "unshare",
+        "-U",
+        sys.executable,
+        "-m",
+        "ckptcompat",
+        "migrate",
+        "old.pth",
+        "-o",
+        "locked/new.pth",
+    )
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, list(Path("locked").iterdir())) == (3, [])
+    assert "permissions" in done.stderr
 
 
 def test_a_failure_of_the_early_sync_is_not_forgotten(monkeypatch):
@@ -245,6 +265,7 @@ def test_several_runs_with_one_destination(output, overwrite):
 
 
 @posix
+@pytest.mark.slow
 def test_hundreds_of_shards_need_few_open_files():
     Path("shards").mkdir()
     state = {f"w{index}": torch.full((2,), index) for index in range(200)}

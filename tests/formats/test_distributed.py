@@ -58,6 +58,7 @@ def edit_metadata(folder, edit):
     (folder / ".metadata").write_bytes(pickle.dumps(metadata))
 
 
+@pytest.mark.slow
 def test_two_ranks_give_one_file_equal_to_the_unsharded_state(ranks, folder):
     chunks = pickle.loads((folder / ".metadata").read_bytes()).state_dict_metadata
     assert [len(chunks[key].chunks) for key in ("model.0.weight", "optimizer.state.0.exp_avg", "ema.0")] == [

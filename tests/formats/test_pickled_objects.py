@@ -13,7 +13,7 @@ import ckptcompat
 from ckptcompat import UnreadableError
 
 from tests.support import samples
-from tests.support.helpers import assert_same, jit, migrated, saved, zipped
+from tests.support.helpers import FIXTURES, assert_same, jit, migrated, saved, zipped
 from tests.support.samples import archived, named, network, scripted
 
 pytestmark = pytest.mark.filterwarnings(
@@ -201,6 +201,20 @@ def test_frozen_torchscript_gives_its_constants():
     layer = nn.Linear(2, 3).eval()
     result, _ = migrated(scripted(jit().freeze(torch.jit.script(layer))))
     assert_weights(result, {"CONSTANTS.c0": layer.weight, "CONSTANTS.c1": layer.bias})
+
+
+@pytest.mark.parametrize("release", ["1.0.0", "1.2.0", "1.4.0", "2.13.0"])
+def test_torchscript_that_a_real_release_wrote(release):
+    result, report = migrated(FIXTURES / "torchscript" / f"{release}.pt")
+    # The values in fixtures/write_torchscript.py.
+    expected = {
+        "scale": torch.tensor([2.0, 3.0]),
+        "steps": torch.tensor([7]),
+        "layer.weight": torch.arange(6.0).view(3, 2),
+        "layer.shift": torch.tensor([0.5, -1.5]),
+    }
+    assert_weights(dict(sorted(result.items())), dict(sorted(expected.items())))
+    assert report.container == "torchscript"
 
 
 def test_the_first_torchscript_layout():

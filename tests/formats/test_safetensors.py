@@ -16,6 +16,7 @@ from safetensors.torch import load_file, load_model, save_file, save_model
 
 import ckptcompat
 from ckptcompat import IncompatibleError, UnreadableError, UsageError, WriteError
+from ckptcompat.formats.single import safetensors as container
 
 from fixtures import models
 from tests.support import samples
@@ -40,8 +41,10 @@ def files():
     return sorted(path.name for path in Path().iterdir())
 
 
-@pytest.mark.skipif(KNOWS_COMPLEX, reason="needs safetensors before 0.7")
-def test_a_dtype_that_the_installed_library_lacks_is_refused_with_the_remedy():
+def test_a_dtype_that_the_installed_library_lacks_is_refused_with_the_remedy(monkeypatch):
+    # A code that no release knows, as those before 0.7 do not know C64.
+    monkeypatch.setitem(container.CODES, "complex64", "C99")
+    monkeypatch.setitem(container._DTYPES, "C99", container._DTYPES["C64"])
     with pytest.raises(WriteError, match=r"(?s)holds complex64.*upgrade safetensors"):
         ckptcompat.migrate({"a": torch.ones(1, dtype=torch.complex64)}, "model.safetensors")
     assert files() == []

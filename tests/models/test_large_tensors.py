@@ -91,6 +91,7 @@ print(peak() - before)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_copying_casting_and_loading_hold_less_than_one_tensor(tmp_path):
     weight = torch.full([32 << 20], 2.0)
     torch.save({"a": weight, "b": weight.clone()}, "old.pth")

@@ -19,9 +19,10 @@ from tests.support.healthy_models import ROWS, net
 from tests.support.helpers import MAIN, fixture, reference, spec
 from tests.support.verifying import check, summary
 
-pytestmark = pytest.mark.slow
-
-pytestmark = pytest.mark.skipif(not distributed.is_available(), reason="torch was built without it")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not distributed.is_available(), reason="torch was built without it"),
+]
 
 
 def on_rank_1(action):

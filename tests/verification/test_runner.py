@@ -1,14 +1,17 @@
 """`verify` and a zoo share one runner, and one table of checks."""
 
+import os
 import pkgutil
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from torch.nn.parallel import comm
 
 import ckptcompat
 from ckptcompat.verification.check_table import CHECKS, LEVELS
+from ckptcompat.verification.simulation.patches import simulated_gpus
 
 from tests.support.verifying import summary
 from tests.support.zoos import checked, levels, model, own_cache  # noqa: F401
@@ -75,3 +78,16 @@ def test_a_check_has_its_function_and_its_level_and_follows_the_one_that_it_need
     assert callable(pkgutil.resolve_name(check.target))
     assert check.level in LEVELS
     assert check.needs in [None, *names[: names.index(name)]]
+
+
+def test_the_simulation_leaves_no_patch_behind():
+    def state():
+        modules = torch, torch.cuda, torch.autograd, comm, sys.modules["torch.nn.parallel.data_parallel"]
+        members = [{key: id(value) for key, value in vars(m).items() if callable(value)} for m in modules]
+        return members, dict(os.environ), torch.overrides.has_torch_function((torch.ones(1),))
+
+    before = state()
+    with simulated_gpus(2):
+        assert torch.ones(1).cuda(1).device.index == 1
+        assert state() != before
+    assert state() == before

@@ -15,6 +15,8 @@ from tests.support import zoos
 from tests.support.helpers import cli
 from tests.support.zoos import checked, kinds, levels, manifest, model, own_cache  # noqa: F401
 
+pytestmark = pytest.mark.slow
+
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):

@@ -60,6 +60,7 @@ class Page(HTMLParser):
 
 @given(TEXTS)
 @example(AWKWARD)
+@pytest.mark.slow
 def test_text_stays_text(text):
     report, plain = report_of(row(text, text)), report_of(row("a", "a"))
 

@@ -14,6 +14,7 @@ from distributed import Client, get_worker, wait
 
 from ckptcompat.core.errors import UsageError
 from ckptcompat.core.text import count, describe_exception
+from ckptcompat.models.sources.factory import Spec
 from ckptcompat.workers.confinement import Stopped
 from ckptcompat.zoo.cache import machine
 from ckptcompat.zoo.cache.fingerprints import fingerprint_of
@@ -151,7 +152,7 @@ def do_on_worker(order: _Order) -> tuple[ModelResult, str]:
 
 def _code_of(entry: Entry) -> dict[str, str]:
     """So that a worker with an older checkout does not pass the model on the old code."""
-    paths = [entry.folder / (entry.factory or "").rpartition(":")[0], *entry.rules]
+    paths = [entry.folder / Spec.split(entry.factory or "").module, *entry.rules]
     return {str(path): fingerprint_of(f"file:{path}") for path in paths}
 
 
