@@ -3,7 +3,6 @@
 import gc
 import sys
 
-from ckptcompat.cli import shortcut
 from ckptcompat.cli.termination import unwinding_on_sigterm
 
 
@@ -13,6 +12,8 @@ def main() -> None:
         gc.set_threshold(1_000_000)
 
     with unwinding_on_sigterm():
+        from ckptcompat.cli import shortcut  # Only now: collecting would slow its imports too.
+
         shortcut.try_migrate(sys.argv[1:])
 
         from ckptcompat.cli.app import app  # It imports typer.

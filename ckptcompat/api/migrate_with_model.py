@@ -1,0 +1,58 @@
+"""The steps of `migrate` that need a model, and so torch."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ckptcompat.core.errors import VerificationError
+from ckptcompat.core.options.groups import DEFAULT_TIMEOUT, CheckOptions, MigrateOptions
+from ckptcompat.core.reports import VerificationReport
+from ckptcompat.core.tree import TreePath
+from ckptcompat.engine.plan import Plan
+from ckptcompat.engine.rules.loading import builtin_rules
+from ckptcompat.engine.settings import PlanSettings
+from ckptcompat.models.sources.factory import build
+from ckptcompat.pipeline.opening import OpenCheckpoint
+from ckptcompat.verification.call import VerifyCall
+from ckptcompat.verification.runner import MODULES, run_verification
+from ckptcompat.workers.launching import warm_up
+
+
+def fitted_plan(
+    opened: OpenCheckpoint, options: MigrateOptions, settings: PlanSettings, weights_only: bool
+) -> Plan:
+    """Build the model, and plan for it. Raises unless the keys, the shapes and the values fit."""
+    assert options.model is not None
+    if options.verify:
+        warm_up(*MODULES)  # So that the verifying process imports torch while this one does.
+    from torch import nn
+
+    from ckptcompat.models.describe import describe
+    from ckptcompat.models.values import check_values
+    from ckptcompat.tensors.bridge import Materializer
+
+    model = (
+        options.model if isinstance(options.model, nn.Module) else build(options.model, options.model_args)
+    )
+    plan = opened.plan(settings, describe(model), options.select, weights_only=weights_only)
+    assert plan.fit is not None
+    check_values(plan.fit.matched, model, lambda tensor: Materializer().tensor(tensor), "")
+    return plan
+
+
+def verified(staged: Path, where: TreePath, options: MigrateOptions) -> VerificationReport:
+    """Verify the written file, and raise unless it passes. The user's rules have done their work in it."""
+    assert options.model is not None
+    keywords: dict[str, Any] = options.values_of(CheckOptions) | {
+        "select": where,
+        "timeout": options.timeout or DEFAULT_TIMEOUT,
+        "skip_rules": [rule.id for rule in builtin_rules() if rule.id in options.skip_rules],
+        "allow_missing": options.allow_missing,
+    }
+    result = run_verification(VerifyCall(options.model, staged, **keywords))
+    result = replace(result, migration=None)  # That of the temporary file.
+    if result.exit_code:
+        outcome = "failed verification" if result.exit_code == 1 else "could not be verified"
+        reasons = "; ".join(finding.message for finding in result.findings)
+        raise VerificationError(f"it {outcome}: {reasons}", "Nothing was written.", result)
+    return result
