@@ -1,14 +1,12 @@
 """Lines of a report, which print with colour and wrapping on a terminal and as plain text elsewhere."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 from ckptcompat.core.text import printable
 
 
-@dataclass(frozen=True)
-class Line:
+class Line(NamedTuple):
     """`text`, after a `label` of fixed width. Wrapped text hangs under its own first column."""
 
     text: str = ""

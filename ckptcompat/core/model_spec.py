@@ -3,15 +3,14 @@
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptcompat.core.dtypes import DType
 from ckptcompat.core.keys import is_below_any
 from ckptcompat.core.tree import Shape, Tensor
 
 
-@dataclass(frozen=True)
-class ExpectedEntry:
+class ExpectedEntry(NamedTuple):
     """One entry of the model's state dict."""
 
     is_tensor: bool
@@ -27,8 +26,7 @@ class ExpectedEntry:
     opaque: type | None = None
 
 
-@dataclass(frozen=True)
-class ModelLayer:
+class ModelLayer(NamedTuple):
     # The names of its class and of that class's bases.
     classes: frozenset[str] = frozenset()
     version: int | None = None
@@ -41,14 +39,12 @@ class Form(StrEnum):
     PRUNING = "pruning"
 
 
-@dataclass(frozen=True)
-class Reparametrization:
+class Reparametrization(NamedTuple):
     form: Form
     axis: int = 0
 
 
-@dataclass(frozen=True)
-class DryLoadResult:
+class DryLoadResult(NamedTuple):
     """What torch reported when a stand-in for the model loaded a state dict through its own hooks."""
 
     missing: set[str]

@@ -1,14 +1,12 @@
 """What each of torch's optimizers saves. A saved state names no class, so this is how one is told."""
 
 from collections.abc import Mapping, Set
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptcompat.core.tree import Shape, Tensor
 
 
-@dataclass(frozen=True)
-class OptimizerKind:
+class OptimizerKind(NamedTuple):
     # Its class in `torch.optim`.
     name: str
     # The options that tell it.

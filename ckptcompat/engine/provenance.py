@@ -6,8 +6,8 @@ It holds no time, path or version of ckptcompat, so the same content always give
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from packaging.version import Version
 
@@ -21,8 +21,7 @@ from ckptcompat.engine.dating import date
 FORMAT = 1
 
 
-@dataclass(frozen=True)
-class Provenance:
+class Provenance(NamedTuple):
     origin: Origin
     # The state dicts that a model has settled. A later run without one does not second-guess them.
     fitted: tuple[str, ...] = ()
@@ -53,7 +52,7 @@ class Provenance:
         )
 
     def of_extracted(self, path: str) -> Provenance:
-        return replace(self, fitted=("",) if path in self.fitted else ())
+        return self._replace(fitted=("",) if path in self.fitted else ())
 
     def encode(self) -> bytes:
         history = {"fitted": self.fitted, "lowered_to": self.lowered_to}

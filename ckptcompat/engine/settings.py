@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from packaging.version import Version
 
@@ -33,8 +34,7 @@ class KeyOption:
     to: Pattern | None = None
 
 
-@dataclass(frozen=True)
-class PlanSettings:
+class PlanSettings(NamedTuple):
     """The options that steer a plan, with their rule files and patterns read and checked."""
 
     to: Version

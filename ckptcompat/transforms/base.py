@@ -1,7 +1,5 @@
 """What all verbs have in common."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar, dataclass_transform
@@ -10,19 +8,19 @@ from ckptcompat.transforms.edit import Edit
 from ckptcompat.transforms.patterns import Bindings, Pattern
 
 
-@dataclass_transform(eq_default=False, frozen_default=True)
+@dataclass_transform(eq_default=False)
 class Transform(ABC):
-    """One step of a rule. A subclass is a frozen dataclass, and its fields are its keys in a rule file.
+    """One step of a rule. A subclass is a dataclass, and its fields are its keys in a rule file.
 
     It refuses arguments that make no sense with a ValueError from `__post_init__`.
     """
 
-    by_verb: ClassVar[dict[str, type[Transform]]] = {}
+    by_verb: ClassVar[dict[str, type["Transform"]]] = {}
     # What it did, for the report, with its fields in braces. Empty if that is not worth a word.
     summary: ClassVar[str] = ""
 
     def __init_subclass__(cls, verb: str | None = None) -> None:
-        dataclass(frozen=True, eq=False, repr=False)(cls)
+        dataclass(eq=False, repr=False)(cls)
         if verb:
             cls.by_verb[verb] = cls
 
@@ -30,7 +28,7 @@ class Transform(ABC):
     def apply(self, edit: Edit) -> bool:
         """Record the change in `edit`, or return False if this is not the rule's case."""
 
-    def inverse(self) -> Transform | None:
+    def inverse(self) -> "Transform | None":
         """The transform that undoes this one, if any does."""
         return None
 

@@ -1,8 +1,7 @@
 """The change that a rule's transforms build up at one place."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptcompat.core.model_spec import ExpectedEntry, ModelSpec
 from ckptcompat.core.tree import Tensor
@@ -10,8 +9,7 @@ from ckptcompat.transforms.lineage import NEW, Lineage
 from ckptcompat.transforms.patterns import Bindings, Pattern
 
 
-@dataclass(frozen=True, slots=True)
-class DictView:
+class DictView(NamedTuple):
     """A dict as a rule finds it."""
 
     entries: Mapping[str, Any]

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ckptcompat.core.tree import Shape, Tensor
 from ckptcompat.tensors.lazy import reshaped
 
 
-@dataclass(frozen=True)
-class Lineage:
+class Lineage(NamedTuple):
     # Its keys in the file; none if a rule made it up.
     origins: tuple[str, ...]
     # From a moment of each origin to its own. None if moments cannot follow.

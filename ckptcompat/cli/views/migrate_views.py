@@ -2,13 +2,16 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
-from ckptcompat.api.migrate_all import BatchReport
 from ckptcompat.cli.lines import Line
 from ckptcompat.core.releases import describe_range
 from ckptcompat.core.reports import Change, Grade, MigrationReport, Origin
 from ckptcompat.core.text import count, size, summarize_keys
 from ckptcompat.formats.registry import label_of
+
+if TYPE_CHECKING:
+    from ckptcompat.api.migrate_all import BatchReport
 
 COLOURS = {
     **dict.fromkeys(("exact", "passed", "pass"), "green"),
@@ -40,7 +43,7 @@ def migration(report: MigrationReport, checks: Sequence[Line]) -> Iterator[Line]
         yield Line(f"{state} ({tally}). Nothing was written.", "bold")
 
 
-def batch(report: BatchReport) -> Iterator[Line]:
+def batch(report: "BatchReport") -> Iterator[Line]:
     for one in report.migrations:
         word = "wrote" if one.destination else "outdated" if one.needs_migration else "current"
         text = f"{one.destination} from {one.source}" if one.destination else one.source

@@ -85,12 +85,12 @@ class BadValue(Exception):
 
 
 # Frozen is left unsaid here, or else mypy would take an inherited option for the type that it is given.
-@dataclass_transform(kw_only_default=True)
+@dataclass_transform(kw_only_default=True, eq_default=False)
 class Options:
     """The base of each group of options. A subclass is a frozen dataclass, and making one checks it."""
 
     def __init_subclass__(cls, *, kw_only: bool = True) -> None:
-        dataclass(frozen=True, kw_only=kw_only)(cls)
+        dataclass(frozen=True, kw_only=kw_only, eq=False, repr=False)(cls)
 
     def __post_init__(self) -> None:
         """Refuse options that do not go together."""

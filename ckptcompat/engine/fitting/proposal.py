@@ -2,16 +2,14 @@
 
 import json
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptcompat.core.keys import join, layer_of, leaf_of
 from ckptcompat.core.model_spec import ModelSpec
 from ckptcompat.core.tree import Shape, Tensor
 
 
-@dataclass(frozen=True)
-class Pair:
+class Pair(NamedTuple):
     old: str
     new: str
     # For two layers, the names of their tensors. Empty for two keys.

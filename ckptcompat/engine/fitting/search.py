@@ -51,9 +51,9 @@ class Fitter:
             next_step = f"Give either {spell('form')} or {spell('model')}."
             raise UsageError("the model decides the form of each layer", next_step)
         # The model is today's, so the fit is judged before any downgrade.
-        today = replace(settings, to=max(settings.to, releases.NEWEST))
+        today = settings._replace(to=max(settings.to, releases.NEWEST))
         best = replace(self, settings=today)._choose(candidates, strict)
-        chosen, as_fitted = best.draft, replace(best.settings, to=settings.to)
+        chosen, as_fitted = best.draft, best.settings._replace(to=settings.to)
         if not all(rule.holds_in(settings.to) for rule in as_fitted.rules):
             chosen = DictDraft(chosen.path, chosen.node, self.model)
             rewrite_weights(chosen, self.provenance, as_fitted, best.prefix)
@@ -63,7 +63,7 @@ class Fitter:
         # What the user says about the model's keys is not meant for another model in the file.
         rules = settings.rules.without(lambda rule: rule.policy is Policy.WHEREVER_IT_MATCHES)
         options = tuple(x for x in settings.key_options if x.id not in (steps.DROP.id, steps.RENAME.id))
-        for_others = replace(settings, rules=rules, key_options=options)
+        for_others = settings._replace(rules=rules, key_options=options)
         drafts = [DictDraft(path, node) for path, node in others if node is not chosen.node]
         for draft in drafts:
             draft.model = self._model_for_copy(draft.node, chosen.node)
@@ -101,7 +101,7 @@ class Fitter:
         drift = {rule.id for rule in self.settings.rules if _is_drift(rule)}
         if self.model.hooked and any(change.rule in drift for change in attempt.draft.changes):
             # A library's own hook knows its drift better than a rule does, and may convert values too.
-            settings = replace(self.settings, rules=self.settings.rules.without(_is_drift))
+            settings = self.settings._replace(rules=self.settings.rules.without(_is_drift))
             unaided = replace(self, settings=settings)._placed(saved)
             return unaided if unaided.fit.is_exact and unaided.fit.by_hooks else attempt
         return attempt
@@ -158,7 +158,7 @@ class Fitter:
         if not shapes.items() <= original_shapes.items() or 2 * len(shapes) < len(original_shapes):
             return None
         if shapes != original_shapes:  # Of the parameters only, each under one name.
-            model = replace(model, entries={key: replace(x, tie=key) for key, x in model.entries.items()})
+            model = replace(model, entries={key: x._replace(tie=key) for key, x in model.entries.items()})
         if AVERAGED not in copy or AVERAGED in model.entries:
             return model
         # It stays the state of an AveragedModel, around today's model.

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Container, Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ckptcompat.core.keys import is_below, join, layer_of, layers_above, without_segments
 from ckptcompat.core.options import spell
@@ -13,8 +13,7 @@ from ckptcompat.engine.settings import PlanSettings
 _MOST_TRIED = 8
 
 
-@dataclass(frozen=True)
-class PrefixChange:
+class PrefixChange(NamedTuple):
     """A prefix to add to all keys, or to remove from those that have it."""
 
     prefix: str

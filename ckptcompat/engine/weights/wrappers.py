@@ -11,6 +11,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import NamedTuple
 
 from ckptcompat.core.errors import IncompatibleError
 from ckptcompat.core.keys import join, without_segments
@@ -71,8 +72,7 @@ class _Layer:
             yield from child.all_keys()
 
 
-@dataclass(frozen=True)
-class _Step:
+class _Step(NamedTuple):
     """One segment removed from, or inserted above, the keys of a layer of the file."""
 
     segment: str

@@ -8,10 +8,10 @@ import pickle
 import struct
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 from packaging.version import Version
 
@@ -29,8 +29,7 @@ from ckptcompat.core.tree import (
 _version = cache(Version)
 
 
-@dataclass(frozen=True)
-class Dialect:
+class Dialect(NamedTuple):
     """What the release that will read a pickle understands. None is today's."""
 
     release: Version | None = None
@@ -43,8 +42,7 @@ class Dialect:
         return not self.has("1.6")
 
 
-@dataclass(frozen=True)
-class Pickled:
+class Pickled(NamedTuple):
     data: bytes
     # Each with the name of its dtype. The storage with the key "0" comes first.
     storages: list[tuple[Storage, str]]
