@@ -20,10 +20,14 @@ from ckptcompat.pipeline.output import Output
 
 
 class _MigrateSource(Options, kw_only=False):
+    """A base of its own, so that the source comes before the destination."""
+
     source: Source
 
 
 class MigrateCall(MigrateOptions, Destination, _MigrateSource, kw_only=False):
+    """The arguments of `migrate`."""
+
     _: KW_ONLY
     progress: Progress | None = None
 

@@ -178,6 +178,8 @@ def verdict_of(findings: Iterable[Finding]) -> Verdict:
 
 @dataclass(frozen=True)
 class Check(Record):
+    """How one check of a verification ended."""
+
     name: str
     # "passed", "failed" or "not run".
     status: str
@@ -200,6 +202,8 @@ class LayerComparison(Record):
 
 @dataclass(frozen=True)
 class VerificationReport(Record):
+    """What `verify` checked, and what it found."""
+
     model: str
     checks: tuple[Check, ...]
     findings: tuple[Finding, ...]
@@ -223,6 +227,8 @@ class VerificationReport(Record):
 
 @dataclass(frozen=True)
 class RecordingReport(Record):
+    """What `record` wrote."""
+
     source: str
     model: str
     destination: str

@@ -51,6 +51,8 @@ def _label(value: Any, bindings: Bindings) -> Any:
 
 
 class OfKey(Transform):
+    """A verb that needs one key to exist."""
+
     key: Pattern
 
     @property
@@ -59,6 +61,8 @@ class OfKey(Transform):
 
 
 class OfKeys(Transform):
+    """A verb that needs several keys to exist."""
+
     keys: tuple[Pattern, ...]
 
     @property

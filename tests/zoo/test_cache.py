@@ -13,6 +13,8 @@ from safetensors.torch import save_file
 
 import ckptcompat
 from ckptcompat.zoo.cache import machine
+from ckptcompat.zoo.cache.result_cache import ResultCache
+from ckptcompat.zoo.manifest.entries import Entry
 
 from fixtures import models
 from tests.support import zoos
@@ -170,3 +172,12 @@ def test_a_failure_is_checked_again_and_a_damaged_cache_is_a_miss():
         record.write_text(text)
         assert not checked(tables[0])["net"].cached
     assert checked(tables[0], cache_dir="net.pth/unwritable").exit_code == 0
+
+
+def test_the_key_is_made_of_an_entrys_values():
+    cache = ResultCache(Path("cache"))
+    entry = Entry(folder=Path.cwd(), name="a", checkpoint="a.pth")
+    changes = {}, {}, {"name": "b"}, {"checkpoint": "b.pth"}, {"drop": "fc"}, {"model_args": {"width": 2}}
+    slots = [cache.slot(replace(entry, **change), lambda: None) for change in changes]
+    assert slots[0] == slots[1]
+    assert len(set(slots)) == len(changes) - 1

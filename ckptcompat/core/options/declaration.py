@@ -85,12 +85,19 @@ class BadValue(Exception):
 
 
 # Frozen is left unsaid here, or else mypy would take an inherited option for the type that it is given.
-@dataclass_transform(kw_only_default=True, eq_default=False)
+@dataclass_transform(kw_only_default=True)
 class Options:
     """The base of each group of options. A subclass is a frozen dataclass, and making one checks it."""
 
     def __init_subclass__(cls, *, kw_only: bool = True) -> None:
         dataclass(frozen=True, kw_only=kw_only, eq=False, repr=False)(cls)
+
+    # Written once, since generating these for every group would slow each start.
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(**{vars(self)})"
 
     def __post_init__(self) -> None:
         """Refuse options that do not go together."""

@@ -12,6 +12,8 @@ FORMS = "hook", "parametrized", "plain"
 
 
 class OwnRules(Options):
+    """The option of every call that reads rules."""
+
     rules: kinds.LocalPaths = kinds.LocalPaths("A rule file of your own, or a folder of them.")
 
 
@@ -30,12 +32,16 @@ class RuleOptions(OwnRules):
 
 
 class SelectOptions(Options):
+    """For calls that work on one state dict of a file."""
+
     select: kinds.Selection = kinds.Selection(
         "The dotted path of the state dict to use, if there are several."
     )
 
 
 class FormOptions(Options):
+    """For calls that can migrate without a model."""
+
     form: kinds.Choice = kinds.Choice(
         "Without a model, convert weight norm, spectral norm and pruning to hook, parametrized or plain.",
         choices=FORMS,
@@ -44,6 +50,8 @@ class FormOptions(Options):
 
 
 class StrictOptions(Options):
+    """For calls that load into a model."""
+
     strict: kinds.Flag = kinds.Flag(
         "If false, allow missing and unexpected keys, but not a wrong shape or a load of nothing.",
         default=True,
@@ -51,17 +59,23 @@ class StrictOptions(Options):
 
 
 class LoadOptions(RuleOptions, FormOptions, StrictOptions):
+    """The options of `load`."""
+
     to: kinds.OptionalRelease = kinds.OptionalRelease(
         "The release to migrate to; by default the installed one."
     )
 
 
 class ResumeOptions(RuleOptions, SelectOptions, StrictOptions):
+    """The options of `load_state_dict`."""
+
     select_optimizer: kinds.Selection = kinds.Selection("The path of the optimizer's state, if several fit.")
     select_scheduler: kinds.Selection = kinds.Selection("The path of the scheduler's state, if several fit.")
 
 
 class OverwriteOptions(Options):
+    """For calls that write a file."""
+
     overwrite: kinds.Flag = kinds.Flag("Replace the output if it exists.", "--force")
 
 
@@ -144,6 +158,8 @@ class OutputOptions(OverwriteOptions):
 
 
 class MigrateOptions(CheckOptions, OutputOptions, FormOptions, RuleOptions):
+    """The options that `migrate` and `migrate_all` share."""
+
     to: kinds.Release = kinds.Release("A release (1.13, 2.0.1) or a series (2.x).", default="2.x")
     model: kinds.Function = kinds.Function(
         "The target model: package.module:factory or path/to/file.py:factory."
@@ -169,6 +185,8 @@ class MigrateOptions(CheckOptions, OutputOptions, FormOptions, RuleOptions):
 
 
 class Destination(Options, kw_only=False):
+    """Where `migrate` writes. It can be given by position."""
+
     destination: kinds.Location = kinds.Location(
         "By default old.migrated.pth; x.safetensors picks that format. For many checkpoints, a folder.",
         "-o",
@@ -178,6 +196,8 @@ class Destination(Options, kw_only=False):
 
 
 class RecordOptions(ModelOptions, OverwriteOptions):
+    """The options of `record`."""
+
     inputs: kinds.Inputs = kinds.Inputs(ModelOptions.declared()["inputs"].help, "--input", default=MISSING)
     python: kinds.Command = kinds.Command(
         "An interpreter that has the old torch, or a command that starts one; by default this one.",
@@ -192,4 +212,6 @@ class RecordOptions(ModelOptions, OverwriteOptions):
 
 
 class InspectOptions(Options):
+    """The options of `inspect`."""
+
     check_data: kinds.Flag = kinds.Flag("Read every tensor, to check CRCs and look for NaN.")

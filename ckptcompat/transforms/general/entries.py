@@ -13,6 +13,8 @@ from ckptcompat.transforms.patterns import Bindings, Pattern
 
 
 class RenameKey(OfKey, verb="rename"):
+    """Gives an entry another key."""
+
     to: Pattern
     summary = "renamed {key} to {to}"
 
@@ -27,6 +29,8 @@ class RenameKey(OfKey, verb="rename"):
 
 
 class Drop(OfKey, verb="drop"):
+    """Removes an entry. If `optional`, it also applies where there is none."""
+
     optional: bool = False
 
     def apply(self, edit: Edit) -> bool:
@@ -44,6 +48,8 @@ class Drop(OfKey, verb="drop"):
 
 
 class _Addition(Transform):
+    """A verb that adds an entry."""
+
     key: Pattern
 
     def inverse(self) -> Transform:
@@ -120,6 +126,8 @@ class Tie(_Addition, verb="tie"):
 
 
 class _Unadd(OfKey):
+    """Removes what `added_by` added."""
+
     added_by: _Addition
     summary = "dropped {key}"
 

@@ -48,6 +48,8 @@ class ExpectOnly(Expectation, verb="expect-only"):
 
 
 class ExpectValue(Expectation, OfKey, verb="expect"):
+    """Holds where the entry equals `value`, and has its type."""
+
     value: Any
 
     def apply(self, edit: Edit) -> bool:
@@ -55,6 +57,8 @@ class ExpectValue(Expectation, OfKey, verb="expect"):
 
 
 class ExpectTensor(Expectation, verb="expect-tensor"):
+    """Holds where the entry is such a tensor."""
+
     key: Pattern
     rank: int | None = None
     quantized: bool | None = None

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 
 class Reshape(OfKey, verb="reshape"):
+    """Gives a tensor another shape."""
+
     # No `Shape`, since one length may be -1.
     to: Sequence[int]
     # The only shape that it applies to.
@@ -77,6 +79,8 @@ class MatchShape(OfKey, verb="match-shape"):
 
 
 class Transpose(OfKey, verb="transpose"):
+    """Permutes a tensor's axes."""
+
     # The old axes in their new order.
     axes: Shape = (1, 0)
     summary = "transposed {key}"
@@ -101,6 +105,8 @@ class Transpose(OfKey, verb="transpose"):
 
 
 class Split(OfKey, verb="split"):
+    """Cuts a tensor into parts along an axis."""
+
     to: tuple[Pattern, ...]
     axis: int = 0
     # The parts' lengths along that axis; equal by default.
@@ -132,6 +138,8 @@ class Split(OfKey, verb="split"):
 
 
 class Concatenate(OfKeys, verb="concatenate"):
+    """Joins tensors along an axis."""
+
     to: Pattern
     axis: int = 0
     sizes: Shape | None = None
@@ -176,6 +184,8 @@ def _with_length(shape: Shape, axis: int, length: int) -> Shape:
 
 
 class Cast(OfKey, verb="cast"):
+    """Gives a tensor another dtype."""
+
     to: DType
     # The only dtype that it applies to.
     dtype: DType | None = None

@@ -36,6 +36,8 @@ def model_has(edit: Edit, form: Form, key: Pattern) -> bool:
 
 
 class FoldWeightNorm(Transform, verb="fold-weight-norm"):
+    """Replaces `g` and `v` with the weight that they stand for."""
+
     g: Pattern
     v: Pattern
     to: Pattern
@@ -130,6 +132,8 @@ def _direction(shape: Shape, weight: torch.Tensor) -> torch.Tensor:
 
 
 class FoldPruning(Transform, verb="fold-pruning"):
+    """Replaces a weight and its mask with their product."""
+
     key: Pattern
     mask: Pattern
     to: Pattern

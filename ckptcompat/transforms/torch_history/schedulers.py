@@ -13,6 +13,8 @@ _MOST_COUNTED = 1_000_000
 
 
 class ToCounter(OfKey, verb="to-counter"):
+    """Turns a list of numbers into a Counter."""
+
     summary = "turned {key} from a list into a Counter"
 
     def apply(self, edit: Edit) -> bool:
@@ -26,6 +28,8 @@ class ToCounter(OfKey, verb="to-counter"):
 
 
 class ToList(OfKey, verb="to-list"):
+    """Turns a Counter of numbers into a list."""
+
     summary = "turned {key} from a Counter into a list"
 
     def apply(self, edit: Edit) -> bool:

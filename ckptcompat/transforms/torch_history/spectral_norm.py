@@ -28,6 +28,8 @@ _UNKNOWN_AXIS = "the file does not show which axis of the weight u belongs to"
 
 
 class _Parts(Transform):
+    """A verb on the entries of one spectral norm."""
+
     original: Pattern
     u: Pattern
     v: Pattern
@@ -86,6 +88,8 @@ class ExpectAxis(_Parts, Expectation, verb="expect-spectral-axis"):
 
 
 class FoldSpectralNorm(_Parts, verb="fold-spectral-norm"):
+    """Replaces them with the normalised weight."""
+
     summary = "folded the spectral norm into a plain {weight}"
 
     def apply(self, edit: Edit) -> bool:

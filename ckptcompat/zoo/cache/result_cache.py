@@ -41,7 +41,7 @@ class ResultCache:
     def slot(self, entry: Entry, check_stop: Callable[[], object]) -> Path:
         declared = [path for pattern in entry.depends for path in matching(entry.folder, pattern)]
         contents = [(path, fingerprint_of(f"file:{path}", check_stop)) for path in declared]
-        return self.folder / f"{digest((self.machine, entry, contents))}.json"
+        return self.folder / f"{digest((self.machine, vars(entry), contents))}.json"
 
     def get(self, slot: Path, check_stop: Callable[[], object]) -> ModelResult | None:
         try:
