@@ -1,11 +1,12 @@
 """Reads TOML files and their tables strictly, so that a mistake is reported with its place."""
 
 import re
-import tomllib
 import unicodedata
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, TypeVar
+
+import tomli  # The parser of `tomllib`, compiled. Every run reads all the built-in rules.
 
 from ckptcompat.core.errors import UsageError
 from ckptcompat.core.text import suggest
@@ -32,8 +33,8 @@ def read_text(path: Path, noun: str) -> str:
 def read_toml(path: Path, noun: str) -> dict[str, Any]:
     text = read_text(path, noun)
     try:
-        return tomllib.loads(text)
-    except (RecursionError, tomllib.TOMLDecodeError) as error:
+        return tomli.loads(text)
+    except (RecursionError, tomli.TOMLDecodeError) as error:
         next_step = f"{noun.capitalize()}s are TOML: {_likely_mistake(text, str(error))}."
         raise UsageError(f"cannot read this {noun}: {error}", next_step) from None
 

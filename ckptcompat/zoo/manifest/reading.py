@@ -112,7 +112,7 @@ class _Manifest:
             raise UsageError(cause, error.next_step) from None
 
     def _line(self, table: str, number: int, key: str) -> int | None:
-        """The line of a key, or else of the table's header. `tomllib` keeps no positions."""
+        """The line of a key, or else of the table's header. The parser keeps no positions."""
         current, seen = "", -1
         for index, line in enumerate(self.lines, 1):
             if header := _HEADER.match(line):
