@@ -1,4 +1,6 @@
+import codecs
 import os
+from collections import Counter
 
 import pytest
 import torch
@@ -18,6 +20,20 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+
+if torch.__version__ < "2.6":
+    # These are the types that an old safe loader lacks. Anything else it still refuses.
+    LATER = "device qint8 quint8 qint32 per_tensor_affine per_channel_affine per_channel_affine_float_qparams"
+    torch._weights_only_unpickler._get_allowed_globals().update(
+        {f"torch.{name}": getattr(torch, name) for name in LATER.split()}
+        | {
+            f"{module}.{kind.__name__}": kind
+            for module in ("__builtin__", "builtins")
+            for kind in (set, complex, bytearray)
+        }
+        | {"collections.Counter": Counter, "_codecs.encode": codecs.encode}
+        | {"torch._utils._rebuild_qtensor": torch._utils._rebuild_qtensor}
+    )
 
 # In CI a test may be skipped only for what no script can install, or for a download that was not asked for.
 EXPECTED_SKIPS = "needs a real GPU", "needs two real GPUs", "would take the real GPUs", "CKPTCOMPAT_HUB_TESTS"
