@@ -7,6 +7,7 @@ import json
 import lzma
 import pickle
 import random
+import re
 import sys
 import tracemalloc
 import zipfile
@@ -111,6 +112,17 @@ def test_a_damaged_copy_gives_a_refusal_or_a_file_that_torch_loads(name):
             continue
         if name in CHECKSUMMED:
             assert_same(result, expected)
+
+
+def test_a_damaged_name_in_a_torchscript_archive_hides_no_layer():
+    data = sample("torchscript")
+    names = [name for name in zipfile.ZipFile(io.BytesIO(data)).namelist() if name.endswith(".py")]
+    assert names
+    for name in names:
+        in_directory = re.escape(name.encode()) + rb"(?!\.debug_pkl)"
+        end = [found.end() for found in re.finditer(in_directory, data)][-1]
+        with pytest.raises(UnreadableError):
+            migrated(data[: end - 1] + b"7" + data[end:])
 
 
 @pytest.mark.parametrize(

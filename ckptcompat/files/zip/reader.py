@@ -109,6 +109,9 @@ class ZipRecord(Storage):
         if not self._is_checked:
             Storage.check(self)  # `super()` does not work in a dataclass with slots.
 
+    def check_header(self) -> None:
+        self._locate(0)
+
     def part(self, start: int, length: int) -> Iterator[bytes]:
         # The CRC covers the whole record, so the first part to be read pays for checking all of it.
         if self.is_compressed or (self.body.has_crcs and not self._is_checked):

@@ -34,6 +34,9 @@ def read(candidate: Candidate) -> Checkpoint | None:
     archive = candidate.zip_archive
     if not (folder := _folder_in(archive)):
         return None
+    # Code is found by its name, so a damaged name would hide a class, and with it that layer's weights.
+    for record in archive.members.values():
+        record.check_header()
     code = {
         name.removeprefix(f"{folder}code/"): archive.read(name, limits.JSON_BYTES).decode(errors="replace")
         for name in archive.members
