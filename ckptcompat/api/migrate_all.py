@@ -78,6 +78,7 @@ def migrate_all(
 
     migrations, refusals = [], []
     for done, (source, output) in enumerate(outputs.items(), 1):
+        made = [parent for parent in output.parents if not os.path.lexists(parent)] if output else []
         try:
             if folder and output and not checked.dry_run:
                 make_folder(output.parent)
@@ -86,6 +87,9 @@ def migrate_all(
             cause = error.cause if error.file in (None, str(source)) else f"{error.file}: {error.cause}"
             kind = type(error).__name__
             refusals.append(Refusal(str(source), kind, cause, error.next_step, error.exit_code))
+            with suppress(OSError):  # Another run may have put a file there.
+                for parent in made:
+                    parent.rmdir()
         if progress:
             progress(done, len(outputs))
     return BatchReport(tuple(migrations), tuple(refusals))

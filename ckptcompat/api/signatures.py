@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
-from ckptcompat.core.options.declaration import Options
+from ckptcompat.core.options.declaration import Option, Options
 from ckptcompat.core.text import suggest
 
 P = ParamSpec("P")
@@ -49,7 +49,10 @@ def check_arguments(
     """Raise the TypeError that Python would for a function of this name, with a suggestion."""
     try:
         if unknown := [keyword for keyword in kwargs if keyword not in signature.parameters]:
-            advice = suggest(unknown[0], signature.parameters)
+            # People bring the names of flags, such as `force`.
+            flag = f"--{unknown[0].replace('_', '-')}"
+            meant = [key for key, option in Option.by_name.items() if flag in option.flags]
+            advice = suggest(next(iter(meant), unknown[0]), signature.parameters)
             raise TypeError(f"got an unexpected keyword argument {unknown[0]!r}. {advice}")
         signature.bind(*args, **kwargs)
     except TypeError as error:

@@ -25,6 +25,8 @@ def read_text(path: Path, noun: str) -> str:
         # Notepad's "Unicode" and PowerShell's `>` write UTF-16.
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except UnicodeDecodeError as error:
+        if b"\0" in data:
+            raise UsageError(f"this is no {noun}, but a binary file", "Name a TOML file.") from None
         line = data[: error.start].count(b"\n") + 1
         raise UsageError(f"line {line} of this {noun} is not UTF-8", "Save it as UTF-8.") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")

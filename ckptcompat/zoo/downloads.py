@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -161,6 +162,9 @@ def _from_hub(download: Download) -> Fetched:
     if download.is_offline:  # `local_files_only` alone still lets it make requests of its own.
         os.environ["HF_HUB_OFFLINE"] = "1"
     os.environ.setdefault("HF_HUB_DOWNLOAD_TIMEOUT", str(max(round(download.timeout), 1)))
+    # It reads these once, on import. With an old torch, the server that forked this job has imported it.
+    for module in [name for name in sys.modules if name.partition(".")[0] == "huggingface_hub"]:
+        del sys.modules[module]
     from huggingface_hub import errors, hf_hub_download
 
     found = HUB_ADDRESS.fullmatch(download.address)

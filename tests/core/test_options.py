@@ -147,3 +147,54 @@ def test_only_the_command_line_spells_a_flag():
     texts += [(rule.id, f"{rule.title} {rule.explanation}") for rule in ckptcompat.rules()]
     texts += [(path.name, path.read_text()) for path in (ROOT / "rules").rglob("*.toml")]
     assert [(place, text) for place, text in texts if flags & set(re.findall(r"--[a-z-]+", text))] == []
+
+
+def test_a_word_for_no_does_not_overwrite():
+    Path("new.pth").write_text("mine")
+    with pytest.raises(UsageError, match="overwrite="):
+        ckptcompat.migrate(old_file(), "new.pth", overwrite="False")
+    assert Path("new.pth").read_text() == "mine"
+
+
+def test_the_name_of_a_flag_leads_to_its_keyword():
+    with pytest.raises(TypeError, match="Did you mean 'overwrite'"):
+        ckptcompat.migrate_all([old_file()], force=True)
+
+
+def test_inputs_given_as_an_iterator_are_kept():
+    assert MigrateOptions(model="m.py:net", verify=True, inputs=iter(["5x4"])).inputs == ["5x4"]
+
+
+def test_a_rule_files_text_in_place_of_its_name_is_refused():
+    with pytest.raises(UsageError, match="cannot read this rule file"):
+        ckptcompat.load(old_file(), rules="# " + "long " * 100)
+
+
+def test_a_batch_that_writes_nothing_leaves_no_folder():
+    Path("kept").mkdir()
+    report = ckptcompat.migrate_all([with_head("a.pth")], "kept/new/out", allow_missing="head")
+    assert (len(report.refusals), list(Path("kept").iterdir())) == (1, [])
+
+
+@pytest.mark.parametrize(
+    "line", ['rename = { "fc" = true }', 'select = ["a", "b"]', "timeout = true", 'model_args = "width=3"']
+)
+def test_a_manifests_wrong_value_is_refused_and_quoted_as_toml(line):
+    Path("zoo.toml").write_text(f'[[model]]\ncheckpoint = "{with_head("a.pth")}"\nfactory = "m:f"\n{line}\n')
+    with pytest.raises(UsageError) as caught:
+        ckptcompat.list_zoo("zoo.toml")
+    assert line in str(caught.value)
+
+
+def test_a_checkpoint_in_place_of_a_manifest_is_not_called_badly_encoded():
+    with pytest.raises(UsageError, match="a binary file"):
+        ckptcompat.list_zoo(with_head("a.pth"))
+
+
+@pytest.mark.slow
+def test_a_zoo_advises_a_key_that_mends_the_model():
+    table = model()
+    torch.save(torch.load("net.pth", weights_only=True) | {"aux.weight": torch.ones(1)}, "net.pth")
+    (finding,) = checked(table)["net"].findings
+    (advice,) = re.findall(r'drop = "\w+"', finding.fix)
+    assert checked(table | tomllib.loads(advice))["net"].verdict == "pass"

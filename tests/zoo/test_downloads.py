@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import ckptcompat
+from ckptcompat.workers.launching import warm_up
 
 from tests.support import zoos
 from tests.support.helpers import cli
@@ -122,6 +123,7 @@ def test_an_index_brings_its_shards(server, address):
 
 
 def test_a_file_on_the_hub(server):
+    warm_up("huggingface_hub.constants")  # As the compiler of an old torch does.
     report = checked(
         *(model(name, checkpoint=f"hf://owner/repository@v1/{name}.pth") for name in ("net", "gone"))
     )

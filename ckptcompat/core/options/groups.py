@@ -82,7 +82,9 @@ class OverwriteOptions(Options):
 class ModelOptions(SelectOptions):
     """How a model is built and run."""
 
-    model_args: kinds.Keywords = kinds.Keywords("An argument for the model's factory.", "--model-arg")
+    model_args: kinds.Keywords = kinds.Keywords(
+        "Arguments for the model's factory, each by its name.", "--model-arg"
+    )
     inputs: kinds.Inputs = kinds.Inputs(
         "An argument of the model, such as 5x3x8x8 or mask=5x12:int64:0..1; or a file or file.py:function.",
         "--input",

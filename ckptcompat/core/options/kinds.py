@@ -7,7 +7,7 @@ import re
 import shlex
 import shutil
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from numbers import Real
 from pathlib import Path
@@ -28,6 +28,9 @@ class Flag(Option[bool, bool]):
     typed, default = bool, False
 
     def check(self, value: Any) -> bool:
+        # As from an environment variable. To Python it is true, which would overwrite a file.
+        if isinstance(value, str) and value.lower() in ("0", "false", "no", "off"):
+            raise BadValue("is text, and any text counts as true", "Give False.")
         return bool(value)
 
 
@@ -85,7 +88,7 @@ class Renames(Option[str | Iterable[str] | Mapping[str, str], tuple[str, ...]]):
 
     def check(self, value: Any) -> tuple[str, ...]:
         if isinstance(value, Mapping):
-            if not all(isinstance(new, str | int) for new in value.values()):
+            if not all(isinstance(new, str) or type(new) is int for new in value.values()):
                 raise BadValue("maps a key to something that is no key", "Put a key with dots in quotes.")
             value = [f"{old}={new}" for old, new in value.items()]
         return _TEXTS.check(value)
@@ -101,6 +104,12 @@ class Selection(Option[Select | None, Select | None]):
         if not isinstance(value, str | tuple | list | None):
             raise BadValue("is not a place in a checkpoint", "Give a dotted path, or a tuple of keys.")
         return tuple(value) if isinstance(value, list) else value
+
+    def from_toml(self, value: Any) -> str:
+        # A list would read as several state dicts, and mean one path.
+        if not isinstance(value, str):
+            raise BadValue("is not a place in a checkpoint", "Give one dotted path, in quotes.")
+        return value
 
 
 class Release(Option[str, Version]):
@@ -229,6 +238,11 @@ class Keywords(Option[Mapping[str, Any] | None, Mapping[str, Any]]):
             raise BadValue("names no argument", "Give each with its name, as in num_classes=10.")
         return dict(value or {})
 
+    def from_toml(self, value: Any) -> Any:
+        if not isinstance(value, dict):
+            raise BadValue("is not a table", "Write it as { num_classes = 10 }.")
+        return value
+
     def from_command_line(self, value: list[str] | None) -> Any:
         """A value is a Python literal, or else text."""
         arguments = {}
@@ -246,6 +260,9 @@ class Inputs(Option[Any, Any]):
     """Only the model's process can read these, since they may name its code."""
 
     typed, metavar = list[str], "INPUT"
+
+    def check(self, value: Any) -> Any:
+        return list(value) if isinstance(value, Iterator) and not hasattr(value, "read") else value
 
     def from_toml(self, value: Any) -> Any:
         return value if isinstance(value, dict) else LocalPaths("").from_toml(value)

@@ -1,5 +1,6 @@
 """Finds, reads and checks the TOML files that define rules."""
 
+import os
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -56,7 +57,7 @@ def load_rules(names: tuple[str, ...]) -> RuleSet:
     rules = list(builtin_rules())
     files = {rule.id: "a built-in rule" for rule in rules}
     for given in map(Path, dict.fromkeys(names)):
-        paths = sorted(given.glob("[!.]*.toml")) if given.is_dir() else [given]
+        paths = sorted(given.glob("[!.]*.toml")) if os.path.isdir(given) else [given]  # noqa: PTH112 - it never raises.
         if not paths:
             raise UsageError("this folder holds no rule file", "Their names end in .toml.", file=str(given))
         for path in paths:

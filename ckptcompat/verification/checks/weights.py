@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from ckptcompat.core.errors import IncompatibleError, PartialLoadError
+from ckptcompat.core.reports import Finding
 from ckptcompat.core.text import count, summarize_keys
 from ckptcompat.models.describe import state_of
 from ckptcompat.models.load import PreparedLoad
@@ -34,10 +35,11 @@ def _load(tested: ModelUnderTest, model: nn.Module, report: ReportBuilder) -> bo
     try:
         prepared = tested.load(model)
     except IncompatibleError as error:
-        for finding in error.findings:
+        *others, last = error.findings or [Finding("incompatible", (), error.cause)]
+        for finding in others:
             report.failed("weights", finding.kind, finding.names, finding.message)
-        if not error.findings:
-            report.failed("weights", "incompatible", [], error.cause)
+        fix = "" if last.kind == "undecided-change" else error.next_step  # That finding is the advice.
+        report.failed("weights", last.kind, last.names, last.message, fix=fix)
         return False
     except PartialLoadError as error:
         tested.note_error(error.__cause__)

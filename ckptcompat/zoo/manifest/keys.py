@@ -27,7 +27,15 @@ def _spelled(option: Option[Any, Any], value: Any) -> str:
     if value is ANY_VALUE:
         return f"`{key}`"
     is_single = isinstance(value, list) and len(value) == 1 and isinstance(value[0], str)
-    return f"{key} = {literal(value[0] if is_single else value)}"
+    return f"{key} = {_in_toml(value[0] if is_single else value)}"
+
+
+def _in_toml(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"{{ {', '.join(f'{literal(key)} = {_in_toml(item)}' for key, item in value.items())} }}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_in_toml, value))}]"
+    return str(value).lower() if isinstance(value, bool) else literal(value)
 
 
 @contextmanager
