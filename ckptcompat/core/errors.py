@@ -65,7 +65,7 @@ class IncompatibleError(CheckpointError, RuntimeError):
         self.proposal = proposal
 
     def __str__(self) -> str:
-        pointer = "\nThe error's `proposal` is that guess as text. Check it, and save it as a file for `rules=`."
+        pointer = "\nThe error's `proposal` is that guess. Check it, and save it as a file for `rules=`."
         return super().__str__() + (pointer if self.proposal else "")
 
 
