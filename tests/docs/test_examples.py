@@ -20,7 +20,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.docs.pages import DOCS, FENCE, name_of, read
+from tests.docs.pages import DOCS, FENCE, NO_ZIP, name_of, read
 from tests.support.helpers import ROOT
 
 pytestmark = [
@@ -74,7 +74,7 @@ class Reader:
         script = f"exec 2>&1\n{line}\nstatus=$?; pwd > '{where}'; exit $status"
         result = self.start("bash", "-c", script)
         self.folder = Path(where.read_text().strip())
-        if shown:
+        if shown and NO_ZIP not in result.stdout:  # The tutorial quotes an earlier torch, and says so.
             assert_shows(shown, result.stdout)
         is_failure_shown = shown.strip() not in ("", "...")
         assert result.returncode == 0 or is_failure_shown, f"{line}\n{result.stdout}"

@@ -17,7 +17,7 @@ from torch.nn.utils import parametrizations
 import ckptcompat
 
 from fixtures import models
-from tests.docs.pages import first_cells, read
+from tests.docs.pages import NO_ZIP, first_cells, read
 from tests.support.helpers import MAIN, cli, fixture, jit, quietly, reference, rezipped, saved, train_step
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.6", reason="the index quotes today's torch")
@@ -39,6 +39,15 @@ def assert_says(message, call):
     with pytest.raises(Exception) as caught:  # noqa: PT011
         quietly(call)
     assert message in f"{caught.typename}: {caught.value}"
+
+
+def assert_load_says(message, options):
+    """torch 2.16 has one message for every file that is no zip. An earlier one looks into the file."""
+    if torch.__version__ < "2.16":
+        message = message.replace(NO_ZIP, "Weights only load failed")
+    elif options is SAFE and not Path("old.pth").read_bytes().startswith(b"PK"):
+        message = NO_ZIP
+    assert_says(message, lambda: torch.load("old.pth", **options))
 
 
 def linear():
@@ -72,6 +81,7 @@ SAFE, UNRESTRICTED = {"weights_only": True}, {"weights_only": False}
 
 SOUND_FILES = {
     "Weights only load failed": (stored(MAIN), SAFE),
+    NO_ZIP: (stored(MAIN), SAFE),
     "Unsupported global": (stored(MAIN), SAFE),
     "Unsupported operand 149": (lambda: saved(weights(), pickle_protocol=4), SAFE),
     "Unsupported operand 73": (stored("1.0.0-py27/train_critic"), SAFE),
@@ -97,7 +107,7 @@ def test_migrating_makes_a_refused_file_load(message):
         pytest.skip("only a machine without a GPU gives this message")
     make, options = SOUND_FILES[message]
     Path("old.pth").write_bytes(make())
-    assert_says(message, lambda: torch.load("old.pth", **options))
+    assert_load_says(message, options)
     assert cli(*command_under("`torch.load` refuses a sound file")).exit_code == 0
     assert torch.load("new.pth", weights_only=True, mmap=True)
 
@@ -118,7 +128,7 @@ BROKEN_FILES = {
 def test_inspect_says_what_a_broken_file_is(message):
     make, options, diagnosis = BROKEN_FILES[message]
     Path("old.pth").write_bytes(make())
-    assert_says(message, lambda: torch.load("old.pth", **options))
+    assert_load_says(message, options)
     result = cli(*command_under("The file is damaged, or is no checkpoint"))
     assert result.exit_code == 3
     assert diagnosis in result.stderr
@@ -160,7 +170,7 @@ MISFITS = {
     ),
     MISSING + '"num_batches_tracked"': (without_counter, lambda: nn.BatchNorm1d(2)),
     "Unexpected running stats buffer(s)": (
-        lambda: torch.load(fixture("0.3.1/instance_norm_affine"), weights_only=True),
+        lambda: torch.load(fixture("0.3.1/instance_norm_affine"), **UNRESTRICTED),
         models.style_net,
     ),
     UNEXPECTED + '"embeddings.position_ids"': (with_position_ids, lambda: inside("embeddings", linear())),

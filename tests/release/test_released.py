@@ -59,7 +59,7 @@ def test_a_stored_checkpoint_opens_whole(release, name, origin):
     assert snapshot.origin(name) == origin
     loaded = quietly(ckptcompat.load, name, to="1.4" if name == "legacy.pth" else None)
     if name.endswith(".pth"):
-        assert_same(loaded, torch.load(name, weights_only=True))
+        assert_same(loaded, torch.load(name, weights_only=name != "legacy.pth"))  # 2.16 takes only a zip.
         return
     files = sorted(Path(name).glob("*.safetensors")) or [name]
     expected = {key: value for file in files for key, value in safetensors.torch.load_file(file).items()}

@@ -21,7 +21,7 @@ from ckptcompat.verification.simulation.same_device import SameDeviceMode
 from fixtures import models
 from tests.support.faulty_models import FAULTY, listed
 from tests.support.healthy_models import HEALTHY, ROWS, net
-from tests.support.helpers import MAIN, fixture, reference
+from tests.support.helpers import MAIN, fixture, jit, reference
 from tests.support.verifying import check, outcome, summary, verified
 
 GPUS = torch.cuda.device_count()
@@ -61,6 +61,8 @@ def test_a_healthy_model_passes(name, devices, request):
         request.applymarker(
             pytest.mark.xfail(strict=True, reason="this torch's dispatch modes cannot run it")
         )
+    if name == "scripted":
+        jit()  # Its skip would not get out of the model's process.
     factory, inputs, *options = HEALTHY[name]
     report = verified(factory, inputs=inputs, **{"devices": devices, **dict(*options)})
     assert report.findings == ()
