@@ -9,6 +9,7 @@ from ckptcompat.api.signatures import public
 from ckptcompat.core import releases, sparse
 from ckptcompat.core.dtypes import BY_STORAGE_NAME
 from ckptcompat.core.errors import IncompatibleError
+from ckptcompat.core.optimizer_kinds import state_names
 from ckptcompat.core.options.groups import InspectOptions
 from ckptcompat.core.parts import CheckpointParts, find_parts
 from ckptcompat.core.reports import Change, EmbeddedSource, Finding, Grade, Layer, Origin, Record, Verdict
@@ -126,8 +127,7 @@ def _parts(contents: CheckpointParts) -> Iterator[Part]:
         yield Part(dotted(path), "state dict", detail)
     for path, node in contents.optimizers:
         groups = node["param_groups"]
-        states = [state for state in node["state"].values() if isinstance(state, dict)]
-        kept = {name for state in states for name in state if isinstance(name, str)}
+        kept = {name for name in state_names(node) if isinstance(name, str)}
         parameters = sum(len(group["params"]) for group in groups)
         detail = f"{count(parameters, 'parameter')} in {count(len(groups), 'group')}"
         yield Part(dotted(path), "optimizer", f"{detail}; keeps {', '.join(sorted(kept)[:8]) or 'no state'}")
