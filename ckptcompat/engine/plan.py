@@ -13,6 +13,7 @@ from ckptcompat.core.options import spell
 from ckptcompat.core.parts import CheckpointParts, find_parts
 from ckptcompat.core.reports import Change, Origin
 from ckptcompat.core.selection import locate, only
+from ckptcompat.core.training_spec import TrainingSpec
 from ckptcompat.core.tree import Select, TreePath
 from ckptcompat.engine import steps
 from ckptcompat.engine.draft import DictDraft
@@ -52,6 +53,7 @@ def plan(
     *,
     strict: bool,
     weights_only: bool,
+    live: TrainingSpec,
 ) -> Plan:
     """Rewrite the checkpoint's tree in place. It is the reader's own copy, never the caller's data.
 
@@ -75,7 +77,7 @@ def plan(
     used = {option for draft in drafts for option in draft.used}
     if not weights_only:
         changes += follow_parameters(parts, drafts, settings)
-        changes += rewrite_training(parts, before.age, settings, used)
+        changes += rewrite_training(parts, before.age, settings, used, live)
     for draft in drafts:  # Not earlier, since moments are matched to the keys that the file had.
         if (node := draft.commit()) is not draft.node:
             root, draft.node = _replaced(root, draft.path, node), node

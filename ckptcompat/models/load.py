@@ -93,7 +93,10 @@ def prepare(
     if model is None:
         raise UsageError("the model is None", "Pass an instance of torch.nn.Module.")
     training.check()
-    plan = opened.plan(settings, describe(model), select, strict=strict, weights_only=training == Training())
+    described, live = describe(model), training.describe(model)
+    plan = opened.plan(
+        settings, described, select, strict=strict, weights_only=training == Training(), live=live
+    )
     report, fit, selected = opened.report(plan), plan.fit, plan.selected
     assert fit is not None
     assert selected is not None

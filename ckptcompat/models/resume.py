@@ -11,6 +11,7 @@ from ckptcompat.core.errors import IncompatibleError, UsageError
 from ckptcompat.core.parts import DictAt
 from ckptcompat.core.reports import Change, Finding, Grade
 from ckptcompat.core.text import dotted
+from ckptcompat.core.training_spec import OptimizerSpec, SchedulerSpec, TrainingSpec
 from ckptcompat.core.tree import Select, TreeCopier, containers
 from ckptcompat.engine import steps
 from ckptcompat.engine.plan import Plan
@@ -42,6 +43,24 @@ class Training:
                 raise UsageError(cause, f"Pass one {name} that is built.")
             if holder is None and getattr(self, f"select_{name}", None) is not None:
                 raise UsageError(f"select_{name}= has nothing to load into", f"Add {name}=.")
+
+    def describe(self, model: nn.Module) -> TrainingSpec:
+        optimizer = None
+        if self.optimizer is not None:
+            keys = {id(parameter): key for key, parameter in model.named_parameters()}
+            groups = [[keys.get(id(p), "") for p in group["params"]] for group in self.optimizer.param_groups]
+            optimizer = OptimizerSpec(_classes(self.optimizer), groups, self.select_optimizer)
+        return TrainingSpec(optimizer, None if self.scheduler is None else _scheduler_spec(self.scheduler))
+
+
+def _scheduler_spec(scheduler: object) -> SchedulerSpec:
+    return SchedulerSpec(
+        _classes(scheduler), tuple(map(_scheduler_spec, getattr(scheduler, "_schedulers", ())))
+    )
+
+
+def _classes(value: object) -> tuple[str, ...]:
+    return tuple(f"{cls.__module__}.{cls.__qualname__}" for cls in type(value).__mro__)
 
 
 def training_states(

@@ -14,6 +14,7 @@ from ckptcompat.core.errors import UsageError, errors_name_file
 from ckptcompat.core.model_spec import ModelSpec
 from ckptcompat.core.reports import Change, MigrationReport
 from ckptcompat.core.text import describe_exception
+from ckptcompat.core.training_spec import TrainingSpec
 from ckptcompat.core.tree import Select, StoredTensor, Tensor, tensors_in
 from ckptcompat.engine.plan import Plan, plan
 from ckptcompat.engine.settings import PlanSettings
@@ -41,9 +42,13 @@ class OpenCheckpoint:
         *,
         strict: bool = True,
         weights_only: bool = False,
+        live: TrainingSpec | None = None,
     ) -> Plan:
         """Apply the rules to the tree, in place. Call it once."""
-        return plan(self.checkpoint, settings, model, select, strict=strict, weights_only=weights_only)
+        live = live or TrainingSpec()
+        return plan(
+            self.checkpoint, settings, model, select, strict=strict, weights_only=weights_only, live=live
+        )
 
     def report(self, plan: Plan, new_container: str | None = None) -> MigrationReport:
         """Report what reading and `plan` changed. `new_container` is the id of the output's container."""

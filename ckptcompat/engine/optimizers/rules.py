@@ -5,6 +5,7 @@ from typing import Any
 
 from ckptcompat.core.parts import CheckpointParts
 from ckptcompat.core.reports import Change, Origin
+from ckptcompat.core.training_spec import TrainingSpec
 from ckptcompat.core.tree import TreePath
 from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.rewriter import Rewriter, merged
@@ -13,7 +14,7 @@ from ckptcompat.engine.settings import PlanSettings
 
 
 def rewrite_training(
-    parts: CheckpointParts, origin: Origin, settings: PlanSettings, used: set[object]
+    parts: CheckpointParts, origin: Origin, settings: PlanSettings, used: set[object], live: TrainingSpec
 ) -> list[Change]:
     """Rewrite them in place, and add to `used` the options that found something to do."""
     changes = []
