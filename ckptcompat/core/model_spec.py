@@ -24,6 +24,7 @@ class ExpectedEntry(NamedTuple):
     value: Callable[[], Tensor] | None = None
     # The class of an object that only torch itself can make, such as the packed weights of a quantized RNN.
     opaque: type | None = None
+    is_frozen: bool = False
 
 
 class ModelLayer(NamedTuple):

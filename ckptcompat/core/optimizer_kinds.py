@@ -1,9 +1,11 @@
 """What each of torch's optimizers saves. A saved state names no class, so this is how one is told."""
 
-from collections.abc import Mapping, Set
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Set
 from typing import Any, NamedTuple
 
-from ckptcompat.core.tree import Shape, Tensor
+from ckptcompat.core.tree import Shape, Tensor, tensors_in
 
 
 class OptimizerKind(NamedTuple):
@@ -56,6 +58,10 @@ _FLAT_MARKERS = {kind.flat_marker for kind in KINDS if kind.flat_marker}
 # Options that torch added later, and fills in itself when a saved state lacks them.
 LATE_OPTIONS = {"amsgrad", "capturable", "centered", "decoupled_weight_decay", "differentiable", "foreach"}
 LATE_OPTIONS |= {"fused", "initial_accumulator_value", "maximize", "nesterov"}
+# Options that choose a kernel, and so belong to the machine rather than to the training run.
+KERNEL_OPTIONS = "capturable", "foreach", "fused"
+# What torch's schedulers add to a group as they are built.
+SCHEDULER_OPTIONS = {"initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr"}
 # Options that prove a state to be another class's, if the live optimizer lacks them.
 EXCLUSIVE_OPTIONS = {"amsgrad", "betas", "dampening", "momentum_decay"}
 
@@ -88,10 +94,31 @@ def is_flat(state: Mapping[Any, Any]) -> bool:
 
 
 def moments(state: Mapping[Any, Any]) -> dict[Any, Tensor]:
-    return {name: v for name, v in state.items() if isinstance(v, Tensor) and name not in SCALAR_STATE}
+    """The tensors of one parameter's state, without its counters and other single numbers."""
+    found = {name: v for name, v in state.items() if isinstance(v, Tensor) and name not in SCALAR_STATE}
+    return {name: tensor for name, tensor in found.items() if tensor.shape} or found
 
 
 def moment_shape(state: Mapping[Any, Any]) -> Shape | None:
-    """The shape of the parameter that a state belongs to. None if it is empty, factored or flat."""
-    shapes = {tensor.shape for tensor in moments(state).values()}
-    return shapes.pop() if len(shapes) == 1 and not is_flat(state) else None
+    """The shape of the parameter that a state seems to belong to. None if it is empty or flat."""
+    shapes = {name: tensor.shape for name, tensor in moments(state).items()}
+    if not shapes or is_flat(state):
+        return None
+    if shapes.keys() == FACTORED_STATE and len({len(shape) for shape in shapes.values()}) == 1:
+        return tuple(map(max, zip(*shapes.values(), strict=True)))
+    return max(shapes.values(), key=math.prod)
+
+
+def is_elementwise(state: Mapping[Any, Any], shape: Shape) -> bool:
+    """Whether a state has moments, all in this shape, so that they can be changed as their parameter is."""
+    nested = [value for value in state.values() if isinstance(value, dict | list | tuple)]
+    return (
+        {t.shape for t in moments(state).values()} == {shape}
+        and not is_flat(state)
+        and not any(tensors_in(nested))
+    )
+
+
+def shows_shapes(of_states: Iterable[Shape | None], of_parameters: Iterable[Shape]) -> bool:
+    """Whether another author's optimizer keeps moments in its parameters' shapes, as most do."""
+    return Counter(shape for shape in of_states if shape is not None) <= Counter(of_parameters)

@@ -10,6 +10,8 @@ class OptimizerSpec(NamedTuple):
     classes: tuple[str, ...]
     # Each group's parameters by their keys in the model. Empty for one that is not the model's.
     groups: list[list[str]]
+    # Each group's own `param_names`, if it was given any.
+    names: list[list[str]]
     select: Select | None
 
 

@@ -19,7 +19,8 @@ from ckptcompat.engine import steps
 from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.fitting.fit import Fit
 from ckptcompat.engine.fitting.search import Fitter
-from ckptcompat.engine.optimizers.remap import follow_parameters
+from ckptcompat.engine.optimizers.following import follow_parameters
+from ckptcompat.engine.optimizers.parameters import ParameterMap
 from ckptcompat.engine.optimizers.rules import rewrite_training
 from ckptcompat.engine.provenance import Provenance
 from ckptcompat.engine.settings import PlanSettings
@@ -43,6 +44,8 @@ class Plan:
     # The state dict that was selected or fitted, and how well it fits the model, if there is one.
     selected: DictDraft | None
     fit: Fit | None
+    # For a live optimizer: that state dict has the parameters that it had, in their shapes and order.
+    keeps_parameters: bool
 
 
 def plan(
@@ -75,8 +78,9 @@ def plan(
         drafts, fit = [rewrite_weights(DictDraft(*saved), before, settings) for saved in chosen], None
     changes = [change for draft in drafts for change in draft.changes]
     used = {option for draft in drafts for option in draft.used}
+    keeps_parameters = bool(live.optimizer) and ParameterMap.of(drafts[0]).is_unchanged
     if not weights_only:
-        changes += follow_parameters(parts, drafts, settings)
+        changes += follow_parameters(parts, drafts, settings.rules.wrappers, live.optimizer)
         changes += rewrite_training(parts, before.age, settings, used, live)
     for draft in drafts:  # Not earlier, since moments are matched to the keys that the file had.
         if (node := draft.commit()) is not draft.node:
@@ -88,7 +92,9 @@ def plan(
         fitted = [draft.name for draft in drafts if draft.model]
         after = before.after(applied, fitted, settings.to if settings.to < releases.NEWEST else None)
     selected = drafts[0] if model or weights_only or select is not None else None
-    return Plan(root, settings.to, before.origin, changes, after, parts, weights_only, selected, fit)
+    return Plan(
+        root, settings.to, before.origin, changes, after, parts, weights_only, selected, fit, keeps_parameters
+    )
 
 
 def _replaced(holder: Any, path: TreePath, node: Any) -> Any:

@@ -16,8 +16,12 @@ ALL = (
     RESET := Step(
         "optimizer/reset", Grade.LOSSY, "Optimizer state that cannot follow its parameter is named"
     ),
+    OWNER := Step("optimizer/owner", Grade.ASSUMED, "A state that may be another model's is flagged"),
     CLASS := Step(
-        "optimizer/class", Grade.ASSUMED, "A state that could be Adam's or AdamW's goes into the class given"
+        "optimizer/class", Grade.ASSUMED, "A state that may be another class's goes into the class given"
+    ),
+    KERNEL := Step(
+        "optimizer/kernel", Grade.ASSUMED, "A live optimizer keeps its own fused, foreach and capturable"
     ),
     RATE := Step(
         "optimizer/rate", Grade.UNDECIDED, "A scheduler that is resumed without its optimizer is flagged"

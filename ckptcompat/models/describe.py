@@ -68,7 +68,9 @@ def _expected_entry(key: str, value: Any, layer: ModelLayer | None) -> ExpectedE
     has_data = not (value.is_meta or value.is_quantized) and value.layout is torch.strided
     shape = None if is_resized else tuple(value.shape)
     copy = partial(_copy, value) if has_data else None
-    return ExpectedEntry(True, shape, is_parameter, tie_of(value), dtype_of(value), copy)
+    return ExpectedEntry(
+        True, shape, is_parameter, tie_of(value), dtype_of(value), copy, is_frozen=not value.requires_grad
+    )
 
 
 def _copy(value: torch.Tensor) -> Tensor:

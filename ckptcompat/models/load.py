@@ -23,8 +23,8 @@ from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.settings import PlanSettings
 from ckptcompat.models import meta, streaming
 from ckptcompat.models.describe import describe, state_of
-from ckptcompat.models.resume import Training as Training
-from ckptcompat.models.resume import training_states
+from ckptcompat.models.resume import Resumption
+from ckptcompat.models.training import Training as Training
 from ckptcompat.models.values import check_values
 from ckptcompat.pipeline.opening import OpenCheckpoint, Source, open_source
 from ckptcompat.tensors.bridge import Materializer
@@ -105,7 +105,8 @@ def prepare(
     _refuse_shards(model, fit.matched)
     changes = check_values(fit.matched, model, lambda tensor: Materializer().tensor(tensor), selected.name)
     reader = Materializer()
-    states, assumptions = training_states(model, plan, training, reader)
+    resumed = Resumption(plan, training, live, reader)
+    states, assumptions = resumed.states, resumed.changes
 
     # An override of `load_state_dict` is owed the file's values.
     is_torchs = getattr(model.load_state_dict, "__func__", None) is nn.Module.load_state_dict

@@ -1,154 +1,166 @@
 """Finds and checks the saved state for a live optimizer, scheduler and gradient scaler."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
-from torch import nn
 
 from ckptcompat.core.errors import IncompatibleError, UsageError
-from ckptcompat.core.parts import DictAt
+from ckptcompat.core.parts import DictAt, is_optimizer
 from ckptcompat.core.reports import Change, Finding, Grade
 from ckptcompat.core.text import dotted
 from ckptcompat.core.training_spec import OptimizerSpec, SchedulerSpec, TrainingSpec
-from ckptcompat.core.tree import Select, TreeCopier, containers
+from ckptcompat.core.tree import Select, TreeCopier, TreePath, containers
 from ckptcompat.engine import steps
+from ckptcompat.engine.optimizers.owners import nearness
 from ckptcompat.engine.plan import Plan
+from ckptcompat.models import scheduler_fit
 from ckptcompat.models.optimizer_fit import OptimizerFit
+from ckptcompat.models.training import Training
 from ckptcompat.tensors.bridge import Materializer
 
-# Fields that some releases of a scheduler have and others lack. Its constructor sets them.
-_PASSING_FIELDS = frozenset(
-    {"verbose", "default_min_lr", "use_beta1", "mode_worse", "is_better", "anneal_func", "scale_fn"}
-)
 
+class Resumption:
+    """Chooses the saved state of each live object, and reads it."""
 
-@dataclass(frozen=True)
-class Training:
-    """The live objects to load into besides the model, and the saved states meant for them."""
+    def __init__(self, plan: Plan, training: Training, spec: TrainingSpec, reader: Materializer) -> None:
+        self._plan, self._reader = plan, reader
+        # Each live object with the state that it is to load, where those were saved, and what was assumed.
+        self.states: list[tuple[Any, dict[str, Any]]] = []
+        self.paths: list[TreePath] = []
+        self.changes: list[Change] = []
+        optimizer = self._optimizer(training.optimizer, spec.optimizer) if spec.optimizer else None
+        if spec.scheduler:
+            self._scheduler(training.scheduler, spec.scheduler, training.select_scheduler, optimizer)
+        if training.scaler is not None and training.scaler.state_dict():  # A disabled one takes nothing.
+            self._scaler(training.scaler)
 
-    optimizer: torch.optim.Optimizer | None = None
-    scheduler: Any = None
-    select_optimizer: Select | None = None
-    select_scheduler: Select | None = None
-    scaler: Any = None
+    def _optimizer(self, optimizer: Any, spec: OptimizerSpec) -> DictAt:
+        if live := _own_layout(optimizer):
+            found = self._pick(
+                "optimizer", self._like(live, spec.select), lambda x: self._layout_objection(live, x)
+            )
+            self._take(optimizer, found)
+            return found
+        fit = OptimizerFit(optimizer, spec, self._plan)
+        found = self._pick("optimizer", _selected(self._plan.parts.optimizers, spec.select), fit.objection)
+        self.changes += fit.assumptions(found)
+        self.changes += fit.adapt(self._take(optimizer, found), dotted(found[0]))
+        return found
 
-    def check(self) -> None:
-        for name in ("optimizer", "scheduler", "scaler"):
-            holder, needed = getattr(self, name), "param_groups" if name == "optimizer" else "state_dict"
-            is_usable = hasattr(holder, needed) and hasattr(holder, "load_state_dict")
-            if holder is not None and (isinstance(holder, type) or not is_usable):
-                cause = f"{name}= cannot take a {type(holder).__name__}"
-                raise UsageError(cause, f"Pass one {name} that is built.")
-            if holder is None and getattr(self, f"select_{name}", None) is not None:
-                raise UsageError(f"select_{name}= has nothing to load into", f"Add {name}=.")
+    def _layout_objection(self, live: dict[Any, Any], candidate: DictAt) -> str:
+        if candidate[1].keys() != live.keys():
+            return f"it does not have the entries {', '.join(map(str, live))}"
+        is_same = self._plan.keeps_parameters
+        return (
+            "" if is_same else "the parameters changed, and a state in a layout of its own cannot follow them"
+        )
 
-    def describe(self, model: nn.Module) -> TrainingSpec:
-        optimizer = None
-        if self.optimizer is not None:
-            keys = {id(parameter): key for key, parameter in model.named_parameters()}
-            groups = [[keys.get(id(p), "") for p in group["params"]] for group in self.optimizer.param_groups]
-            optimizer = OptimizerSpec(_classes(self.optimizer), groups, self.select_optimizer)
-        return TrainingSpec(optimizer, None if self.scheduler is None else _scheduler_spec(self.scheduler))
+    def _scheduler(
+        self, scheduler: Any, spec: SchedulerSpec, select: Select | None, optimizer: DictAt | None
+    ) -> None:
+        def objection(candidate: DictAt) -> str:
+            if optimizer and select is None:
+                return scheduler_fit.objection(spec, live, candidate[1]) or scheduler_fit.other_owner(
+                    candidate, optimizer, self._plan.parts.optimizers
+                )
+            return scheduler_fit.objection(spec, live, candidate[1])
 
-
-def _scheduler_spec(scheduler: object) -> SchedulerSpec:
-    return SchedulerSpec(
-        _classes(scheduler), tuple(map(_scheduler_spec, getattr(scheduler, "_schedulers", ())))
-    )
-
-
-def _classes(value: object) -> tuple[str, ...]:
-    return tuple(f"{cls.__module__}.{cls.__qualname__}" for cls in type(value).__mro__)
-
-
-def training_states(
-    model: nn.Module, plan: Plan, training: Training, reader: Materializer
-) -> tuple[list[tuple[Any, dict[str, Any]]], list[Change]]:
-    """Each live object with the state that it is to load, and what was assumed in choosing those."""
-
-    def read(candidate: DictAt) -> Any:
-        # An optimizer adopts the tensors that it is given, and would go on to write to the caller's.
-        state = reader.tree(candidate[1])
-        return TreeCopier(lambda x, _: x.clone() if reader.is_borrowed(x) else x).copy(state)
-
-    states: list[tuple[Any, dict[str, Any]]] = []
-    changes: list[Change] = []
-    if training.optimizer is not None:
-        fit = OptimizerFit(training.optimizer, model, plan)
-        candidates = _selected(plan.parts.optimizers, training.select_optimizer)
-        found = _pick("optimizer", candidates, fit.objection)
-        states.append((training.optimizer, fit.arrange(read(found))))
-        changes += fit.assumptions(found)
-    if training.scheduler is not None:
-        candidates = _selected(plan.parts.schedulers, training.select_scheduler)
-        name, live = type(training.scheduler).__name__, training.scheduler.state_dict()
-        path, saved = found = _pick("scheduler", candidates, lambda x: _scheduler_objection(name, live, x[1]))
-        states.append((training.scheduler, read(found)))
-        if training.optimizer is None and _is_elsewhere(training.scheduler, saved):
+        live, known = scheduler.state_dict(), self._plan.parts.schedulers
+        if select is None and spec.classes[0].startswith("torch.optim."):
+            candidates = known
+        else:
+            candidates = self._like(live, select, known) or known or self._called("sched")
+        path, saved = found = self._pick("scheduler", candidates, objection)
+        self._take(scheduler, found)
+        if fields := scheduler_fit.differing_fields(live, saved):
+            message = (
+                f"took it for the state of {type(scheduler).__name__}, though only one of the two has these"
+            )
+            self.changes.append(
+                Change(steps.CLASS.id, Grade.ASSUMED, message, dotted(path), tuple(sorted(fields)))
+            )
+        if optimizer is None and scheduler_fit.is_elsewhere(scheduler, saved):
             message = (
                 "the scheduler has moved the learning rate, but the rate itself is the optimizer's state"
             )
             hint = "Pass optimizer= too, or load it yourself."
-            changes.append(Change(steps.RATE.id, Grade.UNDECIDED, message, dotted(path), hint=hint))
-    if training.scaler is not None and training.scaler.state_dict():  # A disabled one takes nothing.
-        empty = [
-            path
-            for path, node in containers(plan.root)
-            if isinstance(node, dict) and not node and "scaler" in dotted(path[-1:]).lower()
-        ]
-        if empty and not plan.parts.scalers:
+            self.changes.append(Change(steps.RATE.id, Grade.UNDECIDED, message, dotted(path), hint=hint))
+
+    def _scaler(self, scaler: Any) -> None:
+        saved = self._plan.parts.scalers
+        if not saved and (empty := [path for path, node in self._called("scaler") if not node]):
             message = "the saved scaler was disabled, so this one starts from its initial scale"
-            changes.append(Change(steps.SCALER.id, Grade.ASSUMED, message, dotted(empty[0])))
+            self.changes.append(Change(steps.SCALER.id, Grade.ASSUMED, message, dotted(empty[0])))
         else:
-            states.append((training.scaler, read(_pick("scaler", plan.parts.scalers, lambda _: ""))))
-    return states, changes
+            self._take(scaler, self._pick("scaler", saved, lambda _: ""))
+
+    def _dicts(self) -> list[DictAt]:
+        return [(path, node) for path, node in containers(self._plan.root) if isinstance(node, dict)]
+
+    def _called(self, word: str) -> list[DictAt]:
+        return [(path, node) for path, node in self._dicts() if word in dotted(path[-1:]).lower()]
+
+    def _like(
+        self, live: dict[Any, Any], select: Select | None, known: Sequence[DictAt] = ()
+    ) -> list[DictAt]:
+        """The selected dict, or those with the keys of a live state. Only torch's have telltale fields."""
+        members = {id(node) for _, node in self._plan.parts.inner_schedulers}
+        dicts = [(path, node) for path, node in self._dicts() if id(node) not in members]
+        alike = [(path, node) for path, node in dicts if node and node.keys() == live.keys()]
+        return alike if select is None else _selected(dicts, select, choices=[*known, *alike])
+
+    def _pick(self, kind: str, candidates: list[DictAt], objection: Callable[[DictAt], str]) -> DictAt:
+        """The only candidate without an objection, or of several, the one saved beside the weights."""
+        objections = {dotted(candidate[0]): objection(candidate) for candidate in candidates}
+        fitting = [candidate for candidate in candidates if not objections[dotted(candidate[0])]]
+        if not fitting:
+            reasons = "; ".join(f"{name}: {reason}" for name, reason in list(objections.items())[:10])
+            cause = f"no saved state fits the {kind} ({reasons})" if reasons else f"it holds no {kind} state"
+            next_step = f"Build the {kind} as the training run did, or load the weights alone."
+            if kind != "scaler" and len(candidates) != 1:
+                next_step += f" If you know which state is its own, name it with select_{kind}=."
+            raise IncompatibleError(cause, next_step, [Finding(f"{kind}-mismatch", (*objections,), cause)])
+        weights = self._plan.selected.path if self._plan.selected else ()
+        most = max(nearness(path, weights) for path, _ in fitting)
+        if len(nearest := [found for found in fitting if nearness(found[0], weights) == most]) > 1:
+            names = ", ".join(repr(dotted(path)) for path, _ in nearest[:10])
+            how = (
+                "Load one yourself from ckptcompat.load"
+                if kind == "scaler"
+                else f"Name one with select_{kind}="
+            )
+            raise UsageError(f"several saved states fit the {kind}", f"{how}: {names}.")
+        return nearest[0]
+
+    def _take(self, holder: Any, found: DictAt) -> Any:
+        # An optimizer adopts the tensors that it is given, and would go on to write to the caller's.
+        reader = self._reader
+        state = TreeCopier(lambda x, _: x.clone() if reader.is_borrowed(x) else x).copy(reader.tree(found[1]))
+        self.states.append((holder, state))
+        self.paths.append(found[0])
+        return state
 
 
-def _is_elsewhere(scheduler: Any, saved: dict[Any, Any]) -> bool:
-    """Whether the live optimizer has other rates than the saved scheduler had reached."""
-    rates = [group["lr"] for group in getattr(getattr(scheduler, "optimizer", None), "param_groups", ())]
-    reached = saved.get("_last_lr")
-    if isinstance(reached, list) and all(type(rate) is float for rate in rates):
-        return reached != rates
-    return bool(saved.get("last_epoch"))
+def _own_layout(optimizer: Any) -> dict[Any, Any] | None:
+    """An optimizer's state, if it does not have torch's two entries."""
+    if getattr(type(optimizer), "state_dict", None) is not torch.optim.Optimizer.state_dict and hasattr(
+        optimizer, "state_dict"
+    ):
+        with suppress(RuntimeError):  # ZeroRedundancyOptimizer has none until the ranks have joined theirs.
+            state = optimizer.state_dict()
+            return state if isinstance(state, dict) and not is_optimizer(state) else None
+    return None
 
 
-def _selected(candidates: list[DictAt], select: Select | None) -> list[DictAt]:
+def _selected(
+    candidates: list[DictAt], select: Select | None, choices: list[DictAt] | None = None
+) -> list[DictAt]:
     chosen = [(path, node) for path, node in candidates if select in (None, path, dotted(path))]
     if select is not None and not chosen:
-        names = ", ".join(repr(dotted(path)) for path, _ in candidates) or "none"
-        raise UsageError(f"there is no such saved state as {select!r}", f"The choices are: {names}.")
-    return chosen
-
-
-def _pick(kind: str, candidates: list[DictAt], objection: Callable[[DictAt], str]) -> DictAt:
-    """The only candidate without an objection."""
-    objections = {dotted(candidate[0]): objection(candidate) for candidate in candidates}
-    fitting = [candidate for candidate in candidates if not objections[dotted(candidate[0])]]
-    if len(fitting) > 1:
-        names = ", ".join(repr(dotted(path)) for path, _ in fitting)
-        how = (
-            "Load one yourself from ckptcompat.load" if kind == "scaler" else f"Name one with select_{kind}="
+        names = dict.fromkeys(repr(dotted(path)) for path, _ in (candidates if choices is None else choices))
+        raise UsageError(
+            f"there is no such saved state as {select!r}", f"The choices are: {', '.join(names) or 'none'}."
         )
-        raise UsageError(f"several saved states fit the {kind}", f"{how}: {names}.")
-    if not fitting:
-        reasons = "; ".join(f"{name}: {reason}" for name, reason in objections.items())
-        cause = f"no saved state fits the {kind} ({reasons})" if reasons else f"it holds no {kind} state"
-        next_step = f"Build the {kind} as the training run did, or load the weights alone."
-        raise IncompatibleError(cause, next_step, [Finding(f"{kind}-mismatch", (*objections,), cause)])
-    return fitting[0]
-
-
-def _scheduler_objection(name: str, live: dict[Any, Any], saved: Any) -> str:
-    if not isinstance(saved, dict):
-        return "it is malformed"
-    fields = {str(key) for key in saved} ^ {str(key) for key in live}
-    if differing := {key for key in fields - _PASSING_FIELDS if key[:1] != "_" or key == "_schedulers"}:
-        return f"it differs from {name} in having or lacking {', '.join(sorted(differing))}"
-    for field in ("_schedulers", "base_lrs", "min_lrs"):
-        if field in live and not (isinstance(saved[field], list) and len(saved[field]) == len(live[field])):
-            return f"it has another number of {field.strip('_')} than {name}"
-    members = zip(live.get("_schedulers", ()), saved.get("_schedulers", ()), strict=True)
-    return next(filter(None, (_scheduler_objection(f"a member of {name}", *pair) for pair in members)), "")
+    return chosen

@@ -1,21 +1,26 @@
 """Works out which parameter each entry of an optimizer's state belongs to.
 
-The file does not say: an optimizer lists its parameters by position. But moments have their parameter's
-shape, and a group lists its parameters in the model's order. An entry keeps every candidate that these
-two facts allow, so a caller can tell a certain match from a doubtful one.
+Saved names say so. Without them an optimizer lists its parameters by position. But moments have their
+parameter's shape, a group usually lists its parameters in the model's order, and a live optimizer was most
+likely built as the saved one was. An entry keeps every candidate that these facts allow, so a caller can
+tell a certain match from a doubtful one.
 """
 
-from collections.abc import Callable, Container, Iterable, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from functools import cache
+from typing import Any
 
-from ckptcompat.core.keys import without_segments
-from ckptcompat.core.optimizer_kinds import moment_shape
+from ckptcompat.core.keys import join, without_segments
+from ckptcompat.core.optimizer_kinds import class_name_of, moment_shape, shows_shapes
 from ckptcompat.core.tree import Shape, Tensor
-from ckptcompat.engine.optimizers.parameters import OldParameter
+from ckptcompat.engine.optimizers.live import LiveGroup
+from ckptcompat.engine.optimizers.parameters import OldParameter, ParameterMap
 
-Wanted = TypeVar("Wanted")
-Found = TypeVar("Found")
+Shapes = tuple[Shape | None, ...]
+# For each entry of a group, the parameters that it may stand for.
+Reading = list[Sequence[OldParameter]]
 
 
 @dataclass(eq=False)
@@ -25,14 +30,81 @@ class StateMatch:
     state: dict[Any, Any]
     # None if the state does not show it, as when the parameter was never stepped.
     shape: Shape | None
-    # The candidates by shape or name alone, and those that the order leaves.
+    # The candidates by shape or name alone, and those that the order leaves. Entries may share these lists.
     possible: Sequence[OldParameter] = ()
     likely: Sequence[OldParameter] = ()
-    # Its group can be read as listing parameters in the order of the file's keys.
-    is_in_file_order: bool = False
 
     def allows(self, parameter: OldParameter) -> bool:
         return self.shape in (None, parameter.old_shape)
+
+
+@dataclass(eq=False)
+class GroupMatch:
+    """One parameter group of a saved optimizer."""
+
+    saved: dict[Any, Any]
+    entries: list[StateMatch]
+    live: LiveGroup | None = None
+    # What told its parameters, if not the order of the keys.
+    is_named: bool = False
+    is_as_live: bool = False
+
+    @property
+    def shapes(self) -> Shapes:
+        return tuple(entry.shape for entry in self.entries)
+
+    @property
+    def has_state(self) -> bool:
+        return any(entry.state for entry in self.entries)
+
+    @property
+    def resolved(self) -> list[OldParameter] | None:
+        """Its parameters, if each is certain."""
+        is_certain = all(len(entry.likely) == 1 for entry in self.entries)
+        return [entry.likely[0] for entry in self.entries] if is_certain else None
+
+
+class Pool:
+    """Parameters in an order, of which a group is taken to be a subsequence."""
+
+    def __init__(self, parameters: list[OldParameter]) -> None:
+        self.place = {parameter: index for index, parameter in enumerate(parameters)}
+        self.by_shape: dict[Shape | None, list[OldParameter]] = {None: parameters}
+        for parameter in parameters:
+            self.by_shape.setdefault(parameter.old_shape, []).append(parameter)
+
+    def holds(self, groups: Iterable[GroupMatch]) -> bool:
+        """Whether every group can have listed its parameters in this order."""
+        for group in groups:
+            if group.is_named and (named := group.resolved):
+                places = [self.place.get(parameter, -1) for parameter in named]
+                if -1 in places or places != sorted(places):
+                    return False
+            elif self._earliest(group.shapes) is None:
+                return False
+        return True
+
+    def reading(self, shapes: Shapes) -> Reading | None:
+        if (earliest := self._earliest(shapes)) is None:
+            return None
+        reading: Reading = []
+        end = len(self.place)
+        for shape, first in zip(shapes[::-1], earliest[::-1], strict=True):
+            alike = self.by_shape[shape]
+            reading.append(found := alike[first : bisect_left(alike, end, key=self.place.__getitem__)])
+            end = self.place[found[-1]]
+        return reading[::-1]
+
+    def _earliest(self, shapes: Shapes) -> list[int] | None:
+        """For each shape, the first of that shape that comes after the last one taken."""
+        found, taken = [], -1
+        for shape in shapes:
+            alike = self.by_shape.get(shape, [])
+            found.append(index := bisect_right(alike, taken, key=self.place.__getitem__))
+            if index == len(alike):
+                return None
+            taken = self.place[alike[index]]
+        return found
 
 
 def names_of(group: dict[Any, Any]) -> list[str] | None:
@@ -42,76 +114,123 @@ def names_of(group: dict[Any, Any]) -> list[str] | None:
     return names if is_named and all(isinstance(name, str) for name in names) else None
 
 
-def match_states(
-    optimizer: dict[Any, Any], by_model: list[list[OldParameter]], wrappers: Container[str]
-) -> list[list[StateMatch]]:
-    """For each parameter group, a match for each of its entries."""
-    groups = [[_unmatched(optimizer, x) for x in group["params"]] for group in optimizer["param_groups"]]
-    everything = [parameter for parameters in by_model for parameter in parameters]
-    by_shape: dict[Shape | None, list[OldParameter]] = {None: everything}
-    by_name: dict[str, list[OldParameter]] = {}
-    for parameter in everything:
-        by_shape.setdefault(parameter.old_shape, []).append(parameter)
-        by_name.setdefault(without_segments(parameter.old_key, wrappers), []).append(parameter)
+def unmatched_groups(optimizer: dict[Any, Any], maps: list[ParameterMap]) -> list[GroupMatch]:
+    def entry(param: Any) -> StateMatch:
+        state = optimizer["state"].get(param) if isinstance(param, int | str | Tensor) else None
+        state = state if isinstance(state, dict) else {}
+        return StateMatch(state, moment_shape(state))
 
-    for group, matches in zip(optimizer["param_groups"], groups, strict=True):
-        names = [without_segments(name, wrappers) for name in names_of(group) or ()]
-        if names and all(name in by_name for name in names):
-            for match, name in zip(matches, names, strict=True):
-                match.possible = match.likely = [p for p in by_name[name] if match.allows(p)]
-            continue
-        # One optimizer usually serves one model, but may serve several in a row.
-        readings = [found for parameters in by_model if (found := _in_order(matches, parameters))]
-        if len(readings) == 1 and any(len(candidates) > 1 for candidates in readings[0]):
-            # A frozen teacher or average that was dropped is far less likely to be the one that was trained.
-            drafts = {parameter.draft for parameter in readings[0][0]}
-            kept = [parameter for parameter in everything if parameter.new_key and parameter.draft in drafts]
-            if len(kept) == len(matches) and (exact := _in_order(matches, kept)):
-                readings = [exact]
-        if not readings and (found := _in_order(matches, everything)):
-            readings = [found]
-        for index, match in enumerate(matches):
-            match.possible, match.is_in_file_order = by_shape.get(match.shape, []), bool(readings)
-            match.likely = [p for reading in readings for p in reading[index]] or match.possible
-    _eliminate([match for matches in groups for match in matches])
+    groups = [GroupMatch(group, [*map(entry, group["params"])]) for group in optimizer["param_groups"]]
+    entries = [entry for group in groups for entry in group.entries]
+    known = (shape for parameters in maps for shape in parameters.shapes)
+    if not class_name_of(optimizer) and not shows_shapes((entry.shape for entry in entries), known):
+        for each in entries:
+            each.shape = None
     return groups
 
 
-def _unmatched(optimizer: dict[Any, Any], param: Any) -> StateMatch:
-    state = optimizer["state"].get(param) if isinstance(param, int | str | Tensor) else None
-    state = state if isinstance(state, dict) else {}
-    return StateMatch(state, moment_shape(state))
+def match_by_name(groups: list[GroupMatch], maps: list[ParameterMap], wrappers: Container[str]) -> None:
+    """Names are those that the model gives, or one of its layers: `Adam(model.head.named_parameters())`."""
+    names = {g: tuple(without_segments(name, wrappers) for name in names_of(g.saved) or ()) for g in groups}
+    if not any(names.values()):
+        return
+    by_key: dict[str, list[OldParameter]] = {}
+    layers_with: dict[str, set[str]] = {}
+    for parameter in (parameter for parameters in maps for parameter in parameters.before):
+        for key in dict.fromkeys(without_segments(key, wrappers) for key in parameter.old_keys):
+            by_key.setdefault(key, []).append(parameter)
+            segments = key.split(".")
+            for cut in range(len(segments)):
+                layers_with.setdefault(".".join(segments[cut:]), set()).add(".".join(segments[:cut]))
+
+    @cache
+    def layers(names: tuple[str, ...]) -> frozenset[str]:
+        return frozenset(set.intersection(*(layers_with.get(name, set()) for name in names)))
+
+    @cache
+    def reading(names: tuple[str, ...], shapes: Shapes, within: frozenset[str]) -> Reading:
+        found = ([p for layer in sorted(within) for p in by_key[join(layer, name)]] for name in names)
+        pairs = zip(found, shapes, strict=True)
+        return [[p for p in dict.fromkeys(each) if shape in (None, p.old_shape)] for each, shape in pairs]
+
+    named = [group for group in groups if names[group] and layers(names[group])]
+    every_name = [name for group in named for name in names[group]]
+    # Names that repeat come from several layers. Otherwise one layer for all groups is the likeliest.
+    shared = layers(tuple(every_name)) if named and len(set(every_name)) == len(every_name) else None
+    for group in named:
+        within = shared or layers(names[group])
+        own = {without_segments(name, wrappers) for name in group.live.names} if group.live else set()
+        if "" in within and own and own != set(names[group]):  # The live names are another layer's.
+            within = frozenset([""])
+        group.is_named = True
+        for entry, found in zip(group.entries, reading(names[group], group.shapes, within), strict=True):
+            entry.possible = entry.likely = found
+        if group.live and group.resolved is None:
+            _narrow_to_live(group, names[group], wrappers)
 
 
-def earliest_in_order(
-    wanted: Iterable[Wanted], pool: Iterable[Found], fits: Callable[[Wanted, Found], bool]
-) -> list[Found] | None:
-    """For each wanted item, the first of the pool that fits it and comes after the last one taken."""
-    rest = iter(pool)
-    found = [next((item for item in rest if fits(one, item)), None) for one in wanted]
-    taken = [item for item in found if item is not None]
-    return taken if len(taken) == len(found) else None
+def _narrow_to_live(group: GroupMatch, names: tuple[str, ...], wrappers: Container[str]) -> None:
+    """Of the layers that have parameters of these names, take the one that the live group is for."""
+    origins = group.live.origins if group.live else []
+    keys = {without_segments(parameter.old_key, wrappers): parameter for parameter in origins}
+    for layer in (key.removesuffix(names[0]) for key in keys if f".{key}".endswith(f".{names[0]}")):
+        if all(layer + name in keys for name in names):
+            _take(group, [keys[layer + name] for name in names])
+            return
 
 
-def _in_order(matches: list[StateMatch], pool: list[OldParameter]) -> list[list[OldParameter]] | None:
-    """Each entry's candidates if the group is a subsequence of the pool."""
-    places = range(len(pool))
-    first = earliest_in_order(matches, places, lambda match, index: match.allows(pool[index]))
-    last = earliest_in_order(matches[::-1], places[::-1], lambda match, index: match.allows(pool[index]))
-    if first is None or last is None:
-        return None
-    spans = zip(matches, first, reversed(last), strict=True)
-    return [list(filter(match.allows, pool[low : high + 1])) for match, low, high in spans]
+def match_by_order(groups: list[GroupMatch], orders: list[list[OldParameter]]) -> None:
+    """Match the groups that names did not. `orders` has the parameters of each model."""
+    pools, together = [*map(Pool, orders)], Pool([parameter for order in orders for parameter in order])
+    kept = [Pool([parameter for parameter in order if parameter.new_key]) for order in orders]
+
+    @cache
+    def reading(shapes: Shapes) -> Reading:
+        # One optimizer usually serves one model, but may serve several in a row.
+        found = {index: each for index, pool in enumerate(pools) if (each := pool.reading(shapes))}
+        if len(found) == 1 and len((survivors := kept[min(found)]).place) == len(shapes):
+            # A frozen teacher or average that was dropped is far less likely to be the one that was trained.
+            return survivors.reading(shapes) or found[min(found)]
+        if found:
+            return [[p for each in column for p in each] for column in zip(*found.values(), strict=True)]
+        return together.reading(shapes) or [together.by_shape.get(shape, []) for shape in shapes]
+
+    for group in groups:
+        if group.is_named:
+            continue
+        if group.live and None not in group.live.members:
+            origins = group.live.origins
+            if group.live.is_in_model_order:
+                origins = sorted(origins, key=together.place.__getitem__)
+            group.is_as_live = _take(group, origins)
+        if not group.is_as_live:
+            for entry, found in zip(group.entries, reading(group.shapes), strict=True):
+                entry.possible, entry.likely = together.by_shape.get(entry.shape, []), found
+    _eliminate([entry for group in groups for entry in group.entries])
 
 
-def _eliminate(matches: list[StateMatch]) -> None:
+def _take(group: GroupMatch, parameters: list[OldParameter]) -> bool:
+    """Make these the group's parameters, if its entries allow them."""
+    if len(parameters) != len(group.entries) or not all(map(StateMatch.allows, group.entries, parameters)):
+        return False
+    for entry, parameter in zip(group.entries, parameters, strict=True):
+        entry.possible = entry.likely = [parameter]
+    return True
+
+
+def candidates_of(entries: Iterable[StateMatch]) -> set[OldParameter]:
+    return {
+        parameter for likely in {id(e.likely): e.likely for e in entries}.values() for parameter in likely
+    }
+
+
+def _eliminate(entries: list[StateMatch]) -> None:
     """Strike a parameter that is surely one entry's from the candidates of the others."""
-    is_changing = True
-    while is_changing:
-        taken = {match.likely[0] for match in matches if len(match.likely) == 1}
-        is_changing = False
-        for match in matches:
-            if len(match.likely) > 1:
-                free = [parameter for parameter in match.likely if parameter not in taken]
-                if 0 < len(free) < len(match.likely):
-                    match.likely, is_changing = free, True
+    taken = {entry.likely[0] for entry in entries if len(entry.likely) == 1}
+    while taken:
+        entries = [entry for entry in entries if len(entry.likely) > 1]
+        lists = {id(entry.likely): entry.likely for entry in entries}
+        free = {key: [p for p in likely if p not in taken] or likely for key, likely in lists.items()}
+        for entry in entries:
+            entry.likely = free[id(entry.likely)]
+        taken = {likely[0] for likely in free.values() if len(likely) == 1}

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from ckptcompat.core.keys import layer_of, leaf_of
 from ckptcompat.core.tree import Shape, Tensor
 from ckptcompat.engine.draft import DictDraft
 from ckptcompat.transforms.lineage import NEW, Lineage
+
+T = TypeVar("T")
 
 _BUFFERS = frozenset({"running_mean", "running_var", "_u", "_v"})
 
@@ -25,6 +28,8 @@ class OldParameter:
     new_shape: Shape
     # The rule that touched it.
     rule: str
+    # All its names in the file, of which a tied one has several.
+    old_keys: list[str] = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -37,15 +42,17 @@ class NewParameter:
     origins: list[OldParameter]
 
 
-@dataclass
+@dataclass(eq=False)
 class ParameterMap:
     """The parameters of one state dict, before and after the rules."""
 
+    draft: DictDraft
+    # In the order of the file's keys.
     before: list[OldParameter]
     # In the order that a new optimizer will have them.
-    after: list[NewParameter] = field(default_factory=list)
-    # The model's order, where the file's may differ from it only because its keys were shuffled.
-    doubtful_order: dict[str, int] = field(default_factory=dict)
+    after: list[NewParameter]
+    # Where the model has each of its keys. Tied keys share one place.
+    position: dict[str, int]
     # Those that the model's own hooks take under other names, and whether their places can be the same.
     unnamed: list[OldParameter] = field(default_factory=list)
     is_in_step: bool = True
@@ -61,22 +68,52 @@ class ParameterMap:
         if unnamed := [p for p in before if p.new_key in draft.for_hooks and p.new_key not in expected]:
             keys = sorted(first_of_tie.values(), key=order.__getitem__)
             is_alike = (new.key == k or new.key not in expected for new, k in zip(after, keys, strict=True))
-            return cls(before, after, {}, unnamed, is_in_step=len(keys) == len(after) and all(is_alike))
-        if not expected or not all(new.key in expected for new in after):
-            return cls(before, after, position)
+            return cls(draft, before, after, position, unnamed, len(keys) == len(after) and all(is_alike))
+        if expected and all(new.key in expected for new in after):
+            by_position = {position[s.key]: s for s in reversed(after)}  # A shared layer counts once.
+            after = [s for s in after if by_position[position[s.key]] is s]
+            used = {origin for new in after for origin in new.origins}
+            gone = [parameter for parameter in before if parameter not in used]
+            unfilled = (key for key in first_of_tie.values() if position[key] not in by_position)
+            after += [_fresh(key, expected[key].shape or (), gone) for key in unfilled]
+        return cls(draft, before, sorted_among(after, lambda new: position.get(new.key)), position)
 
-        by_position = {position[s.key]: s for s in reversed(after)}  # A shared layer counts once.
-        after = [s for s in after if by_position[position[s.key]] is s]
-        used = {origin for new in after for origin in new.origins}
-        gone = [parameter for parameter in before if parameter not in used]
-        unfilled = (key for key in first_of_tie.values() if position[key] not in by_position)
-        added = [_fresh(key, expected[key].shape or (), gone) for key in unfilled]
-        if _is_in_saved_order(draft.node):
-            return cls(before, sorted(after + added, key=lambda s: position[s.key]))
-        for new in added:
-            later = (index for index, s in enumerate(after) if position[s.key] > position[new.key])
-            after.insert(next(later, len(after)), new)
-        return cls(before, after, position)
+    @property
+    def shapes(self) -> list[Shape]:
+        """Of every parameter that the old model may have had, whether or not it was saved."""
+        return [p.old_shape for p in self.before] + [new.shape for new in self.after if not new.origins]
+
+    @property
+    def is_unchanged(self) -> bool:
+        """Whether state that goes by position fits as it is."""
+        kept = [new.origins[0] if new.lineage.is_direct else None for new in self.after]
+        return (
+            kept == self.before and not self.unnamed and all(p.new_shape == p.old_shape for p in self.before)
+        )
+
+    def added(self) -> list[NewParameter]:
+        """The parameters that only the model has, and that an optimizer over all the others would get."""
+        expected = self.draft.model.entries if self.draft.model else {}
+        frozen = {key for key, entry in expected.items() if entry.is_frozen}
+        # Adapters are saved without their frozen base, which was never in the optimizer.
+        if any(new.origins and new.key in frozen for new in self.after):
+            frozen = set()
+        return [new for new in self.after if not new.origins and new.key not in frozen]
+
+
+def sorted_among(
+    items: list[T], rank: Callable[[T], int | None], scope: Callable[[T], Hashable] = lambda _: None
+) -> list[T]:
+    """Sort the items of each scope among their own places. An item without a rank stays put."""
+    places: dict[Hashable, list[tuple[int, int]]] = {}
+    for index, item in enumerate(items):
+        if (found := rank(item)) is not None:
+            places.setdefault(scope(item), []).append((found, index))
+    result = list(items)
+    for ranked in places.values():
+        for (_, place), (_, index) in zip(ranked, sorted(ranked), strict=True):
+            result[place] = items[index]
+    return result
 
 
 def _new_parameters(draft: DictDraft, by_key: dict[str, OldParameter]) -> list[NewParameter]:
@@ -115,6 +152,7 @@ def _old_parameters(draft: DictDraft) -> dict[str, OldParameter]:
             rule = rules.get(new_key or key) or _rule_for_the_end_of(key, rules) or last_rule
             parameter = OldParameter(draft, key, tensor.shape, new_key, shape, rule)
             kept = by_key[key] = found.setdefault(tensor.identity, parameter)
+            kept.old_keys.append(key)
             if kept.new_key is None and new_key:  # Dropping one name of a tied tensor leaves the parameter.
                 kept.new_key, kept.new_shape = new_key, shape
     return by_key
@@ -132,11 +170,3 @@ def _looks_like_a_buffer(key: str, node: dict[str, Any]) -> bool:
     is_of_hook = f"{key}_orig" in node or (suffix in ("u", "v", "mask") and f"{stem}_orig" in node)
     is_of_1_9 = leaf_of(key) in ("u", "v") and f"{layer_of(layer_of(key))}.original" in node
     return leaf_of(key) in _BUFFERS or is_of_hook or is_of_1_9
-
-
-def _is_in_saved_order(node: dict[str, Any]) -> bool:
-    """Whether `_metadata`, which lists the layers in the old model's order, vouches for that of the keys."""
-    metadata = getattr(node, "_metadata", None)
-    positions = {layer: index for index, layer in enumerate(metadata)} if isinstance(metadata, dict) else {}
-    order = [positions.get(layer_of(key), -1) for key in node]
-    return -1 not in order and order == sorted(order)

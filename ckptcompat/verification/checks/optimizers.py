@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import nn
 
-from ckptcompat.core.optimizer_kinds import FACTORED_STATE, class_name_of, is_flat, moments
+from ckptcompat.core.optimizer_kinds import class_name_of, moment_shape
 from ckptcompat.core.tree import Shape
-from ckptcompat.engine.optimizers.matching import earliest_in_order
 
 Groups = list[list[nn.Parameter]]
 
@@ -27,15 +28,10 @@ def groupings(saved: dict[str, Any], model: nn.Module) -> Iterator[Groups]:
     pools = [parameter for parameter in named.values() if parameter.requires_grad], [*named.values()]
     if len(groups) == 1:
         yield from ([pool] for pool in pools if len(pool) == len(groups[0]["params"]))
-    shapes = [[_shape_of(saved["state"].get(key)) for key in group["params"]] for group in groups]
+    states = {key: state for key, state in saved["state"].items() if isinstance(state, dict)}
+    shapes = [[moment_shape(states.get(key, {})) for key in group["params"]] for group in groups]
     if any(shape is not None for group in shapes for shape in group):
         yield from filter(None, (_in_order(shapes, pool) for pool in pools))
-
-
-def _shape_of(state: Any) -> Shape | None:
-    if not isinstance(state, dict) or is_flat(state):
-        return None
-    return next((v.shape for name, v in moments(state).items() if name not in FACTORED_STATE), None)
 
 
 def _in_order(shapes: list[list[Shape | None]], pool: list[nn.Parameter]) -> Groups | None:
@@ -44,7 +40,8 @@ def _in_order(shapes: list[list[Shape | None]], pool: list[nn.Parameter]) -> Gro
     for wanted in shapes:
         taken = {id(parameter) for group in groups for parameter in group}
         free = (parameter for parameter in pool if id(parameter) not in taken)
-        if (found := earliest_in_order(wanted, free, _fits)) is None:
+        found = [p for shape in wanted for p in islice(filter(partial(_fits, shape), free), 1)]
+        if len(found) < len(wanted):
             return None
         groups.append(found)
     return groups
