@@ -121,4 +121,6 @@ def is_elementwise(state: Mapping[Any, Any], shape: Shape) -> bool:
 
 def shows_shapes(of_states: Iterable[Shape | None], of_parameters: Iterable[Shape]) -> bool:
     """Whether another author's optimizer keeps moments in its parameters' shapes, as most do."""
-    return Counter(shape for shape in of_states if shape is not None) <= Counter(of_parameters)
+    shown, known = Counter(shape for shape in of_states if shape is not None), Counter(of_parameters)
+    # Vectors for the rows and columns of a matrix look like the moments of biases.
+    return shown <= known and any(len(shape) > 1 for shape in shown) == any(len(shape) > 1 for shape in known)

@@ -119,6 +119,10 @@ class Resumption:
             reasons = "; ".join(f"{name}: {reason}" for name, reason in list(objections.items())[:10])
             cause = f"no saved state fits the {kind} ({reasons})" if reasons else f"it holds no {kind} state"
             next_step = f"Build the {kind} as the training run did, or load the weights alone."
+            if kind == "optimizer" and any(
+                c.rule == steps.ORDER.id and not c.applied for c in self._plan.changes
+            ):
+                next_step += " If its order is the saved one, load its state from ckptcompat.load yourself."
             if kind != "scaler" and len(candidates) != 1:
                 next_step += f" If you know which state is its own, name it with select_{kind}=."
             raise IncompatibleError(cause, next_step, [Finding(f"{kind}-mismatch", (*objections,), cause)])

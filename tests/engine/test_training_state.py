@@ -343,14 +343,14 @@ def test_resuming_does_not_write_to_the_callers_moments():
 
 
 @pytest.mark.parametrize("frozen", [None, "c"])
-def test_another_order_is_doubted_without_metadata_even_if_the_keys_are_sorted(frozen):
+def test_another_order_is_doubted_without_metadata(frozen):
     def build(order):
         return Named(*((name, nn.Linear(6, 6, bias=False)) for name in order))
 
     def parameters(model):
         return [layer.weight for name, layer in model.named_children() if name != frozen]
 
-    old, new = build("abc"), build("bac")
+    old, new = build("bac"), build("abc")
     checkpoint = trained(old, optim.Adam(parameters(old)))
     checkpoint["model"] = dict(checkpoint["model"])
     with pytest.raises(IncompatibleError, match="moments"):

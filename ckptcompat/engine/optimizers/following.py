@@ -115,4 +115,7 @@ def _order(parameters: ParameterMap, maps: list[ParameterMap], groups: list[Grou
     def fits_with_others(order: list[OldParameter]) -> bool:
         return fits_alone([p for each in maps for p in (order if each is parameters else each.before)])
 
+    # An optimizer whose author lists the parameters in an order of their own shows nothing of the model's.
+    if any(group.live and not (group.live.is_in_model_order or group.is_named) for group in groups):
+        return old_order(parameters, [])
     return old_order(parameters, [fits_alone, fits_with_others] if len(maps) > 1 else [fits_alone])

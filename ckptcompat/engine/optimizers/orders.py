@@ -6,7 +6,7 @@ optimizer's own entries and `_metadata` decide which of the two to believe.
 """
 
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ckptcompat.core.keys import layer_of, leaf_of
@@ -17,42 +17,52 @@ Order = list[OldParameter]
 
 class OldOrder(NamedTuple):
     parameters: Order
-    # The file's order was taken, but the model's fits as well.
+    # The file's order of layers was taken, but the model's fits as well.
     is_doubted: bool = False
     # The model's order was taken for these, but the file's, within their layers, fits as well.
     swapped: tuple[OldParameter, ...] = ()
+    # The model's order of layers was taken for want of a better.
+    is_unknown: bool = False
+    # The keys show that somebody sorted them.
+    were_sorted: bool = False
 
 
 def old_order(parameters: ParameterMap, tests: list[Callable[[Order], bool]]) -> OldOrder:
     """Each of `tests` says whether the optimizer fits an order. The first that accepts any decides."""
-    filed = parameters.before
-    if not filed or not parameters.draft.model:
+    filed, node = parameters.before, parameters.draft.node
+    if not parameters.draft.model:
         return OldOrder(filed)
     place = {old: index for index, new in reversed([*enumerate(parameters.after)]) for old in new.origins}
-    is_vouched = _is_in_saved_order(parameters.draft.node)
-
-    def scope(parameter: OldParameter) -> Hashable:
-        return layer_of(parameter.old_key) if is_vouched else None
-
     # A rule that renames a tensor may also move it, so that move is no sign of shuffled keys.
-    same_name = {p: place[p] for p in place if p.new_key and leaf_of(p.new_key) == leaf_of(p.old_key)}
-    unshuffled, as_modelled = (sorted_among(filed, ranks.get, scope) for ranks in (same_name, place))
-    if as_modelled == filed:
+    unrenamed = {p: place[p] for p in place if p.new_key and leaf_of(p.new_key) == leaf_of(p.old_key)}
+    modelled = sorted_among(filed, place.get)
+    if modelled == filed:
         return OldOrder(filed)
-    if unshuffled != filed and _were_sorted(parameters.draft.node, filed, same_name):
-        return OldOrder(as_modelled)
+    # With the model's order within each layer, and then with its order of layers too.
+    mended = sorted_among(filed, unrenamed.get, _layer)
+    is_vouched = _is_in_saved_order(node)
+    unshuffled = mended if is_vouched else sorted_among(filed, unrenamed.get)
+    if not is_vouched and unshuffled != filed and [*node] == sorted(node):
+        # No model has a bias before its weight, or layer 10 before 2. Without such signs it may be chance.
+        were_sorted = mended != filed or [*node] != sorted(node, key=_by_number)
+        is_known = were_sorted and any(fits(modelled) for fits in tests)
+        return OldOrder(modelled, is_unknown=not is_known, were_sorted=were_sorted)
     for fits in tests:
-        is_filed, is_unshuffled = fits(filed), unshuffled != filed and fits(unshuffled)
-        if is_filed and is_unshuffled:
-            pairs = [(a, b) for a, b in zip(filed, unshuffled, strict=True) if a is not b]
-            if all(layer_of(a.old_key) == layer_of(b.old_key) for a, b in pairs):
-                return OldOrder(unshuffled, swapped=tuple(a for a, _ in pairs))
-            return OldOrder(filed, is_doubted=True)
-        if is_filed or is_unshuffled:
-            return OldOrder(filed if is_filed else unshuffled)
-        if fits(as_modelled):  # The optimizer is older than the pruning or the norm that the file has.
-            return OldOrder(as_modelled)
-    return OldOrder(unshuffled)  # The author listed them in an order of their own.
+        is_unshuffled = unshuffled != mended and fits(unshuffled)
+        if fits(mended):
+            swapped = tuple(a for a, b in zip(filed, mended, strict=True) if a is not b)
+            return OldOrder(mended, is_unshuffled, swapped if swapped and fits(filed) else ())
+        if fits(filed):
+            return OldOrder(filed, is_unshuffled)
+        if is_unshuffled:
+            return OldOrder(unshuffled)
+        if fits(older := sorted_among(filed, place.get, _layer)):  # It was built before the pruning, say.
+            return OldOrder(older)
+    return OldOrder(unshuffled, is_unknown=unshuffled != mended)
+
+
+def _layer(parameter: OldParameter) -> str:
+    return layer_of(parameter.old_key)
 
 
 def _is_in_saved_order(node: dict[str, Any]) -> bool:
@@ -63,10 +73,5 @@ def _is_in_saved_order(node: dict[str, Any]) -> bool:
     return -1 not in order and order == sorted(order)
 
 
-def _were_sorted(node: dict[str, Any], filed: Order, place: dict[OldParameter, int]) -> bool:
-    """Whether the keys are sorted in a way that no model is: a bias before its weight, layer 10 before 2."""
-    keys = list(node)
-    if keys != sorted(keys):
-        return False
-    by_number = sorted(keys, key=lambda key: re.sub(r"\d+", lambda number: number[0].zfill(20), key))
-    return keys != by_number or filed != sorted_among(filed, place.get, lambda p: layer_of(p.old_key))
+def _by_number(key: str) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), key)

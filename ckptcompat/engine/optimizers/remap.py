@@ -36,7 +36,7 @@ class OptimizerRemapper:
         path: str,
         noun: str,
     ) -> None:
-        self.maps, self.path = list(orders), path
+        self._orders, self.maps, self.path = orders, list(orders), path
         # What the report calls the things that are kept for each parameter.
         self.noun = noun
         self.changes: list[Change] = []
@@ -71,11 +71,8 @@ class OptimizerRemapper:
         for group in groups:
             if group.resolved is not None:
                 self._rearrange(group, len(groups))
-        new_place = {old: self._new_place[made[0]] for old, made in self._successors.items()}
-        if keys := _names(misplaced_groups(groups, self._old_place, new_place)):
-            message = "layers with groups of their own changed places, and groups' rates go by position"
-            self._report(ORDER.id, Grade.UNDECIDED, message, keys, _CHECK_ORDER)
         matched = candidates_of(entries)
+        self._check_order(groups, matched)
         for parameters in self.maps:
             is_open = len(groups) > 1 and not groups[0].live and bool(parameters.before)
             if is_open and matched.issuperset(parameters.before) and (added := parameters.added()):
@@ -88,6 +85,32 @@ class OptimizerRemapper:
                 message = f"the model's own hooks rename these, so their {self.noun} can only go by position"
                 grade = Grade.ASSUMED if parameters.is_in_step else Grade.UNDECIDED
                 self._report(ORDER.id, grade, message, unnamed, _CHECK_ORDER)
+
+    def _check_order(self, groups: list[GroupMatch], matched: set[OldParameter]) -> None:
+        """Report what no group shows alone."""
+        drafts, is_live = {parameter.draft for parameter in matched}, bool(groups and groups[0].live)
+        orders = [order for parameters, order in self._orders.items() if parameters.draft in drafts]
+        is_named = all(group.is_named for group in groups)
+        # Sorted keys are no sign that the model changed, and live groups have shown that they fit.
+        is_unknown = any(x.is_unknown and not (is_live and (x.were_sorted or is_named)) for x in orders)
+        if is_unknown and (len(groups) > 1 or any(group.has_state for group in groups)):
+            message = (
+                f"left the {self.noun} in place, though the model and the file order their layers differently"
+            )
+            self._report(ORDER.id, Grade.ASSUMED, message, (), _CHECK_ORDER)
+        old_place = self._old_place
+        if (
+            is_named
+            and all(group.resolved for group in groups)
+            and any(order.were_sorted for order in orders)
+        ):
+            old_place = {
+                p: index for index, p in enumerate(p for group in groups for p in group.resolved or ())
+            }
+        new_place = {old: self._new_place[made[0]] for old, made in self._successors.items()}
+        if keys := _names(misplaced_groups(groups, old_place, new_place)):
+            message = "layers with groups of their own changed places, and groups' rates go by position"
+            self._report(ORDER.id, Grade.UNDECIDED, message, keys, _CHECK_ORDER)
 
     def _report(self, rule: str, grade: Grade, message: str, keys: Iterable[str], hint: str = "") -> None:
         self.changes.append(Change(rule, grade, message, self.path, tuple(keys), hint))
