@@ -135,9 +135,16 @@ def _unreadable(error: OSError) -> UnreadableError:
 
 
 def _is_inside(path: Path, folder: Path) -> bool:
-    # In the Hugging Face cache, each file of `snapshots/<commit>/` is a link into `blobs/`.
-    blobs = [parent.with_name("blobs") for parent in folder.parents if parent.name == "snapshots"]
-    return any(path.is_relative_to(allowed) for allowed in (folder, *blobs))
+    return any(path.is_relative_to(allowed) for allowed in _allowed_folders(folder))
+
+
+def _allowed_folders(folder: Path) -> Iterator[Path]:
+    """In the Hugging Face cache, a snapshot's files link to the repository's blobs, or to the shared ones."""
+    yield folder
+    for repository in (parent.parent for parent in folder.parents if parent.name == "snapshots"):
+        yield repository / "blobs"
+        if ((shared := repository.parent / "blobs") / ".huggingface-shared-blobs").is_file():
+            yield shared
 
 
 def _require_binary(file: IO[bytes]) -> None:

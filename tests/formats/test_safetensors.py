@@ -230,6 +230,41 @@ def test_the_links_of_a_hugging_face_cache_are_followed():
     assert_same(migrated("snapshots/commit")[0], WEIGHTS)
 
 
+def cached_with_shared_blobs():
+    """A snapshot whose shards huggingface_hub itself has moved to the store of the whole cache."""
+    from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
+
+    repository = Path("hub/models--owner--name").absolute()
+    (snapshot := repository / "snapshots/commit").mkdir(parents=True)
+    shutil.move(shard_folder(), repository / "blobs")
+    for number, blob in enumerate(sorted((repository / "blobs").iterdir())):
+        (snapshot / blob.name).symlink_to(f"../../blobs/{blob.name}")
+        if blob.suffix != ".json":
+            assert publish_blob_to_shared_store(
+                blob_path=str(blob),
+                xet_hash=str(number) * 64,
+                cache_dir=repository.parent,
+                expected_size=blob.stat().st_size,
+            )
+    return snapshot
+
+
+def test_shards_in_the_store_that_a_hugging_face_cache_shares_are_read():
+    assert_same(migrated(cached_with_shared_blobs())[0], WEIGHTS)
+
+
+@pytest.mark.parametrize("change", ["no marker", "a link out of the store", "the store is a link"])
+def test_the_shared_store_opens_no_way_to_other_files(change):
+    snapshot = cached_with_shared_blobs()
+    if change == "no marker":
+        Path("hub/blobs/.huggingface-shared-blobs").unlink()
+    else:
+        moved = Path("hub/blobs") if change == "the store is a link" else min(Path("hub/blobs").glob("??/*"))
+        moved.symlink_to(moved.rename("elsewhere").absolute())
+    with pytest.raises(UnreadableError, match="outside its folder"):
+        migrated(snapshot)
+
+
 def test_one_shard_does_not_pass_for_the_folder():
     Path("folder").mkdir()
     save_file(WEIGHTS, "folder/model-00001-of-00002.safetensors")
