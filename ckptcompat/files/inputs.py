@@ -4,19 +4,24 @@ import os
 import stat
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import IO
+from typing import IO, Any
 
 from ckptcompat.core.errors import UnreadableError, UsageError, errors_name_file
 from ckptcompat.core.storage import CHUNK_BYTES
+from ckptcompat.core.text import describe_exception
 from ckptcompat.files.byte_source import ByteSource
 
 FileSource = str | os.PathLike[str] | IO[bytes]
 
 # A sharded checkpoint may have more files than a process may keep open.
 _MOST_OPEN = 4
+# To seek backwards, the streams of these modules read everything again from the start.
+_REWINDING = "bz2", "compression", "gzip", "lzma", "zipfile"
+# A proxy may answer to every attribute, without end.
+_MOST_LAYERS = 16
 
 
 class InputFiles(ExitStack):
@@ -63,15 +68,18 @@ class InputFiles(ExitStack):
     def adopt(self, file: IO[bytes]) -> ByteSource:
         """Read the caller's stream from its position on. It stays open, and a seekable one is put back."""
         _require_binary(file)
-        with as_unreadable():
-            if not file.seekable():
-                return self.spool(iter(partial(file.read, CHUNK_BYTES), b""))
-            start = file.tell()
-            self.callback(file.seek, start)
-            file.seek(0, os.SEEK_END)
-            if type(getattr(file, "name", None)) in (str, int):
-                self._seen.append(os.fstat(file.fileno()))
-            return ByteSource(partial(_read, file), max(file.tell() - start, 0), start)
+        layers = _layers(file)
+        with suppress(Exception):  # Many streams have no descriptor, and each says so in its own way.
+            self._seen.append(os.fstat(layers[-1].fileno()))
+        if (start := _position(file)) is not None:
+            self.callback(_put_back, file, start)
+            modules = {kind.__module__.partition(".")[0] for layer in layers for kind in type(layer).__mro__}
+            if modules.isdisjoint(_REWINDING):
+                with suppress(Exception):  # Not all can find their end.
+                    file.seek(0, os.SEEK_END)
+                    return ByteSource(partial(_read, file), max(file.tell() - start, 0), start)
+                _put_back(file, start)
+        return self.spool(iter(partial(_read, file, None, CHUNK_BYTES), b""))
 
     def spool(self, chunks: Iterable[bytes]) -> ByteSource:
         """Keep bytes that can only be read in order in a temporary file."""
@@ -121,17 +129,53 @@ def _require_same(now: os.stat_result, before: os.stat_result) -> None:
         raise UnreadableError("it changed while it was being read", "Wait until it is written.")
 
 
-def _read(file: IO[bytes], offset: int, length: int) -> bytes:
+def _read(file: IO[bytes], offset: int | None, length: int) -> bytes:
+    """Read at `offset`, or else onwards. It gives less than `length` only at the end."""
     try:
-        file.seek(offset)
-        return file.read(length)
-    except OSError as error:
+        if offset is not None:
+            file.seek(offset)
+        pieces = []
+        while length and (piece := file.read(length)):  # A raw stream may give less at a time.
+            pieces.append(piece)
+            length -= len(piece)
+        return b"".join(pieces)
+    except MemoryError:
+        raise
+    except Exception as error:  # Archives and remote files have errors of their own.
         raise _unreadable(error) from error
 
 
-def _unreadable(error: OSError) -> UnreadableError:
-    next_step = "Check the path, its permissions and the disk."
-    return UnreadableError(f"cannot read it: {error.strerror or error}", next_step)
+def _unreadable(error: Exception) -> UnreadableError:
+    if isinstance(error, OSError) and error.strerror:
+        next_step = "Check the path, its permissions and the disk."
+        return UnreadableError(f"cannot read it: {error.strerror}", next_step)
+    next_step = "Check that what it is read from is still open, and is complete."
+    return UnreadableError(f"cannot read it: {describe_exception(error)}", next_step)
+
+
+def _layers(file: IO[bytes]) -> list[Any]:
+    """A stream and those that it reads from, such as the archive of a member. The innermost is last."""
+    layers: list[Any] = [file]
+    while len(layers) < _MOST_LAYERS:
+        held = (getattr(layers[-1], name, None) for name in ("raw", "fileobj", "_fileobj", "_file", "_fp"))
+        if (inner := next((stream for stream in held if hasattr(stream, "read")), None)) is None:
+            break
+        layers.append(inner)
+    return layers
+
+
+def _position(file: IO[bytes]) -> int | None:
+    """Where a stream stands, or None if it cannot seek. torch.load does not ask for `seekable`."""
+    with suppress(Exception):
+        if not hasattr(file, "seekable") or file.seekable():
+            file.seek(position := file.tell())
+            return position
+    return None
+
+
+def _put_back(file: IO[bytes], position: int) -> None:
+    with suppress(Exception):  # A broken stream has raised its error already.
+        file.seek(position)
 
 
 def _is_inside(path: Path, folder: Path) -> bool:
@@ -149,7 +193,7 @@ def _allowed_folders(folder: Path) -> Iterator[Path]:
 
 def _require_binary(file: IO[bytes]) -> None:
     try:
-        is_binary = isinstance(file.read(0), bytes) and callable(file.seekable)
+        is_binary = isinstance(file.read(0), bytes)
     except (AttributeError, OSError, TypeError, ValueError):
         is_binary = False
     if not is_binary:

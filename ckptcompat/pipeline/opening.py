@@ -104,7 +104,7 @@ def _name_of(source: Source) -> str:
     if isinstance(source, str | os.PathLike):
         return os.fspath(source)
     name = None if isinstance(source, Mapping) else getattr(source, "name", None)
-    return name if isinstance(name, str) else f"<{type(source).__name__}>"
+    return name if isinstance(name, str) and name else f"<{type(source).__name__}>"
 
 
 def _total_bytes(tensors: list[Tensor]) -> int:

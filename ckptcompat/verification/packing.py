@@ -3,12 +3,12 @@
 import io
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ckptcompat.core.errors import UsageError
-from ckptcompat.core.text import describe_exception
+from ckptcompat.files.inputs import InputFiles
 from ckptcompat.verification.call import VerifyCall
 from ckptcompat.workers.pickled_values import PickledValue
 
@@ -39,22 +39,11 @@ def _pack(argument: str, value: Any) -> Any:
 
 def _reopenable(file: Any) -> str | io.BytesIO:
     """The path of a plain file that is open at its start, or else a copy of its bytes."""
-    try:
-        position = file.tell() if file.seekable() else None
-        is_plain = (
-            position == 0 and isinstance(getattr(file, "raw", file), io.FileIO) and isinstance(file.name, str)
-        )
-        if (
-            is_plain
-            and Path(file.name).exists()
-            and os.path.samestat(os.fstat(file.fileno()), Path(file.name).stat())
-        ):
+    with suppress(AttributeError, OSError, TypeError, ValueError):
+        is_plain = isinstance(getattr(file, "raw", file), io.FileIO) and isinstance(file.name, str)
+        if is_plain and not file.tell() and os.path.samestat(os.fstat(file.fileno()), Path(file.name).stat()):
             file.flush()
             return str(file.name)
-        copy = io.BytesIO(file.read())
-    except (AttributeError, OSError, TypeError, ValueError) as error:
-        cause = f"cannot read the checkpoint: {describe_exception(error)}"
-        raise UsageError(cause, "Pass a path, or a file that is open in binary mode.") from error
-    if position is not None:
-        file.seek(position)
-    return copy
+    with InputFiles() as files:
+        source = files.adopt(file)
+        return io.BytesIO(source.read_at(0, source.size))
