@@ -1,5 +1,7 @@
 """Distributed checkpoints that two real processes saved, and shards that lack their layout."""
 
+import inspect
+import io
 import os
 import pickle
 import shutil
@@ -107,6 +109,108 @@ def test_chunks_must_cover_their_tensor_exactly_once(folder):
         with pytest.raises(UnreadableError, match=r"chunks of ema\.0 do not cover"):
             migrated(folder)
         (folder / ".metadata").write_bytes(sound)
+
+
+@pytest.fixture
+def by_rank(ranks):
+    """Folders that were saved without collectives: `by-rank`, which is sharded, and `unsharded`."""
+    from torch.distributed import checkpoint as dcp
+
+    if "use_collectives" not in inspect.signature(dcp.save).parameters:
+        pytest.skip("this torch always saves with collectives")
+    shutil.copytree(ranks / "unsharded", "unsharded")
+    return Path(shutil.copytree(ranks / "by-rank", "by-rank"))
+
+
+def doubts(report):
+    return [(change.rule, change.grade, change.keys) for change in report.changes if change.grade != "exact"]
+
+
+def remove(folder, *patterns):
+    for path in [path for pattern in patterns for path in Path(folder).glob(pattern)]:
+        path.unlink()
+
+
+RANKS_ASSUMED = "read/container", "assumed", ()
+
+
+@pytest.mark.slow
+def test_ranks_that_saved_without_collectives_are_joined(ranks, by_rank):
+    state, report = migrated(by_rank)
+    assert_same(unordered(state), unordered(torch.load(ranks / "whole-0.pth", weights_only=True)))
+    assert doubts(report) == [RANKS_ASSUMED]
+
+
+@pytest.mark.slow
+def test_one_rank_that_saved_without_collectives(by_rank):
+    from torch.distributed import checkpoint as dcp
+
+    state = {"epoch": 2, "weight": torch.randn(2, 3)}
+    dcp.save(state, checkpoint_id="alone", no_dist=True, use_collectives=False)
+    dcp.load(theirs := {"epoch": 0, "weight": torch.zeros(2, 3)}, checkpoint_id="alone", no_dist=True)
+    assert_same(unordered(migrated("alone")[0]), theirs)
+    with pytest.raises(UnreadableError, match="Name its folder"):
+        migrated("alone/__0.metadata")
+
+
+@pytest.mark.slow
+def test_values_that_differ_between_ranks_are_named(by_rank):
+    state, report = migrated("unsharded")
+    assert (state["random"].tolist(), state["seed"], state["epoch"]) == ([0, 0], 0, 3)
+    assert (state["stage0"].tolist(), state["stage1"].tolist()) == ([0.5] * 3, [1.5] * 3)
+    assert doubts(report) == [RANKS_ASSUMED, ("read/left-out", "lossy", ("random", "seed"))]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("folder", "pattern", "cause"),
+    [
+        ("by-rank", "__1*", "ranks hold only"),
+        ("by-rank", "__0*", "lacks __0.metadata"),
+        ("unsharded", "__0*", "lacks __0.metadata"),
+        ("unsharded", "__1.metadata", "lacks __1.metadata"),
+        ("unsharded", "__1_0.distcp", "'__1_0.distcp' is missing"),
+        ("unsharded", "*.distcp", "'__0_0.distcp' is missing"),
+    ],
+)
+def test_a_missing_rank_is_refused(by_rank, folder, pattern, cause):
+    remove(folder, pattern)
+    with pytest.raises(UnreadableError, match=cause):
+        migrated(folder)
+
+
+@pytest.mark.slow
+def test_a_last_rank_that_left_no_trace_is_warned_of(by_rank):
+    remove("unsharded", "__1*")
+    with pytest.warns(ckptcompat.MigrationWarning, match="1 rank for the whole"):
+        assert "stage1" not in ckptcompat.load("unsharded")
+
+
+@pytest.mark.slow
+def test_a_chunk_that_two_ranks_hold_must_be_the_same_in_both(ranks, by_rank):
+    index = (by_rank / "__0.metadata").read_bytes()
+    (by_rank / "__2.metadata").write_bytes(index.replace(b"__0_0.distcp", b"__2_0.distcp"))
+    data = bytearray((by_rank / "__0_0.distcp").read_bytes())
+    (by_rank / "__2_0.distcp").write_bytes(data)
+    assert ckptcompat.diff(ranks / "whole-0.pth", by_rank).is_same
+
+    stored = pickle.loads(index).storage_data
+    place = next(place for index, place in stored.items() if index.fqn == "model.0.weight")
+    span = slice(place.offset, place.offset + place.length)
+    data[span] = saved(torch.load(io.BytesIO(data[span]), weights_only=True) + 1)
+    (by_rank / "__2_0.distcp").write_bytes(data)
+    with pytest.raises(UnreadableError, match=r"disagree about model\.0\.weight"):
+        migrated(by_rank)
+
+
+@pytest.mark.slow
+def test_a_rank_left_over_from_a_larger_run_is_refused(ranks, by_rank):
+    from torch.distributed import checkpoint as dcp
+
+    whole = torch.load(ranks / "whole-0.pth", weights_only=True)
+    dcp.save(whole, checkpoint_id=by_rank, no_dist=True, use_collectives=False)
+    with pytest.raises(UnreadableError, match="ranks disagree"):
+        migrated(by_rank)
 
 
 class MakesAFolder:

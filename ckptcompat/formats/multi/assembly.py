@@ -45,11 +45,14 @@ class Assembler:
         storage = ComputedStorage(nbytes, partial(self._assemble, key, dtype, shape, chunks), key)
         return StoredTensor(dtype, shape, storage, 0, contiguous_stride(shape))
 
+    def bytes_of(self, key: str, dtype: DType, chunk: Chunk) -> Iterator[bytes]:
+        with errors_name_file(chunk.stored.file):
+            yield from dense_chunks(self._open(key, dtype, chunk))
+
     def _assemble(self, key: str, dtype: DType, shape: Shape, chunks: list[Chunk]) -> Iterator[bytes]:
         if all(chunk.sizes[1:] == shape[1:] for chunk in chunks):  # Split by rows, so it streams.
             for chunk in chunks:
-                with errors_name_file(chunk.stored.file):
-                    yield from dense_chunks(self._open(key, dtype, chunk))
+                yield from self.bytes_of(key, dtype, chunk)
             return
         import numpy as np
 

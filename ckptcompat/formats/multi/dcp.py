@@ -2,22 +2,30 @@
 
 The pickle `.metadata` gives each flattened key its path in the original dict and, for a tensor, its chunks.
 Each other value is a small file of `torch.save` at some offset in a rank's `.distcp` file.
+
+With `use_collectives=False`, each rank writes an index of its own, `__0.metadata` and so on, and its own copy
+of every value that is not sharded.
 """
 
+import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, partial
+from itertools import zip_longest
 from pathlib import PurePath
 from typing import Any
 
 from ckptcompat.core import conversions, limits
 from ckptcompat.core.checkpoint import Checkpoint
-from ckptcompat.core.dtypes import DTYPES
+from ckptcompat.core.dtypes import DTYPES, DType
 from ckptcompat.core.errors import UnreadableError, errors_name_file
-from ckptcompat.core.reports import Change
-from ckptcompat.core.tree import StoredTensor, containers
+from ckptcompat.core.reports import Change, Grade
+from ckptcompat.core.storage import CHUNK_BYTES, rechunk
+from ckptcompat.core.text import count
+from ckptcompat.core.tree import Shape, containers
 from ckptcompat.formats import fingerprints
 from ckptcompat.formats.candidate import Candidate, Clues, Confidence
 from ckptcompat.formats.indexes import as_corruption
@@ -30,44 +38,159 @@ RANK_SUFFIX = ".distcp"
 _INDEX = ".metadata"
 _NUMBER = re.compile(r"0|[1-9][0-9]{0,18}")
 
+# A value as one index lists it: a small file, or a tensor in chunks.
+_Listed = FileRange | tuple[DType, Shape, list[Chunk]]
+
 
 def confidence(clues: Clues) -> Confidence:
     if _INDEX in clues.names:
         return Confidence.CERTAIN
-    is_index = clues.file_name == _INDEX and b".metadata" in clues.head
+    is_index = _is_index(clues.file_name) and b".metadata" in clues.head
     is_part = is_index or PurePath(clues.file_name).suffix == RANK_SUFFIX
-    has_parts = any(name.endswith(RANK_SUFFIX) for name in clues.names)
+    has_parts = any(name.endswith(RANK_SUFFIX) or _is_index(name) for name in clues.names)
     return Confidence.LIKELY if is_part or has_parts else Confidence.NONE
 
 
 def read(candidate: Candidate) -> Checkpoint:
     if candidate.file_name:  # A rank's file ends in a whole zip, which would pass for the checkpoint.
         raise UnreadableError("this is one file of a distributed checkpoint", "Name its folder.")
-    if _INDEX not in candidate.names:
-        next_step = "Saving did not finish, or copying skipped that hidden file. Copy the whole folder again."
-        raise UnreadableError("this distributed checkpoint lacks its .metadata", next_step)
-    source = candidate.files.open_inside(candidate.folder, _INDEX)
-    saved = parse(source.stream(), source.size)
-    whole = Checkpoint({}, "distributed", [fingerprints.DISTRIBUTED], names=saved.names)
-    assembler = Assembler(candidate.read_part)
-    budget = limits.GENERATED_VALUES + source.size
+    whole = Checkpoint({}, "distributed", [fingerprints.DISTRIBUTED])
+    assembler, budget = Assembler(candidate.read_part), limits.GENERATED_VALUES
+    copies: dict[str, list[_Listed]] = {}
+    paths: dict[str, Any] = {}
+    for name in (indexes := _indexes(candidate.names)):
+        source = candidate.files.open_inside(candidate.folder, name)
+        with errors_name_file(str(candidate.folder / name)) if name != _INDEX else nullcontext():
+            saved = parse(source.stream(), source.size)
+        whole.names |= saved.names
+        budget += source.size
+        with as_corruption(f"its {name}"):
+            metadata = fields_of(saved.root.state)
+            ranges = dict(_file_ranges(metadata["storage_data"], candidate))
+            paths = fields_of(metadata.get("planner_data")) | paths
+            for key, entry in fields_of(metadata["state_dict_metadata"]).items():
+                copies.setdefault(key, []).append(_listed(key, entry, ranges))
+
+    is_by_rank, differing = indexes != [_INDEX], []
     with as_corruption("its .metadata"):
-        metadata = fields_of(saved.root.state)
-        ranges = dict(_file_ranges(metadata["storage_data"], candidate))
-        paths = fields_of(metadata.get("planner_data"))
-        for key, entry in fields_of(metadata["state_dict_metadata"]).items():
-            if entry.name.endswith("BytesStorageMetadata"):
-                where = ranges.pop((key, None))
-                with errors_name_file(where.file):
-                    part = candidate.read_part(where.source)
+        for key, (listed, *others) in copies.items():
+            if is_by_rank and not all(map(_is_whole, (listed, *others))):
+                listed = _joined(key, [listed, *others], assembler)
+            elif not all(_are_equal(key, listed, other, assembler) for other in others):
+                differing.append(key)
+            if isinstance(listed, FileRange):
+                with errors_name_file(listed.file):
+                    part = candidate.read_part(listed.source)
                 whole.conversions += [_below(change, key) for change in part.conversions]
                 whole.names |= part.names
                 value = part.root
             else:
-                value = _tensor(key, fields_of(entry.state), ranges, assembler)
-            budget -= _unflatten(whole.root, paths.get(key, (key,)), value, budget)
+                value = assembler.tensor(key, *listed)
+            try:
+                budget -= _unflatten(whole.root, paths.get(key, (key,)), value, budget)
+            except (AttributeError, TypeError, ValueError):
+                if len(indexes) > 1:
+                    raise _disagreement(key) from None
+                raise
     whole.conversions += _restore_training_state(whole.root)
+    if is_by_rank:
+        whole.conversions += _doubts(len(indexes), differing)
     return whole
+
+
+def _is_index(name: str) -> bool:
+    return name == _INDEX or (name.endswith(_INDEX) and name == f"__{_rank_of(name)}{_INDEX}")
+
+
+def _rank_of(name: str) -> int | None:
+    """The rank that wrote a file, by its name."""
+    found = re.fullmatch(r"__([0-9]{1,9})(_[0-9]+\.distcp|\.metadata(\.tmp)?)", name)
+    return int(found[1]) if found else None
+
+
+def _indexes(names: Sequence[str]) -> list[str]:
+    """The one index, which torch prefers too; or else that of every rank up to the last with any file."""
+    if _INDEX in names:
+        return [_INDEX]
+    if not (present := set(filter(_is_index, names))):
+        next_step = "Saving did not finish, or copying skipped that hidden file. Copy the whole folder again."
+        raise UnreadableError("this distributed checkpoint lacks its .metadata", next_step)
+    indexes = []
+    for rank in range(max(_rank_of(name) or 0 for name in names) + 1):
+        if (name := f"__{rank}{_INDEX}") not in present:
+            raise _missing_rank(f"this distributed checkpoint lacks {name}, the index of rank {rank}")
+        indexes.append(name)
+    return indexes
+
+
+def _is_whole(listed: _Listed) -> bool:
+    return isinstance(listed, FileRange) or _numel(listed[2]) == math.prod(listed[1])
+
+
+def _numel(chunks: Iterable[Chunk]) -> int:
+    return sum(math.prod(chunk.sizes) for chunk in chunks)
+
+
+def _joined(key: str, shares: list[_Listed], assembler: Assembler) -> _Listed:
+    """A sharded tensor with the chunks of all ranks. Several may hold one chunk, as under HSDP."""
+    tensors = [share for share in shares if not isinstance(share, FileRange)]
+    dtype, shape, _ = tensors[0]
+    if len(tensors) < len(shares) or any(tensor[:2] != (dtype, shape) for tensor in tensors):
+        raise _disagreement(key)
+    kept: dict[tuple[Shape, Shape], Chunk] = {}
+    for chunk in (chunk for *_, chunks in tensors for chunk in chunks):
+        first = kept.setdefault((chunk.offsets, chunk.sizes), chunk)
+        if first is not chunk and not _same_bytes(
+            *(assembler.bytes_of(key, dtype, c) for c in (first, chunk))
+        ):
+            raise _disagreement(key)
+    if (held := _numel(kept.values())) > (numel := math.prod(shape)):
+        raise _disagreement(key)
+    if held < numel:
+        raise _missing_rank(f"its ranks hold only {held:,} of the {numel:,} elements of {key}")
+    return dtype, shape, list(kept.values())
+
+
+def _are_equal(key: str, one: _Listed, other: _Listed, assembler: Assembler) -> bool:
+    if isinstance(one, FileRange) and isinstance(other, FileRange):
+        return _same_bytes(one.source.chunks(), other.source.chunks())
+    if isinstance(one, FileRange) or isinstance(other, FileRange) or one[:2] != other[:2]:
+        return False
+    return _same_bytes(*(assembler.tensor(key, *listed).storage.chunks() for listed in (one, other)))
+
+
+def _same_bytes(*streams: Iterator[bytes]) -> bool:
+    pairs = zip_longest(*(rechunk(stream, CHUNK_BYTES) for stream in streams))
+    return all(one == other for one, other in pairs)
+
+
+def _doubts(ranks: int, differing: list[str]) -> Iterator[Change]:
+    """What a folder that was saved without collectives cannot prove."""
+    message = (
+        f"took the files of {count(ranks, 'rank')} for the whole checkpoint, which does not record how many "
+        "saved it. If there were more, what only they held is missing"
+    )
+    yield replace(conversions.CONTAINER.change(message), grade=Grade.ASSUMED)
+    if differing:
+        message = (
+            "kept the lowest rank's copy of values that differ between ranks, and left out the others. "
+            "Unless each rank has its own, as of a random state, the folder mixes different saves"
+        )
+        yield conversions.LEFT_OUT.change(message, *differing)
+
+
+def _missing_rank(cause: str) -> UnreadableError:
+    next_step = (
+        "Copy the files of every rank into this folder. If one did not finish, use an earlier checkpoint."
+    )
+    return UnreadableError(cause, next_step)
+
+
+def _disagreement(key: str) -> UnreadableError:
+    next_step = (
+        "The folder may mix files from different saves. Keep those of one save, or use another checkpoint."
+    )
+    return UnreadableError(f"its ranks disagree about {key}", next_step)
 
 
 def _file_ranges(storage_data: Any, candidate: Candidate) -> Iterator[tuple[Any, FileRange]]:
@@ -101,9 +224,10 @@ def _below(change: Change, key: str) -> Change:
     return replace(change, keys=tuple(f"{key}.{inner}" for inner in change.keys) or (key,))
 
 
-def _tensor(
-    key: str, entry: dict[str, Any], ranges: dict[Any, FileRange], assembler: Assembler
-) -> StoredTensor:
+def _listed(key: str, listing: Any, ranges: dict[Any, FileRange]) -> _Listed:
+    if listing.name.endswith("BytesStorageMetadata"):
+        return ranges.pop((key, None))
+    entry = fields_of(listing.state)
     properties = entry["properties"].state
     dtype_record = properties[0] if isinstance(properties, tuple) else fields_of(properties)["dtype"]
     dtype, shape = DTYPES[name_of(dtype_record).removeprefix("torch.")], checked_shape(entry["size"])
@@ -114,7 +238,7 @@ def _tensor(
         offsets, sizes = (checked_shape(fields_of(record.state)[name]) for name in ("offsets", "sizes"))
         if all(sizes):
             chunks.append(Chunk(offsets, sizes, ranges.pop((key, offsets))))
-    return assembler.tensor(key, dtype, shape, chunks)
+    return dtype, shape, chunks
 
 
 def _unflatten(root: dict[Any, Any], path: tuple[Any, ...], value: Any, budget: int) -> int:

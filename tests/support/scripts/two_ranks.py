@@ -1,5 +1,6 @@
 """Saves a training state from two gloo processes: `python two_ranks.py RANK`, in the folder to save into."""
 
+import inspect
 import os
 import sys
 from datetime import timedelta
@@ -45,6 +46,11 @@ def main(rank):
     ]
     assert isinstance(shards["model"]["0.weight"], DTensor)
     dcp.save(shards, checkpoint_id="folder")
+    if "use_collectives" in inspect.signature(dcp.save).parameters:
+        own = {"same": torch.ones(2), "random": torch.full((2,), rank), "seed": rank, "epoch": 3}
+        own |= {f"stage{rank}": torch.full((3,), rank + 0.5)}
+        for name, value in (("by-rank", shards), ("unsharded", own)):
+            dcp.save(value, checkpoint_id=name, use_collectives=False)
 
     torch.save(shards["model"], f"dtensor-{rank}.pth")
     local = Shard.from_tensor_and_offsets(torch.ones(2), [2 * rank], rank)
