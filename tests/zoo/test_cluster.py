@@ -2,7 +2,9 @@
 
 import socket
 import threading
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import distributed
 import psutil
@@ -83,6 +85,19 @@ def test_an_interruption_ends_the_model_on_its_worker(dask):
         checked(model(), model("hangs", "hanging"), on_result=interrupt, **options(dask))
     assert [result.verdict for result in caught.value.report.models] == ["pass", "inconclusive"]
     zoos.have_ended(pids)
+
+
+def test_waiting_sleeps_between_looks(dask, monkeypatch):
+    steps, done = [], distributed.Future.done
+
+    def sleep(seconds):
+        steps.append("sleep")
+        time.sleep(seconds)
+
+    monkeypatch.setattr(cluster, "time", SimpleNamespace(monotonic=time.monotonic, sleep=sleep))
+    monkeypatch.setattr(distributed.Future, "done", lambda future: steps.append("look") or done(future))
+    assert checked(model(), **options(dask)).exit_code == 0
+    assert 0 < steps.count("look") <= 2 * steps.count("sleep")
 
 
 def test_a_worker_with_other_code_checks_nothing(dask, monkeypatch):

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from distributed import Client, get_worker, wait
+from distributed import Client, get_worker
 
 from ckptcompat.core.errors import UsageError
 from ckptcompat.core.text import count, describe_exception
@@ -30,7 +30,7 @@ from ckptcompat.zoo.running.tasks import Examiner, Task
 PATIENCE_SECONDS = 60.0
 
 _CONNECT_SECONDS = 15
-_POLL_SECONDS = 0.25
+_POLL_SECONDS = 0.05
 _RUNS_REMEMBERED = 8
 _SAME_FILES = "Workers need this version of ckptcompat, and the zoo's files under the same paths."
 
@@ -59,13 +59,13 @@ class _Dispatch:
         self.running: dict[Any, Task] = {}
         # By a number of GPUs, when a worker was last seen that has them.
         self.served = dict.fromkeys({task.entry.gpus_needed for task in tasks}, time.monotonic())
+        self.last_asked = time.monotonic()
 
     def run(self, jobs: int) -> None:
         while self.waiting or self.running:
             while self.waiting and len(self.running) < jobs:
                 self._submit(self.waiting.popleft())
-            with suppress(Exception):  # A time-out, or what the future itself will tell.
-                wait(list(self.running), _POLL_SECONDS, "FIRST_COMPLETED")
+            time.sleep(_POLL_SECONDS)  # Dask's `wait` needs a default client, which is the caller's to set.
             for future in [future for future in self.running if future.done()]:
                 self._collect(future)
             self._give_up_on_unserved()
@@ -98,8 +98,9 @@ class _Dispatch:
 
     def _give_up_on_unserved(self) -> None:
         """Dask would wait for ever."""
-        if time.monotonic() - min(self.served.values()) < PATIENCE_SECONDS / 20:
+        if time.monotonic() - self.last_asked < PATIENCE_SECONDS / 20:
             return
+        self.last_asked = time.monotonic()
         with suppress(Exception):
             for worker in self.client.scheduler_info(n_workers=-1)["workers"].values():
                 offered = worker["resources"].get("GPU", 0)
