@@ -14,12 +14,14 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 from ckptcompat.core.text import describe_exception
 from ckptcompat.formats.multi.huggingface import STANDARD_FILES, shard_names
 from ckptcompat.zoo.cache.fingerprints import digest, fingerprint_of
-from ckptcompat.zoo.manifest.addresses import HUB_ADDRESS
+from ckptcompat.zoo.manifest.addresses import HubFile, hub_readings
 
 FORMAT = 1
 
 # The pause before each further attempt.
 _PAUSES = 0.5, 2.0
+# The longest that a server's Retry-After can make one.
+_LONGEST_PAUSE = 60.0
 _TRANSIENT_STATUSES = 408, 425, 429, 500, 502, 503, 504
 
 
@@ -41,9 +43,13 @@ class Fetched:
 
 
 class _Failure(Exception):
-    def __init__(self, reason: str, is_transient: bool = False) -> None:
+    def __init__(self, reason: str, is_transient: bool = False, retry_after: float = 0) -> None:
         super().__init__(reason)
-        self.is_transient = is_transient
+        self.is_transient, self.retry_after = is_transient, retry_after
+
+
+class _Refused(_Failure):
+    """The server has answered, and will not serve this URL."""
 
 
 def cached_copy(download: Download) -> Fetched | None:
@@ -84,9 +90,17 @@ def _from_url(download: Download) -> Fetched:
         for name in shard_names(path):
             if name != Path(name).name or name.startswith(".") or name == path.name:
                 raise _Failure(f"its index names the shard {name!r}, which does not lie beside it")
-            url = urljoin(download.address, quote(name))
-            troubles.append(_refresh(url, path.parent / name, download.timeout))
+            troubles.append(_refresh_shard(download, path.parent / name))
     return Fetched(str(path), next(filter(None, troubles), ""))
+
+
+def _refresh_shard(index: Download, path: Path) -> str:
+    """The index's query may sign the whole folder or choose its version, or hold for the index alone."""
+    url = urljoin(index.address, quote(path.name))
+    if query := urlsplit(index.address).query:
+        with suppress(_Refused):
+            return _refresh(f"{url}?{query}", path, index.timeout)
+    return _refresh(url, path, index.timeout)
 
 
 def _refresh(url: str, path: Path, timeout: float, is_stale: bool = False) -> str:
@@ -100,8 +114,8 @@ def _refresh(url: str, path: Path, timeout: float, is_stale: bool = False) -> st
             if not failure.is_transient:
                 raise
             reason = f"{failure}, in {len(_PAUSES) + 1} attempts"
-        if pause:
-            time.sleep(pause)
+            if pause:
+                time.sleep(min(max(pause, failure.retry_after), _LONGEST_PAUSE))
     if not is_usable:
         raise _Failure(reason)
     return reason
@@ -122,7 +136,13 @@ def _request(url: str, path: Path, timeout: float, is_usable: bool) -> None:
             return
         if response.status_code != 200:
             reason = f"the server answered {response.status_code} {response.reason}"
-            raise _Failure(reason, response.status_code in _TRANSIENT_STATUSES)
+            if response.status_code not in _TRANSIENT_STATUSES:
+                raise _Refused(reason)
+            raise _Failure(reason, True, _seconds(response.headers.get("Retry-After", "")))
+        response.raw.enforce_content_length = True  # The default only from urllib3 2.
+        # A transfer that ends with its connection may have been cut, so the next run fetches it again.
+        has_end = response.raw.chunked or response.raw.length_remaining is not None
+        etag = response.headers.get("ETag") if has_end else None
         try:
             with staged.open("wb") as file:
                 file.writelines(response.iter_content(1 << 20))
@@ -132,9 +152,18 @@ def _request(url: str, path: Path, timeout: float, is_usable: bool) -> None:
             found = fingerprint_of(f"file:{staged}")
             if found != fingerprint_of(f"file:{path}"):  # Another model may be reading it.
                 staged.replace(path)
-            note.write_text(json.dumps({"etag": response.headers.get("ETag"), "sha256": found}))
+            note.write_text(json.dumps({"etag": etag, "sha256": found}))
         finally:
             staged.unlink(missing_ok=True)
+
+
+def _seconds(retry_after: str) -> float:
+    """The header holds seconds or a date. One that is missing or malformed asks for no pause."""
+    from requests.adapters import Retry
+
+    with suppress(Exception):
+        return Retry().parse_retry_after(retry_after)
+    return 0
 
 
 @contextmanager
@@ -165,19 +194,29 @@ def _from_hub(download: Download) -> Fetched:
     # It reads these once, on import. With an old torch, the server that forked this job has imported it.
     for module in [name for name in sys.modules if name.partition(".")[0] == "huggingface_hub"]:
         del sys.modules[module]
+    failures = []
+    for reading in hub_readings(download.address):
+        try:
+            return _from_repository(reading, download)
+        except _Failure as failure:
+            failures.append(failure)
+    raise failures[0]
+
+
+def _from_repository(wanted: HubFile, download: Download) -> Fetched:
     from huggingface_hub import errors, hf_hub_download
 
-    found = HUB_ADDRESS.fullmatch(download.address)
-    assert found is not None
     options: dict[str, Any] = {"local_files_only": download.is_offline, "etag_timeout": download.timeout}
 
     def get(name: str, revision: str | None) -> Path:
-        return Path(hf_hub_download(found["repo"], name, revision=revision, **options))
+        return Path(
+            hf_hub_download(wanted.repository, name, repo_type=wanted.kind, revision=revision, **options)
+        )
 
-    names = [found["file"]] if found["file"] else STANDARD_FILES
+    names = [wanted.file] if wanted.file else STANDARD_FILES
     for name in names:
         try:
-            path = get(name, found["revision"] and unquote(found["revision"]))
+            path = get(name, wanted.revision)
             # The cache's folder is named after the commit, and the shards must come from the same one.
             commit = path.parents[name.count("/")].name
             for shard in shard_names(path):

@@ -4,13 +4,18 @@ import hashlib
 import os
 import threading
 import time
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import urllib3
 
 import ckptcompat
 from ckptcompat.workers.launching import warm_up
+from ckptcompat.zoo import downloads
+from ckptcompat.zoo.manifest.addresses import hub_readings
 
 from tests.support import zoos
 from tests.support.helpers import cli
@@ -23,21 +28,25 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         name = self.path.partition("?")[0].rpartition("/")[2]
         self.server.requests.append(name)
+        self.server.paths.append(self.path)
         mishap = self.server.mishaps.pop(0) if self.server.mishaps else None
         if mishap == "silence":
             return time.sleep(1)
         path = Path("served", name)
-        data = path.read_bytes() if path.exists() else b""
+        data = path.read_bytes() if path.exists() and self.server.serves(self.path) else b""
         etag = f'"{hashlib.sha256(data).hexdigest()}"'
         status = 404 if not data else 304 if self.headers["If-None-Match"] == etag else 200
         self.send_response(mishap if isinstance(mishap, int) else status)
         headers = {"ETag": etag, "Content-Length": len(data), "X-Repo-Commit": "c" * 40}
-        for key, value in (headers | ({} if data else {"X-Error-Code": "EntryNotFound"})).items():
+        if mishap == "cut without a length":
+            del headers["Content-Length"]
+        headers |= self.server.extra_headers | ({} if data else {"X-Error-Code": "EntryNotFound"})
+        for key, value in headers.items():
             self.send_header(key, value)
         self.end_headers()
         if status == 200 and self.command == "GET":
             self.server.sent.append(name)
-            self.wfile.write(data[:100] if mishap == "cut" else data)
+            self.wfile.write(data[:100] if str(mishap).startswith("cut") else data)
         return None
 
     do_HEAD = do_GET
@@ -53,6 +62,7 @@ def server(monkeypatch):
     Path("served/net.pth").write_bytes(Path("net.pth").read_bytes())
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.requests, server.sent, server.mishaps = [], [], []
+        server.paths, server.extra_headers, server.serves = [], {}, lambda path: True
         server.url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setenv("HF_ENDPOINT", server.url)
@@ -99,6 +109,61 @@ def test_retries_are_bounded(server):
     assert checked(table | {"download_timeout": 30}).exit_code == 0
 
 
+@pytest.fixture
+def pauses(monkeypatch):
+    monkeypatch.setattr(downloads, "time", SimpleNamespace(sleep=(asked := []).append))
+    return asked
+
+
+def fetched(address):
+    """Download in this process, and return the path."""
+    outcome = downloads.fetch(None, downloads.Download(address, None, Path("cache"), False, 30))
+    assert not outcome.trouble
+    return Path(outcome.path)
+
+
+def test_a_cut_transfer_is_noticed_where_urllib3_lets_it_pass(server, pauses, monkeypatch):
+    init = urllib3.HTTPResponse.__init__
+
+    def as_in_urllib3_1(*arguments, **options):
+        init(*arguments, **options | {"enforce_content_length": False})
+
+    monkeypatch.setattr(urllib3.HTTPResponse, "__init__", as_in_urllib3_1)
+    server.mishaps = ["cut"]
+    assert digest(fetched(f"{server.url}/net.pth")) == digest()
+
+
+def test_a_transfer_of_unknown_length_is_not_trusted_by_its_etag(server):
+    server.mishaps = ["cut without a length"]
+    assert [digest(fetched(f"{server.url}/net.pth")) == digest() for _ in range(2)] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("header", "expected"),
+    [
+        ("7", [7, 7]),
+        ("1", [1, 2]),
+        ("86400", [60, 60]),
+        (formatdate(2**32, usegmt=True), [60, 60]),
+        (formatdate(0, usegmt=True), [0.5, 2]),
+        ("soon", [0.5, 2]),
+    ],
+)
+def test_a_server_may_ask_for_a_longer_pause(server, pauses, header, expected):
+    server.mishaps, server.extra_headers = [429, 503], {"Retry-After": header}
+    assert (digest(fetched(f"{server.url}/net.pth")), pauses) == (digest(), expected)
+
+
+@pytest.mark.parametrize(
+    "is_signed", [lambda path: True, lambda path: ".json" in path], ids=["folder", "index"]
+)
+def test_shards_are_fetched_whatever_the_query_signs(server, is_signed):
+    ckptcompat.migrate("net.pth", "served/model.safetensors", max_shard_size=100)
+    server.serves = lambda path: path.endswith("?sig=a%2Bb") == is_signed(path)
+    index = fetched(f"{server.url}/model.safetensors.index.json?sig=a%2Bb")
+    assert ckptcompat.diff("net.pth", index).is_same
+
+
 def test_a_failed_download_is_no_verdict_on_the_model(server):
     Path("served/login.pth").write_text("<!DOCTYPE html><p>Sign in")
     address = server.url.replace("//", "//me:hunter2@")
@@ -128,6 +193,37 @@ def test_a_file_on_the_hub(server):
         *(model(name, checkpoint=f"hf://owner/repository@v1/{name}.pth") for name in ("net", "gone"))
     )
     assert [kinds(result) for result in report.models] == [[], ["download-failed"]]
+
+
+@pytest.mark.parametrize("kind", ["", "models/", "datasets/", "spaces/", "kernels/"])
+def test_an_address_means_first_what_it_means_to_huggingface_hub(kind):
+    from huggingface_hub.utils import parse_hf_uri
+
+    revisions = (
+        "",
+        "@v1",
+        "@refs/pr/12",
+        "@refs/convert/par-quet.1",
+        "@refs%2Fpr%2F1",
+        "@a%2Fb",
+        "@refs/heads",
+    )
+    for revision in revisions:
+        for file in ("", "/", "/w.bin", "/sub/w@2.bin", "/w 1.bin/"):
+            uri = parse_hf_uri(address := f"hf://{kind}own.er/na-me{revision}{file}")
+            assert hub_readings(address)[0] == (uri.type, uri.id, uri.revision, uri.path_in_repo)
+
+
+@pytest.mark.parametrize(
+    ("address", "path"),
+    [
+        ("hf://spaces/a/b@refs/pr/3/net.pth", "/spaces/a/b/resolve/refs%2Fpr%2F3/net.pth"),
+        ("hf://datasets/ownerless/net.pth", "/datasets/ownerless/resolve/main/net.pth"),
+    ],
+)
+def test_the_hub_is_asked_for_the_right_path(server, address, path):
+    server.serves = path.__eq__
+    assert checked(model(checkpoint=address)).exit_code == 0
 
 
 @pytest.mark.skipif(

@@ -38,6 +38,7 @@ GOOD = '[[model]]\nname = "a"\ncheckpoint = "net.pth"\nfactory = "nets.py:net"\n
         ('checkpoint = "nett.pth"', 8, "Did you mean 'net.pth'?"),
         ('checkpoint = "*.ckpt"', 8, "matches no file"),
         ('checkpoint = "hf://gpt2"', 8, "hf://owner/repository/file"),
+        ('checkpoint = "hf://buckets/owner/name/w.bin"', 8, "hf://owner/repository/file"),
         ('factory = "nets.py:nett"', 9, "Did you mean 'net'?"),
         ('factory = "nets.py"', 9, "file.py:name"),
         ('name = "a"', 7, "taken by model 1"),
