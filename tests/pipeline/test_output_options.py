@@ -39,7 +39,7 @@ def downgraded(value, to):
 @given(tree=trees_of(tensors(OLD_DTYPES)), to=st.sampled_from(["0.4.1", "1.0", "1.5"]))
 def test_random_trees_come_back_from_the_legacy_stream(tree, to):
     assert_same(downgraded(tree, to)[0], tree)
-    assert not zipfile.is_zipfile("new.pth")
+    assert Path("new.pth").read_bytes().startswith(b"\x80")  # `is_zipfile` also looks inside its values.
     ckptcompat.migrate("new.pth", "again.pth", to=to, overwrite=True)
     assert Path("again.pth").read_bytes() == Path("new.pth").read_bytes()
 
