@@ -12,10 +12,11 @@ def main() -> None:
         gc.set_threshold(1_000_000)
 
     with unwinding_on_sigterm():
-        from ckptcompat.cli import shortcut  # Only now: collecting would slow its imports too.
+        from ckptcompat.cli import console, shortcut  # Only now: collecting would slow their imports too.
 
-        shortcut.try_migrate(sys.argv[1:])
+        with console.checking_stdout():
+            shortcut.try_migrate(sys.argv[1:])
 
-        from ckptcompat.cli.app import app  # It imports typer.
+            from ckptcompat.cli.app import app  # It imports typer.
 
-        app(prog_name="ckptcompat")
+            app(prog_name="ckptcompat")

@@ -1,15 +1,16 @@
 """Where things go: the report to stdout; errors, progress and whatever a model prints to stderr."""
 
+import io
 import json
 import os
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext, redirect_stdout
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 from typing import Any, NoReturn
 
 from ckptcompat.cli.lines import Line, show
-from ckptcompat.core.errors import CheckpointError, IncompatibleError, VerificationError
+from ckptcompat.core.errors import CheckpointError, IncompatibleError, VerificationError, WriteError
 from ckptcompat.core.reports import Record
 from ckptcompat.formats.output.write import Progress
 
@@ -45,10 +46,7 @@ class Console:
         sys.exit(exit_code)
 
     def _fail(self, error: CheckpointError) -> NoReturn:
-        # A subclass's own text adds what only a Python caller can use.
-        first, *rest = CheckpointError.__str__(error).splitlines()
-        lines = Line(first, label="error: ", label_style="bold red"), *(Line(x, label=" " * 7) for x in rest)
-        show(lines, sys.stderr)
+        _show_error(error)
         details = {
             "type": type(error).__name__,
             "file": error.file,
@@ -63,6 +61,53 @@ class Console:
         self.finish(document, (), error.exit_code)
 
 
+def _show_error(error: CheckpointError) -> None:
+    # A subclass's own text adds what only a Python caller can use.
+    first, *rest = CheckpointError.__str__(error).splitlines()
+    lines = Line(first, label="error: ", label_style="bold red"), *(Line(x, label=" " * 7) for x in rest)
+    try:
+        show(lines, sys.stderr)
+    except OSError:  # The exit code still tells.
+        _discard(2)
+
+
+def checking_stdout() -> AbstractContextManager[object]:
+    """End the command as soon as stdout fails, whether a report or typer's help is being written."""
+    if (stdout := sys.__stdout__) is None:
+        _stdout_failed("it is closed")
+    if sys.stdout != stdout:  # The caller's own stream.
+        return nullcontext()
+    # Buffered even under `python -u`, whose stdout drops the rest of a write that was cut short.
+    buffer = open(1, "wb", closefd=False)  # noqa: SIM115
+    return redirect_stdout(_Stdout(buffer, stdout.encoding, stdout.errors))
+
+
+class _Stdout(io.TextIOWrapper):
+    def write(self, text: str) -> int:
+        try:
+            length = super().write(text)
+            self.flush()
+        except OSError as error:
+            _discard(1)
+            if isinstance(error, BrokenPipeError):  # As after `| head`, which needs no word.
+                sys.exit(1)
+            _stdout_failed(error.strerror or str(error))
+        return length
+
+
+def _stdout_failed(reason: str) -> NoReturn:
+    next_step = (
+        "Redirect it to a file on a disk with free space. Any output files that were finished are kept."
+    )
+    _show_error(error := WriteError(f"cannot write it: {reason}", next_step, file="stdout"))
+    sys.exit(error.exit_code)
+
+
+def _discard(descriptor: int) -> None:
+    """What is still buffered would fail again as Python exits, which changes the exit code."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+
 @contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
     """Redirect the descriptor too, for the compilers and child processes that a model's import may start."""
@@ -73,7 +118,8 @@ def _stdout_to_stderr() -> Iterator[None]:
         with redirect_stdout(sys.stderr):
             yield
     finally:
-        sys.stdout.flush()
+        for stream in filter(None, (sys.stdout, sys.__stdout__)):
+            stream.flush()
         os.dup2(saved, 1)
         os.close(saved)
 
