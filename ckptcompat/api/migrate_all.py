@@ -18,10 +18,10 @@ from ckptcompat.core.options.groups import MigrateOptions
 from ckptcompat.core.options.kinds import PathName
 from ckptcompat.core.reports import MigrationReport, Record
 from ckptcompat.engine.settings import PlanSettings
-from ckptcompat.files.atomic import make_folder
+from ckptcompat.formats import file_names
 from ckptcompat.formats.discovery import checkpoints_below, is_one_checkpoint
 from ckptcompat.pipeline.opening import open_source
-from ckptcompat.pipeline.output import Output
+from ckptcompat.pipeline.output import Output, name_in_folder
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,8 @@ def migrate_all(
     checked = MigrateOptions(to=to, **options)
     check_in_place(checked, destination)
     settings = PlanSettings.parse(checked.to, checked, checked.form)
+    if destination is not None:
+        file_names.check_output_folder(destination)
     folder = None if destination is None else Path(destination)
     given = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
     if not given or not all(isinstance(source, str | os.PathLike) for source in given):
@@ -78,18 +80,12 @@ def migrate_all(
 
     migrations, refusals = [], []
     for done, (source, output) in enumerate(outputs.items(), 1):
-        made = [parent for parent in output.parents if not os.path.lexists(parent)] if output else []
         try:
-            if folder and output and not checked.dry_run:
-                make_folder(output.parent)
             migrations.append(migrate_one(source, output, checked, settings))
         except CheckpointError as error:
             cause = error.cause if error.file in (None, str(source)) else f"{error.file}: {error.cause}"
             kind = type(error).__name__
             refusals.append(Refusal(str(source), kind, cause, error.next_step, error.exit_code))
-            with suppress(OSError):  # Another run may have put a file there.
-                for parent in made:
-                    parent.rmdir()
         if progress:
             progress(done, len(outputs))
     return BatchReport(tuple(migrations), tuple(refusals))
@@ -120,8 +116,7 @@ def _outputs(inputs: dict[Path, Path], folder: Path | None, to: Version) -> dict
     for source, subfolder in inputs.items():
         with suppress(CheckpointError):
             beside = default_output(source, to)
-            name = "".join(beside.name.rsplit(".migrated", 1))
-            outputs[source] = folder / subfolder / name if folder else beside
+            outputs[source] = folder / subfolder / name_in_folder(beside) if folder else beside
     if not folder:  # What an earlier run wrote is no input.
         earlier = set(outputs.values())
         outputs = {source: output for source, output in outputs.items() if source not in earlier}

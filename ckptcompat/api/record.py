@@ -36,7 +36,7 @@ def record(call: RecordCall) -> RecordingReport:
 
     job = RecordJob(factory, call.model_args, call.inputs)
     with open_source(source, as_file=True) as opened:
-        if opened.files.includes(path):
+        if opened.files.includes(Path(os.path.realpath(path))):  # It may lead through a missing folder.
             raise UsageError("the output would replace the input", "Name another output.")
         atomic.check_destination(path, call.overwrite)
         job.add_weights(opened.checkpoint.root, call.select)

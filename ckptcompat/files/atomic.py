@@ -8,11 +8,12 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import count
+from itertools import count, takewhile
 from pathlib import Path
 
 from ckptcompat.core.errors import WriteError
 from ckptcompat.core.options import spell
+from ckptcompat.files.checked_file import checked_file
 
 _STAGING_SUFFIX = ".ckptcompat-partial"
 _LOCK = ".lock"
@@ -23,8 +24,7 @@ _GRACE_SECONDS = 600
 def check_destination(destination: Path, overwrite: bool) -> None:
     """Raise unless a file may be written there."""
     with as_write_error(destination):
-        if not destination.parent.is_dir():
-            raise WriteError("its folder does not exist", "Create the folder first.", file=str(destination))
+        nearest_folder(destination.parent)
         if destination.exists() and not destination.is_file():
             raise WriteError("this is a folder or a device", "Name a file to write.", file=str(destination))
         if os.path.lexists(destination) and not overwrite:
@@ -35,15 +35,24 @@ def check_destination(destination: Path, overwrite: bool) -> None:
 def staging(destination: Path) -> Iterator[Path]:
     """Yield a temporary folder beside `destination`, in which files have their final names."""
     folder = destination.parent / f".{destination.name[:40]}.{os.urandom(4).hex()}{_STAGING_SUFFIX}"
-    try:
-        with as_write_error(destination):
-            _remove_abandoned(destination.parent)
-            folder.mkdir()
-            with _locked(folder / _LOCK, wait=True):
-                (folder / "files").mkdir()
-                yield folder / "files"
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+    with making_folder(destination.parent):
+        try:
+            with as_write_error(destination):
+                _remove_abandoned(destination.parent)
+                folder.mkdir(parents=True)  # A run that failed may just have removed the folder that it made.
+                with _locked(folder / _LOCK, wait=True):
+                    (folder / "files").mkdir()
+                    yield folder / "files"
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def write_text(path: Path, text: str, overwrite: bool) -> None:
+    """Write a small file whole or not at all, so that its old text outlives a full disk."""
+    with staging(path) as folder:
+        with checked_file(folder / path.name) as file:
+            file.write(text.encode(errors="backslashreplace"))
+        publish([folder / path.name], path.parent, overwrite, superseded=[])
 
 
 @contextmanager
@@ -181,7 +190,38 @@ def as_write_error(destination: Path) -> Iterator[None]:
         raise WriteError(cause, next_step, file=str(destination)) from error
 
 
-def make_folder(folder: Path) -> None:
+def nearest_folder(folder: Path) -> Path:
+    """The folder if it exists, or else the one in which making it starts. Raises if a file is in the way."""
+    nearest = missing[-1].parent if (missing := _missing(folder)) else folder
+    if not nearest.is_dir():
+        cause = "the output needs a folder here, and this is not one"
+        raise WriteError(cause, "Name another output.", file=str(nearest))
+    return nearest
+
+
+@contextmanager
+def making_folder(folder: Path) -> Iterator[None]:
+    """Make a folder and its parents. If the block fails, those that it leaves empty are removed again."""
+    missing = _missing(folder)
+    try:
+        if missing:
+            _make_folder(folder)
+        yield
+    except BaseException:
+        for made in missing:
+            with suppress(OSError):  # Another run may have put a file there.
+                made.rmdir()
+        raise
+    for made in missing:
+        _sync_folder(made.parent)
+
+
+def _missing(folder: Path) -> list[Path]:
+    """The folder and its parents as far as they do not exist, the innermost first."""
+    return list(takewhile(lambda path: not os.path.lexists(path), (folder, *folder.parents)))
+
+
+def _make_folder(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

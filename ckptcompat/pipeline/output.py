@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,7 @@ class Output:
             raise UsageError(cause, f"Raise {spell('to')}.")
         self.is_safetensors = opened.container.is_safetensors and not self.dialect.is_legacy
         # None for a stream or mapping without a destination, which only a dry run allows.
-        self.path = _default_path(opened, self.is_safetensors) if destination is None else Path(destination)
+        self.path = self._path_for(destination)
         if self.path:
             self.is_safetensors = self.path.suffix.lower() == ".safetensors"
         if options.max_shard_size is not None and not self.is_safetensors:
@@ -43,6 +44,24 @@ class Output:
             raise UsageError(f"{spell('max_shard_size')} is for safetensors", next_step)
         # Where the input went, once it has been replaced.
         self.backup: Path | None = None
+
+    def _path_for(self, destination: PathName | None) -> Path | None:
+        default = partial(_default_path, self.opened, self.is_safetensors)
+        if destination is None:
+            return default()
+        path = Path(destination)
+        if self.options.in_place:
+            return path
+        if file_names.names_folder(destination):
+            if beside := default():
+                return path / name_in_folder(beside)
+        elif file_names.seems_packed(path.name):
+            # An output may keep the suffix that the input's author chose, as of checkpoint.tar.
+            is_inherited = (beside := default()) is not None and beside.suffix == path.suffix
+            if is_inherited or file_names.fits_torch_save(path.name, is_zip=not self.dialect.is_legacy):
+                return path
+        file_names.check_output_file(destination)
+        return path
 
     def adapt(self, root: Any) -> tuple[Any, list[Change]]:
         """The tree as this format can hold it, and what that costs."""
@@ -115,6 +134,11 @@ def _replaceable(opened: OpenCheckpoint) -> Path:
         cause = f"{spell('in_place')} replaces one plain file, which this is not"
         raise UsageError(cause, f"Name an output with {spell('destination')}.")
     return opened.path
+
+
+def name_in_folder(beside: Path) -> str:
+    """The name of an output in a folder of its own, given its default path beside the input."""
+    return "".join(beside.name.rsplit(".migrated", 1))
 
 
 def _default_path(opened: OpenCheckpoint, is_safetensors: bool) -> Path | None:

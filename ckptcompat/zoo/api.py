@@ -9,6 +9,7 @@ from ckptcompat.api.signatures import public
 from ckptcompat.core.errors import UsageError
 from ckptcompat.core.options.groups import OverwriteOptions
 from ckptcompat.core.options.kinds import PathName
+from ckptcompat.formats import file_names
 from ckptcompat.zoo import outputs
 from ckptcompat.zoo.manifest.reading import read_zoo
 from ckptcompat.zoo.options import ModelChoice, ZooOptions
@@ -55,6 +56,7 @@ def list_zoo(call: ListZooCall) -> list[str]:
 def init_zoo(call: InitZooCall) -> list[str]:
     """Write a `manifest` of the checkpoints below `folder`, with their hashes, and return their names."""
     folder, manifest = _path(call.folder), _path(call.manifest)
+    file_names.check_output_file(call.manifest)
     if not folder.is_dir():
         next_step = "A new manifest lists the checkpoints below one."
         raise UsageError("this is not a folder", next_step, file=str(folder))

@@ -1,11 +1,33 @@
 """The options of one run over a zoo. Those of each model are the fields of `manifest.entries.Entry`."""
 
+from pathlib import Path
+from typing import Any
+
 from ckptcompat.core.errors import UsageError
 from ckptcompat.core.options import kinds, spell
 from ckptcompat.core.options.declaration import Options
+from ckptcompat.formats import file_names
 
 WHICH, HOW, VERDICT, WRITES, CACHE = "Which models", "How they run", "What fails", "What is written", "Cache"
 LEAST_MEMORY = 10**6
+
+
+class _OutputFile(kinds.LocalPath):
+    """Checked as it is given, since a Path has lost its last slash."""
+
+    def check(self, value: Any) -> Path | None:
+        if path := super().check(value):
+            file_names.check_output_file(value)
+        return path
+
+
+class _OutputFolder(kinds.LocalPath):
+    metavar = "FOLDER"
+
+    def check(self, value: Any) -> Path | None:
+        if path := super().check(value):
+            file_names.check_output_folder(value)
+        return path
 
 
 class ModelChoice(Options):
@@ -29,9 +51,9 @@ class Overrides(Options):
 class Reports(Options):
     """Each is named after the module of `reporting.documents` that writes it."""
 
-    junit: kinds.LocalPath = kinds.LocalPath("JUnit XML, a test case per model.", heading=WRITES)
-    markdown: kinds.LocalPath = kinds.LocalPath("A summary for pull requests.", heading=WRITES)
-    html: kinds.LocalPath = kinds.LocalPath("A self-contained page.", heading=WRITES)
+    junit: _OutputFile = _OutputFile("JUnit XML, a test case per model.", heading=WRITES)
+    markdown: _OutputFile = _OutputFile("A summary for pull requests.", heading=WRITES)
+    html: _OutputFile = _OutputFile("A self-contained page.", heading=WRITES)
 
 
 class CacheOptions(Options):
@@ -51,14 +73,14 @@ class ZooOptions(CacheOptions, Reports, Overrides, ModelChoice):
         "How many models at a time.", "--jobs", "-j", least=1, heading=HOW
     )
     scheduler: kinds.Text = kinds.Text("Run on this Dask cluster.", metavar="ADDRESS", heading=HOW)
-    output: kinds.LocalPath = kinds.LocalPath(
-        "The migrated zoo, with its manifest.", "--output", "-o", metavar="FOLDER", heading=WRITES
+    output: _OutputFolder = _OutputFolder(
+        "The migrated zoo, with its manifest.", "--output", "-o", heading=WRITES
     )
     overwrite: kinds.Flag = kinds.Flag(
         "Let the migrated zoo or a new manifest replace files.", "--force", heading=WRITES
     )
     fail_on_migration: kinds.Flag = kinds.Flag("Fail a checkpoint that needs migrating.", heading=VERDICT)
-    baseline: kinds.LocalPath = kinds.LocalPath("Excuse the failures listed here.", heading=VERDICT)
+    baseline: _OutputFile = _OutputFile("Excuse the failures listed here.", heading=VERDICT)
     update_baseline: kinds.Flag = kinds.Flag("Write today's failures to the baseline.", heading=VERDICT)
 
     def __post_init__(self) -> None:

@@ -12,7 +12,6 @@ from ckptcompat.core.errors import UsageError, WriteError
 from ckptcompat.core.options import spell
 from ckptcompat.core.options.groups import RuleOptions
 from ckptcompat.files import atomic
-from ckptcompat.files.checked_file import checked_file
 from ckptcompat.formats import file_names
 from ckptcompat.models.sources.factory import Spec
 from ckptcompat.zoo.cache.fingerprints import fingerprint_of
@@ -44,24 +43,26 @@ def check_reports(paths: Sequence[Path], source: Path, entries: Sequence[Entry])
             raise UsageError(cause, "Name another file.", file=str(path))
         taken.add(os.path.realpath(path))
     for path in paths:
-        atomic.make_folder(path.parent)
-        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-            next_step = "Check the path and its permissions."
-            raise WriteError("cannot write a file here", next_step, file=str(path))
+        with atomic.as_write_error(path):
+            if path.is_dir():
+                raise WriteError("this is a folder", "Name a file to write.", file=str(path))
+            _require_writable(path)
+
+
+def _require_writable(path: Path) -> None:
+    """It makes no folder, which a run that is refused later would leave behind."""
+    if not os.access(path if path.exists() else atomic.nearest_folder(path.parent), os.W_OK):
+        raise WriteError("cannot write here", "Check the path and its permissions.", file=str(path))
 
 
 def write(path: Path, text: str) -> None:
-    """Write a baseline or a manifest atomically, so that its old text outlives a full disk."""
-    path = path.resolve()
-    with atomic.staging(path) as folder:
-        with checked_file(folder / path.name) as file:
-            file.write(text.encode(errors="backslashreplace"))
-        atomic.publish([folder / path.name], path.parent, overwrite=True, superseded=[])
+    """Write a baseline or a manifest atomically. A link to it stays a link."""
+    atomic.write_text(path.resolve(), text, overwrite=True)
 
 
 def write_report(path: Path, text: str) -> None:
     """Write straight into the file, which may be a pipe or belong to a CI runner."""
-    with atomic.as_write_error(path):
+    with atomic.making_folder(path.parent), atomic.as_write_error(path):
         path.write_bytes(text.encode(errors="backslashreplace"))
 
 
@@ -77,8 +78,10 @@ def plan_migrated(folder: Path, source: Path, entries: Sequence[Entry], overwrit
         # Such as a.pt and a.pth, which differ only in what `_stem` cuts off.
         while claimed.setdefault(stems[name].casefold(), name) != name:
             stems[name] += "_"
-    atomic.make_folder(folder)
-    if any(folder.iterdir()) and not overwrite:
+    with atomic.as_write_error(folder):
+        _require_writable(atomic.nearest_folder(folder))
+        is_taken = folder.exists() and any(folder.iterdir())
+    if is_taken and not overwrite:
         next_step = f"Replace its files with {spell(overwrite=True)}, or name another folder."
         raise WriteError("the output folder is not empty", next_step, file=str(folder))
     return {name: root / stem for name, stem in stems.items()}
@@ -90,7 +93,8 @@ def write_migrated_manifest(folder: Path, entries: Sequence[Entry], results: Seq
         if result.destination:
             table = _file_table(entry.name, Path(result.destination), root) | _moved_settings(entry, root)
             tables.append(table)
-    write(folder / MIGRATED_MANIFEST, _manifest_text(tables))
+    if tables or folder.exists():  # A run that migrated nothing makes no folder.
+        write(folder / MIGRATED_MANIFEST, _manifest_text(tables))
 
 
 def write_starting_manifest(path: Path, entries: Sequence[Entry], overwrite: bool) -> None:

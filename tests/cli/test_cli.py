@@ -130,7 +130,7 @@ def test_an_unreadable_input(content, cause, command):
         (["--verify", *VOCODER], 4, "could not be verified"),
         (["--verify", *VOCODER, "--input", "5,3"], 2, "not a shape"),
         (["--verify", *VOCODER, "--reference", "absent.npz"], 3, "absent.npz"),
-        (["-o", "absent/new.pth"], 3, "folder does not exist"),
+        (["-o", "old.pth/new.pth"], 3, "needs a folder here"),
         (["-o", "old.pth", "--force"], 2, "replace the input"),
     ],
 )

@@ -14,6 +14,8 @@ from ckptcompat.cli.console import Console
 from ckptcompat.cli.views import migrate_views, verify_views
 from ckptcompat.core.options import spell
 from ckptcompat.core.options.groups import Destination, MigrateOptions
+from ckptcompat.files import atomic
+from ckptcompat.formats import file_names
 from ckptcompat.formats.discovery import checkpoints_below, is_one_checkpoint
 
 
@@ -55,7 +57,7 @@ def _names_many(sources: list[str], destination: str | None) -> bool:
     if len(sources) > 1 or not os.path.isdir(folder) or is_one_checkpoint(folder):  # noqa: PTH112
         return len(sources) > 1
     wants_folder = destination is not None and (
-        destination.endswith(("/", os.sep)) or Path(destination).is_dir()
+        file_names.names_folder(destination) or os.path.isdir(destination)  # noqa: PTH112
     )
     found = checkpoints_below(folder)
     return len(found) > 1 or any(wants_folder or path.parent != folder or path.is_dir() for path in found)
@@ -64,6 +66,8 @@ def _names_many(sources: list[str], destination: str | None) -> bool:
 @contextmanager
 def _offering_proposal(path: str | None) -> Iterator[None]:
     """Write the renames that a refusal proposes to `path`, or else say how to get them."""
+    if path:
+        file_names.check_output_file(path)
     try:
         yield
     except ckptcompat.IncompatibleError as error:
@@ -71,9 +75,9 @@ def _offering_proposal(path: str | None) -> Iterator[None]:
             error.next_step += " `migrate --propose FILE` writes it for you to check and give to --rules."
         elif error.proposal and path:
             try:
-                with Path(path).open("x", encoding="utf-8") as file:
-                    file.write(error.proposal)
+                atomic.check_destination(Path(path), overwrite=False)
+                atomic.write_text(Path(path), error.proposal, overwrite=False)
                 error.next_step += f" Wrote it to {path}. Check it, and then add {spell(rules=[path])}."
-            except OSError as problem:
-                error.next_step += f" Could not write it to {path}: {problem.strerror}. Name a new file."
+            except ckptcompat.WriteError as problem:
+                error.next_step += f" Could not write it to {path}: {problem.cause}. Name a new file."
         raise

@@ -13,7 +13,6 @@ from ckptcompat.core.errors import CheckpointError, IncompatibleError, Unreadabl
 from ckptcompat.core.options.groups import RuleOptions
 from ckptcompat.core.reports import Finding, MigrationReport, Verdict, verdict_of
 from ckptcompat.core.text import count
-from ckptcompat.files.atomic import make_folder
 from ckptcompat.formats.registry import label_of
 from ckptcompat.models.sources.factory import build
 from ckptcompat.verification.runner import MODULES, Runner, breakdown
@@ -145,7 +144,6 @@ def _migrate(_: Publish, entry: Entry, output: Path | None, needs_gpu: bool) -> 
     to, model, destination = installed_release(), None, None
     if output:
         destination = output.with_name(output.name + default_output(Path(entry.checkpoint), to).suffix)
-        make_folder(destination.parent)
     if entry.factory:
         with simulated_gpus(1, entry.verify_call().package) if needs_gpu else hidden_gpus():
             model = build(entry.factory, entry.model_args)
