@@ -3,7 +3,7 @@
 import gc
 import sys
 
-from ckptcompat.cli.termination import unwinding_on_sigterm
+from ckptcompat.cli.termination import exiting_on_ctrl_c, unwinding_on_sigterm
 
 
 def main() -> None:
@@ -11,7 +11,7 @@ def main() -> None:
         # These build one large tree and end, so collecting often would only cost a third of their time.
         gc.set_threshold(1_000_000)
 
-    with unwinding_on_sigterm():
+    with exiting_on_ctrl_c(), unwinding_on_sigterm():
         from ckptcompat.cli import console, shortcut  # Only now: collecting would slow their imports too.
 
         with console.checking_stdout():

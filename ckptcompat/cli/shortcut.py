@@ -37,8 +37,6 @@ def try_migrate(arguments: list[str]) -> None:
         with spelled_by(as_flags), console.working("Migrating") as progress:
             report = ckptcompat.migrate(**keywords, progress=progress)
         console.finish(report, migrate_views.migration(report, ()), 0)
-    except KeyboardInterrupt:
-        sys.exit(130)
     except BrokenPipeError:
         sys.exit(1)
 

@@ -1,4 +1,4 @@
-"""SIGTERM, with which a scheduler or a CI service cancels a command."""
+"""Ctrl-C, and SIGTERM, with which a scheduler or a CI service cancels a command."""
 
 import signal
 import sys
@@ -11,6 +11,15 @@ from types import FrameType
 def unwinding_on_sigterm() -> AbstractContextManager[None]:
     """Exit by an exception, so that the command ends its processes and removes its temporary files."""
     return _handling_sigterm(lambda number, _: sys.exit(128 + number))
+
+
+@contextmanager
+def exiting_on_ctrl_c() -> Iterator[None]:
+    """Exit as typer does, also before it has started."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
 
 
 def sigterm_as_ctrl_c() -> AbstractContextManager[None]:
