@@ -3,6 +3,8 @@
 They are reported like the changes of rules, but cannot be turned off.
 """
 
+from collections import Counter
+from collections.abc import Collection
 from typing import NamedTuple
 
 from ckptcompat.core.reports import Change, Grade
@@ -47,16 +49,20 @@ DTYPE = _step(
 )
 
 
+# Beyond so many places for one message, a `*` stands for the keys of each large list or dict.
+_MOST_PLACES = 10_000
+
+
 class ConversionLog:
     """Gathers conversions, so that each message is reported once with all its places."""
 
     def __init__(self) -> None:
-        self._places: dict[tuple[Conversion, str], dict[str, None]] = {}
+        self._places: dict[tuple[Conversion, str], dict[TreePath, None]] = {}
 
     def note(self, conversion: Conversion, message: str, path: TreePath = ()) -> None:
         places = self._places.setdefault((conversion, message[:300]), {})
         if path:
-            places[dotted(path)] = None
+            places[path] = None
 
     def note_trailing(self, nbytes: int) -> None:
         if nbytes:
@@ -64,4 +70,29 @@ class ConversionLog:
 
     def changes(self) -> list[Change]:
         noted = sorted(self._places.items(), key=lambda item: ALL.index(item[0][0]))
-        return [kind.change(message, *places) for (kind, message), places in noted]
+        return [_change(kind, message, places) for (kind, message), places in noted]
+
+
+def _change(conversion: Conversion, message: str, places: Collection[TreePath]) -> Change:
+    if len(places) > _MOST_PLACES:
+        message += f", in {count(len(places), 'place')}"
+        places = _folded(places, 1000, 0)
+    if (
+        len(places) > _MOST_PLACES
+    ):  # The first key stays, since it tells the weights from what is beside them.
+        places = _folded(places, 10, 1)
+    return conversion.change(message, *dict.fromkeys(map(dotted, places)))
+
+
+def _folded(paths: Collection[TreePath], width: int, start: int) -> Collection[TreePath]:
+    """The paths with `*` wherever they take more than `width` keys of one container, from level `start` on."""
+    level = start
+    while branches := {path[: level + 1] for path in paths if len(path) > level}:
+        widths = Counter(branch[:-1] for branch in branches)
+        if wide := {parent for parent, keys in widths.items() if keys > width}:
+            paths = dict.fromkeys(
+                (*path[:level], "*", *path[level + 1 :]) if path[:level] in wide and path[level:] else path
+                for path in paths
+            )
+        level += 1
+    return paths

@@ -1,12 +1,15 @@
-"""Bounds on what a file may ask of the reader, all far above real use."""
+"""Bounds on what a file may ask of the reader, all above real use."""
 
 from ckptcompat.core.errors import UnreadableError
 
 PICKLE_BYTES = 4 << 30
+# What any pickle may count of the next three. A large one may count more: see `allowance`.
 PICKLE_OPERATIONS = 20_000_000
 PICKLE_OBJECTS = 2_000_000
 # Strings count here too, and a vocabulary can have millions.
 PICKLE_MEMO = 5_000_000
+BYTES_PER_EXTRA = 4
+MOST_GROWTH = 10
 NESTING = 100
 RANK = 64
 # A dict key is hashed whole, so shared tuples inside it would cost exponential time.
@@ -23,10 +26,19 @@ EXPANSION_RATIO = 100
 EXPANSION_FLOOR = 256 << 20
 
 
+def allowance(base: int, parsed: int, stored: int) -> int:
+    """The limit `base`, for a pickle of which `parsed` bytes have been read, in a file of `stored` bytes.
+
+    A long history spends bytes on every value, and still does when compressed. A crafted file avoids that.
+    """
+    return min(base + min(parsed // BYTES_PER_EXTRA, stored), MOST_GROWTH * base)
+
+
 def exceeded(what: str, limit: int) -> UnreadableError:
     return UnreadableError(
         f"the file exceeds the limit of {limit:,} {what}",
-        "Real checkpoints stay far below it, so the file is probably damaged or crafted. Check its source.",
+        "The limit bounds the time and memory that a file can take, and this one may well be sound. "
+        "If you trust it, open it with the program that wrote it, and save only what you need.",
     )
 
 

@@ -26,10 +26,10 @@ class LegacyLayout:
     end: int
 
 
-def locate(source: ByteSource) -> LegacyLayout:
+def locate(source: ByteSource, outer_size: int | None = None) -> LegacyLayout:
     """Parse the five pickles, and find the data of each storage."""
     stream = source.stream()
-    magic, version, system, saved, keys = (parse(stream, source.size) for _ in range(5))
+    magic, version, system, saved, keys = (parse(stream, source.size, outer_size) for _ in range(5))
     if (magic.root, version.root) != (MAGIC, VERSION):
         raise damaged("its header is not that of a PyTorch checkpoint")
 

@@ -7,12 +7,13 @@ its memo as the file dictates: a 9-byte pickle makes it allocate 4 GiB, and a de
 import codecs
 import pickle
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import IO, Any
+from itertools import chain
+from typing import IO, Any, NoReturn
 
 from ckptcompat.core import limits
-from ckptcompat.core.errors import damaged, truncated
+from ckptcompat.core.errors import UnreadableError, damaged, truncated
 from ckptcompat.formats.pickles import fast_path
 from ckptcompat.formats.pickles.records import DICT, FROZENSET, SET, Call, Global, PersistentId, Python2Text
 
@@ -29,15 +30,19 @@ class ParsedPickle:
     nbytes: int
 
 
-def parse(file: IO[bytes], end: int) -> ParsedPickle:
-    """Parse the pickle at the file's position, and leave the position just after it."""
-    parser = _Parser(file, end, may_use_fast_path=True)
+def parse(file: IO[bytes], end: int, stored: int | None = None) -> ParsedPickle:
+    """Parse the pickle at the file's position, and leave the position just after it.
+
+    `stored` is the size of the file on disk, which is less than `end` if it is compressed.
+    """
+    stored = end if stored is None else stored
+    parser = _Parser(file, end, stored, may_use_fast_path=True)
     try:
         try:
             root = parser.run()
         except fast_path.Restart:
             file.seek(parser.start)
-            root = (parser := _Parser(file, end, may_use_fast_path=False)).run()
+            root = (parser := _Parser(file, end, stored, may_use_fast_path=False)).run()
     except EOFError:
         raise truncated("it ends in the middle of its index") from None
     except (IndexError, KeyError, TypeError, ValueError) as error:
@@ -47,8 +52,9 @@ def parse(file: IO[bytes], end: int) -> ParsedPickle:
 
 
 class _Parser:
-    def __init__(self, file: IO[bytes], end: int, may_use_fast_path: bool) -> None:
-        self.file, self.start, self.end = file, file.tell(), end
+    def __init__(self, file: IO[bytes], end: int, stored: int, may_use_fast_path: bool) -> None:
+        self.file, self.start, self.end, self.stored = file, file.tell(), end, stored
+        self.most_remembered = limits.PICKLE_MEMO
         self.may_use_fast_path, self.used_fast_path = may_use_fast_path, False
         self.stack: list[Any] = []
         self.outer_stacks: list[list[Any]] = []
@@ -60,12 +66,12 @@ class _Parser:
 
     def run(self) -> Any:
         read = self.file.read
-        objects = 0
-        for _ in range(limits.PICKLE_OPERATIONS):
+        objects, most_objects = 0, limits.PICKLE_OBJECTS
+        for _ in chain.from_iterable(self.operations()):
             opcode = read(1)
             if make := _VALUES.get(opcode):
-                if opcode in _OBJECTS and (objects := objects + 1) > limits.PICKLE_OBJECTS:
-                    raise limits.exceeded("objects in its index", limits.PICKLE_OBJECTS)
+                if opcode in _OBJECTS and (objects := objects + 1) > most_objects:
+                    most_objects = self.allow(objects, limits.PICKLE_OBJECTS, "objects")
                 value = make(self)  # May switch stacks, so it comes before the lookup of `self.stack`.
                 may_start_run = opcode in _GET_BYTES and fast_path.starts_a_run(value)
                 if may_start_run and (run := self.tensor_run(opcode, objects)):
@@ -78,16 +84,32 @@ class _Parser:
                 _ACTIONS[opcode](self)
             else:
                 raise EOFError
-        raise limits.exceeded("operations in its index", limits.PICKLE_OPERATIONS)
+        raise AssertionError  # `operations` raises instead of ending.
+
+    def operations(self) -> Iterator[range]:
+        """The turns that `run` may take, granted in batches so that counting them costs nothing."""
+        done = 0
+        while True:
+            most = self.allow(done + 1, limits.PICKLE_OPERATIONS, "operations")
+            yield range(done, most)
+            done = most
+
+    def allow(self, count: int, base: int, what: str) -> int:
+        """What the bytes read so far make of a limit. Refuses the file if `count` is beyond even that."""
+        most = limits.allowance(base, self.file.tell() - self.start, self.stored)
+        if count > most:
+            raise limits.exceeded(f"{what} in its index", most)
+        return most
 
     def tensor_run(self, opcode: bytes, objects: int) -> int:
         if not (self.may_use_fast_path and self.protocol == 2):
             return 0
         start = self.file.tell() - _GET_BYTES[opcode]
-        most = (limits.PICKLE_OBJECTS - objects) // _OBJECTS_PER_TENSOR
+        most_objects = limits.allowance(limits.PICKLE_OBJECTS, self.end - self.start, self.stored)
+        most = (most_objects - objects) // _OBJECTS_PER_TENSOR
         references = fast_path.read_run(self.file, start, self.stack, self.memo, most)
         if len(references) > most:
-            raise limits.exceeded("objects in its index", limits.PICKLE_OBJECTS)
+            raise limits.exceeded("objects in its index", most_objects)
         self.persistent_ids += references
         self.used_fast_path |= bool(references)
         return len(references)
@@ -180,8 +202,8 @@ class _Parser:
     def remember(self, index: int) -> None:
         if not 0 <= index < 1 << 32:  # Larger numbers can be chosen to share one hash.
             raise ValueError
-        if len(self.memo) >= limits.PICKLE_MEMO:
-            raise limits.exceeded("remembered values in its index", limits.PICKLE_MEMO)
+        if len(self.memo) >= self.most_remembered:
+            self.most_remembered = self.allow(len(self.memo) + 1, limits.PICKLE_MEMO, "remembered values")
         self.memo[index] = self.stack[-1]
 
     def remember_next(self) -> None:
@@ -209,6 +231,14 @@ class _Parser:
         self.protocol = self.unsigned(1)
         if self.protocol > 5:
             raise ValueError
+
+    def refuse_buffer(self) -> NoReturn:
+        if self.protocol < 5:
+            raise ValueError
+        raise UnreadableError(
+            "this pickle refers to buffers that were kept outside it",
+            "Pickle it again without `buffer_callback`.",
+        )
 
     def top_call(self) -> Call:
         if not isinstance(top := self.stack[-1], Call):
@@ -329,4 +359,5 @@ _ACTIONS: dict[bytes, Callable[[_Parser], object]] = {
     pickle.SETITEM: lambda p: p.set_entries(list(p.pop(2))),
     pickle.SETITEMS: lambda p: p.set_entries(p.pop_marked()),
     pickle.BUILD: _Parser.set_state,
+    pickle.NEXT_BUFFER: _Parser.refuse_buffer,
 }

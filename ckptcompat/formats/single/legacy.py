@@ -23,7 +23,7 @@ def confidence(clues: Clues) -> Confidence:
 
 
 def read(candidate: Candidate) -> Checkpoint:
-    layout = locate(candidate.source)
+    layout = locate(candidate.source, candidate.outer_size)
     reader = Interpreter(layout.saved, lambda stored: layout.storages[stored.key])
     reader.log.note_trailing(candidate.source.size - layout.end)
     checkpoint = reader.checkpoint("legacy", [fingerprints.LEGACY_STREAM])

@@ -27,7 +27,7 @@ def confidence(clues: Clues) -> Confidence:
 def read(candidate: Candidate) -> Checkpoint:
     source, stream = candidate.source, candidate.source.stream()
     try:
-        saved = parse(stream, source.size)
+        saved = parse(stream, source.size, candidate.outer_size)
     except UnreadableError:
         # joblib puts raw arrays between the opcodes, which is no damage.
         if b"NumpyArrayWrapper" in source.read_at(0, min(stream.tell(), source.size, CHUNK_BYTES)):

@@ -37,7 +37,7 @@ def read(candidate: Candidate) -> Checkpoint | None:
         return None
     if lacking := [name for name in _MEMBERS if name not in members]:
         raise truncated(f"its tar lacks the member {lacking[0]}")
-    saved = parse(members["pickle"].stream(), members["pickle"].size)
+    saved = parse(members["pickle"].stream(), members["pickle"].size, candidate.outer_size)
     with as_corruption("its list of tensors"):
         data, records = _storages(members["storages"], saved.names)
         records |= dict(_tensors(members["tensors"], records, saved.names))

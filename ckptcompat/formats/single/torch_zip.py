@@ -32,8 +32,9 @@ _KNOWN_RECORDS = {"data.pkl", ".data/serialization_id", _ORIGIN_RECORD, *_SETTIN
 class ZipFolder:
     """The records in the folder of a zip that torch wrote."""
 
-    def __init__(self, archive: ZipArchive, folder: str) -> None:
+    def __init__(self, archive: ZipArchive, folder: str, outer_size: int) -> None:
         self.archive, self.folder, self.log = archive, folder, conversions.ConversionLog()
+        self._outer_size = outer_size
         self._swapped: dict[Storage, Storage] = {}
         byte_order = self._setting("byteorder") or "little"
         if byte_order not in ("little", "big"):
@@ -54,7 +55,7 @@ class ZipFolder:
 
     def parse(self, name: str) -> ParsedPickle:
         data = self.read(name, limits.PICKLE_BYTES)
-        return parse(io.BytesIO(data), len(data))
+        return parse(io.BytesIO(data), len(data), self._outer_size)
 
     def evidence(self) -> list[Evidence]:
         return fingerprints.of_zip(self, self._setting("version"))
@@ -88,7 +89,7 @@ def read(candidate: Candidate) -> Checkpoint | None:
     folders = [f for f in folders if archive.members.keys() & {f"{f}version", f"{f}.data/version"}]
     if len(folders) != 1:
         return None
-    records = ZipFolder(archive, folder := folders[0])
+    records = ZipFolder(archive, folder := folders[0], candidate.outer_size)
     log = records.log
     saved = records.parse("data.pkl")
     if saved.protocol != 2 or saved.is_python2:

@@ -42,7 +42,7 @@ def read(candidate: Candidate) -> Checkpoint | None:
         for name in archive.members
         if name.startswith(f"{folder}code/") and name.endswith(".py")
     }
-    records = ZipFolder(archive, folder)
+    records = ZipFolder(archive, folder, candidate.outer_size)
     checkpoint = _read_json(records) if "model.json" in records else _read_pickled(records, code)
     for name in sorted(records):
         if name.startswith("extra/"):

@@ -42,7 +42,7 @@ def _embedded_storage(reader: ReadContext, record: Any) -> tuple[StorageId, Stor
     match record:
         case Call(Global("torch.storage._load_from_bytes"), (data,)):
             # The real function is an unrestricted `torch.load` of these bytes.
-            layout = legacy_layout.locate(ByteSource.of_bytes(reader.bytes_of(data)))
+            layout = legacy_layout.locate(ByteSource.of_bytes(reader.bytes_of(data)), outer_size=0)
             reader.saved.names |= layout.saved.names
             if isinstance(layout.saved.root, PersistentId):
                 stored = parse_storage_id(layout.saved.root)
