@@ -85,7 +85,7 @@ def _change(conversion: Conversion, message: str, places: Collection[TreePath]) 
 
 
 def _folded(paths: Collection[TreePath], width: int, start: int) -> Collection[TreePath]:
-    """The paths with `*` wherever they take more than `width` keys of one container, from level `start` on."""
+    """The paths with `*` where they take more than `width` keys of one container, from level `start` on."""
     level = start
     while branches := {path[: level + 1] for path in paths if len(path) > level}:
         widths = Counter(branch[:-1] for branch in branches)

@@ -54,6 +54,7 @@ DTYPES = {
         DType("uint32", 4, struct_code="I"),
         DType("uint64", 8, struct_code="Q"),
         DType("complex32", 4),
+        DType("bcomplex32", 4),
         DType("float8_e4m3fn", 1),
         DType("float8_e4m3fnuz", 1),
         DType("float8_e5m2", 1),
@@ -65,6 +66,7 @@ DTYPES = {
         DType("bits1x8", 1),
         DType("bits2x4", 1),
         DType("bits4x2", 1),
+        *(DType(f"{kind}{bits}", 1) for kind in ("int", "uint") for bits in range(1, 8)),
     )
 }
 

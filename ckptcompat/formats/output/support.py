@@ -39,8 +39,10 @@ _NEW_IN = {
     "1.13": ["a device beyond cpu and cuda"],
     "2.0": ["sparse_csc", "sparse_bsr", "sparse_bsc", "conj", "neg"],
     "2.3": ["untyped"],
+    "2.6": [f"{kind}{bits}" for kind in ("int", "uint") for bits in range(1, 8)],
     "2.7": ["float8_e8m0fnu"],
     "2.8": ["float4_e2m1fn_x2"],
+    "2.14": ["bcomplex32"],
 }
 _FIRST_RELEASE = {kind: release for release, kinds in _NEW_IN.items() for kind in kinds}
 
