@@ -23,7 +23,7 @@ from ckptcompat import UnreadableError
 from ckptcompat.core import limits
 
 from tests.support import samples
-from tests.support.helpers import assert_same, cli, fixture, migrated, saved, zipped
+from tests.support.helpers import assert_same, cli, fixture, migrated, rezipped, saved, zipped
 from tests.support.samples import archived, tarred
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -149,7 +149,9 @@ def entry(start=0, stop=8, shape=(2,), dtype="F32"):
         ({"a": entry(4, 8, [1])}, "gap"),
         ({"a": entry(shape=[3])}, "another length"),
         ({"a": entry(shape=[-1, -2])}, "malformed"),
-        ({"a": entry(dtype="F6_E2M3")}, "F6_E2M3"),
+        ({"a": entry(dtype=6)}, "malformed"),
+        ({"a": entry(dtype="F6_E2M3", shape=[-1])}, "malformed"),
+        ({"a": entry(dtype="F4", shape=[17])}, "another length"),
         ({"a": entry(), "__metadata__": {"note": "\ud800"}}, "malformed"),
         ({"a": entry(), "__metadata__": {"ckptcompat": '{"format": 2}'}}, "Upgrade"),
         (f'{{"a": {json.dumps(entry())}, "a": {json.dumps(entry())}}}', "malformed"),
@@ -180,11 +182,6 @@ def test_a_sparse_index_outside_the_shape_is_refused(build):
         ckptcompat.inspect(io.BytesIO(data), check_data=True)
 
 
-def test_a_layout_that_torch_lacks_is_damage():
-    with pytest.raises(UnreadableError, match="malformed"):
-        migrated(pickle.dumps([torch.strided], 2).replace(b"strided", b"striped"))
-
-
 def layers_of_modules(depth):
     module = torch.nn.Linear(1, 1)
     for _ in range(depth):
@@ -200,11 +197,14 @@ def colliding_keys():
 @pytest.mark.parametrize(
     ("make", "limit"),
     [
-        (lambda: b"\x80\x02" + b"]" * 500 + b"a" * 499 + b".", "levels of nesting"),
         (lambda: b"\x80\x02" + b"(" * 100_000, "levels of nesting"),
         (lambda: b"\x80\x02" + b"]" * 30_000, "objects"),
-        (lambda: b"\x80\x02" + b"N0" * 60_000, "operations"),
-        (lambda: b"\x80\x02" + b"ca\nb\n" * 30_000, "objects"),
+        (lambda: b"\x80\x02" + b"N0" * 80_000, "operations"),
+        (lambda: gzip.compress(b"\x80\x02" + b"ca\nb\n" * 30_000), "objects"),
+        (
+            lambda: rezipped(zipped(b"\x80\x02" + b"]q\0q\0" * 30_000), compression=zipfile.ZIP_DEFLATED),
+            "objects",
+        ),
         (lambda: b"\x80\x04N" + b"\x94" * 30_000, "remembered values"),
         (lambda: pickle.dumps([{key: 1} for key in ["k" * 100_000] * 500]), "shared references"),
         (lambda: layers_of_modules(40), "shared references"),
@@ -228,8 +228,9 @@ def test_beyond_a_limit_a_file_is_refused_in_little_memory(make, limit, monkeypa
     data = make()
     tracemalloc.start()
     try:
-        with pytest.raises(UnreadableError, match=limit):
+        with pytest.raises(UnreadableError, match=limit) as refusal:
             migrated(data)
+        assert "damaged" not in str(refusal.value)
         assert tracemalloc.get_traced_memory()[1] < 10 << 20
     finally:
         tracemalloc.stop()

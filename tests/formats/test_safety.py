@@ -155,13 +155,19 @@ def doubled(levels):
         b"\x80\x02})" + b"\x85" * 100_000 + b"Ns.",
         b"\x80\x02}" + pickle.dumps(doubled(60), 2)[2:-1] + b"Ns.",
         pickle.dumps(range(10**15), 2),
-        b"\x80\x04\x8e" + (1 << 60).to_bytes(8, "little"),
+        b"\x80\x02" + b"]" * 50_000 + b"a" * 49_999 + b".",
     ],
-    ids=["deep key", "doubling key", "huge range", "huge length"],
+    ids=["deep key", "doubling key", "huge range", "deep list"],
 )
 def test_a_small_file_cannot_ask_for_unbounded_work(index):
-    with pytest.raises(UnreadableError, match=r"limit|truncated"):
-        migrated(zipped(index))
+    _, report = migrated(zipped(index))
+    assert "lossy" in {grade for _, grade in grades(report)}
+    assert Path("new.pth").stat().st_size < 5000
+
+
+def test_a_huge_length_allocates_nothing():
+    with pytest.raises(UnreadableError, match="truncated"):
+        migrated(zipped(b"\x80\x04\x8e" + (1 << 60).to_bytes(8, "little")))
 
 
 def test_shared_references_are_not_expanded():

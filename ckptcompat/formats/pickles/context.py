@@ -2,8 +2,7 @@
 
 import struct
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 from ckptcompat.core import conversions, limits
@@ -19,8 +18,10 @@ from ckptcompat.formats.pickles.storages import StorageId
 
 _ATOMS = frozenset({type(None), bool, float, str, bytes})
 _IN_PROGRESS = object()
+# The levels that a tensor's own records may take beyond the limit of nesting.
+_SPARE_LEVELS = 8
 # What a builder raises on a record that is not as it expects.
-_MALFORMED = AttributeError, IndexError, KeyError, OverflowError, TypeError, ValueError, struct.error
+MALFORMED = AttributeError, IndexError, KeyError, OverflowError, TypeError, ValueError, struct.error
 
 
 class ReadContext(ABC):
@@ -43,7 +44,10 @@ class ReadContext(ABC):
         # The record is kept beside its value so that its id cannot be used again.
         self._done: dict[int, tuple[Any, Any]] = {}
         self._depth = 0
-        self._budget = saved.nbytes + limits.GENERATED_VALUES
+        # Values that lack their deepest levels because of where they were met, and a count of their uses.
+        self._shortened: dict[int, tuple[Any, Any]] = {}
+        self._cuts = 0
+        self._budget = self._optional_budget = saved.nbytes + limits.GENERATED_VALUES
 
     def note(self, conversion: Conversion, message: str, path: TreePath) -> None:
         self.log.note(conversion, message, path)
@@ -69,13 +73,35 @@ class ReadContext(ABC):
                 self.note(conversions.LEFT_OUT, "replaced a reference to an enclosing value with None", path)
                 return None
             return done[1]
-        if self._depth > limits.NESTING:
-            raise limits.too_deep()
+        if self._depth > limits.NESTING // 2:
+            return self._convert_deep(record, path)
+        return self._convert_new(record, path)
+
+    def _convert_deep(self, record: Any, path: TreePath) -> Any:
+        """Convert down to the limit of nesting. What that shortens is converted anew if met higher up."""
+        if shortened := self._shortened.get(id(record)):
+            self._cuts += 1
+            return shortened[1]
+        excess = self._depth - limits.NESTING
+        if excess > _SPARE_LEVELS or (excess > 0 and not self._is_flat(record)):
+            self.note(
+                conversions.LEFT_OUT, f"replaced what lies below {limits.NESTING} levels with None", path
+            )
+            self.set_aside.append((path, record))
+            self._shortened[id(record)] = record, None
+            self._cuts += 1
+            return None
+        cuts, value = self._cuts, self._convert_new(record, path)
+        if self._cuts != cuts:
+            self._shortened[id(record)] = self._done.pop(id(record))
+        return value
+
+    def _convert_new(self, record: Any, path: TreePath) -> Any:
         self._done[id(record)] = record, _IN_PROGRESS
         self._depth += 1
         try:
             value = self._build(record, path)
-        except _MALFORMED as error:
+        except MALFORMED as error:
             what = record.name if isinstance(record, Call) else "value"
             raise damaged(f"the {what} at {dotted(path) or 'its root'} is malformed") from error
         self._depth -= 1
@@ -89,29 +115,48 @@ class ReadContext(ABC):
 
     def convert_pairs(self, pairs: Iterable[tuple[Any, Any]], path: TreePath) -> dict[Any, Any]:
         converted: dict[Any, Any] = {}
-        hashes: Counter[int] = Counter()
+        hashes: dict[int, int] = {}
+        # The keys that are not as the file spells them, which give way to those that are.
+        respelled: set[Any] = set()
         for index, (record, value) in enumerate(pairs):
             is_simple = type(record) is str and len(record) < 64
             key = record if is_simple else self.convert_key(record, path, index, hashes)
             if key in converted:
-                raise UnreadableError(
-                    f"two entries of {dotted(path) or 'its root'} would share the key {label(key)!r}",
-                    "Keeping one would lose the other. Save the checkpoint again with distinct keys.",
-                )
+                if type(record) is not str:
+                    key = self.distinct_key(key, index, converted, path)
+                elif key in respelled:
+                    respelled.remove(key)
+                    respelled.add(other := self.distinct_key(key, index, converted, path))
+                    converted[other] = converted.pop(key)
+                else:
+                    raise UnreadableError(
+                        f"two entries of {dotted(path) or 'its root'} would share the key {label(key)!r}",
+                        "Keeping one would lose the other. Save the checkpoint again with distinct keys.",
+                    )
+            if key is not record:
+                respelled.add(key)
             converted[key] = self.convert(value, (*path, key if is_simple else label(key, index)))
         self.spend(len(converted))
         return converted
 
-    def convert_key(self, record: Any, path: TreePath, index: int, hashes: Counter[int]) -> Any:
+    def distinct_key(self, key: Any, index: int, taken: Container[Any], path: TreePath) -> str:
+        """A name for a key that was distinct in the file, and equals another now that it is plain."""
+        name = f"{label(key, index)}#{index}"
+        while name in taken:
+            self.spend(len(name := f"{name}#"))
+        self.note(conversions.LEFT_OUT, "renamed a key that would equal another", (*path, name))
+        return name
+
+    def convert_key(self, record: Any, path: TreePath, index: int, hashes: dict[int, int]) -> Any:
         """Convert a key. `hashes` counts those of its dict or set, which colliding keys would make slow."""
         key = record if type(record) is str else self.convert(record, (*path, f"<key {index}>"))
-        if not (type(key) is str or _is_hashable(key)):
+        if not (type(key) is str or self._is_hashable(key)):
             key = f"<{record.name if isinstance(record, Call) else 'key'} {index}>"
             self.note(conversions.LEFT_OUT, "replaced an object used as a key with a name", (*path, key))
         if type(key) is str:
             self.spend(len(key) // 64)  # Rules search each use of a shared key anew.
-        hashes[hash(key)] += 1
-        if hashes[hash(key)] > limits.COLLIDING_KEYS:
+        hashes[hash(key)] = alike = hashes.get(hash(key), 0) + 1
+        if alike > limits.COLLIDING_KEYS:
             raise limits.exceeded("keys with one hash", limits.COLLIDING_KEYS)
         return key
 
@@ -120,6 +165,29 @@ class ReadContext(ABC):
         self._budget -= values
         if self._budget < 0:
             raise limits.too_many_values()
+
+    def affords(self, values: int) -> bool:
+        """Whether there is room to spell out a value that could also be kept in a shorter form."""
+        if values > self._optional_budget:
+            return False
+        self._optional_budget -= values
+        return True
+
+    def _is_hashable(self, key: Any) -> bool:
+        parts = [key]
+        for part in parts:
+            if isinstance(part, tuple):
+                if len(parts) + len(part) > limits.KEY_PARTS:
+                    self.spend(len(parts))
+                    return False
+                parts += part
+            elif not (type(part) in _ATOMS or isinstance(part, int | complex | Tensor | TorchValue)):
+                return False
+        return True
+
+    @abstractmethod
+    def _is_flat(self, record: Any) -> bool:
+        """Whether its value holds no containers."""
 
     @abstractmethod
     def _build(self, record: Any, path: TreePath) -> Any:
@@ -139,15 +207,3 @@ class ReadContext(ABC):
 
 
 Builder = Callable[[ReadContext, Call, TreePath], Any]
-
-
-def _is_hashable(key: Any) -> bool:
-    parts = [key]
-    for part in parts:
-        if len(parts) > limits.KEY_PARTS:
-            raise limits.exceeded("parts in one key", limits.KEY_PARTS)
-        if isinstance(part, tuple):
-            parts += part
-        elif not (type(part) in _ATOMS or isinstance(part, int | complex | Tensor | TorchValue)):
-            return False
-    return True

@@ -20,7 +20,7 @@ from ckptcompat.formats.pickles.builders import (
     torch_objects,
 )
 from ckptcompat.formats.pickles.context import ReadContext
-from ckptcompat.formats.pickles.records import Call, Global, PersistentId, Python2Text, name_of
+from ckptcompat.formats.pickles.records import Call, Global, NoPlainForm, PersistentId, Python2Text, name_of
 
 _FAMILIES = python, numpy, tensors, torch_objects, special_tensors
 _BUILDERS = {name: build for family in _FAMILIES for name, build in family.BUILDERS.items()}
@@ -50,7 +50,12 @@ class Interpreter(ReadContext):
         match record:
             case Call():
                 if build := _BUILDERS.get(record.name):
-                    return build(self, record, path)
+                    try:
+                        return build(self, record, path)
+                    except NoPlainForm as oddity:
+                        if tensors.is_tensor(record):
+                            return tensors.build_parts(self, record, path, str(oddity))
+                        return python.build_object(self, record, path)
                 tensors.refuse_partial_tensor(record.name)
                 if modules.is_module(self, record):
                     return modules.build_state_dict(self, record, path)
@@ -63,6 +68,9 @@ class Interpreter(ReadContext):
                 return self._decode(record, path)
             case Global(name) if name in torch_objects.CONSTANTS:
                 return TorchValue(name)
+            case Global(name) if torch_objects.is_like_a_dtype(name):
+                self.note(conversions.CODE, "replaced an unknown dtype with its name", path)
+                return name_of(record)
             case Global() | PersistentId(("module", *_)):
                 self.note(conversions.CODE, "replaced a class or function with its name", path)
                 return name_of(record)
@@ -74,6 +82,13 @@ class Interpreter(ReadContext):
                 self.note(conversions.PLAIN, "wrote a huge integer as hexadecimal text", path)
                 return hex(record)
         return record
+
+    def _is_flat(self, record: Any) -> bool:
+        if isinstance(record, list | tuple):
+            return not any(isinstance(item, Call | list | tuple) for item in record)
+        return (
+            not isinstance(record, Call) or tensors.is_tensor(record) or record.name in torch_objects.BUILDERS
+        )
 
     def _decode(self, text: Python2Text, path: TreePath) -> str:
         data = text.encode("latin-1")

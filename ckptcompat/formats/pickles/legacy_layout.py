@@ -11,7 +11,7 @@ from ckptcompat.core.text import count
 from ckptcompat.files.byte_source import ByteSource, FileStorage
 from ckptcompat.formats.pickles.parser import ParsedPickle, parse
 from ckptcompat.formats.pickles.records import PersistentId
-from ckptcompat.formats.pickles.storages import StorageId, parse_storage_id
+from ckptcompat.formats.pickles.storages import StorageId, parse_storage_id, unknown_size
 
 MAGIC = 0x1950A86A20F9469CFC6C
 VERSION = 1001
@@ -57,6 +57,8 @@ def _storage_ids(saved: ParsedPickle, keys: ParsedPickle) -> list[StorageId]:
             case PersistentId(("module", *_)):
                 continue
         stored = parse_storage_id(record)
+        if stored.unknown_class:
+            raise unknown_size(stored.unknown_class)
         if by_key.setdefault(stored.key, stored).nbytes != stored.nbytes:
             raise damaged("its index gives one storage two sizes")
     match keys.root:

@@ -58,7 +58,12 @@ class Python2Text(str):
     __slots__ = ()
 
 
+class NoPlainForm(ValueError):
+    """A record may be sound, but the tree has no value of its kind. The text says what sets it apart."""
+
+
 DICT = Global("builtins.dict")
+DICT_NAMES = "builtins.dict", "collections.OrderedDict", "collections.defaultdict"
 SET = Global("builtins.set")
 FROZENSET = Global("builtins.frozenset")
 # The longest integer that torch's safe loader reads.
@@ -97,6 +102,12 @@ def pairs_of(mapping: Any) -> list[tuple[Any, Any]]:
     return pairs
 
 
+def is_named_dict(record: Any) -> bool:
+    """Whether it is a dict of some kind, of which `fields_of` gives every entry."""
+    is_dict = isinstance(record, Call) and (record.name in DICT_NAMES or bool(record.entries))
+    return is_dict and all(isinstance(key, str) for key, _ in pairs_of(record))
+
+
 def dict_record(entries: dict[str, Any]) -> Call:
     return Call(DICT, entries=[part for entry in entries.items() for part in entry])
 
@@ -111,7 +122,9 @@ def bytes_of(value: Any) -> bytes:
     match value:
         case bytes() | bytearray():
             return bytes(value)
-        case str(text) | Call(Global("_codecs.encode" | "builtins.bytearray"), (str(text), str())):
+        case str(text) | Call(
+            Global("_codecs.encode" | "builtins.bytearray"), (str(text), "latin1" | "latin-1")
+        ):
             return text.encode("latin-1")
         case Call(Global("builtins.bytes" | "builtins.bytearray"), ()):
             return b""

@@ -8,7 +8,7 @@ from ckptcompat.core import limits
 from ckptcompat.core.dtypes import BY_STORAGE_NAME, DTYPES, DType
 from ckptcompat.core.errors import UnreadableError, damaged
 from ckptcompat.core.tree import Shape
-from ckptcompat.formats.pickles.records import Call, Global, PersistentId
+from ckptcompat.formats.pickles.records import Call, Global, NoPlainForm, PersistentId
 
 _UNTYPED = {"torch.storage.UntypedStorage", "torch.storage._UntypedStorage", "torch.UntypedStorage"}
 
@@ -22,6 +22,8 @@ class StorageId(NamedTuple):
     location: str
     # Offset and length of a slice, in elements. Up to 0.4.0 a storage could be a slice of another.
     view: tuple[int, int] | None = None
+    # The name of its class, if that is unknown here. Its `dtype` then stands for bytes of unknown number.
+    unknown_class: str = ""
 
     @property
     def nbytes(self) -> int:
@@ -34,25 +36,31 @@ def is_size(value: object) -> bool:
 
 
 def checked_shape(record: Any) -> Shape:
-    shape = checked_sizes(record)
+    check_extent(shape := checked_sizes(record))
+    return shape
+
+
+def check_extent(shape: Shape) -> None:
     # Even with a zero among them, torch multiplies the lengths and the size of an element in 64 bits.
     if not is_size(16 * math.prod(length or 1 for length in shape)):
-        raise ValueError
-    return shape
+        raise NoPlainForm("a huge shape") if is_size(math.prod(shape)) else ValueError
 
 
 def checked_sizes(record: Any) -> Shape:
     if isinstance(record, Call) and record.name == "torch.Size":
         (record,) = record.args
-    if not isinstance(record, tuple | list) or len(record) > limits.RANK or not all(map(is_size, record)):
+    if not isinstance(record, tuple | list) or not all(map(is_size, record[: limits.RANK])):
         raise ValueError
+    if len(record) > limits.RANK:
+        raise NoPlainForm(f"more than {limits.RANK} dimensions")
     return tuple(map(int, record))
 
 
 def parse_storage_id(record: PersistentId) -> StorageId:
     match record.value:
         case ("storage", Global(cls), str(key), str(location), length, *rest) if is_size(length):
-            dtype = storage_dtype(cls)
+            if not (dtype := known_dtype(cls)):
+                return StorageId(key, DTYPES["uint8"], length, location, unknown_class=cls[:100])
             match rest:
                 case [] | [None]:
                     return StorageId(key, dtype, length, location)
@@ -71,7 +79,12 @@ def known_dtype(cls: str) -> DType | None:
 def storage_dtype(cls: str) -> DType:
     if dtype := known_dtype(cls):
         return dtype
-    raise UnreadableError(
-        f"it holds data of the unknown type {cls}",
-        "If a newer PyTorch wrote it, upgrade ckptcompat. Otherwise the file is damaged.",
+    raise unknown_size(cls)
+
+
+def unknown_size(cls: str) -> UnreadableError:
+    """The refusal for a container in which each storage starts where the one before it ends."""
+    return UnreadableError(
+        f"it holds data of the unknown type {cls}, without whose size the other data cannot be found",
+        "If a newer PyTorch wrote it, upgrade ckptcompat, or save it again in torch's default format.",
     )

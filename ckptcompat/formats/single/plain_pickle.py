@@ -11,6 +11,7 @@ from ckptcompat.formats import not_checkpoints
 from ckptcompat.formats.candidate import Candidate, Clues, Confidence
 from ckptcompat.formats.pickles.interpreter import Interpreter
 from ckptcompat.formats.pickles.parser import parse
+from ckptcompat.formats.pickles.records import Call, Global
 
 # Protocols 0 and 1 have no header, so these are the ways in which they start a container or an object.
 _START = (
@@ -33,6 +34,12 @@ def read(candidate: Candidate) -> Checkpoint:
         if b"NumpyArrayWrapper" in source.read_at(0, min(stream.tell(), source.size, CHUNK_BYTES)):
             raise UnreadableError("this is a joblib file", not_checkpoints.NOT_PYTORCH) from None
         raise
+    for reference in saved.persistent_ids:
+        match reference.value:
+            case ("storage" | "module", *_):
+                continue
+        # It is the author's own, and only their `persistent_load` knows what it stands for.
+        reference.target = Call(Global("persistent_load"), (reference.value,))
     reader = Interpreter(saved, _no_storages)
     reader.log.note_trailing(source.size - stream.tell())
     checkpoint = reader.checkpoint("pickle")

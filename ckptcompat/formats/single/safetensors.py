@@ -17,11 +17,12 @@ from ckptcompat.core.dtypes import DTYPES
 from ckptcompat.core.errors import UnreadableError, damaged, truncated
 from ckptcompat.core.storage import dense_chunks
 from ckptcompat.core.text import count
-from ckptcompat.core.tree import StoredTensor, contiguous_stride
+from ckptcompat.core.tree import Storage, StoredTensor, contiguous_stride
 from ckptcompat.files.byte_source import ByteSource, FileStorage
 from ckptcompat.formats.candidate import Candidate, Clues, Confidence
 from ckptcompat.formats.indexes import as_corruption, parse_json
-from ckptcompat.formats.pickles.storages import checked_shape, is_size
+from ckptcompat.formats.pickles.records import NoPlainForm
+from ckptcompat.formats.pickles.storages import check_extent, checked_sizes, is_size
 
 ANNOTATIONS_KEY = "__metadata__"
 # The annotation that holds what the format has no place for.
@@ -65,6 +66,7 @@ def read_stored(source: ByteSource) -> Checkpoint:
         raise limits.exceeded("bytes in its header", limits.JSON_BYTES)
     text = source.read_at(_LENGTH_BYTES, length)
     data = source.window(_LENGTH_BYTES + length, source.size - _LENGTH_BYTES - length)
+    log = conversions.ConversionLog()
     with as_corruption("its header"):
         header = parse_json(text)
         annotations = header.pop(ANNOTATIONS_KEY, None) or {}
@@ -76,24 +78,37 @@ def read_stored(source: ByteSource) -> Checkpoint:
             end = stop
         if end > data.size:
             raise truncated(f"it lacks the last {count(end - data.size, 'byte')} of its tensor data")
-        tensors = OrderedDict((name, _tensor(name, entry, data)) for name, entry in header.items())
-    log = conversions.ConversionLog()
+        tensors = OrderedDict((name, _entry(name, entry, data, log)) for name, entry in header.items())
     log.note_trailing(data.size - end)
     return Checkpoint(tensors, "safetensors", conversions=log.changes(), annotations=annotations)
 
 
-def _tensor(name: str, entry: dict[str, Any], data: ByteSource) -> StoredTensor:
-    if entry["dtype"] not in _DTYPES:
-        cause = f"{name} has the dtype {entry['dtype']}, which torch lacks"
-        raise UnreadableError(cause, "Convert it first.")
-    dtype, shape = _DTYPES[entry["dtype"]], checked_shape(entry["shape"])
-    if entry["dtype"] == "F4":  # safetensors counts the values, and torch the bytes that hold two.
-        shape = (*shape[:-1], shape[-1] // 2)
-    start, stop = entry["data_offsets"]
-    if math.prod(shape) * dtype.itemsize != stop - start:
-        raise damaged(f"the data of {name} has another length than its shape needs")
+def _entry(name: str, entry: dict[str, Any], data: ByteSource, log: conversions.ConversionLog) -> Any:
+    """A tensor, or else its dtype, shape and bytes in a tuple, which no model takes for a weight."""
+    code, shape, (start, stop) = entry["dtype"], entry["shape"], entry["data_offsets"]
     storage = FileStorage(data.window(start, stop - start))
     storage.owner = name
+    try:
+        return _tensor(code, shape, storage)
+    except NoPlainForm as oddity:
+        if not (isinstance(code, str) and isinstance(shape, list) and all(map(is_size, shape))):
+            raise
+        log.note(conversions.OBJECT, f"turned a tensor with {oddity} into a tuple of its parts", (name,))
+        return code, tuple(shape), StoredTensor(DTYPES["uint8"], (storage.nbytes,), storage, 0, (1,))
+
+
+def _tensor(code: str, lengths: Any, storage: Storage) -> StoredTensor:
+    if not (dtype := _DTYPES.get(code)):
+        raise NoPlainForm(f"the unknown type {code}")
+    shape = checked_sizes(lengths)
+    # safetensors counts the values of F4, and torch the bytes that hold two.
+    if math.prod(shape) * dtype.itemsize != storage.nbytes * (2 if code == "F4" else 1):
+        raise damaged(f"the data of {storage.owner} has another length than its shape needs")
+    check_extent(shape)
+    if code == "F4":
+        if shape[-1] % 2:
+            raise NoPlainForm("rows that end inside a byte")
+        shape = (*shape[:-1], shape[-1] // 2)
     return StoredTensor(dtype, shape, storage, 0, contiguous_stride(shape))
 
 

@@ -11,6 +11,7 @@ from ckptcompat.core import conversions, limits
 from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.core.errors import damaged
 from ckptcompat.core.reports import Evidence
+from ckptcompat.core.storage import ComputedStorage
 from ckptcompat.core.tree import Storage
 from ckptcompat.files import packing
 from ckptcompat.files.byte_source import SwappedStorage
@@ -35,6 +36,7 @@ class ZipFolder:
     def __init__(self, archive: ZipArchive, folder: str, outer_size: int) -> None:
         self.archive, self.folder, self.log = archive, folder, conversions.ConversionLog()
         self._outer_size = outer_size
+        self._trimmed: dict[tuple[Storage, int], Storage] = {}
         self._swapped: dict[Storage, Storage] = {}
         byte_order = self._setting("byteorder") or "little"
         if byte_order not in ("little", "big"):
@@ -62,14 +64,29 @@ class ZipFolder:
 
     def storage(self, stored: StorageId, subfolder: str = "data/") -> Storage:
         record = self.archive.record(f"{self.folder}{subfolder}{stored.key}")
-        if record.nbytes != stored.nbytes:
-            raise damaged(f"the record {subfolder}{stored.key} has another length than its index says")
+        storage = record if record.nbytes == stored.nbytes else self._longer(record, stored, subfolder)
         if record.is_compressed:
             self.log.note(conversions.CONTAINER, "decompressed the tensors, which mmap=True would misread")
         if not self.is_big_endian:
-            return record
+            return storage
         self.log.note(conversions.CONTAINER, "turned big-endian data into little-endian")
-        return self._swapped.setdefault(record, SwappedStorage(record, stored.dtype.word_size))
+        return self._swapped.setdefault(storage, SwappedStorage(storage, stored.dtype.word_size))
+
+    def _longer(self, record: Storage, stored: StorageId, subfolder: str) -> Storage:
+        """The storage in a record that is longer than its elements. Without a reason, that is damage."""
+        spare = record.nbytes - stored.nbytes
+        if stored.unknown_class and spare > 0:
+            return record
+        if not 0 < spare < stored.dtype.itemsize:
+            raise damaged(f"the record {subfolder}{stored.key} has another length than its index says")
+
+        # A view of bytes as a wider type: torch writes them all, and counts only the whole elements.
+        def whole_elements() -> Iterator[bytes]:
+            record.owner = trimmed.owner
+            return record.part(0, stored.nbytes)
+
+        trimmed = ComputedStorage(stored.nbytes, whole_elements)
+        return self._trimmed.setdefault((record, stored.nbytes), trimmed)
 
     def _setting(self, name: str) -> str:
         return self.read(name, 100).decode("latin-1").strip() if name in self else ""

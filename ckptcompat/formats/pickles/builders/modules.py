@@ -9,7 +9,7 @@ from ckptcompat.core.reports import Layer
 from ckptcompat.core.text import dotted
 from ckptcompat.core.tree import TreePath
 from ckptcompat.formats.pickles.context import ReadContext
-from ckptcompat.formats.pickles.records import Call, Global, dict_record, fields_of
+from ckptcompat.formats.pickles.records import Call, Global, dict_record, fields_of, is_named_dict, pairs_of
 from ckptcompat.formats.pickles.storages import is_size
 
 _REGISTRIES = frozenset({"_parameters", "_buffers", "_modules"})
@@ -18,7 +18,12 @@ _REGISTRIES = frozenset({"_parameters", "_buffers", "_modules"})
 def is_module(reader: ReadContext, record: Any) -> bool:
     fields = _fields(record)
     reader.spend(len(fields) // 2)
-    return fields.keys() >= _REGISTRIES
+    if not fields.keys() >= _REGISTRIES:
+        return False
+    reader.spend(sum(len(pairs_of(fields[name])) for name in _REGISTRIES) // 2)
+    if not all(is_named_dict(fields[name]) for name in _REGISTRIES):
+        return False
+    return all(isinstance(child, Call | Global | None) for child in fields_of(fields["_modules"]).values())
 
 
 def _fields(record: Any) -> dict[str, Any]:

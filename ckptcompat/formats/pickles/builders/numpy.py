@@ -11,7 +11,7 @@ from ckptcompat.core.tree import Shape, StoredTensor, TreePath, contiguous_strid
 from ckptcompat.files.byte_source import swap_bytes
 from ckptcompat.formats.pickles.builders.python import build_object
 from ckptcompat.formats.pickles.context import Builder, ReadContext
-from ckptcompat.formats.pickles.records import Call, Global
+from ckptcompat.formats.pickles.records import Call, Global, NoPlainForm
 from ckptcompat.formats.pickles.storages import checked_shape
 
 _CLASSES = "numpy.ndarray", "numpy.matrix", "numpy.memmap"
@@ -40,7 +40,9 @@ class _Element(NamedTuple):
 
     def decode(self, data: bytes) -> Any:
         if self.code.startswith("U"):
-            return data.decode("utf-32-be" if self.is_big_endian else "utf-32-le").rstrip("\0")
+            return data.decode("utf-32-be" if self.is_big_endian else "utf-32-le", "surrogatepass").rstrip(
+                "\0"
+            )
         if self.code.startswith("S"):
             return data.rstrip(b"\0")
         order = ">" if self.is_big_endian else "<"
@@ -86,6 +88,8 @@ def _array(reader: ReadContext, call: Call, path: TreePath) -> Any:
         # NumPy lists objects in row order, whatever the array's own order.
         values, stride = reader.convert_items(data, path), contiguous_stride(shape)
     elif element.is_text:
+        if element.code[1:] == "0":  # Its strings take no room, so nothing bounds their number.
+            raise NoPlainForm
         data = reader.bytes_of(data)
         width = len(data) // max(math.prod(shape), 1) or 1
         values = [element.decode(data[start : start + width]) for start in range(0, len(data), width)]

@@ -6,24 +6,27 @@ from ckptcompat.core import conversions
 from ckptcompat.core.tree import TreePath
 from ckptcompat.formats.pickles.builders.tensors import is_tensor
 from ckptcompat.formats.pickles.context import Builder, ReadContext
-from ckptcompat.formats.pickles.records import Call, fields_of, pairs_of
+from ckptcompat.formats.pickles.records import DICT_NAMES, Call, fields_of, is_named_dict, pairs_of
 
 _FUNCTIONS = "lr_lambdas", "_scale_fn_custom", "_scale_fn_ref", "scale_fn", "anneal_func"
 
 
 def builder_for(call: Call) -> Builder | None:
     """The builder for an object that has the fields of an optimizer or a scheduler."""
-    match fields_of(call.state):
-        case {"state": Call(), "param_groups": [*groups]} if groups and all(map(_is_group, groups)):
-            return _optimizer
-        case {"optimizer": Call(), "last_epoch": _}:
-            return _scheduler
+    if call.entries or call.items:
+        return None
+    match fields := fields_of(call.state):
+        case {"state": Call() as state, "param_groups": [*groups]} if groups and all(map(_is_group, groups)):
+            return _optimizer if state.name in DICT_NAMES or state.entries else None
+        # A trainer has these two as well, and its optimizer is not to be dropped.
+        case {"optimizer": Call(), "last_epoch": _} if fields.keys() & {"base_lrs", "min_lrs", "_schedulers"}:
+            return _scheduler if isinstance(fields.get("lr_lambdas"), list | tuple | None) else None
     return None
 
 
 def _is_group(group: Any) -> bool:
     parameters = fields_of(group).get("params")
-    return isinstance(parameters, list) and all(map(is_tensor, parameters))
+    return is_named_dict(group) and isinstance(parameters, list) and all(map(is_tensor, parameters))
 
 
 def _identity(record: Any) -> int:
@@ -48,7 +51,9 @@ def _optimizer(reader: ReadContext, call: Call, path: TreePath) -> dict[str, Any
             for index, group in enumerate(groups)
         ],
     }
-    fields.pop("defaults", None)  # Every group repeats them.
+    defaults = fields_of(fields.get("defaults"))
+    if is_named_dict(fields.get("defaults")) and (not defaults or defaults.keys() & groups[0].keys()):
+        del fields["defaults"]  # Every group repeats them.
     result |= reader.convert_pairs(fields.items(), path)
     reader.keep_if_unreferenced.append(((*path, "__parameters__"), result, parameters))
     return result
@@ -65,7 +70,7 @@ def _scheduler(reader: ReadContext, call: Call, path: TreePath) -> dict[str, Any
     fields = fields_of(call.state)
     optimizer = fields.pop("optimizer")
     for name in _FUNCTIONS:
-        if (functions := fields.get(name)) is None:
+        if isinstance(functions := fields.get(name), str | int | float | None):
             continue
         reader.note(conversions.CODE, "left out the functions of a scheduler", (*path, name))
         reader.set_aside.append(((*path, name), functions))

@@ -6,14 +6,47 @@ from typing import Any
 
 from ckptcompat.core import conversions
 from ckptcompat.core.tree import TreePath
-from ckptcompat.formats.pickles.context import Builder, ReadContext
-from ckptcompat.formats.pickles.records import DICT, Call, fields_of, name_of, pairs_of
+from ckptcompat.formats.pickles.context import MALFORMED, Builder, ReadContext
+from ckptcompat.formats.pickles.records import (
+    DICT,
+    DICT_NAMES,
+    INTEGER_BITS,
+    Call,
+    NoPlainForm,
+    fields_of,
+    name_of,
+    pairs_of,
+)
 
 _NAMESPACES = "argparse.Namespace", "types.SimpleNamespace"
 
 
+def or_object(build: Builder) -> Builder:
+    """For a value that holds no weights. Anyone's `__reduce__` may call its class, with any arguments."""
+
+    def build_or_keep(reader: ReadContext, call: Call, path: TreePath) -> Any:
+        try:
+            return build(reader, call, path)
+        except MALFORMED:
+            return build_object(reader, call, path)
+
+    return build_or_keep
+
+
+def _pairs(call: Call, arguments: tuple[Any, ...]) -> list[tuple[Any, Any]]:
+    """The entries of a dict, with those among the `arguments` of its constructor."""
+    match arguments:
+        case ():
+            return pairs_of(call)
+        case (Call() as initial,) if initial.name in DICT_NAMES and not initial.args:
+            return pairs_of(initial) + pairs_of(call)
+        case (list() | tuple(),) if call.name in ("builtins.dict", "collections.OrderedDict"):
+            return pairs_of(call)
+    raise NoPlainForm
+
+
 def _dict(reader: ReadContext, call: Call, path: TreePath) -> dict[Any, Any]:
-    return reader.convert_pairs(pairs_of(call), path)
+    return reader.convert_pairs(_pairs(call, call.args), path)
 
 
 def _ordered_dict(reader: ReadContext, call: Call, path: TreePath) -> OrderedDict[Any, Any]:
@@ -28,47 +61,57 @@ def _ordered_dict(reader: ReadContext, call: Call, path: TreePath) -> OrderedDic
 
 
 def _counter(reader: ReadContext, call: Call, path: TreePath) -> Counter[Any]:
-    listed = [pair for argument in call.args for pair in pairs_of(argument)]
-    return Counter(reader.convert_pairs(listed + pairs_of(call), path))
+    return Counter(_dict(reader, call, path))
 
 
 def _default_dict(reader: ReadContext, call: Call, path: TreePath) -> dict[Any, Any]:
+    pairs = _pairs(call, call.args[1:])
     reader.note(conversions.PLAIN, "turned a defaultdict into a dict", path)
-    reader.set_aside.append(((*path, "default_factory"), call.args))
-    return _dict(reader, call, path)
+    reader.set_aside.append(((*path, "default_factory"), call.args[:1]))
+    return reader.convert_pairs(pairs, path)
 
 
 def _members(call: Call) -> list[Any]:
     match call.args:
         case ([*listed], *_):
             return listed + call.items
-    return call.items
+        case ():
+            return call.items
+    raise NoPlainForm
 
 
 def _set(reader: ReadContext, call: Call, path: TreePath) -> set[Any]:
+    reader.spend(len(members := _members(call)))
     if call.name.endswith("frozenset"):
         reader.note(conversions.PLAIN, "turned a frozenset into a set", path)
-    reader.spend(len(members := _members(call)))
-    hashes: Counter[int] = Counter()
-    return {reader.convert_key(member, path, index, hashes) for index, member in enumerate(members)}
+    hashes: dict[int, int] = {}
+    keys = [reader.convert_key(member, path, index, hashes) for index, member in enumerate(members)]
+    converted = {key for key, member in zip(keys, members, strict=True) if key is member}
+    for index, (key, member) in enumerate(zip(keys, members, strict=True)):
+        if key is not member:
+            converted.add(reader.distinct_key(key, index, converted, path) if key in converted else key)
+    return converted
 
 
 def _list(reader: ReadContext, call: Call, path: TreePath) -> list[Any]:
+    members = _members(call)
     reader.note(conversions.PLAIN, f"turned a {call.name.rpartition('.')[2]} into a list", path)
-    return reader.convert_items(_members(call), path)
+    return reader.convert_items(members, path)
 
 
 def _range(reader: ReadContext, call: Call, path: TreePath) -> list[int]:
     numbers = range(*call.args)
-    reader.spend(len(numbers))
+    bits = max(numbers.start.bit_length(), numbers.stop.bit_length())
+    if bits >= INTEGER_BITS or not reader.affords(len(numbers) * (1 + bits // 64)):
+        raise NoPlainForm
     reader.note(conversions.PLAIN, "turned a range into a list", path)
-    return reader.convert_items(numbers, path)
+    return list(numbers)
 
 
 def _bytes(reader: ReadContext, call: Call, path: TreePath) -> bytes | bytearray:
+    data = reader.bytes_of(call)
     if call.name == "builtins.bytes":
         reader.note(conversions.CONTAINER, "spelled empty bytes as the safe loader needs them", path)
-    data = reader.bytes_of(call)
     return bytearray(data) if call.name.endswith("bytearray") else data
 
 
@@ -77,11 +120,12 @@ def _complex(reader: ReadContext, call: Call, path: TreePath) -> complex:
 
 
 def _path(reader: ReadContext, call: Call, path: TreePath) -> str:
-    reader.note(conversions.PLAIN, "turned a path into a string", path)
     flavour = PureWindowsPath if "Windows" in call.name else PurePosixPath
     parts = reader.convert_items(call.args, path)
     reader.spend(sum(map(len, parts)))
-    return str(flavour(*parts))
+    text = str(flavour(*parts))
+    reader.note(conversions.PLAIN, "turned a path into a string", path)
+    return text
 
 
 def _code(reader: ReadContext, call: Call, path: TreePath) -> str:
@@ -105,7 +149,9 @@ def _attributes(state: Any) -> list[tuple[Any, Any]]:
         case Call() if state.callee == DICT or state.name == "collections.OrderedDict":
             return pairs_of(state)
         case (None | Call() as fields, Call() as slots) if slots.callee == DICT:
-            return _attributes(fields) + pairs_of(slots)
+            attributes = _attributes(fields)
+            if fields_of(slots).keys().isdisjoint(name for name, _ in attributes if isinstance(name, str)):
+                return attributes + pairs_of(slots)
     return [("__state__", state)]
 
 
@@ -131,7 +177,9 @@ def build_object(reader: ReadContext, call: Call, path: TreePath) -> Any:
         return _ordered_dict(reader, call, path)
     extras = ("__args__", call.args), ("__kwargs__", call.kwargs), ("__items__", call.items)
     converted = reader.convert_pairs(entries, path)
-    for name, value in reader.convert_pairs(attributes + [pair for pair in extras if pair[1]], path).items():
+    fields = reader.convert_pairs(attributes, path)
+    unnamed = reader.convert_pairs([pair for pair in extras if pair[1]], path)
+    for name, value in (*fields.items(), *unnamed.items()):
         # Dicts with attribute access, such as EasyDict, save each entry a second time as an attribute.
         kept = converted.setdefault(name, value)
         if kept is not value and not (isinstance(value, int | float | str) and kept == value):
@@ -147,11 +195,9 @@ BUILDERS: dict[str, Builder] = {
     "builtins.set": _set,
     "builtins.frozenset": _set,
     "collections.deque": _list,
-    "builtins.range": _range,
-    "builtins.bytes": _bytes,
-    "builtins.bytearray": _bytes,
-    "_codecs.encode": _bytes,
-    "builtins.complex": _complex,
+    "builtins.range": or_object(_range),
+    **dict.fromkeys(("builtins.bytes", "builtins.bytearray", "_codecs.encode"), or_object(_bytes)),
+    "builtins.complex": or_object(_complex),
     **{
         f"dill.{module}._create_{kind}": _code
         for module in ("dill", "_dill")
@@ -163,7 +209,7 @@ BUILDERS: dict[str, Builder] = {
         f"torch.jit._pickle.build_{kind}list": _first_argument for kind in ("int", "tensor", "double", "bool")
     },
     **{
-        f"{module}.{pure}{flavour}Path": _path
+        f"{module}.{pure}{flavour}Path": or_object(_path)
         for module in ("pathlib", "pathlib._local")
         for pure in ("", "Pure")
         for flavour in ("", "Posix", "Windows")

@@ -1,4 +1,4 @@
-"""Sparse, quantized and meta tensors."""
+"""Sparse, quantized, meta and nested tensors."""
 
 import math
 import struct
@@ -16,20 +16,21 @@ from ckptcompat.core.tree import (
     TreePath,
     contiguous_stride,
 )
-from ckptcompat.formats.pickles.builders.tensors import can_require_grad, storage_of, view
+from ckptcompat.formats.pickles.builders.tensors import (
+    JAGGED,
+    can_require_grad,
+    dtype_named,
+    part_of_tensor,
+    storage_of,
+    view,
+)
 from ckptcompat.formats.pickles.context import Builder, ReadContext
-from ckptcompat.formats.pickles.records import Call, name_of
-from ckptcompat.formats.pickles.storages import checked_shape, is_size
+from ckptcompat.formats.pickles.records import Call, NoPlainForm, name_of
+from ckptcompat.formats.pickles.storages import check_extent, checked_shape, checked_sizes, is_size
 
 _COMPRESSED = "sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc"
 # Types that pack several elements into a byte, and so do not stride as others do.
 _PER_BYTE = {"quint4x2": 2, "quint2x4": 4}
-
-
-def _dense(reader: ReadContext, record: Any, path: TreePath) -> StoredTensor:
-    if not isinstance(tensor := reader.convert(record, path), StoredTensor):
-        raise ValueError
-    return tensor
 
 
 def _sparse(reader: ReadContext, call: Call, path: TreePath) -> Tensor:
@@ -40,10 +41,13 @@ def _sparse(reader: ReadContext, call: Call, path: TreePath) -> Tensor:
     elif form in _COMPRESSED:
         indices, values, shape, is_coalesced = data[:2], data[2], data[3], None
     else:
-        raise ValueError
+        raise NoPlainForm("an unknown layout") if form.startswith("sparse_") else ValueError
     if call.name.endswith("csr_tensor"):
         reader.note(conversions.TENSOR, "spelled a sparse tensor as today's torch does", path)
-    indices, values = tuple(_dense(reader, part, path) for part in indices), _dense(reader, values, path)
+    indices, values = (
+        tuple(part_of_tensor(reader, part, path) for part in indices),
+        part_of_tensor(reader, values, path),
+    )
     is_coalesced = None if is_coalesced is None else bool(is_coalesced)
     tensor = SparseTensor(values.dtype, checked_shape(shape), form, indices, values, is_coalesced)
     if not sparse.has_valid_shapes(tensor):
@@ -53,10 +57,14 @@ def _sparse(reader: ReadContext, call: Call, path: TreePath) -> Tensor:
 
 def _quantized(reader: ReadContext, call: Call, path: TreePath) -> Tensor:
     record, offset, shape, stride, (scheme, scale, zero_point, *axis), *_ = call.args
-    scheme, shape = name_of(scheme).removeprefix("torch."), checked_shape(shape)
-    if per_byte := _PER_BYTE.get(storage_of(reader, record)[0].dtype.name):
+    scheme, shape = name_of(scheme).removeprefix("torch."), checked_sizes(shape)
+    stored, _ = storage_of(reader, record)
+    if per_byte := _PER_BYTE.get(stored.dtype.name):
         if offset or tuple(stride) != contiguous_stride(shape):
-            raise ValueError
+            last = offset + sum((n - 1) * step for n, step in zip(shape, checked_sizes(stride), strict=True))
+            is_inside = is_size(offset) and (last < per_byte * stored.length or not all(shape))
+            raise NoPlainForm("strides over packed elements") if is_inside else ValueError
+        check_extent(shape)
         integers = view(reader, (record, 0, (-(-math.prod(shape) // per_byte),), (1,)), path)
     else:
         integers = view(reader, (record, offset, shape, stride), path)
@@ -80,18 +88,26 @@ def _per_channel(reader: ReadContext, record: Any, dtype: str, path: TreePath) -
         reader.spend(len(values))
         data = struct.pack(f"<{len(values)}{STRUCT_CODES[dtype]}", *values)
         return StoredTensor.from_bytes(DTYPES[dtype], (len(values),), data)
-    return _dense(reader, record, path)
+    return part_of_tensor(reader, record, path)
 
 
 def _meta(reader: ReadContext, call: Call, path: TreePath) -> Tensor:
     dtype, shape, _, requires_grad = call.args
-    tensor = MetaTensor(DTYPES[name_of(dtype).removeprefix("torch.")], checked_shape(shape))
+    tensor = MetaTensor(dtype_named(dtype), checked_shape(shape))
     if tensor.dtype.is_quantized:
-        raise ValueError
+        raise NoPlainForm("a quantized type and no scale")
     return replace(tensor, requires_grad=can_require_grad(tensor, requires_grad))
 
 
+def _nested(reader: ReadContext, call: Call, path: TreePath) -> Any:
+    from ckptcompat.formats.pickles.builders import nested_tensors  # Too rare to slow every start.
+
+    return nested_tensors.build(reader, call, path)
+
+
 BUILDERS: dict[str, Builder] = {
+    "torch._utils._rebuild_nested_tensor": _nested,
+    JAGGED: _nested,
     "torch._utils._rebuild_sparse_tensor": _sparse,
     "torch._utils._rebuild_sparse_csr_tensor": _sparse,
     "torch._utils._rebuild_qtensor": _quantized,

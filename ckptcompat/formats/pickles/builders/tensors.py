@@ -14,15 +14,26 @@ from ckptcompat.formats import fingerprints, flat_shards
 from ckptcompat.formats.pickles import legacy_layout
 from ckptcompat.formats.pickles.builders.python import build_object
 from ckptcompat.formats.pickles.context import Builder, ReadContext
-from ckptcompat.formats.pickles.records import Call, Global, PersistentId, fields_of, name_of, pairs_of
+from ckptcompat.formats.pickles.records import (
+    Call,
+    Global,
+    NoPlainForm,
+    PersistentId,
+    dict_record,
+    fields_of,
+    name_of,
+    pairs_of,
+)
 from ckptcompat.formats.pickles.storages import (
     StorageId,
-    checked_shape,
+    check_extent,
     checked_sizes,
     is_size,
     parse_storage_id,
     storage_dtype,
 )
+
+JAGGED = "torch.nested._internal.nested_tensor._rebuild_njt"
 
 
 def storage_of(reader: ReadContext, record: Any) -> tuple[StorageId, Storage]:
@@ -58,7 +69,7 @@ def _embedded_storage(reader: ReadContext, record: Any) -> tuple[StorageId, Stor
 def view(reader: ReadContext, layout: Any, path: TreePath, dtype: DType | None = None) -> StoredTensor:
     """The tensor that (storage, offset, shape, stride) describes, checked against its storage."""
     record, offset, shape, stride = layout
-    shape, stride = checked_shape(shape), checked_sizes(stride)
+    shape, stride = checked_sizes(shape), checked_sizes(stride)
     if not (is_size(offset) and len(shape) == len(stride)):
         raise ValueError
     stored, storage = storage_of(reader, record)
@@ -66,11 +77,16 @@ def view(reader: ReadContext, layout: Any, path: TreePath, dtype: DType | None =
         storage.word_size = dtype.word_size  # An untyped storage does not know it.
     dtype = dtype or stored.dtype
     start, available = stored.view or (0, stored.length)
-    if stored.nbytes % dtype.itemsize or (stored.view and dtype != stored.dtype):
+    if stored.view and dtype != stored.dtype:
         raise ValueError
     last = offset + sum((length - 1) * step for length, step in zip(shape, stride, strict=True))
     if all(shape) and last >= available * stored.dtype.itemsize // dtype.itemsize:
         raise damaged(f"the tensor {dotted(path)} reaches outside its storage")
+    check_extent(shape)
+    if stored.unknown_class:
+        raise NoPlainForm(f"the unknown type {stored.unknown_class}")
+    if stored.nbytes % dtype.itemsize and (dtype.storage_name or isinstance(storage, SwappedStorage)):
+        raise ValueError
 
     storage.owner = storage.owner or dotted(path)
     if stored.location != "cpu":
@@ -111,7 +127,13 @@ def _tensor_v1(reader: ReadContext, call: Call, path: TreePath) -> Tensor:
 
 def _tensor_v2(reader: ReadContext, call: Call, path: TreePath) -> Tensor:
     requires_grad, hooks, *rest = call.args[4:]
-    dtype = DTYPES[name_of(rest.pop(0)).removeprefix("torch.")] if call.name.endswith("v3") else None
+    dtype = None
+    if call.name.endswith("v3"):
+        try:
+            dtype = dtype_named(rest.pop(0))
+        except NoPlainForm:
+            view(reader, call.args[:4], path)  # Whatever its type, an element takes a byte.
+            raise
     tensor = _plain_view(reader, call.args[:4], path, dtype)
     reader.evidence[fingerprints.NO_HOOKS if hooks is None else fingerprints.HOOKS] = None
     if pairs_of(hooks):
@@ -119,10 +141,31 @@ def _tensor_v2(reader: ReadContext, call: Call, path: TreePath) -> Tensor:
     pending = tuple(sorted(flag for flag, is_set in fields_of(rest[0]).items() if is_set)) if rest else ()
     allowed = {"conj", "neg"} if tensor.dtype.is_complex else {"neg"} if tensor.dtype.is_floating else set()
     if not allowed.issuperset(pending):
-        raise ValueError
+        raise ValueError if "conj" in set(pending) - allowed else NoPlainForm("an operation still to apply")
     if pending or requires_grad:
         return replace(tensor, requires_grad=can_require_grad(tensor, requires_grad), pending=pending)
     return tensor
+
+
+def dtype_named(record: Any) -> DType:
+    if not isinstance(record, Global):
+        raise ValueError
+    if dtype := DTYPES.get(record.name.removeprefix("torch.")):
+        return dtype
+    raise NoPlainForm(f"the unknown type {record.name[:100]}")
+
+
+def build_parts(reader: ReadContext, call: Call, path: TreePath, oddity: str) -> tuple[Any, ...]:
+    """Keep all the data of a tensor that the tree cannot hold, in a form that no model takes for a weight."""
+    reader.note(conversions.OBJECT, f"turned a tensor with {oddity} into a tuple of its parts", path)
+    return tuple(reader.convert_items((call.name, *(call.args or call.state)), path))
+
+
+def part_of_tensor(reader: ReadContext, record: Any, path: TreePath) -> StoredTensor:
+    """One of the dense tensors of which another kind is made."""
+    if isinstance(tensor := reader.convert(record, path), StoredTensor):
+        return tensor
+    raise NoPlainForm("a part that is no dense tensor") if is_tensor(record) else ValueError
 
 
 def can_require_grad(tensor: Tensor, wanted: Any) -> bool:
@@ -132,7 +175,7 @@ def can_require_grad(tensor: Tensor, wanted: Any) -> bool:
 
 def _wrapped(reader: ReadContext, record: Any, requires_grad: Any, path: TreePath, is_parameter: bool) -> Any:
     tensor = reader.convert(record, path)
-    if isinstance(tensor, dict):  # A wrapper subclass.
+    if isinstance(tensor, dict) or (isinstance(tensor, tuple) and is_tensor(record)):  # It has no plain form.
         return tensor
     if not isinstance(tensor, Tensor):
         raise ValueError
@@ -168,12 +211,16 @@ def _subclass(reader: ReadContext, call: Call, path: TreePath) -> Any:
     refuse_partial_tensor(name_of(cls))
     if name_of(rebuild).endswith("_rebuild_wrapper_subclass"):  # Its data is all in its attributes.
         return build_object(reader, Call(cls, is_instance=True, state=state), path)
-    if name_of(cls) != "torch.Tensor":
+    inner = Call(rebuild, tuple(args))
+    if inner.name == JAGGED:  # Its private attributes are torch's, and repeat its arguments.
+        attributes = {name: value for name, value in fields_of(state).items() if not name.startswith("_")}
+        state = dict_record(attributes)
+    elif not is_tensor(inner):  # Only its own function knows what its arguments mean.
+        return build_object(reader, Call(rebuild, inner.args, state=state), path)
+    tensor = reader.convert(inner, path)
+    if isinstance(tensor, Tensor) and name_of(cls) != "torch.Tensor":
         reader.note(conversions.OBJECT, f"turned {name_of(cls)} into a plain tensor", path)
     _set_aside_attributes(reader, state, path)
-    tensor = reader.convert(Call(rebuild, tuple(args)), path)
-    if not isinstance(tensor, Tensor):
-        raise ValueError
     return tensor
 
 
@@ -187,7 +234,7 @@ def _from_another_device(reader: ReadContext, call: Call, path: TreePath) -> Any
     data, dtype, device, requires_grad = call.args
     tensor = _wrapped(reader, data, requires_grad, path, is_parameter=False)
     if not isinstance(tensor, Tensor):
-        raise ValueError
+        return tensor
     message = f"moved from {device[:40] if isinstance(device, str) else 'its device'} to the CPU"
     if name_of(dtype) != f"torch.{tensor.dtype.name}":  # NumPy has no bfloat16.
         message += f" as {tensor.dtype.name}"
@@ -196,7 +243,13 @@ def _from_another_device(reader: ReadContext, call: Call, path: TreePath) -> Any
 
 
 def build_bare_storage(reader: ReadContext, record: PersistentId | Call, path: TreePath) -> Tensor:
-    stored, _ = storage_of(reader, record)
+    stored, storage = storage_of(reader, record)
+    if stored.unknown_class or stored.dtype.is_quantized:
+        reader.note(
+            conversions.OBJECT, "turned a storage whose type no plain tensor has into its bytes", path
+        )
+        storage.owner = storage.owner or dotted(path)
+        return StoredTensor(DTYPES["uint8"], (storage.nbytes,), storage, 0, (1,))
     reader.note(conversions.TENSOR, "turned a bare storage into a tensor", path)
     return _plain_view(reader, (record, 0, (stored.view[1] if stored.view else stored.length,), (1,)), path)
 
@@ -212,7 +265,7 @@ def is_tensor(record: Any) -> bool:
     if isinstance(record, PersistentId):
         record = record.target
     return isinstance(record, Call) and (
-        record.name in _TENSOR_BUILDERS or record.name.startswith("torch._utils._rebuild_")
+        record.name in _TENSOR_BUILDERS or record.name.startswith(("torch._utils._rebuild_", JAGGED))
     )
 
 

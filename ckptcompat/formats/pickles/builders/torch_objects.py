@@ -6,6 +6,7 @@ from typing import Any
 from ckptcompat.core import conversions, limits
 from ckptcompat.core.dtypes import DTYPES
 from ckptcompat.core.tree import TorchValue, TreePath
+from ckptcompat.formats.pickles.builders.python import or_object
 from ckptcompat.formats.pickles.context import Builder, ReadContext
 from ckptcompat.formats.pickles.records import Call
 from ckptcompat.formats.pickles.storages import is_size
@@ -21,6 +22,10 @@ CONSTANTS = frozenset(f"torch.{name}" for name in (*DTYPES, *SCHEMES))
 
 _LAYOUT = r"torch\.(strided|jagged|_mkldnn|sparse_(coo|[cb]s[rc]))"
 _DEVICE = r"(cpu|cuda|meta|mps|xla|xpu|hpu|ipu|hip|lazy|vulkan)(:[1-9]?[0-9])?"
+
+
+def is_like_a_dtype(name: str) -> bool:
+    return bool(re.fullmatch(r"torch\.(b?float|b?complex|q?u?int|bits)[0-9]\w*", name))
 
 
 def _size(reader: ReadContext, call: Call, path: TreePath) -> TorchValue:
@@ -57,8 +62,8 @@ def _version(reader: ReadContext, call: Call, path: TreePath) -> Any:
 
 
 BUILDERS: dict[str, Builder] = {
-    "torch.Size": _size,
-    "torch.device": _device,
-    "torch.serialization._get_layout": _layout,
+    "torch.Size": or_object(_size),
+    "torch.device": or_object(_device),
+    "torch.serialization._get_layout": or_object(_layout),
     "torch.torch_version.TorchVersion": _version,
 }
