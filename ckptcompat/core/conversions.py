@@ -34,7 +34,12 @@ def _step(id: str, grade: Grade, title: str) -> Conversion:
 CONTAINER = _step("read/container", Grade.EXACT, "Old containers and pickle protocols are renewed")
 DEVICE = _step("read/device", Grade.EXACT, "Tensors saved on a GPU are read to the CPU")
 TENSOR = _step("read/tensor", Grade.EXACT, "Variables and bare storages become tensors")
-PLAIN = _step("read/plain-value", Grade.EXACT, "Namespaces, NumPy values and paths become plain values")
+PLAIN = _step(
+    "read/plain-value", Grade.LOSSY, "Namespaces, NumPy values, deques and paths become plain values"
+)
+# For a NumPy scalar that behaves as Python's own does.
+PLAIN_ALIKE = PLAIN._replace(grade=Grade.EXACT)
+RANKS = _step("read/ranks", Grade.ASSUMED, "Ranks that saved without collectives are taken to be all there")
 TEXT = _step("read/python2-text", Grade.ASSUMED, "Python 2 strings that are not UTF-8 are read as Latin-1")
 TIE = _step("read/tie", Grade.ASSUMED, "Keys that safetensors' save_model left out are restored")
 OPTIMIZER = _step("read/optimizer", Grade.EXACT, "A pickled optimizer or scheduler becomes its state dict")
@@ -48,6 +53,8 @@ DTYPE = _step(
     "write/dtype", Grade.LOSSY, "Floating-point weights are cast as asked, and an overflow is refused"
 )
 
+# After these a value has another type than it had in the file.
+RETYPING = frozenset(step.id for step in (PLAIN, OPTIMIZER, MODULE, OBJECT, CODE))
 
 # Beyond so many places for one message, a `*` stands for the keys of each large list or dict.
 _MOST_PLACES = 10_000
@@ -69,7 +76,8 @@ class ConversionLog:
             self.note(LEFT_OUT, f"left out {count(nbytes, 'byte')} after the checkpoint's end")
 
     def changes(self) -> list[Change]:
-        noted = sorted(self._places.items(), key=lambda item: ALL.index(item[0][0]))
+        order = [step.id for step in ALL]
+        noted = sorted(self._places.items(), key=lambda item: order.index(item[0][0].id))
         return [_change(kind, message, places) for (kind, message), places in noted]
 
 
@@ -77,9 +85,8 @@ def _change(conversion: Conversion, message: str, places: Collection[TreePath]) 
     if len(places) > _MOST_PLACES:
         message += f", in {count(len(places), 'place')}"
         places = _folded(places, 1000, 0)
-    if (
-        len(places) > _MOST_PLACES
-    ):  # The first key stays, since it tells the weights from what is beside them.
+    if len(places) > _MOST_PLACES:
+        # The first key stays, since it tells the weights from what is beside them.
         places = _folded(places, 10, 1)
     return conversion.change(message, *dict.fromkeys(map(dotted, places)))
 

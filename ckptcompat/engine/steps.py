@@ -27,6 +27,9 @@ ALL = (
         "optimizer/rate", Grade.UNDECIDED, "A scheduler that is resumed without its optimizer is flagged"
     ),
     SCALER := Step("optimizer/scaler", Grade.ASSUMED, "The empty state of a disabled GradScaler is skipped"),
+    OBJECT := Step(
+        "load/object", Grade.LOSSY, "A live object keeps its own value where the saved one cannot be rebuilt"
+    ),
     CAST := Step("load/cast", Grade.LOSSY, "Loading casts to the model's dtype, and refuses an overflow"),
     META := Step("load/meta", Grade.UNDECIDED, "Meta tensors that the file cannot fill are named"),
 )

@@ -22,7 +22,7 @@ from ckptcompat.core import conversions, limits
 from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.core.dtypes import DTYPES, DType
 from ckptcompat.core.errors import UnreadableError, errors_name_file
-from ckptcompat.core.reports import Change, Grade
+from ckptcompat.core.reports import Change
 from ckptcompat.core.storage import CHUNK_BYTES, rechunk
 from ckptcompat.core.text import count
 from ckptcompat.core.tree import Shape, containers
@@ -170,7 +170,7 @@ def _doubts(ranks: int, differing: list[str]) -> Iterator[Change]:
         f"took the files of {count(ranks, 'rank')} for the whole checkpoint, which does not record how many "
         "saved it. If there were more, what only they held is missing"
     )
-    yield replace(conversions.CONTAINER.change(message), grade=Grade.ASSUMED)
+    yield conversions.RANKS.change(message)
     if differing:
         message = (
             "kept the lowest rank's copy of values that differ between ranks, and left out the others. "

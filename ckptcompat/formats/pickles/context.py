@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable
 from typing import Any
 
-from ckptcompat.core import conversions, limits
+from ckptcompat.core import conversions, limits, originals
 from ckptcompat.core.conversions import Conversion, ConversionLog
 from ckptcompat.core.errors import UnreadableError, damaged
 from ckptcompat.core.reports import Evidence, Layer
@@ -48,8 +48,13 @@ class ReadContext(ABC):
         self._shortened: dict[int, tuple[Any, Any]] = {}
         self._cuts = 0
         self._budget = self._optional_budget = saved.nbytes + limits.GENERATED_VALUES
+        self._originals = originals.wanted()
+        # The depths of the records in progress whose values will have other types than in the file.
+        self._retyped: set[int] = set()
 
     def note(self, conversion: Conversion, message: str, path: TreePath) -> None:
+        if self._originals is not None and conversion.id in conversions.RETYPING:
+            self._retyped.add(self._depth)
         self.log.note(conversion, message, path)
 
     def note_move(self, location: str, path: TreePath) -> None:
@@ -104,9 +109,15 @@ class ReadContext(ABC):
         except MALFORMED as error:
             what = record.name if isinstance(record, Call) else "value"
             raise damaged(f"the {what} at {dotted(path) or 'its root'} is malformed") from error
+        if self._originals is not None and self._depth in self._retyped:
+            self._retyped.remove(self._depth)
+            value = self._originals.remember(value, record, self._convert_part)
         self._depth -= 1
         self._done[id(record)] = record, value
         return value
+
+    def _convert_part(self, record: Any) -> Any:
+        return self.convert(record, ())
 
     def convert_items(self, items: Iterable[Any], path: TreePath) -> list[Any]:
         converted = [self.convert(item, (*path, index)) for index, item in enumerate(items)]
@@ -181,7 +192,7 @@ class ReadContext(ABC):
                     self.spend(len(parts))
                     return False
                 parts += part
-            elif not (type(part) in _ATOMS or isinstance(part, int | complex | Tensor | TorchValue)):
+            elif not (type(part) in _ATOMS or isinstance(part, int | str | complex | Tensor | TorchValue)):
                 return False
         return True
 

@@ -17,6 +17,7 @@ from ckptcompat.formats.pickles.storages import checked_shape
 _CLASSES = "numpy.ndarray", "numpy.matrix", "numpy.memmap"
 # By NumPy's code for a type, such as f4.
 _NUMBERS = {f"{name[0]}{DTYPES[name].itemsize}": DTYPES[name] for name in STRUCT_CODES}
+_AS_PYTHONS = "bool", "int64", "float64", "complex128"
 
 
 class _Element(NamedTuple):
@@ -50,12 +51,19 @@ class _Element(NamedTuple):
         return complex(*parts) if len(parts) == 2 else parts[0]
 
 
+def code_of(dtype: Any) -> str:
+    return _Element.parse(dtype).code
+
+
 def _scalar(reader: ReadContext, call: Call, path: TreePath) -> Any:
     element = _Element.parse(call.args[0])
     if not (element.dtype or element.is_text):
         return build_object(reader, call, path)
     kind = "number" if element.dtype else "string"
-    reader.note(conversions.PLAIN, f"turned a NumPy scalar into a {kind}", path)
+    if element.dtype and element.dtype.name not in _AS_PYTHONS:
+        reader.note(conversions.PLAIN, f"turned a NumPy {element.dtype.name} into a wider number", path)
+    else:
+        reader.note(conversions.PLAIN_ALIKE, f"turned a NumPy scalar into a {kind}", path)
     return element.decode(reader.bytes_of(call.args[1]))
 
 
@@ -115,10 +123,11 @@ def _dtype(reader: ReadContext, call: Call, path: TreePath) -> Any:
     return build_object(reader, call, path)
 
 
+SCALAR_NAME = "numpy._core.multiarray.scalar"
 ARRAY_NAMES = frozenset({"numpy._core.multiarray._reconstruct", "numpy._core.numeric._frombuffer"})
 
 BUILDERS: dict[str, Builder] = {
     **dict.fromkeys(ARRAY_NAMES, _array),
-    "numpy._core.multiarray.scalar": _scalar,
+    SCALAR_NAME: _scalar,
     "numpy.dtype": _dtype,
 }

@@ -19,6 +19,12 @@ from ckptcompat.formats.pickles.records import (
 )
 
 _NAMESPACES = "argparse.Namespace", "types.SimpleNamespace"
+PATH_NAMES = [
+    f"{module}.{pure}{flavour}Path"
+    for module in ("pathlib", "pathlib._local")
+    for pure in ("", "Pure")
+    for flavour in ("", "Posix", "Windows")
+]
 
 
 def or_object(build: Builder) -> Builder:
@@ -142,14 +148,14 @@ def _first_argument(reader: ReadContext, call: Call, path: TreePath) -> Any:
     return reader.convert(call.args[0], path)
 
 
-def _attributes(state: Any) -> list[tuple[Any, Any]]:
+def attributes_of(state: Any) -> list[tuple[Any, Any]]:
     match state:
         case None:
             return []
         case Call() if state.callee == DICT or state.name == "collections.OrderedDict":
             return pairs_of(state)
         case (None | Call() as fields, Call() as slots) if slots.callee == DICT:
-            attributes = _attributes(fields)
+            attributes = attributes_of(fields)
             if fields_of(slots).keys().isdisjoint(name for name, _ in attributes if isinstance(name, str)):
                 return attributes + pairs_of(slots)
     return [("__state__", state)]
@@ -157,7 +163,7 @@ def _attributes(state: Any) -> list[tuple[Any, Any]]:
 
 def build_object(reader: ReadContext, call: Call, path: TreePath) -> Any:
     """Keep all the data of an object whose class is not at hand, or of a call that is not made."""
-    attributes, entries = _attributes(call.state), pairs_of(call)
+    attributes, entries = attributes_of(call.state), pairs_of(call)
     has_arguments = bool(call.args or call.kwargs)
     is_call = not (call.is_instance or attributes or entries or call.items)
     if isinstance(call.callee, Call):  # A bound method or a partial can hold tensors.
@@ -208,10 +214,5 @@ BUILDERS: dict[str, Builder] = {
     **{
         f"torch.jit._pickle.build_{kind}list": _first_argument for kind in ("int", "tensor", "double", "bool")
     },
-    **{
-        f"{module}.{pure}{flavour}Path": or_object(_path)
-        for module in ("pathlib", "pathlib._local")
-        for pure in ("", "Pure")
-        for flavour in ("", "Posix", "Windows")
-    },
+    **dict.fromkeys(PATH_NAMES, or_object(_path)),
 }

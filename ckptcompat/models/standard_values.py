@@ -1,0 +1,155 @@
+"""Rebuilds the values of Python, NumPy and torch that reading made plain.
+
+The table is closed. A file chooses a row and its data, and never names a function that is then called.
+"""
+
+import argparse
+import copy
+import datetime
+import decimal
+import fractions
+import io
+import os
+import pathlib
+import random
+import types
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ckptcompat.formats.pickles.builders.numpy import ARRAY_NAMES, SCALAR_NAME, code_of
+from ckptcompat.formats.pickles.builders.python import PATH_NAMES
+from ckptcompat.formats.pickles.records import Call, name_of
+
+
+class Saved(NamedTuple):
+    record: Call
+    # What reading made of it, with its parts already as they were.
+    plain: Callable[[], Any]
+    # A part of the record, as it was.
+    part: Callable[[Any], Any]
+    # What the live object holds in this place.
+    live: Any
+
+
+def _name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__name__}"
+
+
+_FACTORIES = {
+    _name(k): k for k in (int, float, bool, str, list, dict, set, tuple, Counter, OrderedDict, deque)
+}
+_BIT_GENERATORS = {
+    name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+}
+
+
+def _default_dict(saved: Saved) -> defaultdict[Any, Any]:
+    if not saved.record.args or saved.record.args[0] is None:
+        return defaultdict(None, saved.plain())
+    return defaultdict(
+        _FACTORIES.get(name_of(saved.record.args[0])) or saved.live.default_factory, saved.plain()
+    )
+
+
+def _array(saved: Saved) -> Any:
+    if isinstance(values := saved.plain(), torch.Tensor):
+        array = values.numpy().copy("K")
+        return np.asmatrix(array) if name_of(saved.record.args[0]) == "numpy.matrix" else array
+    *_, shape, dtype, _, data = saved.record.state
+    if code_of(dtype).startswith("O"):
+        return np.fromiter(saved.part(data), object).reshape(shape)
+    if isinstance(values, dict):
+        raise TypeError
+    return np.array(values, code_of(dtype)).reshape(shape)
+
+
+def _scalar(saved: Saved) -> Any:
+    if isinstance(value := saved.plain(), dict):
+        raise TypeError
+    return np.dtype(code_of(saved.record.args[0])).type(value)
+
+
+def _path(saved: Saved) -> pathlib.PurePath:
+    kind = saved.record.name.rpartition(".")[2]
+    if "Pure" not in kind and ("Windows" in kind) == (os.name == "nt"):
+        return pathlib.Path(saved.plain())
+    return (pathlib.PureWindowsPath if "Windows" in kind else pathlib.PurePosixPath)(saved.plain())
+
+
+def _from_arguments(kind: type) -> Callable[[Saved], Any]:
+    return lambda saved: kind(*saved.part(saved.record.args))
+
+
+def _from_state(kind: type) -> Callable[[Saved], Any]:
+    def build(saved: Saved) -> Any:
+        value = kind(*saved.part(saved.record.args))
+        value.__setstate__(saved.part(saved.record.state))
+        return value
+
+    return build
+
+
+def _bit_generator(saved: Saved, record: Any, live: Any) -> Any:
+    # NumPy 2 moved the state into the bit generator, and put the seed sequence beside it.
+    state = record.state if record.state is not None else record.args[0].state
+    state = saved.part(state[0] if isinstance(state, tuple) else state)
+    kind = _BIT_GENERATORS[state["bit_generator"]]
+    generator = copy.deepcopy(live) if type(live) is kind else kind(0)
+    generator.state = state
+    return generator
+
+
+def _random_state(saved: Saved) -> np.random.RandomState:
+    value = np.random.RandomState(_bit_generator(saved, saved.record, None))
+    value.set_state(saved.part(saved.record.state))
+    return value
+
+
+def _generator(saved: Saved) -> np.random.Generator:
+    return np.random.Generator(
+        _bit_generator(saved, saved.record, getattr(saved.live, "bit_generator", None))
+    )
+
+
+_OF_ARGUMENTS = range, slice, decimal.Decimal, fractions.Fraction
+_OF_TIME = datetime.datetime, datetime.date, datetime.time, datetime.timedelta, datetime.timezone
+
+BUILDERS: dict[str, Callable[[Saved], Any]] = {
+    "collections.deque": lambda saved: deque(saved.plain(), *saved.record.args[1:2]),
+    "collections.defaultdict": _default_dict,
+    "builtins.frozenset": lambda saved: frozenset(saved.plain()),
+    "argparse.Namespace": lambda saved: argparse.Namespace(**saved.plain()),
+    "types.SimpleNamespace": lambda saved: types.SimpleNamespace(**saved.plain()),
+    "torch.torch_version.TorchVersion": lambda saved: torch.torch_version.TorchVersion(saved.plain()),
+    **{_name(kind): _from_arguments(kind) for kind in (*_OF_ARGUMENTS, *_OF_TIME)},
+    **{_name(kind): _from_state(kind) for kind in (io.BytesIO, random.Random, torch.Generator)},
+    **dict.fromkeys(PATH_NAMES, _path),
+    **dict.fromkeys(ARRAY_NAMES, _array),
+    SCALAR_NAME: _scalar,
+    "numpy.dtype": lambda saved: np.dtype(str(saved.plain())),
+    "numpy.random._pickle.__randomstate_ctor": _random_state,
+    "numpy.random._pickle.__generator_ctor": _generator,
+    "numpy.random._pickle.__bit_generator_ctor": lambda saved: _bit_generator(
+        saved, saved.record, saved.live
+    ),
+}
+
+
+def like(live: Any, plain: Any) -> Any:
+    """A plain value in the type of the live one, if reading makes such values of that type. Otherwise None."""
+    match live, plain:
+        case deque(), list():
+            return deque(plain, live.maxlen)
+        case defaultdict(), dict():
+            return defaultdict(live.default_factory, plain)
+        case argparse.Namespace() | types.SimpleNamespace(), dict():
+            return type(live)(**plain)
+        case np.ndarray(), torch.Tensor():
+            return plain.detach().cpu().numpy()
+        case (pathlib.PurePath(), str()) | (frozenset(), set()):
+            return type(live)(plain)
+    return None
