@@ -27,6 +27,7 @@ from ckptcompat.models.resume import Training as Training
 from ckptcompat.models.resume import training_states
 from ckptcompat.models.values import check_values
 from ckptcompat.pipeline.opening import OpenCheckpoint, Source, open_source
+from ckptcompat.tensors.ambient import torch_defaults
 from ckptcompat.tensors.bridge import Materializer
 
 _installing: ContextVar[nn.Module | None] = ContextVar("installing", default=None)
@@ -79,6 +80,7 @@ class PreparedLoad:
         )
 
 
+@torch_defaults()
 def prepare(
     model: nn.Module,
     opened: OpenCheckpoint,
@@ -159,6 +161,7 @@ def _loadable_metadata(metadata: dict[Any, Any]) -> dict[Any, Any]:
     }
 
 
+@torch_defaults()
 def read_migrated(
     source: Source, settings: PlanSettings, model: nn.Module | None, select: Select | None, strict: bool
 ) -> tuple[Any, MigrationReport]:

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from ckptcompat.models.describe import state_of
+from ckptcompat.tensors.ambient import torch_defaults
 
 
 def tensors_to_allocate(model: nn.Module, filled: Iterable[str]) -> tuple[list[torch.Tensor], list[str]]:
@@ -17,6 +18,7 @@ def tensors_to_allocate(model: nn.Module, filled: Iterable[str]) -> tuple[list[t
     return list(coming.values()), left
 
 
+@torch_defaults()
 def allocate(model: nn.Module, tensors: list[torch.Tensor], optimizer: torch.optim.Optimizer | None) -> None:
     """Give the tensors CPU memory. Each stays the same object if it can, so that optimizers keep it."""
     replaced: dict[int, torch.Tensor] = {}

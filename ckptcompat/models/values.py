@@ -15,6 +15,7 @@ from ckptcompat.core.text import summarize_keys
 from ckptcompat.core.tree import SparseTensor, StoredTensor, Tensor
 from ckptcompat.engine import steps
 from ckptcompat.models.describe import state_of
+from ckptcompat.tensors.ambient import torch_defaults
 from ckptcompat.tensors.blocks import BLOCK_ELEMENTS, blocks, has_arithmetic
 from ckptcompat.tensors.bridge import BorrowedTensor, is_lazy, tie_of
 from ckptcompat.tensors.casts import equal_values, grade_of_cast, widens
@@ -29,6 +30,7 @@ _PROBLEMS = {
 }
 
 
+@torch_defaults()
 def check_values(entries: Mapping[str, Any], model: nn.Module, read: Read, path: str) -> list[Change]:
     """Refuse what loading would corrupt, and return the casts that it would make."""
     problems: dict[str, list[str]] = {}

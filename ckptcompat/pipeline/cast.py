@@ -16,8 +16,9 @@ from ckptcompat.core.reports import Change, Finding
 from ckptcompat.core.storage import ComputedStorage, compacted
 from ckptcompat.core.text import dotted
 from ckptcompat.core.tree import SparseTensor, StoredTensor, Tensor, TreeCopier, TreePath
-from ckptcompat.tensors.blocks import blocks, bytes_of, widened
-from ckptcompat.tensors.bridge import torch_dtype
+from ckptcompat.tensors.blocks import blocks, bytes_of, summed_entries, widened
+from ckptcompat.tensors.bridge import Materializer, torch_dtype
+from ckptcompat.tensors.casts import widens
 
 _Castable = TypeVar("_Castable", StoredTensor, SparseTensor)
 
@@ -41,7 +42,7 @@ def cast_weights(root: Any, dtype: DType, within: TreePath) -> tuple[Any, list[C
 
     root = TreeCopier(convert, is_leaf=spared.__contains__).copy(root)
     return root, [
-        DTYPE.change(f"cast {old.name} to {dtype.name}", *keys, is_exact=old.itemsize < dtype.itemsize)
+        DTYPE.change(f"cast {old.name} to {dtype.name}", *keys, is_exact=widens(old, torch_dtype(dtype)))
         for old, keys in names.items()
     ]
 
@@ -60,18 +61,32 @@ def _of_quantized_layers(weights: dict[str, Any]) -> Iterator[str]:
 
 def _cast(tensor: _Castable, dtype: DType, name: str) -> _Castable:
     if isinstance(tensor, SparseTensor):
-        return replace(tensor, dtype=dtype, values=_cast(tensor.values, dtype, name))
+        values = _cast(tensor.values, dtype, name)
+        if tensor.form == "sparse_coo" and not (
+            tensor.is_coalesced or widens(tensor.dtype, torch_dtype(dtype))
+        ):
+            chunks = partial(_after_checking_sums, tensor, values, name)
+            values = replace(values, storage=ComputedStorage(values.nbytes, chunks, name))
+        return replace(tensor, dtype=dtype, values=values)
     storage = ComputedStorage(tensor.numel * dtype.itemsize, partial(_cast_chunks, tensor, dtype, name), name)
     return replace(compacted(tensor), dtype=dtype, storage=storage)
 
 
 def _cast_chunks(tensor: StoredTensor, dtype: DType, name: str) -> Iterator[bytes]:
-    for block in blocks(tensor):
-        cast = block.to(torch_dtype(dtype))
-        if (overflows := cast.isinf() & block.isfinite()).any():
-            largest, limit = float(widened(block[overflows]).abs().max()), torch.finfo(cast.dtype).max
-            cause = f"{name} holds a value of magnitude {largest:g}, but {dtype.name} ends at {limit:g}"
-            wider = f"Choose a wider {spell('dtype')}; bfloat16 has nearly the range of float32."
-            next_step = f"Nothing was written. {wider}"
-            raise IncompatibleError(cause, next_step, [Finding("dtype-overflow", (name,), cause)])
-        yield bytes_of(cast)
+    return (bytes_of(_cast_block(block, dtype, name)) for block in blocks(tensor))
+
+
+def _after_checking_sums(tensor: SparseTensor, cast: StoredTensor, name: str) -> Iterator[bytes]:
+    _cast_block(summed_entries(Materializer().tensor(tensor)), cast.dtype, name)
+    return cast.storage.chunks()
+
+
+def _cast_block(block: torch.Tensor, dtype: DType, name: str) -> torch.Tensor:
+    cast = block.to(torch_dtype(dtype))
+    if (overflows := cast.isinf() & block.isfinite()).any():
+        largest, limit = float(widened(block[overflows]).abs().max()), torch.finfo(cast.dtype).max
+        cause = f"{name} holds a value of magnitude {largest:g}, but {dtype.name} ends at {limit:g}"
+        wider = f"Choose a wider {spell('dtype')}; bfloat16 has nearly the range of float32."
+        next_step = f"Nothing was written. {wider}"
+        raise IncompatibleError(cause, next_step, [Finding("dtype-overflow", (name,), cause)])
+    return cast

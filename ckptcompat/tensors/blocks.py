@@ -9,6 +9,7 @@ from ckptcompat.core import limits
 from ckptcompat.core.dtypes import DType
 from ckptcompat.core.storage import dense_chunks, rechunk
 from ckptcompat.core.tree import MetaTensor, SparseTensor, StoredTensor, Tensor
+from ckptcompat.tensors.ambient import torch_defaults
 from ckptcompat.tensors.bridge import Materializer, torch_dtype
 
 BLOCK_ELEMENTS = 1 << 18
@@ -34,6 +35,7 @@ def blocks(tensor: Tensor) -> Iterator[torch.Tensor]:
         yield from torch.split(dense(Materializer().tensor(tensor)).reshape(-1), BLOCK_ELEMENTS)
 
 
+@torch_defaults()
 def paired_blocks(one: SparseTensor, other: SparseTensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     """The values of both at every place where either has one, since the dense form may fit no memory."""
     sides = [Materializer().tensor(tensor).detach().to_sparse() for tensor in (one, other)]
@@ -46,6 +48,11 @@ def paired_blocks(one: SparseTensor, other: SparseTensor) -> Iterator[tuple[torc
         return torch.split(flat, BLOCK_ELEMENTS) if flat.numel() else ()
 
     return zip(summed(mine, torch.zeros_like(theirs)), summed(torch.zeros_like(mine), theirs), strict=True)
+
+
+def summed_entries(tensor: torch.Tensor) -> torch.Tensor:
+    """The numbers in a sparse COO tensor, whose entries at one place stand for their sum."""
+    return widened(tensor.detach()).coalesce().values()
 
 
 def widened(block: torch.Tensor) -> torch.Tensor:

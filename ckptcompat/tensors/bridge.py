@@ -55,9 +55,10 @@ class _Untouched:
     value: Any
 
 
-def dtype_of(tensor: torch.Tensor) -> DType:
-    name = str(tensor.dtype).removeprefix("torch.")
-    return DTYPES.get(name) or DType(name, tensor.element_size())
+def dtype_of(value: torch.Tensor | torch.dtype) -> DType:
+    dtype = value if isinstance(value, torch.dtype) else value.dtype
+    name = str(dtype).removeprefix("torch.")
+    return DTYPES.get(name) or DType(name, dtype.itemsize)
 
 
 def is_lazy(tensor: torch.Tensor) -> bool:

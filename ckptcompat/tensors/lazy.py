@@ -37,12 +37,14 @@ def computed(
     """The tensor that `formula` will make of the inputs' values, once its bytes are needed."""
 
     def chunks() -> Iterator[bytes]:
+        from ckptcompat.tensors.ambient import torch_defaults
         from ckptcompat.tensors.blocks import BLOCK_ELEMENTS, bytes_of
-        from ckptcompat.tensors.bridge import torch_dtype
+        from ckptcompat.tensors.casts import checked_cast
 
-        flat = formula(*map(values, inputs)).reshape(math.prod(shape))
+        with torch_defaults():
+            flat = formula(*map(values, inputs)).reshape(math.prod(shape))
         for start in range(0, len(flat), BLOCK_ELEMENTS):
-            yield bytes_of(flat[start : start + BLOCK_ELEMENTS].to(torch_dtype(dtype)))
+            yield bytes_of(checked_cast(flat[start : start + BLOCK_ELEMENTS], dtype, owner))
 
     owner = next((part.storage.owner for tensor in inputs for part in tensor.parts), "")
     storage = ComputedStorage(math.prod(shape) * dtype.itemsize, chunks, owner)
