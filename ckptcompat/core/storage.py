@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ckptcompat.core import limits
-from ckptcompat.core.tree import Storage, StoredTensor, contiguous_stride
+from ckptcompat.core.tree import Storage, StoredTensor, Tensor, contiguous_stride
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 CHUNK_BYTES = 1 << 20
+# A view is thin if it reaches over more than so many times its own size.
+_THIN = 8
+
+# Where a view starts in its storage, and the place after its last element.
+Span = tuple[int, int]
+_Key = TypeVar("_Key")
 
 
 class ComputedStorage(Storage):
@@ -44,33 +51,86 @@ def as_array(tensor: StoredTensor) -> NDArray[Any]:
     if not tensor.numel:
         return np.empty(tensor.shape, f"V{itemsize}")
     axes = [(n, step * itemsize if n > 1 else 0) for n, step in zip(tensor.shape, tensor.stride, strict=True)]
-    span = itemsize + sum((length - 1) * step for length, step in axes)
-    data = bytearray()
-    for chunk in tensor.storage.part(tensor.offset * itemsize, span):
-        data += chunk
+    if len(axes) > 32:  # The most that NumPy before 2.0 allows.
+        axes = [(length, step) for length, step in axes if length > 1]
+    shape, strides = [n for n, _ in axes], [step for _, step in axes]
+    array = np.ndarray(shape, f"V{itemsize}", _bytes_behind(tensor), strides=strides)
+    if tensor.pending:
+        array = array.copy()  # Other views may be given the same bytes.
     for operation in tensor.pending:
         # Both flip sign bits: negation those of every word, and conjugation those of the imaginary ones.
         step = tensor.dtype.word_size if operation == "neg" else itemsize
-        np.frombuffer(data, np.uint8)[step - 1 :: step] ^= 0x80
-    if len(axes) > 32:  # The most that NumPy before 2.0 allows.
-        axes = [(length, step) for length, step in axes if length > 1]
-    return np.ndarray([n for n, _ in axes], f"V{itemsize}", data, strides=[step for _, step in axes])
+        array.reshape(-1).view(np.uint8)[step - 1 :: step] ^= 0x80
+    return array
+
+
+def _bytes_behind(tensor: StoredTensor) -> bytearray | memoryview:
+    start, end = (tensor.dtype.itemsize * place for place in span_in(tensor))
+    if end - start <= _THIN * tensor.nbytes:
+        return _read(tensor.storage, start, end - start)
+    from ckptcompat.core.held_spans import held
+
+    return held(tensor.storage, start, end - start, partial(_read, tensor.storage))
+
+
+def _read(storage: Storage, start: int, length: int) -> bytearray:
+    data = bytearray()
+    for chunk in storage.part(start, length):
+        data += chunk
+    return data
 
 
 def array_chunks(array: NDArray[Any]) -> Iterator[bytes]:
     if array.nbytes <= CHUNK_BYTES:
-        yield array.tobytes()
+        yield _in_row_order(array)
     elif (rows := CHUNK_BYTES * len(array) // array.nbytes) > 0:
-        yield from (array[start : start + rows].tobytes() for start in range(0, len(array), rows))
+        yield from (_in_row_order(array[start : start + rows]) for start in range(0, len(array), rows))
     else:
         for row in array:
             yield from array_chunks(row)
+
+
+def _in_row_order(array: NDArray[Any]) -> bytes:
+    # NumPy gathers integers several times as fast as opaque elements, and `copy` faster than `tobytes`.
+    words = array.view(f"u{array.itemsize}") if array.itemsize <= 8 else array
+    return (words if words.flags.c_contiguous else words.copy()).tobytes()
 
 
 def compacted(tensor: StoredTensor) -> StoredTensor:
     """The same values in a storage that holds nothing else."""
     storage = ComputedStorage(tensor.nbytes, lambda: dense_chunks(tensor), tensor.storage.owner)
     return replace(tensor, storage=storage, offset=0, stride=contiguous_stride(tensor.shape), pending=())
+
+
+def alone(tensor: Tensor) -> Tensor:
+    """The tensor in a form that is read without the rest of its storage."""
+    if isinstance(tensor, StoredTensor) and tensor.nbytes < tensor.storage.nbytes:
+        return compacted(tensor)
+    return tensor
+
+
+def span_of(offset: int, shape: Sequence[int], stride: Sequence[int]) -> Span:
+    reach = sum((length - 1) * step for length, step in zip(shape, stride, strict=True))
+    return offset, offset + reach + 1 if all(shape) else offset
+
+
+def span_in(tensor: StoredTensor) -> Span:
+    return span_of(tensor.offset, tensor.shape, tensor.stride)
+
+
+def overlapping(spans: Mapping[_Key, Span]) -> list[tuple[Span, list[_Key]]]:
+    """The groups of two or more spans that overlap, each with the span of the whole group."""
+    groups: list[tuple[Span, list[_Key]]] = []
+    for key, (start, end) in sorted(spans.items(), key=lambda item: item[1]):
+        if start == end:
+            continue
+        if groups and start < groups[-1][0][1]:
+            (first, last), keys = groups[-1]
+            keys.append(key)
+            groups[-1] = (first, max(last, end)), keys
+        else:
+            groups.append(((start, end), [key]))
+    return [group for group in groups if len(group[1]) > 1]
 
 
 def rechunk(chunks: Iterable[bytes], size: int) -> Iterator[bytes]:

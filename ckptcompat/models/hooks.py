@@ -15,6 +15,7 @@ from torch import nn
 
 from ckptcompat.core.errors import UnreadableError
 from ckptcompat.core.model_spec import DryLoadResult
+from ckptcompat.core.storage import alone
 from ckptcompat.core.tree import Tensor, TreeCopier
 from ckptcompat.tensors.bridge import Materializer, is_lazy, torch_dtype
 
@@ -107,7 +108,7 @@ def _state(
 
 
 def _real(tensor: Tensor) -> torch.Tensor:
-    return Materializer().tensor(tensor).detach().clone()  # A hook may write to it.
+    return Materializer().tensor(alone(tensor)).detach().clone()  # A hook may write to it.
 
 
 def _meta_if_large(tensor: Tensor) -> torch.Tensor:

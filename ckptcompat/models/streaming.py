@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from ckptcompat.core.model_spec import ModelSpec
+from ckptcompat.core.storage import alone
 from ckptcompat.core.tree import StoredTensor
 from ckptcompat.models.describe import state_of
 from ckptcompat.tensors.blocks import blocks, has_arithmetic
@@ -44,7 +45,7 @@ def carry_out(pairs: Iterable[Transfer]) -> None:
     with torch.no_grad():
         for stored, live in {id(live): (stored, live) for stored, live in pairs}.values():
             if not live.is_contiguous():
-                live.copy_(Materializer().tensor(stored))
+                live.copy_(Materializer().tensor(alone(stored)))
                 continue
             flat, start = live.detach().view(-1), 0
             for block in blocks(stored):

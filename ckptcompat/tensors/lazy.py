@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 from ckptcompat.core.dtypes import DTYPES, STRUCT_CODES, DType
-from ckptcompat.core.storage import ComputedStorage, dense_chunks
+from ckptcompat.core.storage import ComputedStorage, alone, dense_chunks
 from ckptcompat.core.tree import Shape, StoredTensor, Tensor, contiguous_stride
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def values(tensor: Tensor) -> torch.Tensor:
     """Read a tensor. Never write to the result, since it may be the caller's own."""
     from ckptcompat.tensors.bridge import Materializer
 
-    return Materializer().tensor(tensor).detach().cpu()
+    return Materializer().tensor(alone(tensor)).detach().cpu()
 
 
 def computed(

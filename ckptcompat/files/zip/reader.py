@@ -3,8 +3,10 @@
 import struct
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING
 
 from ckptcompat.core import limits
 from ckptcompat.core.errors import UnreadableError, damaged
@@ -14,6 +16,9 @@ from ckptcompat.files.byte_source import HEAD_BYTES, ByteSource
 from ckptcompat.files.checksum import crc32
 from ckptcompat.files.zip.directory import LOCAL, read_directory
 
+if TYPE_CHECKING:
+    from ckptcompat.files.zip.spill import Spill
+
 # Of a local header, the signature and the lengths of the name and the extra field.
 _HEADER = struct.Struct("<4s22xHH")
 _HEADER_BYTES = _HEADER.size
@@ -22,6 +27,8 @@ _METHODS = _STORED, _DEFLATED = 0, 8
 # A small record is read at one go with its header, whose extra field is seldom longer than this.
 _SMALL, _USUAL_EXTRA = 4096, 128
 _BLOCK = 8192
+# A compressed record is read whole for each part of it. After so many, it is unpacked for good.
+_PARTS_BEFORE_UNPACKING = 4
 
 
 class ZipArchive:
@@ -57,6 +64,21 @@ class _Body:
     def __init__(self, source: ByteSource) -> None:
         self.source, self.has_crcs = source, True
         self._block_start, self._block = 0, b""
+        self._parts_read: dict[bytes, int] = {}
+        self._unpacked: dict[bytes, ByteSource] = {}
+        self._spill: Spill | None = None
+
+    def unpacked(self, record: "ZipRecord") -> ByteSource | None:
+        """A compressed record's data, once enough parts of it have been asked for."""
+        name = record.raw_name
+        self._parts_read[name] = count = self._parts_read.get(name, 0) + 1
+        if count == _PARTS_BEFORE_UNPACKING + 1:
+            from ckptcompat.files.zip.spill import Spill
+
+            with suppress(OSError):  # Without room for it, reading is only slower.
+                self._spill = self._spill or Spill()
+                self._unpacked[name] = self._spill.add(record.chunks())
+        return self._unpacked.get(name)
 
     def read_ahead(self, offset: int, length: int) -> tuple[bytes, int]:
         """A block that holds the range, as far as the file does, and where in it the range starts.
@@ -113,6 +135,8 @@ class ZipRecord(Storage):
         self._locate(0)
 
     def part(self, start: int, length: int) -> Iterator[bytes]:
+        if self.is_compressed and length < self.nbytes and (unpacked := self.body.unpacked(self)):
+            return unpacked.window(start, length).chunks()
         # The CRC covers the whole record, so the first part to be read pays for checking all of it.
         if self.is_compressed or (self.body.has_crcs and not self._is_checked):
             return Storage.part(self, start, length)
