@@ -17,18 +17,18 @@ from ckptcompat.core.keys import is_below_any, leaf_of
 from ckptcompat.core.model_spec import ModelSpec
 from ckptcompat.core.reports import Change, Finding, Grade, LoadReport, MigrationReport
 from ckptcompat.core.text import describe_exception, summarize_keys
-from ckptcompat.core.tree import Select
+from ckptcompat.core.tree import Select, Tensor, tensors_in
 from ckptcompat.engine import steps
 from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.settings import PlanSettings
-from ckptcompat.models import meta, streaming
+from ckptcompat.models import aliases, meta, streaming
 from ckptcompat.models.describe import describe, state_of
 from ckptcompat.models.resume import Training as Training
 from ckptcompat.models.resume import training_states
 from ckptcompat.models.values import check_values
 from ckptcompat.pipeline.opening import OpenCheckpoint, Source, open_source
 from ckptcompat.tensors.ambient import torch_defaults
-from ckptcompat.tensors.bridge import Materializer
+from ckptcompat.tensors.bridge import BorrowedTensor, Materializer
 
 _installing: ContextVar[nn.Module | None] = ContextVar("installing", default=None)
 
@@ -95,7 +95,7 @@ def prepare(
     if model is None:
         raise UsageError("the model is None", "Pass an instance of torch.nn.Module.")
     training.check()
-    described, live = describe(model), training.describe(model)
+    described, live, borrowed = describe(model), training.describe(model), _borrowed(opened)
     plan = opened.plan(
         settings, described, select, strict=strict, weights_only=training == Training(), live=live
     )
@@ -105,21 +105,29 @@ def prepare(
     spec = selected.model
     assert spec is not None
     _refuse_shards(model, fit.matched)
-    changes = check_values(fit.matched, model, lambda tensor: Materializer().tensor(tensor), selected.name)
+    changes = check_values(fit.matched, model, _read_once, selected.name)
     reader = Materializer()
     states, assumptions = training_states(model, plan, training, reader)
 
     # An override of `load_state_dict` is owed the file's values.
     is_torchs = getattr(model.load_state_dict, "__func__", None) is nn.Module.load_state_dict
-    direct = streaming.transfers(model, spec, fit.matched) if streams and is_torchs else {}
+    # What rules compute from the model's own tensors has to be worked out before any of them changes.
+    is_own = bool(borrowed) and any(map(aliases.footprint(model).touches, borrowed))
+    direct = streaming.transfers(model, spec, fit.matched) if streams and is_torchs and not is_own else {}
     streaming.check(direct.values())
     others = reader.tree({key: v for key, v in (fit.matched | fit.for_hooks).items() if key not in direct})
+    if is_own:
+        others |= aliases.safe_copies(model, fit.matched | fit.for_hooks)
     # For the direct ones, torch finds that it is asked to copy a tensor onto itself.
     state = OrderedDict(fit.matched | others | {key: live for key, (_, live) in direct.items()})
     if selected.metadata is not None:
         vars(state)["_metadata"] = _loadable_metadata(reader.tree(selected.metadata))
 
-    on_meta, left = meta.tensors_to_allocate(model, [*fit.matched, *fit.by_hooks])
+    on_meta, left, untied = meta.tensors_to_allocate(model, [*fit.matched, *fit.by_hooks])
+    if untied:
+        message = "these get memory of their own, although they share it on the meta device"
+        hint = "Tie them again after loading, or build the model on a real device."
+        changes.append(Change(steps.META.id, Grade.UNDECIDED, message, keys=tuple(untied), hint=hint))
     if left:
         message = "the file cannot fill these, so they stay on the meta device"
         hint = "Make them anew before you run the model, or build it on a real device."
@@ -128,6 +136,16 @@ def prepare(
     result = LoadReport([*fit.missing, *fit.waived], fit.unexpected, report)
     handled = {*fit.by_hooks, *_converted(selected, spec)}
     return PreparedLoad(model, state, states, result, handled, on_meta, list(direct.values()))
+
+
+def _borrowed(opened: OpenCheckpoint) -> list[torch.Tensor]:
+    """The caller's own tensors in the source. Ask before the rules replace any."""
+    tensors = tensors_in(opened.checkpoint.root) if opened.checkpoint.container == "mapping" else ()
+    return [tensor.value for tensor in tensors if isinstance(tensor, BorrowedTensor)]
+
+
+def _read_once(tensor: Tensor) -> torch.Tensor:
+    return Materializer().tensor(tensor)
 
 
 def _refuse_shards(model: nn.Module, entries: Mapping[str, Any]) -> None:
@@ -169,8 +187,12 @@ def read_migrated(
     with open_source(source) as opened:
         plan = opened.plan(settings, None if model is None else describe(model), select, strict=strict)
         reader = Materializer()
-        if model is not None and plan.fit:
-            check_values(plan.fit.matched, model, reader.tensor, "")
+        if model is not None and plan.fit and plan.selected:
+            check_values(plan.fit.matched, model, _read_once, "")
+            if opened.checkpoint.container == "mapping":
+                # The caller is about to load them, and torch overwrites one while another still needs it.
+                copies = aliases.safe_copies(model, plan.selected.node)
+                plan.selected.node.update({key: BorrowedTensor.of(value) for key, value in copies.items()})
         return reader.tree(plan.root), opened.report(plan)
 
 

@@ -1,7 +1,7 @@
 """The faults that names and shapes do not show, and that torch would load without a word."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from itertools import pairwise, starmap
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from ckptcompat.core.errors import IncompatibleError
 from ckptcompat.core.keys import is_extra_state
 from ckptcompat.core.options import spell
 from ckptcompat.core.reports import Change, Finding, Grade
+from ckptcompat.core.storage import Span, alone, overlapping
 from ckptcompat.core.text import summarize_keys
 from ckptcompat.core.tree import SparseTensor, StoredTensor, Tensor
 from ckptcompat.engine import steps
@@ -19,6 +20,7 @@ from ckptcompat.tensors.ambient import torch_defaults
 from ckptcompat.tensors.blocks import BLOCK_ELEMENTS, blocks, has_arithmetic
 from ckptcompat.tensors.bridge import BorrowedTensor, is_lazy, tie_of
 from ckptcompat.tensors.casts import equal_values, grade_of_cast, widens
+from ckptcompat.tensors.memory import is_ordinary, span_in_storage, storage_id
 
 Read = Callable[[Tensor], torch.Tensor]
 
@@ -36,6 +38,7 @@ def check_values(entries: Mapping[str, Any], model: nn.Module, read: Read, path:
     problems: dict[str, list[str]] = {}
     casts: dict[tuple[Grade, str], list[str]] = {}
     first_of_tie: dict[Hashable, str] = {}
+    outcomes: dict[Hashable, Grade | str] = {}
     filled: dict[str, torch.Tensor] = {}
     for key, live in state_of(model).items():
         stored = entries.get(key)
@@ -52,14 +55,16 @@ def check_values(entries: Mapping[str, Any], model: nn.Module, read: Read, path:
         if not _holds_the_same(entries[first], stored, read):
             problems.setdefault("tie-conflict", []).extend([first, key])
         if f"torch.{stored.dtype.name}" != str(live.dtype):
-            outcome = _cast(stored, live, read)
+            if (cast := (stored.identity, live.dtype, type(live))) not in outcomes:  # Once for all tied keys.
+                outcomes[cast] = _cast(stored, live, read)
+            outcome = outcomes[cast]
             if isinstance(outcome, Grade):
                 message = f"cast {stored.dtype.name} to the model's {str(live.dtype).removeprefix('torch.')}"
                 casts.setdefault((outcome, message), []).append(key)
             else:
                 problems.setdefault(outcome, []).append(key)
-    for keys in _overlapping(filled):
-        if _overwritten({key: filled[key] for key in keys}, {key: read(entries[key]) for key in keys}):
+    for span, keys in _overlapping(filled):
+        if _overwritten(span, {key: filled[key] for key in keys}, lambda key: read(alone(entries[key]))):
             problems.setdefault("tie-conflict", []).extend(keys)
     if problems:
         findings = [
@@ -85,8 +90,7 @@ def _has_layout(stored: Tensor, live: torch.Tensor) -> bool:
 def _is_divisible(stored: Tensor) -> bool:
     """Whether to take it in blocks, since comparing needs several times the memory of the values."""
     if isinstance(stored, BorrowedTensor):
-        value = stored.value
-        is_dense = type(value) in (torch.Tensor, nn.Parameter) and value.layout is torch.strided
+        is_dense = is_ordinary(stored.value)
     else:
         is_dense = isinstance(stored, StoredTensor)
     is_numeric = has_arithmetic(stored.dtype) and not stored.dtype.is_quantized
@@ -98,7 +102,7 @@ def _holds_the_same(one: Tensor, other: Tensor, read: Read) -> bool:
         return True
     if one.shape == other.shape and _is_divisible(one) and _is_divisible(other):
         return all(starmap(equal_values, zip(blocks(one), blocks(other), strict=True)))
-    return equal_values(read(one), read(other))
+    return equal_values(read(alone(one)), read(alone(other)))
 
 
 def _cast(stored: Tensor, live: torch.Tensor, read: Read) -> Grade | str:
@@ -108,34 +112,37 @@ def _cast(stored: Tensor, live: torch.Tensor, read: Read) -> Grade | str:
         return "dtype-mismatch"  # Most likely quantized weights without their scales.
     if widens(stored.dtype, live.dtype):  # No need to read it.
         return Grade.EXACT
-    pieces = blocks(stored) if _is_divisible(stored) else [read(stored)]
+    pieces = blocks(stored) if _is_divisible(stored) else [read(alone(stored))]
     grades = {grade_of_cast(piece, live.dtype) for piece in pieces}
     return "dtype-overflow" if None in grades else Grade.LOSSY if Grade.LOSSY in grades else Grade.EXACT
 
 
-def _overlapping(tensors: Mapping[str, torch.Tensor]) -> Iterator[list[str]]:
+def _overlapping(tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[Span, list[str]]]:
     """Groups of keys that are different views of some of the same memory, as a transposed tie is."""
     by_storage: dict[Hashable, dict[Hashable, str]] = {}
     for key, live in tensors.items():
-        if isinstance(tie := tie_of(live), tuple) and not live.is_quantized and all(live.stride()):
-            by_storage.setdefault((live.untyped_storage().data_ptr(), live.dtype), {}).setdefault(tie, key)
+        if is_ordinary(live) and not live.is_quantized and all(live.stride()):
+            by_storage.setdefault((storage_id(live), live.dtype), {}).setdefault(tie_of(live), key)
     for views in by_storage.values():
-        spans = sorted(_span(tensors[key]) for key in views.values())
-        if any(later[0] < earlier[1] for earlier, later in pairwise(spans)):
-            yield list(views.values())
+        if len(views) > 1:
+            yield from overlapping({key: span_in_storage(tensors[key]) for key in views.values()})
 
 
-def _span(tensor: torch.Tensor) -> tuple[int, int]:
-    start = int(tensor.storage_offset())
-    reach = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return start, start + reach + 1
-
-
-def _overwritten(tensors: Mapping[str, torch.Tensor], values: Mapping[str, torch.Tensor]) -> bool:
+def _overwritten(
+    span: Span, tensors: Mapping[str, torch.Tensor], value_of: Callable[[str], torch.Tensor]
+) -> bool:
     """Whether loading the views one after another leaves any of them with other values than its own."""
-    end = max(_span(live)[1] for live in tensors.values())
-    memory = torch.empty(end, dtype=next(iter(tensors.values())).dtype)
-    views = {key: memory.as_strided(s.shape, s.stride(), s.storage_offset()) for key, s in tensors.items()}
+    start, end = span
+    memory = torch.empty(end - start, dtype=next(iter(tensors.values())).dtype)
+    views = {
+        k: memory.as_strided(v.shape, v.stride(), v.storage_offset() - start) for k, v in tensors.items()
+    }
     for key, view in views.items():
-        view.copy_(values[key].detach())
-    return not all(equal_values(view, values[key].to(view.dtype)) for key, view in views.items())
+        view.copy_(value_of(key).detach())
+    return not all(_are_equal(view, value_of(key).to(view.dtype)) for key, view in views.items())
+
+
+def _are_equal(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return all(
+        starmap(equal_values, zip(*(x.reshape(-1).split(BLOCK_ELEMENTS) for x in (one, other)), strict=True))
+    )

@@ -28,6 +28,7 @@ from ckptcompat.core.tree import (
     TreeCopier,
     TreePath,
 )
+from ckptcompat.tensors.memory import is_ordinary, storage_id
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -68,10 +69,19 @@ def is_lazy(tensor: torch.Tensor) -> bool:
 
 def tie_of(tensor: torch.Tensor) -> Hashable:
     """A value that is equal for tensors that are the same view of the same memory."""
-    is_ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
-    if is_ordinary and not tensor.is_meta and tensor.numel():
-        return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-    return id(tensor)
+    if not (is_ordinary(tensor) and tensor.numel()):
+        return id(tensor)
+    place = (storage_id(tensor), tensor.storage_offset()) if tensor.is_meta else tensor.data_ptr()
+    pending = tensor.is_conj(), tensor.is_neg()
+    return tensor.device, place, tensor.dtype, tensor.shape, tensor.stride(), pending
+
+
+def has_plain_shape(tensor: torch.Tensor) -> bool:
+    """Whether each axis has one known length, unlike in a nested, lazy or symbolic tensor."""
+    try:
+        return not (is_lazy(tensor) or tensor.is_nested) and all(type(n) is int for n in tensor.shape)
+    except (RuntimeError, TypeError):  # A subclass may decline to say.
+        return False
 
 
 def borrow(mapping: Mapping[Any, Any]) -> Checkpoint:
@@ -87,7 +97,7 @@ def borrow(mapping: Mapping[Any, Any]) -> Checkpoint:
         if type(value) is np.ndarray and value.dtype.name in DTYPES:
             log.note(conversions.PLAIN, "turned a NumPy array into a tensor", path)
             value = torch.from_numpy(np.array(value, dtype=value.dtype.name, order="C"))
-        if isinstance(value, torch.Tensor) and not is_lazy(value):
+        if isinstance(value, torch.Tensor) and has_plain_shape(value):
             return BorrowedTensor.of(value)
         return _Untouched(value) if isinstance(value, dict | list | tuple) else value
 

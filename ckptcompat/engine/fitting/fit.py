@@ -110,4 +110,6 @@ def _difference(key: str, value: Any, expected: ExpectedEntry) -> str:
         kind = expected.opaque.__name__
         return f"{key} is a {kind}, which cannot be rebuilt without running the file's code"
     found = list(value.shape) if isinstance(value, Tensor) else f"a {type(value).__name__}"
+    if getattr(value, "is_nested", False):
+        found = "a nested tensor"
     return f"{key} is {found} in the file and {list(expected.shape or ())} in the model"
