@@ -1,5 +1,6 @@
 """Finds the state dict that fits a model, moving it to another place in that model if only that fits."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from ckptcompat.engine import steps
 from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.fitting.fit import Fit
 from ckptcompat.engine.fitting.mismatch import mismatch_error
+from ckptcompat.engine.fitting.strangers import Strangers
 from ckptcompat.engine.provenance import Provenance
 from ckptcompat.engine.rules.rule import Policy, Rule
 from ckptcompat.engine.settings import PlanSettings
@@ -65,8 +67,9 @@ class Fitter:
         options = tuple(x for x in settings.key_options if x.id not in (steps.DROP.id, steps.RENAME.id))
         for_others = settings._replace(rules=rules, key_options=options)
         drafts = [DictDraft(path, node) for path, node in others if node is not chosen.node]
+        original = self._shapes(chosen.node) if drafts else {}
         for draft in drafts:
-            draft.model = self._model_for_copy(draft.node, chosen.node)
+            draft.model = self._model_for_copy(draft.node, original)
             prefix = best.prefix if draft.model and AVERAGED not in draft.node else None
             rewrite_weights(draft, self.provenance, as_fitted if draft.model else for_others, prefix)
         return [chosen, *drafts], best.fit
@@ -74,12 +77,7 @@ class Fitter:
     def _choose(self, candidates: list[DictAt], strict: bool) -> FitAttempt:
         """The only candidate that fits."""
         require_any(candidates)
-        attempts, collisions = [], []
-        for candidate in candidates:
-            try:
-                attempts.append(self._attempt(candidate))
-            except IncompatibleError as error:
-                collisions.append(error)
+        attempts, collisions = self._attempts(candidates)
         fitting = [attempt for attempt in attempts if attempt.fit.is_exact]
         if not fitting and collisions:
             raise collisions[0]
@@ -93,8 +91,38 @@ class Fitter:
             raise UsageError("several state dicts fit the model", choices)
         if not fitting:
             closest = max(attempts, key=lambda attempt: (attempt.fit.overlap, len(attempt.draft.changes)))
-            raise mismatch_error(closest.draft, closest.fit, len(attempts))
+            raise mismatch_error(closest.draft, closest.fit, len(candidates))
         return fitting[0]
+
+    def _attempts(self, candidates: list[DictAt]) -> tuple[list[FitAttempt], list[IncompatibleError]]:
+        """Try the candidates. A try costs the model's size, so only a few of many like strangers get one."""
+        outcomes: dict[int, FitAttempt | IncompatibleError] = {}
+
+        def try_each(indices: Iterable[int], strangers: Strangers) -> None:
+            for index in indices:
+                kind = strangers.kind_of(candidates[index][1]) if len(candidates) > 1 else None
+                if not strangers.includes(kind):
+                    try:
+                        outcomes[index] = attempt = self._attempt(candidates[index])
+                        strangers.note(kind, is_stranger=self._is_stranger(attempt))
+                    except IncompatibleError as error:
+                        outcomes[index] = error
+
+        try_each(range(len(candidates)), Strangers(self.model, is_rough=True))
+        fits = [outcome.fit for outcome in outcomes.values() if isinstance(outcome, FitAttempt)]
+        if not any(fit.is_exact for fit in fits):  # Look closer at those that are large enough to do better.
+            most = max((fit.overlap for fit in fits), default=0)
+            rest = [i for i, (_, node) in enumerate(candidates) if i not in outcomes and 4 * len(node) > most]
+            try_each(rest, Strangers(self.model, is_rough=False))
+        in_order = [outcomes[index] for index in sorted(outcomes)]
+        attempts = [outcome for outcome in in_order if isinstance(outcome, FitAttempt)]
+        return attempts, [outcome for outcome in in_order if isinstance(outcome, IncompatibleError)]
+
+    def _is_stranger(self, attempt: FitAttempt) -> bool:
+        """Whether no key has a place in the model, and no rule is in a doubt that other values may settle."""
+        reroot = self.settings.rules.reroot
+        questions = (change.rule for change in attempt.draft.changes if not change.applied)
+        return not attempt.fit.overlap and all(reroot and rule == reroot.id for rule in questions)
 
     def _attempt(self, saved: DictAt) -> FitAttempt:
         attempt = self._placed(saved)
@@ -148,13 +176,15 @@ class Fitter:
                 attempts.append(attempt)
         return attempts
 
-    def _model_for_copy(self, copy: dict[str, Any], original: dict[str, Any]) -> ModelSpec | None:
+    def _shapes(self, node: dict[str, Any]) -> dict[str, Any]:
+        wrappers = self.settings.rules.wrappers
+        return {
+            without_segments(k, wrappers): getattr(v, "shape", None) for k, v in node.items() if k != AVERAGED
+        }
+
+    def _model_for_copy(self, copy: dict[str, Any], original_shapes: dict[str, Any]) -> ModelSpec | None:
         """The model for an average or a best-so-far copy of the fitted weights. None for anything else."""
-        model, wrappers = self.model, self.settings.rules.wrappers
-        shapes, original_shapes = (
-            {without_segments(k, wrappers): getattr(v, "shape", None) for k, v in x.items() if k != AVERAGED}
-            for x in (copy, original)
-        )
+        model, shapes = self.model, self._shapes(copy)
         if not shapes.items() <= original_shapes.items() or 2 * len(shapes) < len(original_shapes):
             return None
         if shapes != original_shapes:  # Of the parameters only, each under one name.
