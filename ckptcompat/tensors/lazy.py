@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 from ckptcompat.core.dtypes import DTYPES, STRUCT_CODES, DType
-from ckptcompat.core.storage import ComputedStorage, dense_chunks
+from ckptcompat.core.storage import ComputedStorage, alone, dense_chunks
 from ckptcompat.core.tree import Shape, StoredTensor, Tensor, contiguous_stride
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def values(tensor: Tensor) -> torch.Tensor:
     """Read a tensor. Never write to the result, since it may be the caller's own."""
     from ckptcompat.tensors.bridge import Materializer
 
-    return Materializer().tensor(tensor).detach().cpu()
+    return Materializer().tensor(alone(tensor)).detach().cpu()
 
 
 def computed(
@@ -37,12 +37,14 @@ def computed(
     """The tensor that `formula` will make of the inputs' values, once its bytes are needed."""
 
     def chunks() -> Iterator[bytes]:
+        from ckptcompat.tensors.ambient import torch_defaults
         from ckptcompat.tensors.blocks import BLOCK_ELEMENTS, bytes_of
-        from ckptcompat.tensors.bridge import torch_dtype
+        from ckptcompat.tensors.casts import checked_cast
 
-        flat = formula(*map(values, inputs)).reshape(math.prod(shape))
+        with torch_defaults():
+            flat = formula(*map(values, inputs)).reshape(math.prod(shape))
         for start in range(0, len(flat), BLOCK_ELEMENTS):
-            yield bytes_of(flat[start : start + BLOCK_ELEMENTS].to(torch_dtype(dtype)))
+            yield bytes_of(checked_cast(flat[start : start + BLOCK_ELEMENTS], dtype, owner))
 
     owner = next((part.storage.owner for tensor in inputs for part in tensor.parts), "")
     storage = ComputedStorage(math.prod(shape) * dtype.itemsize, chunks, owner)
