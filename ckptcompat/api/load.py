@@ -93,7 +93,7 @@ def load_state_dict(call: LoadStateDictCall) -> LoadReport:
         call.optimizer, call.scheduler, call.select_optimizer, call.select_scheduler, call.scaler
     )
     settings = PlanSettings.parse(installed_release(), call)
-    with open_source(call.source) as opened:
+    with open_source(call.source, for_live=True) as opened:
         prepared = prepare(call.model, opened, call.select, call.strict, settings, training, streams=True)
         _announce(prepared.report.migration, None)  # First, in case warnings are errors.
         prepared.install()

@@ -9,6 +9,8 @@ from ckptcompat.core.dtypes import DType
 from ckptcompat.core.keys import is_below_any
 from ckptcompat.core.tree import Shape, Tensor
 
+LAZY_NAMES = "torch.nn.parameter.UninitializedParameter", "torch.nn.parameter.UninitializedBuffer"
+
 
 class ExpectedEntry(NamedTuple):
     """One entry of the model's state dict."""
@@ -25,6 +27,7 @@ class ExpectedEntry(NamedTuple):
     # The class of an object that only torch itself can make, such as the packed weights of a quantized RNN.
     opaque: type | None = None
     is_frozen: bool = False
+    is_lazy: bool = False
 
 
 class ModelLayer(NamedTuple):
@@ -72,6 +75,8 @@ class ModelSpec:
             return False
         if expected.opaque:
             return isinstance(value, expected.opaque)
+        if expected.is_lazy and _is_uninitialized(value):
+            return True
         return not expected.is_tensor or (isinstance(value, Tensor) and expected.shape in (None, value.shape))
 
     def layer(self, path: str) -> ModelLayer:
@@ -79,3 +84,9 @@ class ModelSpec:
 
     def is_hooked(self, key: str) -> bool:
         return is_below_any(key, self.hooked)
+
+
+def _is_uninitialized(value: Any) -> bool:
+    """Whether it is what a lazy layer saves before its first call, in a file or in memory."""
+    kind = type(value)
+    return (value.get("__call__") if kind is dict else f"{kind.__module__}.{kind.__name__}") in LAZY_NAMES

@@ -1,4 +1,4 @@
-"""Remembers what the plain values of a tree were in the file, for live objects that need them as they were."""
+"""Remembers what the plain values of a tree were in the file, since live objects need them so."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

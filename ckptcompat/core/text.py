@@ -30,6 +30,16 @@ def dotted(path: Iterable[object]) -> str:
     return ".".join(map(str, path))
 
 
+def is_within(path: str, places: Iterable[str]) -> bool:
+    """Whether a dotted path is at or below one of the places. A `*` in it stands for any key."""
+    segments = path.split(".")
+    inner = (place.split(".") if place else [] for place in places)
+    return any(
+        len(x) <= len(segments) and all(a in (b, "*") for a, b in zip(segments, x, strict=False))
+        for x in inner
+    )
+
+
 def describe_exception(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}".removesuffix(": ")
 

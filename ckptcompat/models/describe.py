@@ -63,7 +63,7 @@ def _expected_entry(key: str, value: Any, layer: ModelLayer | None) -> ExpectedE
         return ExpectedEntry(is_tensor=False)
     is_parameter = isinstance(value, nn.Parameter) or value.requires_grad
     if is_lazy(value):
-        return ExpectedEntry(True, None, is_parameter, id(value))
+        return ExpectedEntry(True, None, is_parameter, id(value), is_lazy=True)
     is_resized = layer and any(leaf_of(key) in _RESIZED[name] for name in _RESIZED.keys() & layer.classes)
     has_data = not (value.is_meta or value.is_quantized) and value.layout is torch.strided
     shape = None if is_resized else tuple(value.shape)

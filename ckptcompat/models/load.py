@@ -16,14 +16,16 @@ from ckptcompat.core.errors import IncompatibleError, PartialLoadError, Unreadab
 from ckptcompat.core.keys import is_below_any, leaf_of
 from ckptcompat.core.model_spec import ModelSpec
 from ckptcompat.core.reports import Change, Finding, Grade, LoadReport, MigrationReport
-from ckptcompat.core.text import describe_exception, summarize_keys
+from ckptcompat.core.text import describe_exception, dotted, summarize_keys
 from ckptcompat.core.tree import Select, Tensor, tensors_in
 from ckptcompat.engine import steps
 from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.settings import PlanSettings
 from ckptcompat.models import aliases, meta, streaming
 from ckptcompat.models.describe import describe, state_of
+from ckptcompat.models.received import received
 from ckptcompat.models.resume import Resumption
+from ckptcompat.models.revival import Reviver
 from ckptcompat.models.training import Training as Training
 from ckptcompat.models.values import check_values
 from ckptcompat.pipeline.opening import OpenCheckpoint, Source, open_source
@@ -107,8 +109,9 @@ def prepare(
     _refuse_shards(model, fit.matched)
     changes = check_values(fit.matched, model, _read_once, selected.name)
     reader = Materializer()
-    resumed = Resumption(plan, training, live, reader)
-    states, assumptions = resumed.states, resumed.changes
+    assert opened.originals is not None
+    reviver = Reviver(opened.originals, reader, [*model.modules(), *training.holders])
+    resumed = Resumption(plan, training, live, reviver)
 
     # An override of `load_state_dict` is owed the file's values.
     is_torchs = getattr(model.load_state_dict, "__func__", None) is nn.Module.load_state_dict
@@ -117,6 +120,7 @@ def prepare(
     direct = streaming.transfers(model, spec, fit.matched) if streams and is_torchs and not is_own else {}
     streaming.check(direct.values())
     others = reader.tree({key: v for key, v in (fit.matched | fit.for_hooks).items() if key not in direct})
+    others |= reviver.entries(fit.matched | fit.for_hooks, model, selected.path)
     if is_own:
         others |= aliases.safe_copies(model, fit.matched | fit.for_hooks)
     # For the direct ones, torch finds that it is asked to copy a tensor onto itself.
@@ -133,10 +137,11 @@ def prepare(
         message = "the file cannot fill these, so they stay on the meta device"
         hint = "Make them anew before you run the model, or build it on a real device."
         changes.append(Change(steps.META.id, Grade.UNDECIDED, message, keys=tuple(left), hint=hint))
-    report = replace(report, changes=(*report.changes, *changes, *assumptions))
+    earlier = received(report.changes, selected.name, [*map(dotted, resumed.paths)])
+    report = replace(report, changes=(*earlier, *changes, *resumed.changes, *reviver.changes()))
     result = LoadReport([*fit.missing, *fit.waived], fit.unexpected, report)
     handled = {*fit.by_hooks, *_converted(selected, spec)}
-    return PreparedLoad(model, state, states, result, handled, on_meta, list(direct.values()))
+    return PreparedLoad(model, state, resumed.states, result, handled, on_meta, list(direct.values()))
 
 
 def _borrowed(opened: OpenCheckpoint) -> list[torch.Tensor]:

@@ -34,9 +34,11 @@ class OptimizerFit:
         self.parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self.keys = [key for group in spec.groups for key in group]
         # A lazy layer takes its shape from the file.
-        filled = plan.fit.matched if plan.fit else {}
+        filled = (
+            {k: v.shape for k, v in plan.fit.matched.items() if isinstance(v, Tensor)} if plan.fit else {}
+        )
         self.shapes: list[Shape | None] = [
-            getattr(filled.get(key), "shape", None) if is_lazy(parameter) else tuple(parameter.shape)
+            filled.get(key) if is_lazy(parameter) else tuple(parameter.shape)
             for key, parameter in zip(self.keys, self.parameters, strict=True)
         ]
 

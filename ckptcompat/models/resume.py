@@ -11,21 +11,21 @@ from ckptcompat.core.parts import DictAt, is_optimizer
 from ckptcompat.core.reports import Change, Finding, Grade
 from ckptcompat.core.text import dotted
 from ckptcompat.core.training_spec import OptimizerSpec, SchedulerSpec, TrainingSpec
-from ckptcompat.core.tree import Select, TreeCopier, TreePath, containers
+from ckptcompat.core.tree import Select, TreePath, containers
 from ckptcompat.engine import steps
 from ckptcompat.engine.optimizers.owners import nearness
 from ckptcompat.engine.plan import Plan
 from ckptcompat.models import scheduler_fit
 from ckptcompat.models.optimizer_fit import OptimizerFit
+from ckptcompat.models.revival import Reviver
 from ckptcompat.models.training import Training
-from ckptcompat.tensors.bridge import Materializer
 
 
 class Resumption:
     """Chooses the saved state of each live object, and reads it."""
 
-    def __init__(self, plan: Plan, training: Training, spec: TrainingSpec, reader: Materializer) -> None:
-        self._plan, self._reader = plan, reader
+    def __init__(self, plan: Plan, training: Training, spec: TrainingSpec, reviver: Reviver) -> None:
+        self._plan, self._reviver = plan, reviver
         # Each live object with the state that it is to load, where those were saved, and what was assumed.
         self.states: list[tuple[Any, dict[str, Any]]] = []
         self.paths: list[TreePath] = []
@@ -41,12 +41,13 @@ class Resumption:
             found = self._pick(
                 "optimizer", self._like(live, spec.select), lambda x: self._layout_objection(live, x)
             )
-            self._take(optimizer, found)
+            self._take(optimizer, found[0], self._reviver.state(found[1], live, found[0]))
             return found
         fit = OptimizerFit(optimizer, spec, self._plan)
         found = self._pick("optimizer", _selected(self._plan.parts.optimizers, spec.select), fit.objection)
         self.changes += fit.assumptions(found)
-        self.changes += fit.adapt(self._take(optimizer, found), dotted(found[0]))
+        self._take(optimizer, found[0], state := self._optimizer_state(optimizer, *found))
+        self.changes += fit.adapt(state, dotted(found[0]))
         return found
 
     def _layout_objection(self, live: dict[Any, Any], candidate: DictAt) -> str:
@@ -72,8 +73,10 @@ class Resumption:
             candidates = known
         else:
             candidates = self._like(live, select, known) or known or self._called("sched")
-        path, saved = found = self._pick("scheduler", candidates, objection)
-        self._take(scheduler, found)
+        path, saved = self._pick("scheduler", candidates, objection)
+        self._take(
+            scheduler, path, self._reviver.state(saved, getattr(scheduler, "__dict__", {}) | live, path)
+        )
         if fields := scheduler_fit.differing_fields(live, saved):
             message = (
                 f"took it for the state of {type(scheduler).__name__}, though only one of the two has these"
@@ -94,7 +97,8 @@ class Resumption:
             message = "the saved scaler was disabled, so this one starts from its initial scale"
             self.changes.append(Change(steps.SCALER.id, Grade.ASSUMED, message, dotted(empty[0])))
         else:
-            self._take(scaler, self._pick("scaler", saved, lambda _: ""))
+            path, state = self._pick("scaler", saved, lambda _: "")
+            self._take(scaler, path, self._reviver.state(state, scaler.state_dict(), path))
 
     def _dicts(self) -> list[DictAt]:
         return [(path, node) for path, node in containers(self._plan.root) if isinstance(node, dict)]
@@ -138,13 +142,14 @@ class Resumption:
             raise UsageError(f"several saved states fit the {kind}", f"{how}: {names}.")
         return nearest[0]
 
-    def _take(self, holder: Any, found: DictAt) -> Any:
-        # An optimizer adopts the tensors that it is given, and would go on to write to the caller's.
-        reader = self._reader
-        state = TreeCopier(lambda x, _: x.clone() if reader.is_borrowed(x) else x).copy(reader.tree(found[1]))
+    def _take(self, holder: Any, path: TreePath, state: dict[Any, Any]) -> None:
         self.states.append((holder, state))
-        self.paths.append(found[0])
-        return state
+        self.paths.append(path)
+
+    def _optimizer_state(self, optimizer: Any, path: TreePath, saved: dict[Any, Any]) -> dict[Any, Any]:
+        pairs = enumerate(zip(saved["param_groups"], optimizer.param_groups, strict=True))
+        groups = [self._reviver.state(*pair, (*path, "param_groups", index)) for index, pair in pairs]
+        return self._reviver.state(saved | {"param_groups": []}, {}, path) | {"param_groups": groups}
 
 
 def _own_layout(optimizer: Any) -> dict[Any, Any] | None:

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ckptcompat.core.model_spec import LAZY_NAMES
 from ckptcompat.formats.pickles.builders.numpy import ARRAY_NAMES, SCALAR_NAME, code_of
 from ckptcompat.formats.pickles.builders.python import PATH_NAMES
 from ckptcompat.formats.pickles.records import Call, name_of
@@ -59,7 +60,10 @@ def _array(saved: Saved) -> Any:
     if isinstance(values := saved.plain(), torch.Tensor):
         array = values.numpy().copy("K")
         return np.asmatrix(array) if name_of(saved.record.args[0]) == "numpy.matrix" else array
-    *_, shape, dtype, _, data = saved.record.state
+    if saved.record.state:
+        *_, shape, dtype, _, data = saved.record.state
+    else:  # Protocol 5.
+        data, dtype, shape, *_ = saved.record.args
     if code_of(dtype).startswith("O"):
         return np.fromiter(saved.part(data), object).reshape(shape)
     if isinstance(values, dict):
@@ -127,6 +131,7 @@ BUILDERS: dict[str, Callable[[Saved], Any]] = {
     "torch.torch_version.TorchVersion": lambda saved: torch.torch_version.TorchVersion(saved.plain()),
     **{_name(kind): _from_arguments(kind) for kind in (*_OF_ARGUMENTS, *_OF_TIME)},
     **{_name(kind): _from_state(kind) for kind in (io.BytesIO, random.Random, torch.Generator)},
+    **dict.fromkeys(LAZY_NAMES, lambda _: torch.nn.UninitializedParameter()),
     **dict.fromkeys(PATH_NAMES, _path),
     **dict.fromkeys(ARRAY_NAMES, _array),
     SCALAR_NAME: _scalar,
@@ -140,7 +145,7 @@ BUILDERS: dict[str, Callable[[Saved], Any]] = {
 
 
 def like(live: Any, plain: Any) -> Any:
-    """A plain value in the type of the live one, if reading makes such values of that type. Otherwise None."""
+    """A plain value in the type of the live one. None unless reading makes such values of that type."""
     match live, plain:
         case deque(), list():
             return deque(plain, live.maxlen)

@@ -22,6 +22,10 @@ class Training:
     select_scheduler: Select | None = None
     scaler: Any = None
 
+    @property
+    def holders(self) -> list[Any]:
+        return [holder for holder in (self.optimizer, self.scheduler, self.scaler) if holder is not None]
+
     def check(self) -> None:
         for name in ("optimizer", "scheduler", "scaler"):
             holder, needed = getattr(self, name), "param_groups" if name == "optimizer" else "state_dict"

@@ -3,17 +3,17 @@
 import os
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
-from ckptcompat.core import conversions, limits
+from ckptcompat.core import conversions, limits, originals
 from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.core.errors import UsageError, errors_name_file
 from ckptcompat.core.model_spec import ModelSpec
 from ckptcompat.core.reports import Change, MigrationReport
-from ckptcompat.core.text import describe_exception
+from ckptcompat.core.text import describe_exception, is_within
 from ckptcompat.core.training_spec import TrainingSpec
 from ckptcompat.core.tree import Select, StoredTensor, Tensor, tensors_in
 from ckptcompat.engine.plan import Plan, plan
@@ -28,7 +28,10 @@ Source = str | os.PathLike[str] | IO[bytes] | Mapping[Any, Any]
 class OpenCheckpoint:
     """A checkpoint that has been read, with the files that hold its data."""
 
-    def __init__(self, source: Source, checkpoint: Checkpoint, files: InputFiles) -> None:
+    def __init__(
+        self, source: Source, checkpoint: Checkpoint, files: InputFiles, kept: originals.Originals | None
+    ) -> None:
+        self.originals = kept
         self.name, self.checkpoint, self.files = _name_of(source), checkpoint, files
         self.path = Path(source) if isinstance(source, str | os.PathLike) else None
         self.container = registry.BY_ID[checkpoint.container]
@@ -74,21 +77,28 @@ class OpenCheckpoint:
 
 
 @contextmanager
-def open_source(source: Source, *, as_file: bool = False) -> Iterator[OpenCheckpoint]:
-    """Read a checkpoint, whose name then goes into errors. `as_file` reads a mapping as if it were saved."""
+def open_source(source: Source, *, as_file: bool = False, for_live: bool = False) -> Iterator[OpenCheckpoint]:
+    """Read a checkpoint, whose name then goes into errors.
+
+    `as_file` reads a mapping as if it were saved. `for_live` remembers what each plain value was in the file.
+    """
     with errors_name_file(_name_of(source)), InputFiles() as files:
         try:
-            if not isinstance(source, Mapping):
-                checkpoint = read_checkpoint(source, files)
-            elif as_file:
-                checkpoint = _through_a_file(source, files)
-            else:
-                from ckptcompat.tensors.bridge import borrow
-
-                checkpoint = borrow(source)
-            yield OpenCheckpoint(source, checkpoint, files)
+            with originals.remembered() if for_live else nullcontext() as kept:
+                checkpoint = _read(source, files, as_file)
+            yield OpenCheckpoint(source, checkpoint, files, kept)
         except RecursionError:  # Shared references can nest deeper than the pickle that holds them.
             raise limits.too_deep() from None
+
+
+def _read(source: Source, files: InputFiles, as_file: bool) -> Checkpoint:
+    if not isinstance(source, Mapping):
+        return read_checkpoint(source, files)
+    if as_file:
+        return _through_a_file(source, files)
+    from ckptcompat.tensors.bridge import borrow
+
+    return borrow(source)
 
 
 def _through_a_file(mapping: Mapping[Any, Any], files: InputFiles) -> Checkpoint:
@@ -120,6 +130,6 @@ def _total_bytes(tensors: list[Tensor]) -> int:
 
 def _within(changes: list[Change], path: str) -> Iterator[Change]:
     for change in changes:
-        keys = tuple(key for key in change.keys if f"{key}.".startswith(f"{path}."))
+        keys = tuple(key for key in change.keys if is_within(key, [path]))
         if keys or not change.keys:
             yield replace(change, keys=keys)

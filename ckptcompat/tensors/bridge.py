@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ckptcompat.core import conversions
+from ckptcompat.core import conversions, originals
 from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.core.dtypes import DTYPES, DType
 from ckptcompat.core.errors import CheckpointError, UnreadableError, damaged
@@ -96,7 +96,8 @@ def borrow(mapping: Mapping[Any, Any]) -> Checkpoint:
             return _Untouched(value)
         if type(value) is np.ndarray and value.dtype.name in DTYPES:
             log.note(conversions.PLAIN, "turned a NumPy array into a tensor", path)
-            value = torch.from_numpy(np.array(value, dtype=value.dtype.name, order="C"))
+            tensor = BorrowedTensor.of(torch.from_numpy(np.array(value, dtype=value.dtype.name, order="C")))
+            return tensor if (kept := originals.wanted()) is None else kept.remember(tensor, value)
         if isinstance(value, torch.Tensor) and has_plain_shape(value):
             return BorrowedTensor.of(value)
         return _Untouched(value) if isinstance(value, dict | list | tuple) else value

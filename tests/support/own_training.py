@@ -1,4 +1,4 @@
-"""Optimizers, schedulers and layers as authors write them. Their fields look like torch's, and mean other things."""
+"""Optimizers, schedulers and layers as authors write them, with fields that only look like torch's."""
 
 import bisect
 import collections
