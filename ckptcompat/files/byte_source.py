@@ -104,6 +104,13 @@ class SwappedStorage(Storage):
         self.stored.owner = self.owner
         return (swap_bytes(chunk, self.word_size) for chunk in rechunk(self.stored.chunks(), CHUNK_BYTES))
 
+    def part(self, start: int, length: int) -> Iterator[bytes]:
+        if start % self.word_size or length % self.word_size:
+            return super().part(start, length)
+        self.stored.owner = self.owner
+        chunks = rechunk(self.stored.part(start, length), CHUNK_BYTES)
+        return (swap_bytes(chunk, self.word_size) for chunk in chunks)
+
 
 def swap_bytes(data: bytes, word_size: int) -> bytes:
     words = array.array({1: "B", 2: "H", 4: "I", 8: "Q"}[word_size], data)

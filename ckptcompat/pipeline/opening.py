@@ -1,9 +1,10 @@
 """The steps that every entry point shares: read, date and plan."""
 
 import os
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
@@ -49,9 +50,10 @@ class OpenCheckpoint:
     ) -> Plan:
         """Apply the rules to the tree, in place. Call it once."""
         live = live or TrainingSpec()
-        return plan(
-            self.checkpoint, settings, model, select, strict=strict, weights_only=weights_only, live=live
-        )
+        with _torch_defaults():  # Some rules read values in order to decide.
+            return plan(
+                self.checkpoint, settings, model, select, strict=strict, weights_only=weights_only, live=live
+            )
 
     def report(self, plan: Plan, new_container: str | None = None) -> MigrationReport:
         """Report what reading and `plan` changed. `new_container` is the id of the output's container."""
@@ -99,6 +101,14 @@ def _read(source: Source, files: InputFiles, as_file: bool) -> Checkpoint:
     from ckptcompat.tensors.bridge import borrow
 
     return borrow(source)
+
+
+def _torch_defaults() -> AbstractContextManager[None]:
+    if sys.modules.get("torch") is None:  # Then nobody has set anything.
+        return nullcontext()
+    from ckptcompat.tensors.ambient import torch_defaults
+
+    return torch_defaults()
 
 
 def _through_a_file(mapping: Mapping[Any, Any], files: InputFiles) -> Checkpoint:

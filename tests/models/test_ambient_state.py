@@ -9,6 +9,7 @@ from torch import nn
 
 import ckptcompat
 from ckptcompat.core.dtypes import DTYPES
+from ckptcompat.pipeline import opening
 from ckptcompat.tensors.lazy import computed
 
 from tests.support.helpers import assert_same, migrated, quietly, saved
@@ -80,6 +81,15 @@ def test_the_checks_of_values_still_decide(state):
                 call(bad, model=model)
         ckptcompat.load_state_dict(model, good)
     assert_same(weight, values)
+
+
+def test_rules_decide_under_the_defaults(state, monkeypatch):
+    seen, usual, plan = [], observed(), opening.plan
+    monkeypatch.setattr(opening, "plan", lambda *args, **kw: seen.append(observed()) or plan(*args, **kw))
+    data = saved({"a": torch.ones(1)})
+    with state():
+        ckptcompat.migrate(io.BytesIO(data), "new.pth")
+    assert seen == [usual]
 
 
 def test_sparse_tensors_are_compared(state):

@@ -185,3 +185,11 @@ def test_a_nested_tensor_in_a_mapping_is_handed_back(layout):
     assert_same(new.state_dict(), old.state_dict())
     with pytest.raises(IncompatibleError, match="nested"):
         ckptcompat.load_state_dict(new, old.state_dict() | {"a.bias": batch})
+
+
+@EACH_VIEW
+def test_extracting_keeps_a_tie_inside_a_larger_buffer(view):
+    both = torch.stack([torch.ones(4, 12), tied(view).a.detach(), torch.ones(4, 12)])
+    result, _ = migrated({"net": {"a": both[1], "b": view(both[1])}, "rest": [both]}, extract=True)
+    assert result["a"].untyped_storage().nbytes() == both[1].nbytes
+    assert_tied(result, view)
