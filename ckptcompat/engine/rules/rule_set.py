@@ -17,13 +17,17 @@ class RuleSet:
         self.hidden_wrappers = {verb.segment: rule for verb, rule in unwraps if verb.hidden}
         # The rule that lets a state dict move to another place in the model.
         self.reroot = next((rule for rule in self if isinstance(rule.declaration, Reroot)), None)
+        self._under: dict[tuple[Policy, Scope], list[Rule]] = {}
+        for rule in self:
+            if not rule.declaration:
+                self._under.setdefault((rule.policy, rule.scope), []).append(rule)
 
     def __iter__(self) -> Iterator[Rule]:
         return iter(self._rules)
 
     def under(self, policy: Policy, scope: Scope) -> list[Rule]:
         """The rules to try, place by place, on one kind of dict."""
-        return [r for r in self if r.scope is scope and r.policy is policy and not r.declaration]
+        return self._under.get((policy, scope), [])
 
     def without(self, is_left_out: Callable[[Rule], bool]) -> "RuleSet":
         return RuleSet(rule for rule in self if not is_left_out(rule))

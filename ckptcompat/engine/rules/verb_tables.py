@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import MISSING, fields
 from functools import cache
 from types import UnionType
-from typing import Any, cast, get_args, get_type_hints
+from typing import Any, cast, get_args
 
 from ckptcompat.core.dtypes import DTYPES, DType
 from ckptcompat.core.errors import UsageError
@@ -16,12 +16,13 @@ from ckptcompat.transforms.general import plugins
 from ckptcompat.transforms.patterns import Pattern
 
 _text = of_type(str)
+_compiled = cache(Pattern)  # Rules repeat their patterns.
 
 
 def pattern(value: Any) -> Pattern:
     if not _text(value):
         raise ValueError("it is empty")
-    return Pattern(value)
+    return _compiled(value)
 
 
 def _length(value: Any) -> int:
@@ -68,9 +69,15 @@ def read_transform(values: dict[str, Any], place: str) -> Transform:
 
 @cache
 def _parsers(verb: Any) -> dict[str, Parser[Any]]:
+    return {field.name: _parser(field.type) for field in fields(verb)}
+
+
+@cache
+def _parser(annotation: Any) -> Parser[Any]:
+    # A module that postpones its annotations gives text. `get_type_hints` would add 4 ms to every start.
+    kind = eval(annotation) if isinstance(annotation, str) else annotation
     # TOML has no None, so a field of the type `X | None` is read as an X.
-    types = {name: get_args(x)[0] if type(x) is UnionType else x for name, x in get_type_hints(verb).items()}
-    return {field.name: _ARGUMENTS[types[field.name]] for field in fields(verb)}
+    return _ARGUMENTS[get_args(kind)[0] if type(kind) is UnionType else kind]
 
 
 def _read_plugin(table: Table) -> Transform:
