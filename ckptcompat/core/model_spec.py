@@ -27,7 +27,7 @@ class ExpectedEntry(NamedTuple):
 
 
 class ModelLayer(NamedTuple):
-    # The names of its class and of that class's bases.
+    # The names of its class and of that class's bases. Torch's own are also there as "torch.Linear".
     classes: frozenset[str] = frozenset()
     version: int | None = None
     num_features: int | None = None

@@ -22,6 +22,9 @@ _ADDRESSES = _of_contents("an optimizer names parameters by memory address", lat
 _INDICES = _of_contents("an optimizer numbers its parameters", "1.6")
 _NO_COUNTER = Evidence("norm layers have no num_batches_tracked", latest="0.4.0")
 _SMALLEST_ADDRESS = 1 << 20
+_FIRST_WITH_ADDRESSES = "0.1.7"
+# The release from which the base class of the schedulers keeps each field.
+_SCHEDULER_FIELDS = {"_step_count": "1.2", "_last_lr": "1.4", "_is_initial": "2.8"}
 
 
 def date(of_container: Iterable[Evidence], parts: CheckpointParts, has_pickled_optimizer: bool) -> Origin:
@@ -38,16 +41,35 @@ def date(of_container: Iterable[Evidence], parts: CheckpointParts, has_pickled_o
 
 
 def age_of(node: dict[Any, Any], origin: Origin, release: Version | None) -> Age:
-    """Whether one dict of a file is older or newer than a release."""
+    """Whether one state dict of a file is older or newer than a release."""
     if release is None:
         return Age.UNDATED
     if origin.latest and Version(origin.latest) < release:
         return Age.OLDER
     # A new container proves nothing here: old weights are often loaded and saved again.
-    evidence = _optimizer_evidence(node) if is_optimizer(node) else _state_dict_evidence(node)
-    # An optimizer's numbers count only if dating kept them.
-    floors = (seen.earliest for seen in evidence if seen is not _INDICES or seen in origin.evidence)
-    return Age.NEWER if any(floor and Version(floor) >= release for floor in floors) else Age.UNDATED
+    floors = (seen.earliest for seen in _state_dict_evidence(node))
+    return Age.NEWER if reaches(floors, release) else Age.UNDATED
+
+
+def training_age_of(node: dict[Any, Any], origin: Origin, release: Version | None, was_undone: bool) -> Age:
+    """The same for an optimizer or a scheduler. `was_undone` says that a downgrade may have run the rule."""
+    if release is None:
+        return Age.UNDATED
+    is_older = origin.latest and Version(origin.latest) < release
+    floors = [first for name, first in _SCHEDULER_FIELDS.items() if name in node]
+    # Training state is as new as its file, unless addresses show that it may have been saved again.
+    floors.append(_FIRST_WITH_ADDRESSES if _ADDRESSES in origin.evidence else origin.earliest or "")
+    # Its numbers count only if dating kept them.
+    if is_optimizer(node) and _INDICES in origin.evidence and _INDICES in _optimizer_evidence(node):
+        floors.append(_INDICES.earliest or "")
+    if reaches(floors, release) and not (is_older and was_undone):
+        return Age.NEWER
+    return Age.OLDER if is_older else Age.UNDATED
+
+
+def reaches(floors: Iterable[str | None], release: Version) -> bool:
+    """Whether any of these lower bounds is that release or a later one."""
+    return any(floor and Version(floor) >= release for floor in floors)
 
 
 def _bounds(evidence: list[Evidence]) -> tuple[str | None, str | None]:

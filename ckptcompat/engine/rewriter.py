@@ -8,7 +8,7 @@ from typing import Any
 from ckptcompat.core.model_spec import ModelSpec
 from ckptcompat.core.options import spell
 from ckptcompat.core.reports import Change, Grade, Origin
-from ckptcompat.engine.dating import age_of
+from ckptcompat.engine.dating import age_of, reaches, training_age_of
 from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.rules.rule import Action, Age, Policy, Rule, Scope
 from ckptcompat.engine.settings import PlanSettings
@@ -27,6 +27,8 @@ class Rewriter:
     is_settled: bool = False
     # What tells its age, if not the dict itself.
     dated_by: dict[Any, Any] | None = None
+    # What the verbs may know of its optimizer or scheduler, as fields of `DictView`.
+    facts: dict[str, Any] = field(default_factory=dict)
     # No rule is applied twice at one place, even if `apply` asks for it.
     _done: set[tuple[Rule, tuple[str, ...]]] = field(default_factory=set)
     # The entries that were last found to fit the model. Every change makes new ones.
@@ -76,7 +78,8 @@ class Rewriter:
         return "the other keys that it matches are as the model needs them already" if is_needless else ""
 
     def _edits(self, rule: Rule, forward: bool) -> list[Edit]:
-        return [edit for edit in rule.edits(self.draft, forward) if _place(rule, edit) not in self._done]
+        edits = rule.edits(self.draft, forward, **self.facts)
+        return [edit for edit in edits if _place(rule, edit) not in self._done]
 
     def _bring_up_to_date(self, rule: Rule) -> list[Change]:
         if rule.forms and self.settings.form == rule.forms[0] and rule.forms[1] != "plain":
@@ -95,13 +98,21 @@ class Rewriter:
     def _apply(self, rule: Rule, edits: list[Edit], is_asked_for: bool = True) -> list[Change]:
         if not edits:
             return []
-        age = age_of(self.dated_by or self.draft.node, self.origin, None if rule.library else rule.release)
+        age = self._age(rule)
         is_guess = age is Age.NEWER and self.scope is Scope.WEIGHTS and not (is_asked_for or self.model)
         grade = Grade.ASSUMED if is_guess and rule.grade is Grade.EXACT else rule.grade
         return self._carry_out(rule, [(e, self._decide(rule, e, age)) for e in edits], grade, forward=True)
 
+    def _age(self, rule: Rule) -> Age:
+        node, release = self.dated_by or self.draft.node, None if rule.library else rule.release
+        if self.scope is Scope.WEIGHTS:
+            return age_of(node, self.origin, release)
+        was_undone = rule.id in self.origin.rules or rule.policy is Policy.WHEREVER_IT_MATCHES
+        return training_age_of(node, self.origin, release, was_undone)
+
     def _undo(self, rule: Rule, edits: list[Edit]) -> list[Change]:
         # The model is today's, so its layers say whether this really is the rule's new form.
+        edits = [edit for edit in edits if edit.is_torchs is not False]
         edits = [edit for edit in edits if not self.model or _has_layers(rule, edit, self.model)]
         return self._carry_out_backwards(rule, edits)
 
@@ -126,6 +137,8 @@ class Rewriter:
         if self.model:
             if is_optional and not rule.is_eager:
                 is_wanted = _is_needed(rule, edit, self.model)
+            elif is_optional:
+                is_wanted = not _is_taken_as_it_is(rule, edit, self.model)
             else:
                 is_wanted = not _is_harmful(edit, self.model)
             if not (is_wanted and _has_layers(rule, edit, self.model)):
@@ -135,15 +148,35 @@ class Rewriter:
             action = Action.APPLY
         else:
             action = Action.LEAVE if self.is_settled and is_optional else rule.without_model[age]
+            if action is Action.APPLY and is_optional and self._is_out_of_its_time(rule, edit, age):
+                action = Action.ASK if edit.assumed_because() else Action.ASSUME
+        action = self._by_live_class(edit, action)
+        if action is Action.ASSUME:
+            edit.assume(f"the file is not known to be older than {rule.release}")
+            action = Action.APPLY
         if action is Action.APPLY and not rule.is_advice:
             return self._unless_in_doubt(rule, edit)
         if self.settings.mark_used(rule.id, _keys(rule, edit), self.draft):
             return Action.APPLY
         return Action.LEAVE if action is Action.LEAVE else Action.ASK
 
+    def _is_out_of_its_time(self, rule: Rule, edit: Edit, age: Age) -> bool:
+        """Whether a newer file holds the old form: it was saved again, or an author's own code wrote it."""
+        if self.scope is not Scope.WEIGHTS or age is Age.OLDER or rule.library or not rule.release:
+            return False
+        return bool(edit.keys) and reaches([self.origin.earliest], rule.release)
+
+    def _by_live_class(self, edit: Edit, action: Action) -> Action:
+        """The class that is to load it settles what the file's age and fields leave open."""
+        if edit.is_torchs is False and (action is Action.ASK or edit.foreign_because):
+            return Action.LEAVE
+        if edit.is_torchs and self.scope is not Scope.WEIGHTS and not edit.undecided_because:
+            return Action.APPLY
+        return action
+
     def _unless_in_doubt(self, rule: Rule, edit: Edit) -> Action:
         is_forced = self.settings.mark_used(rule.id, _keys(rule, edit), self.draft)
-        return Action.ASK if edit.undecided_because and not is_forced else Action.APPLY
+        return Action.ASK if edit.doubt and not is_forced else Action.APPLY
 
     def _carry_out(
         self, rule: Rule, decided: list[tuple[Edit, Action]], grade: Grade, forward: bool
@@ -161,14 +194,26 @@ class Rewriter:
         phrases = *(step.describe(edit.bindings) for step in rule.steps(forward)), edit.loss
         message = ", ".join(filter(None, phrases)) or "noted the layer's layout in _metadata"
         grade = Grade.LOSSY if edit.is_lossy else grade
-        hint = f"{spell(skip_rules=[rule.id])} turns this off." if grade is Grade.ASSUMED else ""
+        hint = f"{spell(skip_rules=[rule.id])} turns this off."
+        if grade is not Grade.LOSSY and (reason := edit.assumed_because()):
+            if self.settings.mark_used(rule.id, _keys(rule, edit), self.draft):
+                grade = Grade.EXACT
+            else:
+                grade, message = Grade.ASSUMED, f"{message}; {reason}"
+                if rule.holds_in(self.settings.to):
+                    limit = " (:LAYER limits it)" if self.scope is Scope.WEIGHTS else ""
+                    hint = f"{spell(apply=[rule.id])} confirms it{limit}; {hint}"
+        hint = hint if grade is Grade.ASSUMED else ""
         return Change(rule.id, grade, message, self.draft.name, tuple(_keys(rule, edit)), hint)
 
     def _question(self, rule: Rule, edit: Edit) -> Change:
-        message = f"{rule.question}; {edit.undecided_because}" if edit.undecided_because else rule.question
+        message = f"{rule.question}; {edit.doubt}" if edit.doubt else rule.question
         if rule.is_advice:
             hint = f"`ckptcompat rules {rule.id}` explains."
-        elif self.model and not edit.undecided_because:
+        elif not rule.holds_in(self.settings.to):  # `apply` does not reach a downgrade.
+            is_open = self.scope is Scope.WEIGHTS and not self.model
+            hint = f"{spell('model')} decides it." if is_open else "A rule file of your own can change it."
+        elif self.model and not edit.doubt:
             message = f"the model has no place for these, but they date from PyTorch {rule.release} or later"
             hint = f"Giving them up may change the output; {spell(apply=[rule.id])} does it anyway."
         elif self.scope is Scope.WEIGHTS and not self.model:
@@ -203,11 +248,22 @@ def _is_needed(rule: Rule, edit: Edit, model: ModelSpec) -> bool:
 def _is_harmful(edit: Edit, model: ModelSpec) -> bool:
     """Whether the model takes what the edit replaces, but not what it makes."""
     replaced = {key for key in (*edit.removed, *edit.written) if key in edit.entries}
-    takes_old = bool(replaced) and all(
-        model.takes(key, edit.entries[key]) if key in edit.written else key in model.entries
-        for key in replaced
-    )
+    takes_old = bool(replaced) and _takes_all(replaced, edit, model)
     return takes_old and not all(model.takes(key, value) for key, value in edit.written.items())
+
+
+def _is_taken_as_it_is(rule: Rule, edit: Edit, model: ModelSpec) -> bool:
+    """Whether the model takes the place as the file has it, so that no later rule is waiting for the edit."""
+    if replaced := [key for key in (*edit.removed, *edit.written) if key in edit.entries]:
+        return _takes_all(replaced, edit, model)
+    is_foreign_addition = any(key not in model.entries for key in edit.written)
+    return is_foreign_addition and all(edit.key(key) in model.entries for key in rule.keys)
+
+
+def _takes_all(keys: Iterable[str], edit: Edit, model: ModelSpec) -> bool:
+    return all(
+        model.takes(key, edit.entries[key]) if key in edit.written else key in model.entries for key in keys
+    )
 
 
 def _leaves_no_trace(edit: Edit) -> bool:

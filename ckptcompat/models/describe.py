@@ -1,6 +1,6 @@
 """Describes the user's model to the planner."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -49,11 +49,17 @@ def state_of(model: nn.Module) -> dict[str, Any]:
 
 
 def _layer(module: nn.Module) -> ModelLayer:
-    classes = {cls.__name__ for cls in type(module).__mro__}
+    classes = _class_names(type(module))
     if isinstance(module, torch.jit.ScriptModule):
-        classes.add(getattr(module, "original_name", ""))
+        name = getattr(module, "original_name", "")
+        classes |= _class_names(kind) if isinstance(kind := getattr(nn, name, None), type) else {name}
     features = vars(module).get("num_features")
-    return ModelLayer(frozenset(classes), module._version, features if isinstance(features, int) else None)
+    return ModelLayer(classes, module._version, features if isinstance(features, int) else None)
+
+
+def _class_names(kind: type) -> frozenset[str]:
+    torchs = (cls for cls in kind.__mro__ if cls.__module__.startswith("torch."))
+    return frozenset([*(cls.__name__ for cls in kind.__mro__), *(f"torch.{cls.__name__}" for cls in torchs)])
 
 
 def _expected_entry(key: str, value: Any, layer: ModelLayer | None) -> ExpectedEntry:
@@ -81,14 +87,25 @@ def _forms(module: nn.Module) -> Iterator[tuple[str, Reparametrization]]:
             yield hook.name, Reparametrization(Form.WEIGHT_NORM)
         elif type(hook) is SpectralNorm:
             yield hook.name, Reparametrization(Form.SPECTRAL_NORM, hook.dim)
-        elif isinstance(hook, prune.BasePruningMethod):
+        elif isinstance(hook, prune.BasePruningMethod) and _inherits(
+            hook, prune.BasePruningMethod.apply_mask
+        ):
             yield hook._tensor_name, Reparametrization(Form.PRUNING)
     chains = module._modules.get("parametrizations") if isinstance(module._modules, dict) else None
     if not isinstance(chains, nn.ModuleDict):
         return
     for name, chain in chains.items():
         match list(chain.children()):
-            case [parametrizations._WeightNorm()]:
+            case [parametrizations._WeightNorm() as norm] if _inherits(
+                norm, parametrizations._WeightNorm.forward
+            ):
                 yield name, Reparametrization(Form.WEIGHT_NORM)
-            case [parametrizations._SpectralNorm(dim=axis)]:
-                yield name, Reparametrization(Form.SPECTRAL_NORM, axis)
+            case [parametrizations._SpectralNorm() as norm] if _inherits(
+                norm, parametrizations._SpectralNorm.forward
+            ):
+                yield name, Reparametrization(Form.SPECTRAL_NORM, norm.dim)
+
+
+def _inherits(instance: object, formula: Callable[..., Any]) -> bool:
+    """Whether its class has left torch's formula as it is."""
+    return getattr(type(instance), formula.__name__) is formula

@@ -1,9 +1,9 @@
 """The change that a rule's transforms build up at one place."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
-from ckptcompat.core.model_spec import ExpectedEntry, ModelSpec
+from ckptcompat.core.model_spec import ExpectedEntry, Form, ModelSpec
 from ckptcompat.core.tree import Tensor
 from ckptcompat.transforms.lineage import NEW, Lineage
 from ckptcompat.transforms.patterns import Bindings, Pattern
@@ -18,6 +18,13 @@ class DictView(NamedTuple):
     has_layer: Callable[[str], bool]
     metadata: Mapping[Any, Any]
     model: ModelSpec | None
+    # The names of the entries that a layer holds itself.
+    leaves: Callable[[str], Set[str]] = lambda _: frozenset()
+    # For training state: the scheduler's fields or the group's options, the names of all that an optimizer
+    # keeps for its parameters, and the dotted classes of the live object, its own first.
+    fields: Set[Any] = frozenset()
+    kept: Set[Any] = frozenset()
+    live: tuple[str, ...] = ()
 
 
 class Edit:
@@ -40,6 +47,11 @@ class Edit:
         self.collisions: list[tuple[str, str]] = []
         # Why the contents alone do not prove that the rule applies.
         self.undecided_because = ""
+        # Whether the live layer or object is of torch's class. None if there is none, or it does not tell.
+        self.is_torchs: bool | None = None
+        # What suggests that a class of the author's own wrote this. A live one of torch's outweighs it.
+        self.foreign_because = ""
+        self._assumptions: list[tuple[str, Callable[[], bool]]] = []
         # What is lost, if not a whole entry.
         self.loss = ""
 
@@ -49,6 +61,11 @@ class Edit:
     def expected(self, key: str | Pattern) -> ExpectedEntry | None:
         """The model's entry for a key, if there is a model and it has one."""
         return self.model.entries.get(self.key(key)) if self.model else None
+
+    def model_has(self, form: Form, key: Pattern) -> bool:
+        """Whether the model, if any, has torch's own `form` there, and no variant with another formula."""
+        found = self.model.reparametrizations.get(self.key(key)) if self.model else None
+        return self.model is None or (found is not None and found.form is form)
 
     def __contains__(self, key: str | Pattern) -> bool:
         key = self.key(key)
@@ -105,6 +122,18 @@ class Edit:
     def set_metadata(self, layer: str, name: str, value: Any, *, is_needed: bool = False) -> None:
         self.metadata_updates.setdefault(layer, {})[name] = value
         self.needs_metadata |= is_needed
+
+    def assume(self, reason: str, unless: Callable[[], bool] = lambda: False) -> None:
+        """Grade the change as assumed. `unless` may read values, so it is only asked of one that is made."""
+        self._assumptions.append((reason, unless))
+
+    def assumed_because(self) -> str:
+        return next((reason for reason, is_proved in self._assumptions if not is_proved()), "")
+
+    @property
+    def doubt(self) -> str:
+        """Why it must not be made unasked."""
+        return self.undecided_because or ("" if self.is_torchs else self.foreign_because)
 
     @property
     def given_up(self) -> list[str]:

@@ -30,7 +30,7 @@ def test_weight_norm_takes_the_form_of_the_model(old_form, new_form, dim):
     old, new = (
         form(form(nn.GRU(3, 2), "weight_hh_l0", dim), "weight_ih_l0", dim) for form in (old_form, new_form)
     )
-    state = ckptcompat.migrate_state_dict(old.state_dict(), model=new)
+    state = quietly(ckptcompat.migrate_state_dict, old.state_dict(), model=new)
     assert list(state) == list(new.state_dict())
     new.load_state_dict(state)
     x = torch.randn(4, 3)

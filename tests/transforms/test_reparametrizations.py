@@ -65,7 +65,9 @@ def test_weight_norm_from_any_form_to_any_other(old_form, new_form, old_dim, new
     old, new = net(WEIGHT_NORMS[old_form], dim=old_dim), net(WEIGHT_NORMS[new_form], dim=new_dim)
     state, report = migrated(trained(old)["model"], model=new)
     assert_loads_alike(state, new, old)
-    assert {change.grade for change in report.changes} <= {"exact"}
+    # Only a plain weight, or what stock torch loads itself, leaves no doubt about the file's formula.
+    is_proved = old_form == "plain" or (old_dim == new_dim and new_form in (old_form, "parametrized"))
+    assert ({change.grade for change in report.changes} <= {"exact"}) == is_proved
 
 
 @pytest.mark.parametrize("old_form", SPECTRAL_NORMS)
@@ -150,7 +152,7 @@ def test_the_spectral_norm_of_a_vector_gives_up_u_and_v():
 @pytest.mark.parametrize("form", WEIGHT_NORMS)
 def test_the_old_meaning_of_dim_minus_one(form):
     name, model = "0.4.0/weight_norm_dim_minus1", models.plain_vocoder(partial(WEIGHT_NORMS[form], dim=-1))
-    ckptcompat.load_state_dict(model, fixture(name))
+    ckptcompat.load_state_dict(model, fixture(name), apply=["weight-norm-fold"] if form == "plain" else [])
     assert_computes_as_recorded(model, name)
     assert ("weight-norm-dim", "undecided") in grades(migrated(fixture(name))[1])
 

@@ -24,7 +24,8 @@ _CASE_KEYS = (
     *("release", "also_in", "old_form_since", "grade", "reverse_grade", "question", "without_model"),
     *("with_model", "eager", "for_downgrades", "forms", "match", "transforms", "example"),
 )
-_FILE_KEYS = "format", "id", "title", "library", "explanation", "source", "cases", *_CASE_KEYS
+# Only the tests of a rule read its `near_misses`.
+_FILE_KEYS = "format", "id", "title", "library", "explanation", "source", "near_misses", "cases", *_CASE_KEYS
 # The tables of an example that only the tests of a rule read.
 EXAMPLE_TEST_KEYS = "setup", "undone"
 _EXAMPLE_KEYS = "before", "after", "metadata", *EXAMPLE_TEST_KEYS

@@ -1,13 +1,14 @@
 """A rule: one change between releases, as its file in `rules/` describes it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from packaging.version import Version
 
+from ckptcompat.core.keys import layer_of, leaf_of
 from ckptcompat.core.reports import Grade
 from ckptcompat.engine.draft import DictDraft
 from ckptcompat.transforms.base import Expectation, Transform
@@ -47,6 +48,7 @@ class Age(StrEnum):
 
 class Action(StrEnum):
     APPLY = "apply"
+    ASSUME = "assume"
     ASK = "ask"
     LEAVE = "leave"
 
@@ -124,12 +126,13 @@ class Rule:
         complete = (key for key in last if not first or key.captures.keys() >= first[0].captures.keys())
         return {True: next(iter(first), None), False: next(complete, None)}
 
-    def edits(self, draft: DictDraft, forward: bool) -> Iterator[Edit]:
-        """An edit for every place in a dict where the rule recognises its case."""
-        steps, view = self.steps(forward), draft.view()
-        if not (forward or steps):
+    def edits(self, draft: DictDraft, forward: bool, **facts: Any) -> Iterator[Edit]:
+        """An edit for every place where the rule recognises its case. `facts` are fields of `DictView`."""
+        steps = self.steps(forward)
+        if not ((forward or steps) and (places := list(self.places(draft, forward)))):
             return
-        for bindings in self.places(draft, forward):
+        view = draft.view()._replace(leaves=partial(_leaves, draft.entries, {}), **facts)
+        for bindings in places:
             edit = Edit(view, bindings)
             if forward and any(key in edit for key in self.without):
                 continue
@@ -149,3 +152,10 @@ class Rule:
         for name in names:
             if isinstance(name, str) and anchor.literal in name and (found := anchor.match(name)) is not None:
                 yield found
+
+
+def _leaves(entries: Mapping[Any, Any], by_layer: dict[str, set[str]], layer: str) -> Set[str]:
+    if not by_layer:  # Few rules ask, so it is filled for the first that does.
+        for key in map(str, entries):
+            by_layer.setdefault(layer_of(key), set()).add(leaf_of(key))
+    return by_layer.get(layer, frozenset())

@@ -69,7 +69,8 @@ def read_transform(values: dict[str, Any], place: str) -> Transform:
 
 @cache
 def _parsers(verb: Any) -> dict[str, Parser[Any]]:
-    return {field.name: _parser(field.type) for field in fields(verb)}
+    types: dict[str, Any] = {field.name: field.type for field in fields(verb)}
+    return {name: _parser(annotation) for name, annotation in types.items()}
 
 
 @cache

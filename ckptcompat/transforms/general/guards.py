@@ -2,11 +2,14 @@
 
 from typing import Any
 
+from ckptcompat.core.model_spec import Form
 from ckptcompat.core.tree import Shape, Tensor
 from ckptcompat.tensors.lazy import is_plain, numbers, values
 from ckptcompat.transforms.base import Expectation, OfKey
 from ckptcompat.transforms.edit import Edit
 from ckptcompat.transforms.patterns import Pattern
+
+UNPROVED_NORM = "no file shows whether torch's weight norm wrote them, or an author's own formula"
 
 
 class ExpectNorm(Expectation, verb="expect-norm"):
@@ -16,6 +19,8 @@ class ExpectNorm(Expectation, verb="expect-norm"):
     of: Pattern
     # The norm is meant to be that of the whole tensor, not one for each slice.
     whole: bool = False
+    # The weight that they stand for, where the rule relies on torch's formula.
+    weight: Pattern | None = None
 
     def apply(self, edit: Edit) -> bool:
         norm, direction = edit.get(self.key), edit.get(self.of)
@@ -23,7 +28,13 @@ class ExpectNorm(Expectation, verb="expect-norm"):
             return False
         if self.whole and norm.shape == direction.shape == (1,):
             edit.undecided_because = "for a tensor of one element, dim=0 and dim=None give the same shapes"
+        if self.weight and not self._is_proved(edit, self.weight):
+            edit.assume(UNPROVED_NORM)
         return is_norm_shape(norm.shape, direction.shape)
+
+    def _is_proved(self, edit: Edit, weight: Pattern) -> bool:
+        """Whether the model has torch's parametrization, which loads the keys of either form itself."""
+        return bool(edit.model) and edit.model_has(Form.WEIGHT_NORM, weight) and not edit.expected(self.key)
 
 
 def is_norm_shape(norm: Shape, direction: Shape) -> bool:
@@ -34,17 +45,6 @@ def is_norm_shape(norm: Shape, direction: Shape) -> bool:
         return False
     kept = [(n, length) for n, length in zip(norm, direction, strict=True) if n != 1]
     return len(kept) <= 1 and all(n == length for n, length in kept)
-
-
-class ExpectOnly(Expectation, verb="expect-only"):
-    """Any key besides `keys` suggests that another class wrote the dict, and leaves the rule undecided."""
-
-    keys: tuple[str, ...]
-
-    def apply(self, edit: Edit) -> bool:
-        if others := [str(key) for key in edit.entries if key not in self.keys]:
-            edit.undecided_because = f"{', '.join(others[:3])} suggests a class of the author's own"
-        return True
 
 
 class ExpectValue(Expectation, OfKey, verb="expect"):
@@ -85,12 +85,14 @@ class ExpectMissing(Expectation, verb="expect-missing"):
 
 
 class ExpectAlone(Expectation, verb="expect-alone"):
-    """No second parametrization may follow the first of this list, in the file or in the model."""
+    """The first parametrization of this list holds no more than torch's do, and no second one follows it."""
 
     layer: Pattern
 
     def apply(self, edit: Edit) -> bool:
-        second = f"{edit.key(self.layer)}.1"
+        first, second = (f"{edit.key(self.layer)}.{index}" for index in (0, 1))
+        if edit.view.leaves(first) - {"_u", "_v"}:
+            return False
         in_model = edit.model is not None and second in edit.model.layers
         return not (in_model or second in edit.view.metadata or edit.view.has_layer(second))
 
@@ -101,15 +103,15 @@ class ExpectConstant(Expectation, OfKey, verb="expect-constant"):
     holds: str
 
     def __post_init__(self) -> None:
-        if self.holds not in _CONSTANTS:
-            raise ValueError(f"holds must be one of {', '.join(_CONSTANTS)}")
+        if self.holds not in CONSTANTS:
+            raise ValueError(f"holds must be one of {', '.join(CONSTANTS)}")
 
     def apply(self, edit: Edit) -> bool:
         tensor = edit.get(self.key)
         if not is_plain(tensor) or tensor.dtype.is_complex or not tensor.numel:
             return False
         # Where the model has the key, it is going nowhere, and its values need not be read.
-        if not edit.expected(self.key) and _CONSTANTS[self.holds](tensor):
+        if not edit.expected(self.key) and CONSTANTS[self.holds](tensor):
             edit.consumed.add(edit.key(self.key))
         else:
             edit.undecided_because = f"it is not the usual {self.holds}"
@@ -132,4 +134,4 @@ def _is_mask_value(tensor: Tensor) -> bool:
     return tensor.numel == 1 and bool(numbers(tensor)[0] <= -9984)  # -10,000, as bfloat16 rounds it.
 
 
-_CONSTANTS = {"range": _is_range, "causal mask": _is_causal_mask, "mask value": _is_mask_value}
+CONSTANTS = {"range": _is_range, "causal mask": _is_causal_mask, "mask value": _is_mask_value}

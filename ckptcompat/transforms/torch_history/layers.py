@@ -3,9 +3,33 @@
 from ckptcompat.core.dtypes import DTYPES
 from ckptcompat.core.keys import join
 from ckptcompat.tensors.lazy import filled
-from ckptcompat.transforms.base import OfKey, Transform
+from ckptcompat.transforms.base import Expectation, OfKey, Transform
 from ckptcompat.transforms.edit import Edit
+from ckptcompat.transforms.general.guards import CONSTANTS
 from ckptcompat.transforms.patterns import Pattern
+
+
+class ExpectLayer(Expectation, verb="expect-layer"):
+    """The layer should be of one of these classes. The model tells, or else what the layer holds."""
+
+    layer: Pattern
+    classes: tuple[str, ...]
+    # All the entries that it ever held itself.
+    holds: tuple[str, ...] = ()
+    # What torch calls it. This stands in for its version, if `_metadata` is gone.
+    named: str = ""
+
+    def apply(self, edit: Edit) -> bool:
+        layer = edit.key(self.layer)
+        if edit.model and layer in edit.model.layers:
+            edit.is_torchs = not edit.model.layers[layer].classes.isdisjoint(self.classes)
+            if not edit.is_torchs:
+                edit.assume("the model's layer is of a class of the author's own")
+        elif self.holds and (others := sorted(edit.view.leaves(layer) - {*self.holds})):
+            edit.foreign_because = f"{', '.join(others[:3])} suggests a layer of the author's own"
+        elif self.named not in layer and layer not in edit.view.metadata:
+            edit.foreign_because = f"nothing marks it as torch's, which is called {self.named}"
+        return True
 
 
 class SetVersion(Transform, verb="set-version"):
@@ -18,7 +42,14 @@ class SetVersion(Transform, verb="set-version"):
     needed: bool = False
 
     def apply(self, edit: Edit) -> bool:
-        edit.set_metadata(edit.key(self.layer), "version", self.to, is_needed=self.needed)
+        layer = edit.key(self.layer)
+        saved = edit.metadata_of(layer, "version")
+        saved = saved if isinstance(saved, int) else self.version
+        if saved < self.version:
+            edit.foreign_because = f"torch's layer has version {self.version} in _metadata, not {saved}"
+        # A subclass may count further, and would convert its values again if it were told of an older one.
+        version = max(saved, self.to) if self.to > self.version else self.to
+        edit.set_metadata(layer, "version", version, is_needed=self.needed)
         return True
 
     def inverse(self) -> Transform:
@@ -34,7 +65,7 @@ class RestoreVersion(Transform, verb="restore-version"):
 
     def apply(self, edit: Edit) -> bool:
         layer = edit.key(self.layer)
-        if edit.metadata_of(layer, "version") is not None:
+        if edit.metadata_of(layer, "version") is not None or edit.is_torchs is False:
             return False
         version = edit.model.layer(layer).version if edit.model else None
         edit.set_metadata(layer, "version", max(version or 0, self.to), is_needed=True)
@@ -45,13 +76,17 @@ class FromModel(Transform, verb="from-model"):
     """Adds a tensor with the value that the model was built with."""
 
     key: Pattern
+    # The constant that it should be. Any other value may be one that the file ought to have brought.
+    holds: str = ""
     summary = "added {key} with the model's own value"
 
     def apply(self, edit: Edit) -> bool:
         expected = edit.expected(self.key)
         if self.key in edit or not (expected and expected.value) or expected.is_parameter:
             return False
-        edit.put(self.key, expected.value())
+        edit.put(self.key, value := expected.value())
+        if self.holds:
+            edit.assume(f"that is not the usual {self.holds}", unless=lambda: CONSTANTS[self.holds](value))
         return True
 
 

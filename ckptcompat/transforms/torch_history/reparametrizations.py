@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from ckptcompat.core.dtypes import DType
 from ckptcompat.core.model_spec import Form
 from ckptcompat.core.tree import Shape, Tensor
-from ckptcompat.tensors.lazy import computed, is_real
+from ckptcompat.tensors.lazy import computed, is_real, values
 from ckptcompat.transforms.base import OfKey, Transform
 from ckptcompat.transforms.edit import Edit
-from ckptcompat.transforms.general.guards import is_norm_shape
+from ckptcompat.transforms.general.guards import UNPROVED_NORM, is_norm_shape
 from ckptcompat.transforms.patterns import Pattern
 
 if TYPE_CHECKING:
@@ -29,12 +29,6 @@ def result_dtype(edit: Edit, key: Pattern, source: Tensor) -> DType:
     return dtype if dtype and dtype.is_floating and dtype.itemsize > source.dtype.itemsize else source.dtype
 
 
-def model_has(edit: Edit, form: Form, key: Pattern) -> bool:
-    """Whether the model, if any, has torch's own `form` there, and no variant with another formula."""
-    found = edit.model.reparametrizations.get(edit.key(key)) if edit.model else None
-    return edit.model is None or (found is not None and found.form is form)
-
-
 class FoldWeightNorm(Transform, verb="fold-weight-norm"):
     """Replaces `g` and `v` with the weight that they stand for."""
 
@@ -45,8 +39,9 @@ class FoldWeightNorm(Transform, verb="fold-weight-norm"):
 
     def apply(self, edit: Edit) -> bool:
         g, v = edit.get(self.g), edit.get(self.v)
-        if not _is_pair(g, v):
+        if not _is_pair(g, v) or self.to in edit:  # torch never saves the weight beside them.
             return False
+        edit.assume(UNPROVED_NORM)
         weight = computed(result_dtype(edit, self.to, v), v.shape, _fold, g, v)
         edit.derive([self.g, self.v], {self.to: weight})
         return True
@@ -83,7 +78,7 @@ class _SplitWeightNorm(OfKey):
     def model_shape(self, edit: Edit, weight: Tensor) -> Shape | None:
         """The shape of the model's g, if its v can take the weight."""
         g, fits = edit.expected(self.g), edit.model and edit.model.takes(edit.key(self.v), weight)
-        return g.shape if g and fits and model_has(edit, Form.WEIGHT_NORM, self.key) else None
+        return g.shape if g and fits and edit.model_has(Form.WEIGHT_NORM, self.key) else None
 
 
 class ResplitWeightNorm(Transform, verb="resplit-weight-norm"):
@@ -143,6 +138,12 @@ class FoldPruning(Transform, verb="fold-pruning"):
         original, mask = edit.get(self.key), edit.get(self.mask)
         if not (is_real(original) and isinstance(mask, Tensor) and mask.shape == original.shape):
             return False
+        if self.to in edit:  # torch never saves the weight beside them.
+            return False
+        reason = (
+            "torch's masks hold only 0 and 1, in the weight's dtype, so this one may have another meaning"
+        )
+        edit.assume(reason, unless=lambda: mask.dtype == original.dtype and _is_binary(values(mask)))
         weight = computed(original.dtype, original.shape, lambda weight, mask: weight * mask, original, mask)
         edit.remove(self.mask, is_consumed=True)
         edit.derive([self.key], {self.to: weight}, {self.to: _unchanged})
@@ -163,11 +164,15 @@ class _SplitPruning(OfKey):
 
     def apply(self, edit: Edit) -> bool:
         weight = edit.get(self.key)
-        if not (is_real(weight) and model_has(edit, Form.PRUNING, self.key)) or self.mask in edit:
+        if not (is_real(weight) and edit.model_has(Form.PRUNING, self.key)) or self.mask in edit:
             return False
         edit.derive([self.key], {self.original: weight}, {self.original: _unchanged})
         edit.put(self.mask, computed(weight.dtype, weight.shape, lambda weight: weight != 0, weight))
         return True
+
+
+def _is_binary(mask: torch.Tensor) -> bool:
+    return bool(((mask == 0) | (mask == 1)).all())
 
 
 def _unchanged(moment: Tensor) -> Tensor:

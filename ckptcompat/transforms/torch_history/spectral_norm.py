@@ -5,6 +5,7 @@ M has one axis of the tensor for its rows and the others for its columns. No fil
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -12,11 +13,11 @@ from ckptcompat.core.errors import IncompatibleError
 from ckptcompat.core.keys import layer_of, leaf_of
 from ckptcompat.core.model_spec import Form
 from ckptcompat.core.tree import Tensor
-from ckptcompat.tensors.lazy import computed, is_real, values
+from ckptcompat.tensors.lazy import computed, is_real, numbers, values
 from ckptcompat.transforms.base import Expectation, Transform
 from ckptcompat.transforms.edit import Edit
 from ckptcompat.transforms.patterns import Pattern
-from ckptcompat.transforms.torch_history.reparametrizations import model_has, precise, result_dtype
+from ckptcompat.transforms.torch_history.reparametrizations import precise, result_dtype
 
 if TYPE_CHECKING:
     import torch
@@ -70,7 +71,26 @@ class _Parts(Transform):
             edit.undecided_because = _UNKNOWN_AXIS
         return (shown or axes)[0]
 
+    def _weigh(self, edit: Edit) -> None:
+        """Assume that they are torch's, unless the file or the model shows it."""
+        key, u = edit.key(self.u), edit.get(self.u)
+        if edit.model and (key in edit.model.entries) == (key in edit.entries):  # It takes the file's form.
+            if edit.model_has(Form.SPECTRAL_NORM, self.weight):
+                return
+            edit.is_torchs = None if edit.expected(self.weight) else False
+        if not (edit.model_has(Form.SPECTRAL_NORM, self.weight) or edit.expected(self.weight)):
+            edit.assume("the model's layer is not torch's spectral norm, and may have another formula")
+        layer, name = layer_of(weight := edit.key(self.weight)), f"{leaf_of(weight)}.version"
+        entry = edit.view.metadata.get(layer)
+        if key in edit.entries and layer_of(key) == layer and isinstance(entry, dict):
+            if not (isinstance(noted := entry.get("spectral_norm"), dict) and name in noted):
+                edit.assume("_metadata lacks the note of torch's hook, so it may have had another formula")
+        else:
+            reason = "u is no unit vector, as torch's is, so these may have had another formula"
+            edit.assume(reason, unless=lambda: math.isclose(math.hypot(*numbers(u)), 1, rel_tol=0.01))
+
     def _folded(self, edit: Edit, axes: list[int]) -> Tensor:
+        self._weigh(edit)
         original, u, v = edit.get(self.original), edit.get(self.u), edit.get(self.v)
         formula = partial(_fold, self._axis(edit, axes))
         return computed(result_dtype(edit, self.weight, original), original.shape, formula, original, u, v)
@@ -82,8 +102,10 @@ class ExpectAxis(_Parts, Expectation, verb="expect-spectral-axis"):
     def apply(self, edit: Edit) -> bool:
         axes, u = self._axes(edit), edit.key(self.u)
         changes_form = edit.model is not None and (u in edit.model.entries) != (u in edit.entries)
-        if axes and changes_form and model_has(edit, Form.SPECTRAL_NORM, self.weight):
+        if axes and changes_form and edit.model_has(Form.SPECTRAL_NORM, self.weight):
             self._axis(edit, axes)
+        if axes:
+            self._weigh(edit)
         return bool(axes)
 
 
@@ -94,7 +116,7 @@ class FoldSpectralNorm(_Parts, verb="fold-spectral-norm"):
 
     def apply(self, edit: Edit) -> bool:
         is_kept = edit.model is not None and not edit.expected(self.weight)
-        if is_kept or self.v not in edit or not (axes := self._axes(edit)):
+        if is_kept or self.v not in edit or self.weight in edit or not (axes := self._axes(edit)):
             return False
         weight = self._folded(edit, axes)
         edit.remove(self.u, is_consumed=True)
@@ -113,7 +135,7 @@ class _SplitSpectralNorm(_Parts):
         weight = edit.get(self.weight)
         if not (is_real(weight) and len(weight.shape) > 1 and weight.numel):
             return False
-        if self.u in edit or self.v in edit or not model_has(edit, Form.SPECTRAL_NORM, self.weight):
+        if self.u in edit or self.v in edit or not edit.model_has(Form.SPECTRAL_NORM, self.weight):
             return False
         axis = self._model_axis(edit) or 0
         rows = weight.shape[axis]
