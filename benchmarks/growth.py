@@ -100,9 +100,12 @@ WORK: dict[str, Callable[[Weights], Callable[[], object]]] = {
     "load for a model": lambda w: partial(ckptcompat.load, SOURCE, model=model_like(w)),
     "migrate": lambda _: migrate(),
     "migrate for a model": lambda w: migrate(model=model_like(w)),
+    "load for a reversed model": lambda w: partial(
+        ckptcompat.load, SOURCE, model=model_like(dict(reversed(w.items())))
+    ),
 }
 ON_VIEWS = tuple(WORK)[:7]
-ON_HISTORY = "into a model", *tuple(WORK)[7:]
+ON_HISTORY = "into a model", *tuple(WORK)[7:12]
 
 
 @dataclass(frozen=True)
@@ -122,7 +125,7 @@ SHAPES = {
     "channels-last": Shape(channels_last, 25, ON_VIEWS),
     "history": Shape(partial(history, lambda i: {"step": i, "loss": 0.1}), 500, ON_HISTORY),
     "tensor-history": Shape(partial(history, lambda i: {"step": i, "loss": torch.ones(())}), 200, ON_HISTORY),
-    "groups": Shape(groups, 200, ("migrate",)),
+    "groups": Shape(groups, 200, ("migrate", "migrate for a model", "load for a reversed model")),
 }
 
 

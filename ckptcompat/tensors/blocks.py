@@ -1,6 +1,7 @@
 """A tensor's values a block at a time, so that arithmetic on a large file needs little memory."""
 
 import ctypes
+import re
 from collections.abc import Iterator
 
 import torch
@@ -17,7 +18,7 @@ BLOCK_ELEMENTS = 1 << 18
 
 def has_arithmetic(dtype: DType) -> bool:
     """Whether torch can compute with it, unlike with packed and raw-bit types."""
-    return not dtype.name.startswith(("bits", "float4"))
+    return not re.fullmatch(r"(bits|float4).*|u?int[1-7]", dtype.name)
 
 
 def blocks(tensor: Tensor) -> Iterator[torch.Tensor]:
