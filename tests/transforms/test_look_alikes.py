@@ -518,3 +518,17 @@ def test_a_subclass_keeps_the_version_that_it_counted_to():
     state = Counted(2).state_dict()
     del state["num_batches_tracked"]
     assert ckptcompat.migrate_state_dict(state, model=Counted(2))._metadata[""]["version"] == 3
+
+
+@pytest.mark.parametrize(("layer", "grade"), [("activation_post_process", "exact"), ("scaler", "undecided")])
+def test_without_metadata_only_torchs_name_marks_an_observer(layer, grade):
+    state = {f"{layer}.{name}": torch.ones(2) for name in ("eps", "min_vals", "max_vals")}
+    assert ("observer-per-channel", grade) in grades(migrated(state)[1])
+
+
+def test_a_copy_of_the_old_lbfgs_keeps_its_scratch_list():
+    state = Run(None, partial(optim.LBFGS, max_iter=2, history_size=9)).checkpoint()["optimizer"]
+    state["state"][0]["ro"] = [None] * 9
+    result, report = migrated(saved(state))
+    assert result["state"][0]["ro"] == [None] * 9
+    assert rules_in(report) == {("lbfgs-ro", "undecided")}
