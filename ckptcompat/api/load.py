@@ -62,8 +62,8 @@ def load(call: LoadCall) -> Any:
 def migrate_state_dict(call: MigrateStateDictCall) -> dict[str, Any]:
     """Return a migrated copy of `state_dict`, for use inside a `load_state_dict` wrapper.
 
-    Tensors are not copied. With `model`, a result that does not fit it is refused. `on_report` is given the
-    `MigrationReport`.
+    Tensors are not copied, unless they are the model's own and belong elsewhere in it. With `model`, a result
+    that does not fit it is refused. `on_report` is given the `MigrationReport`.
     """
     state_dict = call.state_dict
     if not isinstance(state_dict, Mapping):

@@ -13,7 +13,8 @@ from ckptcompat.tensors.memory import Footprint, is_ordinary
 
 
 def footprint(model: nn.Module) -> Footprint:
-    return Footprint((*model.parameters(), *model.buffers(), *_tensors_of(state_of(model)).values()))
+    held = *model.parameters(), *model.buffers(), *state_of(model).values()
+    return Footprint(value for value in held if isinstance(value, torch.Tensor))
 
 
 def safe_copies(model: nn.Module, entries: Mapping[str, Any]) -> dict[str, torch.Tensor]:

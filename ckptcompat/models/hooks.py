@@ -7,6 +7,7 @@ import copy
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from types import CellType, FunctionType
 from typing import Any
 
@@ -20,6 +21,7 @@ from ckptcompat.core.tree import Tensor, TreeCopier
 from ckptcompat.tensors.bridge import Materializer, is_lazy, torch_dtype
 
 _SMALL = 4096
+_is_trying = ContextVar("is_trying", default=False)
 
 
 def has_own_loading(module: nn.Module) -> bool:
@@ -31,6 +33,16 @@ def has_own_loading(module: nn.Module) -> bool:
 
 def dry_load(model: nn.Module, entries: Mapping[str, Any], metadata: Any) -> DryLoadResult | None:
     """Load into a stand-in for the model. None if that cannot be made, or refuses the state dict."""
+    if _is_trying.get():  # The hook itself calls ckptcompat.
+        return None
+    token = _is_trying.set(True)
+    try:
+        return _try_loading(model, entries, metadata)
+    finally:
+        _is_trying.reset(token)
+
+
+def _try_loading(model: nn.Module, entries: Mapping[str, Any], metadata: Any) -> DryLoadResult | None:
     for read in (_meta_if_large, _real):  # A hook may need the values.
         try:
             with warnings.catch_warnings(), torch.random.fork_rng(devices=[]), torch.inference_mode(False):

@@ -148,6 +148,13 @@ class Materializer:
             raise
         except (RuntimeError, ValueError) as error:
             owner = tensor.parts[0].storage.owner if tensor.parts else "a tensor"
+            if (
+                isinstance(tensor, SparseTensor) and tensor.form != "sparse_coo"
+            ):  # Its indices may be unsorted.
+                cause = f"the sparse tensor {owner} fails torch's checks: {describe_exception(error)}"
+                raise UnreadableError(
+                    cause, "Save it as `to_sparse_coo()`, or restore it from a backup."
+                ) from error
             raise damaged(f"torch cannot build {owner}: {describe_exception(error)}") from error
         if tensor.is_parameter:
             return torch.nn.Parameter(value, tensor.requires_grad)

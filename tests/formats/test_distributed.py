@@ -131,7 +131,7 @@ def remove(folder, *patterns):
         path.unlink()
 
 
-RANKS_ASSUMED = "read/container", "assumed", ()
+RANKS_ASSUMED = "read/ranks", "assumed", ()
 
 
 @pytest.mark.slow

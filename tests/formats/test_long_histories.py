@@ -12,7 +12,7 @@ import ckptcompat
 from ckptcompat import UnreadableError
 from ckptcompat.core import limits
 
-from tests.support.helpers import assert_same, migrated, saved
+from tests.support.helpers import assert_same, migrated, quietly, saved
 from tests.support.samples import named
 
 LENGTH = 2000
@@ -41,7 +41,7 @@ def test_a_long_history_is_within_the_limits(kind, options):
     make, plain = ENTRIES[kind]
     history = [make(i) for i in range(LENGTH // 2 if kind in ("tensor", "array") else LENGTH)]
     weights = torch.nn.Linear(2, 2).state_dict()
-    result = ckptcompat.load(io.BytesIO(saved({"model": weights, "history": history}, **options)))
+    result = quietly(ckptcompat.load, io.BytesIO(saved({"model": weights, "history": history}, **options)))
     assert_same(result, {"model": weights, "history": list(map(plain, history))})
 
 

@@ -142,6 +142,29 @@ def test_a_loss_tensor_does_not_make_the_root_a_state_dict():
     )
 
 
+def unmigrated():
+    rules = ["module-prefix", "weight-norm-g"]
+    return quietly(ckptcompat.load, fixture(MAIN), skip_rules=rules)["state_dict"]
+
+
+def test_a_hook_that_migrates_works_inside_a_parent_and_is_tried_only_once(tmp_path):
+    def hook(module, state_dict, prefix, *_):
+        with (tmp_path / "calls").open("a") as calls:  # A copy of the hook has copies of its variables.
+            calls.write(".")
+        own = {
+            key.removeprefix(prefix): state_dict.pop(key) for key in [*state_dict] if key.startswith(prefix)
+        }
+        migrated = ckptcompat.migrate_state_dict(own, model=module, strict=False)
+        state_dict.update({prefix + key: value for key, value in migrated.items()})
+
+    parent = nn.ModuleDict({"child": models.vocoder_parametrized()})
+    parent.child._register_load_state_dict_pre_hook(hook, with_module=True)
+    state = {f"child.{key}": value for key, value in unmigrated().items()} | {"child.stray": torch.ones(1)}
+    assert quietly(parent.load_state_dict, state, strict=False).unexpected_keys == ["child.stray"]
+    assert_computes_as_recorded(parent.child, MAIN)
+    assert (tmp_path / "calls").read_text() == ".."
+
+
 @pytest.mark.parametrize(
     "override",
     [
@@ -152,11 +175,7 @@ def test_a_loss_tensor_does_not_make_the_root_a_state_dict():
 def test_a_load_state_dict_wrapper(override):
     model = models.vocoder_parametrized()
     model.load_state_dict = types.MethodType(override, model)
-    model.load_state_dict(
-        ckptcompat.load(fixture(MAIN), skip_rules=["module-prefix", "weight-norm-g", "scheduler-unsaved"])[
-            "state_dict"
-        ]
-    )
+    model.load_state_dict(unmigrated())
     assert_computes_as_recorded(model, MAIN)
 
 

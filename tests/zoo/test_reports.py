@@ -77,7 +77,9 @@ def test_text_stays_text(text):
     markdown = MarkdownIt("commonmark").enable("table")
     summary = Page(markdown.render(render("markdown", report)))
     assert summary.outline == Page(markdown.render(render("markdown", plain))).outline
-    assert summary.texts.count(printable(text)) == 6
+    # The text may be one of the page's own words.
+    own = Page(markdown.render(render("markdown", report_of(row("other", "other"))))).texts
+    assert summary.texts.count(printable(text)) == 6 + (text != "other") * own.count(printable(text))
 
 
 def test_junit_tells_failures_errors_and_known_failures_apart():

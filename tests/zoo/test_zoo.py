@@ -231,7 +231,7 @@ def test_the_migrated_zoo_loads_in_stock_torch_and_passes_as_it_is():
     assert [(result.name, result.verdict) for result in again.models] == [("../old", "pass"), ("net", "pass")]
 
     guessed = checked({"name": "bare", "checkpoint": str(fixture(MAIN))}, output="bare")["bare"]
-    assert "module-prefix" in guessed.findings[kinds(guessed).index("inexact-change")].message
+    assert any(f.kind == "inexact-change" and "module-prefix" in f.message for f in guessed.findings)
 
     with pytest.raises(ckptcompat.WriteError, match="not empty"):
         checked(*tables, output="new")

@@ -44,7 +44,9 @@ def old_order(parameters: ParameterMap, tests: list[Callable[[Order], bool]]) ->
     unshuffled = mended if is_vouched else sorted_among(filed, unrenamed.get)
     if not is_vouched and unshuffled != filed and [*node] == sorted(node):
         # No model has a bias before its weight, or layer 10 before 2. Without such signs it may be chance.
-        were_sorted = mended != filed or [*node] != sorted(node, key=_by_number)
+        # Pruning moves a weight too, so that sign counts only if the optimizer does not fit the file's order.
+        has_swaps = mended != filed and not (unshuffled != mended and any(fits(filed) for fits in tests))
+        were_sorted = has_swaps or [*node] != sorted(node, key=_by_number)
         is_known = were_sorted and any(fits(modelled) for fits in tests)
         return OldOrder(modelled, is_unknown=not is_known, were_sorted=were_sorted)
     for fits in tests:

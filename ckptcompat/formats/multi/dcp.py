@@ -30,6 +30,7 @@ from ckptcompat.formats import fingerprints
 from ckptcompat.formats.candidate import Candidate, Clues, Confidence
 from ckptcompat.formats.indexes import as_corruption
 from ckptcompat.formats.multi.assembly import Assembler, Chunk, FileRange
+from ckptcompat.formats.pickles.builders.torch_objects import is_like_a_dtype
 from ckptcompat.formats.pickles.parser import parse
 from ckptcompat.formats.pickles.records import fields_of, name_of, pairs_of
 from ckptcompat.formats.pickles.storages import checked_shape, is_size
@@ -230,7 +231,11 @@ def _listed(key: str, listing: Any, ranges: dict[Any, FileRange]) -> _Listed:
     entry = fields_of(listing.state)
     properties = entry["properties"].state
     dtype_record = properties[0] if isinstance(properties, tuple) else fields_of(properties)["dtype"]
-    dtype, shape = DTYPES[name_of(dtype_record).removeprefix("torch.")], checked_shape(entry["size"])
+    if is_like_a_dtype(name := name_of(dtype_record)) and name.removeprefix("torch.") not in DTYPES:
+        raise UnreadableError(
+            f"{key} has the type {name}, which ckptcompat does not know", "Upgrade ckptcompat."
+        )
+    dtype, shape = DTYPES[name.removeprefix("torch.")], checked_shape(entry["size"])
     if dtype.is_quantized:
         raise ValueError
     chunks = []

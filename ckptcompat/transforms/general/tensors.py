@@ -199,7 +199,7 @@ class Cast(OfKey, verb="cast"):
         tensor = edit.get(self.key)
         if not (is_plain(tensor) and self.dtype in (None, tensor.dtype)) or tensor.dtype == self.to:
             return False
-        if self.to.is_floating and self.to.itemsize <= tensor.dtype.itemsize:
+        if (self.to.is_floating or self.to.is_complex) and self.to.word_size <= tensor.dtype.word_size:
             edit.loss = "which rounds"
         edit.put(self.key, computed(self.to, tensor.shape, partial(self._cast, edit.key(self.key)), tensor))
         return True
