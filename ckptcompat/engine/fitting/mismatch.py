@@ -8,11 +8,10 @@ from ckptcompat.core.keys import layer_of, layers_above, layers_holding
 from ckptcompat.core.model_spec import ModelSpec
 from ckptcompat.core.options import spell
 from ckptcompat.core.reports import Finding
-from ckptcompat.core.text import count
 from ckptcompat.core.tree import Tensor
 from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.fitting.fit import Fit
-from ckptcompat.engine.fitting.proposal import propose, rule_file
+from ckptcompat.engine.fitting.proposal import propose
 
 _MOST_PATTERNS = 4
 _BLOCK = re.compile(r"(.+)\.\d+")
@@ -34,16 +33,9 @@ def mismatch_error(closest: DictDraft, fit: Fit, tried: int) -> IncompatibleErro
     questions = [change for change in closest.changes if not change.applied]
     findings += [Finding("undecided-change", change.keys, str(change)) for change in questions]
     steps = [str(change) for change in questions]
-    in_question = {key for change in questions for key in change.keys}
-    unexplained = {key: entries[key] for key in fit.unexpected if key not in in_question}
-    if pairs := propose(unexplained, fit.missing, model):
-        shown = ", ".join(f"{pair.old} to {pair.new}" for pair in pairs[:3])
-        shown += ", ..." if len(pairs) > 3 else ""
-        steps.append(f"Going by shapes alone, {count(len(pairs), 'rename')} would pair up keys: {shown}.")
-        steps.append("That is a guess.")
-    elif not steps:
-        steps = [_CHECK, *_waivers(closest, fit, model)]
-    return IncompatibleError(cause, "\n".join(steps), findings, rule_file(pairs) if pairs else None)
+    proposal = propose(closest, fit)
+    steps = [*steps, *proposal.advice] or [_CHECK, *_waivers(closest, fit, model)]
+    return IncompatibleError(cause, "\n".join(steps), findings, proposal.rule_file)
 
 
 def _summary(closest: DictDraft, fit: Fit, model: ModelSpec) -> str:

@@ -6,7 +6,10 @@ from typing import Any, NamedTuple
 
 from ckptcompat.core.keys import join, layer_of, leaf_of
 from ckptcompat.core.model_spec import ModelSpec
+from ckptcompat.core.text import count
 from ckptcompat.core.tree import Shape, Tensor
+from ckptcompat.engine.draft import DictDraft
+from ckptcompat.engine.fitting.fit import Fit
 
 
 class Pair(NamedTuple):
@@ -18,7 +21,31 @@ class Pair(NamedTuple):
     is_by_order: bool
 
 
-def propose(unexpected: Mapping[str, Any], missing: list[str], model: ModelSpec) -> list[Pair]:
+class Proposal(NamedTuple):
+    # None if nothing can be paired.
+    rule_file: str | None
+    # Sentences for the refusal: what is proposed, and what stays open.
+    advice: list[str]
+    # The keys of the file and of the model that are paired, or have candidates. None is to be given up.
+    homed: frozenset[str]
+
+
+def propose(draft: DictDraft, fit: Fit) -> Proposal:
+    assert draft.model is not None
+    in_question = {key for change in draft.changes if not change.applied for key in change.keys}
+    unexplained = {key: draft.entries[key] for key in fit.unexpected if key not in in_question}
+    if not (pairs := _pairs(unexplained, fit.missing, draft.model)):
+        return Proposal(None, [], frozenset())
+    shown = ", ".join(f"{pair.old} to {pair.new}" for pair in pairs[:3]) + (", ..." if pairs[3:] else "")
+    advice = [
+        f"Going by shapes alone, {count(len(pairs), 'rename')} would pair up keys: {shown}.",
+        "That is a guess.",
+    ]
+    homed = (join(name, leaf) for pair in pairs for name in pair[:2] for leaf in pair.leaves or ("",))
+    return Proposal(rule_file(pairs), advice, frozenset(homed))
+
+
+def _pairs(unexpected: Mapping[str, Any], missing: list[str], model: ModelSpec) -> list[Pair]:
     """Pair up whole layers with the same tensors first, and then single tensors of the same shape."""
     saved = {key: v.shape for key, v in unexpected.items() if isinstance(v, Tensor) and _is_literal(key)}
     built = {key: shape for key in missing if (shape := model.entries[key].shape) is not None}
