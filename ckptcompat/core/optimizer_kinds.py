@@ -58,6 +58,8 @@ _FLAT_MARKERS = {kind.flat_marker for kind in KINDS if kind.flat_marker}
 # Options that torch added later, and fills in itself when a saved state lacks them.
 LATE_OPTIONS = {"amsgrad", "capturable", "centered", "decoupled_weight_decay", "differentiable", "foreach"}
 LATE_OPTIONS |= {"fused", "initial_accumulator_value", "maximize", "nesterov"}
+# Those by which optimizers differ, as opposed to what one version adds, or a step leaves in its group.
+CORE_OPTIONS = {"alpha", "betas", "eps", "momentum", "rho"}
 # Options that choose a kernel, and so belong to the machine rather than to the training run.
 KERNEL_OPTIONS = "capturable", "foreach", "fused"
 # What torch's schedulers add to a group as they are built.
@@ -77,11 +79,13 @@ def class_name_of(saved: Mapping[str, Any]) -> str | None:
     return None
 
 
-def foreign_moments(class_name: str, saved: Mapping[str, Any]) -> set[str]:
-    """The second moments in an optimizer's state dict that show it to be of another class than this."""
-    own = {kind.second_moment for kind in KINDS if class_name in (kind.name, kind.decoupled_name)} - {None}
-    others = {kind.second_moment for kind in KINDS if kind.second_moment}.difference(own)
-    return state_names(saved) & others if own else set()
+def unknown_moments(class_name: str, saved: Mapping[str, Any]) -> tuple[set[Any], set[str]]:
+    """The names in a saved state that a class of torch does not keep, and what it needs but does not find."""
+    own, kept = [kind for kind in KINDS if class_name in (kind.name, kind.decoupled_name)], state_names(saved)
+    if not (own and kept) or own[0].flat_marker:
+        return set(), set()
+    known = {name for kind in own for name in (*kind.moments, *kind.scalars, *kind.factored)}
+    return kept - known, {kind.second_moment for kind in own if kind.second_moment} - kept
 
 
 def state_names(saved: Mapping[str, Any]) -> set[Any]:

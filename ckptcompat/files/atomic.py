@@ -26,7 +26,11 @@ def check_destination(destination: Path, overwrite: bool) -> None:
     with as_write_error(destination):
         nearest_folder(destination.parent)
         if destination.exists() and not destination.is_file():
-            raise WriteError("this is a folder or a device", "Name a file to write.", file=str(destination))
+            raise WriteError(
+                "this is a folder or a device",
+                "Name a file to write, or end a folder's name with a slash.",
+                file=str(destination),
+            )
         if os.path.lexists(destination) and not overwrite:
             raise _exists(destination)
 

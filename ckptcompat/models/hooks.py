@@ -31,10 +31,14 @@ def has_own_loading(module: nn.Module) -> bool:
     return any(not str(getattr(function, "__module__", "")).startswith("torch.") for function in functions)
 
 
+def end_any_dry_load() -> None:
+    """A hook that asks ckptcompat to fit its keys knows nothing that the rules do not."""
+    if _is_trying.get():
+        raise RuntimeError("a dry load does not migrate")
+
+
 def dry_load(model: nn.Module, entries: Mapping[str, Any], metadata: Any) -> DryLoadResult | None:
     """Load into a stand-in for the model. None if that cannot be made, or refuses the state dict."""
-    if _is_trying.get():  # The hook itself calls ckptcompat.
-        return None
     token = _is_trying.set(True)
     try:
         return _try_loading(model, entries, metadata)

@@ -21,7 +21,7 @@ from ckptcompat.core.tree import Select, Tensor, tensors_in
 from ckptcompat.engine import steps
 from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.settings import PlanSettings
-from ckptcompat.models import aliases, meta, streaming
+from ckptcompat.models import aliases, hooks, meta, streaming
 from ckptcompat.models.describe import describe, state_of
 from ckptcompat.models.received import received
 from ckptcompat.models.resume import Resumption
@@ -96,6 +96,7 @@ def prepare(
     """Plan and check a load. With `streams`, `install` reads most tensors again: keep the file open."""
     if model is None:
         raise UsageError("the model is None", "Pass an instance of torch.nn.Module.")
+    hooks.end_any_dry_load()
     training.check()
     described, live, borrowed = describe(model), training.describe(model), _borrowed(opened)
     plan = opened.plan(
@@ -190,6 +191,8 @@ def read_migrated(
     source: Source, settings: PlanSettings, model: nn.Module | None, select: Select | None, strict: bool
 ) -> tuple[Any, MigrationReport]:
     """Read a whole checkpoint into memory, migrated. `model` is only looked at."""
+    if model is not None:
+        hooks.end_any_dry_load()
     with open_source(source) as opened:
         plan = opened.plan(settings, None if model is None else describe(model), select, strict=strict)
         reader = Materializer()

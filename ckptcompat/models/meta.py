@@ -1,24 +1,31 @@
 """Gives memory to a model on the meta device. torch would copy into it, and nothing would arrive."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterator
 
 import torch
 from torch import nn
 
+from ckptcompat.core.errors import IncompatibleError
 from ckptcompat.core.keys import join
+from ckptcompat.core.reports import Finding
+from ckptcompat.core.text import summarize_keys
 from ckptcompat.models.describe import state_of
 from ckptcompat.tensors.ambient import torch_defaults
-from ckptcompat.tensors.bridge import has_plain_shape
+from ckptcompat.tensors.bridge import has_plain_shape, is_lazy
 from ckptcompat.tensors.memory import is_ordinary, storage_id
 
 
 def tensors_to_allocate(
-    model: nn.Module, filled: Iterable[str]
+    model: nn.Module, filled: Collection[str]
 ) -> tuple[list[torch.Tensor], list[str], list[str]]:
     """The meta tensors that a load will fill, the names of those that it will not, and of those it unties."""
     state = state_of(model)
     coming = {id(state[key]): state[key] for key in filled if getattr(state.get(key), "is_meta", False)}
+    if lazy := [key for key in filled if id(state.get(key)) in coming and is_lazy(state[key])]:
+        cause = f"these lazy tensors are on the meta device: {summarize_keys(lazy)}"
+        next_step = "Build lazy layers on the CPU. They take no memory until they are loaded."
+        raise IncompatibleError(cause, next_step, [Finding("layout-mismatch", tuple(lazy), cause)])
     everything = [item for item in (*model.named_parameters(), *model.named_buffers()) if item[1].is_meta]
     if not (coming or everything):
         return [], [], []

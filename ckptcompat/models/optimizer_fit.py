@@ -53,7 +53,9 @@ class OptimizerFit:
         live_sizes = [len(group["params"]) for group in self.optimizer.param_groups]
         if sizes != live_sizes:
             return f"its groups hold {_sizes(sizes)} parameters, not {_sizes(live_sizes)}"
-        of_class = (self._class_objection(group, live, saved) for group, live in self._groups(saved))
+        of_class = (self._class_objection(group, live) for group, live in self._groups(saved))
+        if self.is_torchs and (needed := kinds.unknown_moments(self.name, saved)[1]):
+            return f"it lacks {', '.join(needed)}, which {self.name} needs"
         return next(filter(None, of_class), "") or doubt or self._shape_objection(saved)
 
     def assumptions(self, candidate: DictAt) -> Iterator[Change]:
@@ -64,10 +66,14 @@ class OptimizerFit:
             hint = "Before 2.7 Adam and AdamW saved the same keys, though their weight decay differs."
             yield Change(steps.CLASS.id, Grade.ASSUMED, message, dotted(path), hint=hint)
         differing = {name for group in groups for name in self._lacking(group)}
-        if not self.is_torchs and kinds.class_name_of(saved):
-            differing |= {name for group, live in self._groups(saved) for name in _extra(group, live)}
+        if self.is_torchs:
+            differing |= kinds.unknown_moments(self.name, saved)[0]
+        else:
+            differing |= {
+                x for group, live in self._groups(saved) for x in _extra(group, live) & kinds.CORE_OPTIONS
+            }
         if differing:
-            message += ", though only one of the two has these options"
+            message += ", though only one of the two has these"
             yield Change(
                 steps.CLASS.id, Grade.ASSUMED, message, dotted(path), tuple(sorted(map(str, differing)))
             )
@@ -138,14 +144,13 @@ class OptimizerFit:
             late -= {"amsgrad", "centered", "nesterov"}
         return sorted(self.defaults.keys() - group.keys() - late)
 
-    def _class_objection(self, group: dict[str, Any], live: dict[str, Any], saved: dict[str, Any]) -> str:
+    def _class_objection(self, group: dict[str, Any], live: dict[str, Any]) -> str:
         # Other libraries add options too. Then the saved ones are all among the live ones.
-        if (lacking := self._lacking(group)) and (self.is_torchs or _extra(group, live)):
+        lacking = self._lacking(group)
+        if lacking and (self.is_torchs or _extra(group, live) or kinds.CORE_OPTIONS.intersection(lacking)):
             return f"it lacks {', '.join(lacking)}, which {self.name} needs"
-        if self.is_torchs:
-            options = kinds.EXCLUSIVE_OPTIONS.intersection(group) - live.keys()
-            if foreign := options | kinds.foreign_moments(self.name, saved):
-                return f"it has {', '.join(sorted(foreign))}, which {self.name} does not"
+        if self.is_torchs and (foreign := kinds.EXCLUSIVE_OPTIONS.intersection(group) - live.keys()):
+            return f"it has {', '.join(sorted(foreign))}, which {self.name} does not"
         is_adamw = isinstance(self.optimizer, torch.optim.AdamW)
         decoupled = live.get("decoupled_weight_decay", is_adamw)
         if group.get("weight_decay") and group.get("decoupled_weight_decay", decoupled) != decoupled:
@@ -162,6 +167,8 @@ class OptimizerFit:
         if isinstance(self.optimizer, torch.optim.LBFGS):
             return self._length_objection(saved)
         shown = [*map(kinds.moment_shape, _states(saved))]
+        if not self.is_torchs and any("rank" in group for group in saved["param_groups"]):
+            return ""  # Its moments are those of a projection, as in GaLore.
         is_strict = self.is_torchs or kinds.shows_shapes(shown, (s for s in self.shapes if s is not None))
         for key, shape, found, state in zip(self.keys, self.shapes, shown, _states(saved), strict=True):
             if found is None or shape is None or found == shape or {found, shape} == {(), (1,)}:

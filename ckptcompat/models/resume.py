@@ -126,13 +126,14 @@ class Resumption:
             if kind == "optimizer" and any(
                 c.rule == steps.ORDER.id and not c.applied for c in self._plan.changes
             ):
-                next_step += " If its order is the saved one, load its state from ckptcompat.load yourself."
+                next_step += " If its order is the saved one, take its state from ckptcompat.load(source)."
             if kind != "scaler" and len(candidates) != 1:
                 next_step += f" If you know which state is its own, name it with select_{kind}=."
             raise IncompatibleError(cause, next_step, [Finding(f"{kind}-mismatch", (*objections,), cause)])
         weights = self._plan.selected.path if self._plan.selected else ()
         most = max(nearness(path, weights) for path, _ in fitting)
-        if len(nearest := [found for found in fitting if nearness(found[0], weights) == most]) > 1:
+        nearest = [found for found in fitting if nearness(found[0], weights) == most]
+        if any(node != nearest[0][1] for _, node in nearest):
             names = ", ".join(repr(dotted(path)) for path, _ in nearest[:10])
             how = (
                 "Load one yourself from ckptcompat.load"
@@ -149,7 +150,16 @@ class Resumption:
     def _optimizer_state(self, optimizer: Any, path: TreePath, saved: dict[Any, Any]) -> dict[Any, Any]:
         pairs = enumerate(zip(saved["param_groups"], optimizer.param_groups, strict=True))
         groups = [self._reviver.state(*pair, (*path, "param_groups", index)) for index, pair in pairs]
-        return self._reviver.state(saved | {"param_groups": []}, {}, path) | {"param_groups": groups}
+        ids = (param for group in saved["param_groups"] for param in group["params"])
+        live = dict(zip(ids, (p for group in optimizer.param_groups for p in group["params"]), strict=True))
+        # What an optimizer keeps once it has stepped shows the classes of the objects in its state.
+        kept = {key: getattr(optimizer, "state", {}).get(parameter, {}) for key, parameter in live.items()}
+        others = {key: state for key, state in saved["state"].items() if key not in kept}
+        result = self._reviver.state(saved | {"state": others, "param_groups": []}, {}, path)
+        for key, state in saved["state"].items():
+            if key in kept:
+                result["state"][key] = self._reviver.state(state, kept[key], (*path, "state", key))
+        return result | {"param_groups": groups}
 
 
 def _own_layout(optimizer: Any) -> dict[Any, Any] | None:

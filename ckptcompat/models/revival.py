@@ -64,7 +64,9 @@ class Reviver:
         except _Unrestorable as error:
             place = dotted(error.path)
             cause = f"{place} is {error.what}, which cannot be rebuilt without running the file's code"
-            next_step = "Give the live object such a value in that place first, or load the weights alone."
+            next_step = (
+                "Give the live object such a value there (a step may do so), or load the weights alone."
+            )
             raise IncompatibleError(cause, next_step, [Finding("object-mismatch", (place,), cause)]) from None
 
     def entries(self, entries: Mapping[str, Any], model: nn.Module, path: TreePath) -> dict[str, Any]:
@@ -241,8 +243,6 @@ def _instance(record: Call, live: Any, part: Any) -> Any:
     if record.args or record.kwargs or has_own_pickling or hasattr(kind, "__setstate__"):
         raise TypeError
     value = kind.__new__(kind)
-    if hasattr(live, "__dict__"):
-        vars(value).update(vars(live))
     for key, field in attributes_of(record.state):
         slot = getattr(kind, key, None)
         if isinstance(slot, MemberDescriptorType):

@@ -49,7 +49,7 @@ def other_owner(scheduler: DictAt, optimizer: DictAt, optimizers: list[DictAt]) 
 
     if not any(node is optimizer[1] for _, node in optimizers):
         return ""
-    best = max(optimizers, key=claim)
+    best = max((other for other in optimizers if other[1] != optimizer[1]), key=claim, default=optimizer)
     return f"it is the scheduler of {dotted(best[0])!r}" if claim(best) > claim(optimizer) else ""
 
 

@@ -4,7 +4,6 @@ The table is closed. A file chooses a row and its data, and never names a functi
 """
 
 import argparse
-import copy
 import datetime
 import decimal
 import fractions
@@ -12,6 +11,7 @@ import io
 import os
 import pathlib
 import random
+import re
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
@@ -56,25 +56,32 @@ def _default_dict(saved: Saved) -> defaultdict[Any, Any]:
     )
 
 
+def _dtype(record: Any) -> np.dtype[Any]:
+    if not re.fullmatch(r"[<>][biufcUSO]\d{1,4}", code := code_of(record)):
+        raise TypeError
+    return np.dtype(code).newbyteorder("=") if np.dtype(code).isnative else np.dtype(code)
+
+
 def _array(saved: Saved) -> Any:
-    if isinstance(values := saved.plain(), torch.Tensor):
-        array = values.numpy().copy("K")
-        return np.asmatrix(array) if name_of(saved.record.args[0]) == "numpy.matrix" else array
     if saved.record.state:
-        *_, shape, dtype, _, data = saved.record.state
+        *_, shape, record, _, data = saved.record.state
     else:  # Protocol 5.
-        data, dtype, shape, *_ = saved.record.args
-    if code_of(dtype).startswith("O"):
-        return np.fromiter(saved.part(data), object).reshape(shape)
+        data, record, shape, *_ = saved.record.args
+    dtype, values = _dtype(record), saved.plain()
+    if isinstance(values, torch.Tensor):
+        array = values.numpy().astype(dtype)
+        return np.asmatrix(array) if name_of(saved.record.args[0]) == "numpy.matrix" else array
     if isinstance(values, dict):
         raise TypeError
-    return np.array(values, code_of(dtype)).reshape(shape)
+    return (np.fromiter(saved.part(data), object) if dtype.hasobject else np.array(values, dtype)).reshape(
+        shape
+    )
 
 
 def _scalar(saved: Saved) -> Any:
     if isinstance(value := saved.plain(), dict):
         raise TypeError
-    return np.dtype(code_of(saved.record.args[0])).type(value)
+    return _dtype(saved.record.args[0]).type(value)
 
 
 def _path(saved: Saved) -> pathlib.PurePath:
@@ -97,26 +104,23 @@ def _from_state(kind: type) -> Callable[[Saved], Any]:
     return build
 
 
-def _bit_generator(saved: Saved, record: Any, live: Any) -> Any:
-    # NumPy 2 moved the state into the bit generator, and put the seed sequence beside it.
-    state = record.state if record.state is not None else record.args[0].state
-    state = saved.part(state[0] if isinstance(state, tuple) else state)
-    kind = _BIT_GENERATORS[state["bit_generator"]]
-    generator = copy.deepcopy(live) if type(live) is kind else kind(0)
+def _bit_generator(saved: Saved) -> Any:
+    # NumPy 2 moved the state into the bit generator, and put the seed sequence, for `spawn`, beside it.
+    state = saved.record.state if saved.record.state is not None else saved.record.args[0].state
+    state, seeds = state if isinstance(state, tuple) else (state, None)
+    if seeds is not None:
+        entropy, children, _, size, key = saved.part(seeds.state[:5])
+        seeds = np.random.SeedSequence(entropy, spawn_key=key, pool_size=size, n_children_spawned=children)
+    state = saved.part(state)
+    generator = _BIT_GENERATORS[state["bit_generator"]](seeds)
     generator.state = state
     return generator
 
 
 def _random_state(saved: Saved) -> np.random.RandomState:
-    value = np.random.RandomState(_bit_generator(saved, saved.record, None))
+    value = np.random.RandomState(_bit_generator(saved))
     value.set_state(saved.part(saved.record.state))
     return value
-
-
-def _generator(saved: Saved) -> np.random.Generator:
-    return np.random.Generator(
-        _bit_generator(saved, saved.record, getattr(saved.live, "bit_generator", None))
-    )
 
 
 _OF_ARGUMENTS = range, slice, decimal.Decimal, fractions.Fraction
@@ -135,19 +139,17 @@ BUILDERS: dict[str, Callable[[Saved], Any]] = {
     **dict.fromkeys(PATH_NAMES, _path),
     **dict.fromkeys(ARRAY_NAMES, _array),
     SCALAR_NAME: _scalar,
-    "numpy.dtype": lambda saved: np.dtype(str(saved.plain())),
+    "numpy.dtype": lambda saved: _dtype(saved.record),
     "numpy.random._pickle.__randomstate_ctor": _random_state,
-    "numpy.random._pickle.__generator_ctor": _generator,
-    "numpy.random._pickle.__bit_generator_ctor": lambda saved: _bit_generator(
-        saved, saved.record, saved.live
-    ),
+    "numpy.random._pickle.__generator_ctor": lambda saved: np.random.Generator(_bit_generator(saved)),
+    "numpy.random._pickle.__bit_generator_ctor": _bit_generator,
 }
 
 
 def like(live: Any, plain: Any) -> Any:
     """A plain value in the type of the live one. None unless reading makes such values of that type."""
     match live, plain:
-        case deque(), list():
+        case deque(), list() if live.maxlen is None or len(plain) <= live.maxlen:
             return deque(plain, live.maxlen)
         case defaultdict(), dict():
             return defaultdict(live.default_factory, plain)

@@ -344,3 +344,78 @@ def test_an_authors_scheduler_may_have_gained_a_field_as_it_stepped():
     with pytest.warns(MigrationWarning, match="optimizer/class.*is_warm"):
         resume("load_state_dict", model, live.optimizer, checkpoint, scheduler=live)
     assert live.is_warm
+
+
+def body_and_head(model):
+    *body, head = model.children()
+    return [{"params": nn.Sequential(*body).parameters()}, {"params": head.parameters()}]
+
+
+def by_rank(model):
+    return [{"params": [p for p in model.parameters() if p.dim() == rank]} for rank in (2, 1)]
+
+
+def by_sorted_names(model):
+    return [
+        {"params": [p for _, p in sorted(model.named_parameters()) if p.dim() == rank]} for rank in (2, 1)
+    ]
+
+
+@pytest.mark.parametrize("groups", [body_and_head, by_rank, by_sorted_names])
+@pytest.mark.parametrize("has_moments", [True, False], ids=["trained", "never trained"])
+def test_a_layer_is_dropped_and_another_added_under_several_groups(groups, has_moments):
+    old, new = layers("cxba"), layers("cbya")
+    old.x.requires_grad_(has_moments)
+    saved, live = optim.Adam(groups(old)), optim.Adam(groups(new))
+    report = quietly(resume, "load_state_dict", new, live, trained(old, saved), drop="x", allow_missing="y")
+    kept = {name: state for name, state in states(old, saved).items() if name[0] != "x"}
+    assert_same(states(new, live), kept | {"y.bias": {}, "y.weight": {}})
+    assert ("optimizer/reset", "lossy") in grades(report)
+
+
+@pytest.mark.parametrize(("names", "rename"), [("zbc", {"a": "z"}), ("bca", {})])
+def test_groups_of_sorted_names_follow_a_rename_and_ignore_the_models_order(names, rename):
+    old, new = layers("abc"), layers(names)
+    saved, live = optim.Adam(by_sorted_names(old)), optim.Adam(by_sorted_names(new))
+    quietly(resume, "load_state_dict", new, live, trained(old, saved), rename=rename)
+    for name, layer in old.named_children():
+        assert_same(live.state[new.get_submodule(rename.get(name, name)).bias], saved.state[layer.bias])
+
+
+@needs_names
+@pytest.mark.parametrize("part", [slice(1, None), slice(None, None, -1)], ids=["tail", "reversed"])
+def test_names_that_a_slice_renumbered_are_not_taken_for_keys(part):
+    old, new = layers("012"), layers("012")
+    saved, live = (optim.Adam(nn.ModuleList([*m.children()][part]).named_parameters()) for m in (old, new))
+    resume("load_state_dict", new, live, trained(old, saved))
+    assert_same(states(new, live), states(old, saved))
+
+
+def test_an_optimizer_named_after_a_twin_is_flagged_and_a_copys_own_is_no_rival():
+    actor, critic = layers("a"), layers("a")
+    saved, live = trained(critic, optim.Adam(critic.parameters())), optim.Adam(actor.parameters())
+    twins = {"actor": actor.state_dict(), "critic": saved["model"], "critic_optimizer": saved["optimizer"]}
+    with pytest.warns(MigrationWarning, match="optimizer/owner"):
+        resume("load_state_dict", actor, live, twins, select="actor")
+    resume("load_state_dict", actor, live, saved | {"best": copy.deepcopy(saved)}, select="model")
+
+
+def test_equal_schedulers_need_no_choice():
+    model = layers("a")
+    saved, live = (optim.lr_scheduler.StepLR(optim.SGD(model.parameters()), size) for size in (2, 3))
+    checkpoint = trained(model, saved.optimizer) | {"one": saved.state_dict(), "other": saved.state_dict()}
+    resume("load_state_dict", model, live.optimizer, checkpoint, scheduler=live)
+    assert live.step_size == 2
+
+
+def test_another_librarys_state_with_adams_options_is_refused_or_flagged():
+    model = layers("a")
+    checkpoint = trained(model, optim.Adam(model.parameters()))
+    for state in checkpoint["optimizer"]["state"].values():
+        state["last_grad"] = state["exp_avg"]
+    with pytest.warns(MigrationWarning, match="optimizer/class.*last_grad"):
+        resume("load_state_dict", model, optim.Adam(model.parameters()), checkpoint)
+    for state in checkpoint["optimizer"]["state"].values():
+        state["exp_avg_var"] = state.pop("exp_avg_sq")
+    with pytest.raises(IncompatibleError, match="lacks exp_avg_sq"):
+        resume("load_state_dict", model, optim.Adam(model.parameters()), checkpoint)

@@ -93,6 +93,8 @@ STANDARD = [
     np.array([["a", "bc"]]),
     np.array([[1], [2, 3]], dtype=object),
     np.dtype("f2"),
+    np.dtype(">U3"),
+    np.arange(2, dtype=">f4"),
     np.str_("a"),
     np.random.RandomState(3).get_state(),
     random.Random(3).getstate(),
@@ -289,3 +291,34 @@ def test_a_lazy_layer_that_never_ran_stays_lazy(source):
     assert new(torch.ones(2, 2)).shape == (2, 3)
     with pytest.raises(IncompatibleError, match=r"1\.weight"):
         ckptcompat.load_state_dict(new, source(checkpoint))
+
+
+@pytest.mark.skipif(np.__version__ < "2", reason="NumPy saves a seed sequence from 2.0")
+def test_a_generator_spawns_the_children_that_were_next():
+    (generator := np.random.default_rng(5)).spawn(3)
+    assert through_extra_state(generator).spawn(1)[0].random() == generator.spawn(1)[0].random()
+
+
+def test_an_object_has_none_of_the_live_ones_fields():
+    (live := own.Annealing()).cache = 5
+    assert vars(through_extra_state(own.Annealing(2), live)) == {"scale": 2}
+
+
+def test_a_pickled_optimizer_is_not_the_same_as_its_state():
+    assert ("read/optimizer", "lossy") in grades(migrated({"o": optim.SGD(Holder().parameters())})[1])
+
+
+def test_an_optimizer_that_has_stepped_shows_the_class_of_an_object_in_its_state():
+    model = nn.Linear(2, 2)
+    live = optim.SGD(model.parameters())
+    live.state[model.weight]["momentum_buffer"] = own.Annealing()
+    state = live.state_dict() | {"state": {0: {"momentum_buffer": own.Annealing(3)}}}
+    ckptcompat.load_state_dict(
+        model, io.BytesIO(saved({"w": model.state_dict(), "o": state})), optimizer=live
+    )
+    assert live.state[model.weight] == {"momentum_buffer": own.Annealing(3)}
+
+
+def test_a_lazy_layer_on_the_meta_device_is_refused_before_the_load():
+    with pytest.raises(IncompatibleError, match="lazy"):
+        ckptcompat.load_state_dict(nn.LazyLinear(2, device="meta"), nn.Linear(2, 2).state_dict())

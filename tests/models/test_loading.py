@@ -147,7 +147,7 @@ def unmigrated():
     return quietly(ckptcompat.load, fixture(MAIN), skip_rules=rules)["state_dict"]
 
 
-def test_a_hook_that_migrates_works_inside_a_parent_and_is_tried_only_once(tmp_path):
+def test_a_hook_that_migrates_works_inside_a_parent_and_does_not_recurse(tmp_path):
     def hook(module, state_dict, prefix, *_):
         with (tmp_path / "calls").open("a") as calls:  # A copy of the hook has copies of its variables.
             calls.write(".")
@@ -162,7 +162,7 @@ def test_a_hook_that_migrates_works_inside_a_parent_and_is_tried_only_once(tmp_p
     state = {f"child.{key}": value for key, value in unmigrated().items()} | {"child.stray": torch.ones(1)}
     assert quietly(parent.load_state_dict, state, strict=False).unexpected_keys == ["child.stray"]
     assert_computes_as_recorded(parent.child, MAIN)
-    assert (tmp_path / "calls").read_text() == ".."
+    assert (tmp_path / "calls").read_text() == "..."  # The load, and the two ways of a dry one.
 
 
 @pytest.mark.parametrize(
@@ -267,3 +267,17 @@ def test_a_file_that_shrinks_after_it_was_checked_is_called_a_partial_load():
         warnings.simplefilter("always")
         warnings.showwarning = lambda *_, **__: stream.truncate(10)  # It is shown between the two passes.
         ckptcompat.load_state_dict(nn.Linear(100, 100).half(), stream)
+
+
+def test_a_layer_that_migrates_its_own_keys_gets_the_rules_for_libraries():
+    class Nestable(nn.ModuleDict):
+        def _load_from_state_dict(self, state_dict, prefix, *rest):
+            own = {key.removeprefix(prefix): state_dict.pop(key) for key in [*state_dict]}
+            migrated = ckptcompat.migrate_state_dict(own, model=self, strict=False)
+            state_dict.update({prefix + key: value for key, value in migrated.items()})
+            super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    old = {"child.LayerNorm.gamma": torch.full([2], 3.0), "child.LayerNorm.beta": torch.ones(2)}
+    for load in (nn.Module.load_state_dict, ckptcompat.load_state_dict):
+        quietly(load, parent := nn.ModuleDict({"child": Nestable({"LayerNorm": nn.LayerNorm(2)})}), old)
+        assert parent.child.LayerNorm.weight.tolist() == [3, 3]

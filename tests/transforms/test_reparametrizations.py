@@ -272,3 +272,11 @@ def test_a_shared_layer_is_folded_into_one_parameter():
     old, new = (nn.Sequential(*[form(nn.Conv1d(4, 4, 1))] * 2) for form in (nn.utils.weight_norm, plain))
     quietly(ckptcompat.load_state_dict, new, trained(old), optimizer=optim.Adam(new.parameters()))
     torch.testing.assert_close(new(X), old(X))
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [(torch.half, 1e-9), (torch.float, 1e-25), (torch.float, 1e20)])
+def test_a_row_of_any_size_survives_the_split_into_a_weight_norm(dtype, scale):
+    old, new = nn.Linear(4, 3), nn.utils.parametrizations.weight_norm(nn.Linear(4, 3)).to(dtype)
+    old.weight.data[1] *= scale
+    quietly(ckptcompat.load_state_dict, new, old.state_dict())
+    torch.testing.assert_close(new.weight, old.weight.to(dtype), atol=0, rtol=4 * torch.finfo(dtype).eps)

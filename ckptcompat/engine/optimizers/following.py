@@ -80,14 +80,19 @@ class _Follower:
         models = owners.nearest(self.models, path, groups)
         if live and len(live.groups) == len(groups):
             models = list({id(model): model for model in (self.fitted, *models)}.values())
-            for group, target in zip(groups, live_groups(live, self.fitted.parameters), strict=True):
+            for group, target in zip(
+                groups, live_groups(live, self.fitted.parameters, self.wrappers), strict=True
+            ):
                 group.live = target
         maps = [model.parameters for model in models]
         matching.match_by_name(groups, maps, self.wrappers)
         changes = []
         if live and live.select is None:
-            changes += owners.doubts(self.fitted, self.models, path, groups, len(self.parts.optimizers))
-        if all(parameters.is_unchanged for parameters in maps) and not any(g.is_named for g in groups):
+            changes += owners.doubts(
+                self.fitted, self.models, path, groups, [at for at, _ in self.parts.optimizers]
+            )
+        is_unchanged = all(parameters.is_unchanged for parameters in maps)
+        if is_unchanged and not any(g.is_named or (g.live and g.live.is_sorted_anew) for g in groups):
             return changes
         orders = {parameters: _order(parameters, maps, groups) for parameters in maps}
         matching.match_by_order(groups, [order.parameters for order in orders.values()])

@@ -154,6 +154,7 @@ def match_by_name(groups: list[GroupMatch], maps: list[ParameterMap], wrappers: 
         return [[p for p in dict.fromkeys(each) if shape in (None, p.old_shape)] for each, shape in pairs]
 
     named = [group for group in groups if names[group] and layers(names[group])]
+    named = [group for group in named if not group.live or group.live.is_named_by_key]
     every_name = [name for group in named for name in names[group]]
     # Names that repeat come from several layers. Otherwise one layer for all groups is the likeliest.
     shared = layers(tuple(every_name)) if named and len(set(every_name)) == len(every_name) else None
@@ -188,30 +189,35 @@ def match_by_order(groups: list[GroupMatch], orders: list[list[OldParameter]]) -
     def reading(shapes: Shapes) -> Reading:
         # One optimizer usually serves one model, but may serve several in a row.
         found = {index: each for index, pool in enumerate(pools) if (each := pool.reading(shapes))}
-        if len(found) == 1 and len((survivors := kept[min(found)]).place) == len(shapes):
+        if len(found) == len(groups) == 1 and len((survivors := kept[min(found)]).place) == len(shapes):
             # A frozen teacher or average that was dropped is far less likely to be the one that was trained.
             return survivors.reading(shapes) or found[min(found)]
         if found:
             return [[p for each in column for p in each] for column in zip(*found.values(), strict=True)]
         return together.reading(shapes) or [together.by_shape.get(shape, []) for shape in shapes]
 
+    # With live groups, the first model is theirs.
+    taken = {origin for group in groups if group.live for origin in group.live.origins}
+    gone = [parameter for parameter in orders[0] if parameter.new_key is None and parameter not in taken]
     for group in groups:
         if group.is_named:
             continue
         if group.live and None not in group.live.members:
-            origins = group.live.origins
-            if group.live.is_in_model_order:
-                origins = sorted(origins, key=together.place.__getitem__)
-            group.is_as_live = _take(group, origins)
+            fitting = {(*x,) for x in group.live.guesses(together.place, gone) if _allows(group, x)}
+            group.is_as_live = len(fitting) == 1 and _take(group, [*fitting.pop()])
         if not group.is_as_live:
             for entry, found in zip(group.entries, reading(group.shapes), strict=True):
                 entry.possible, entry.likely = together.by_shape.get(entry.shape, []), found
     _eliminate([entry for group in groups for entry in group.entries])
 
 
+def _allows(group: GroupMatch, parameters: list[OldParameter]) -> bool:
+    return len(parameters) == len(group.entries) and all(map(StateMatch.allows, group.entries, parameters))
+
+
 def _take(group: GroupMatch, parameters: list[OldParameter]) -> bool:
     """Make these the group's parameters, if its entries allow them."""
-    if len(parameters) != len(group.entries) or not all(map(StateMatch.allows, group.entries, parameters)):
+    if not _allows(group, parameters):
         return False
     for entry, parameter in zip(group.entries, parameters, strict=True):
         entry.possible = entry.likely = [parameter]

@@ -1,5 +1,6 @@
 """Tells which of a file's models an optimizer was saved for. Often only its place in the file shows that."""
 
+import re
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -39,7 +40,11 @@ def nearest(models: list[SavedModel], path: TreePath, groups: list[GroupMatch]) 
 
 
 def doubts(
-    fitted: SavedModel, models: list[SavedModel], path: TreePath, groups: list[GroupMatch], optimizers: int
+    fitted: SavedModel,
+    models: list[SavedModel],
+    path: TreePath,
+    groups: list[GroupMatch],
+    optimizers: list[TreePath],
 ) -> list[Change]:
     """Why one of a file's `optimizers` may not be that of the state dict that was fitted to the model."""
     here, *twins = fitted.copies
@@ -47,16 +52,23 @@ def doubts(
     hint = f"{spell(select_optimizer=dotted(path))} says that it is this model's."
     found = []
     for model in (model for model in models if model.may_own(groups)):
-        # With one optimizer, a state dict of the same layout is a copy of the model rather than a twin.
-        is_copy = model is fitted and optimizers == 1
         for draft in twins if model is fitted else model.copies:
-            if nearness(draft.path, path) > own:
+            # With one optimizer, a state dict of the same layout is a copy, unless that is named after it.
+            is_namesake = bool(_words(path) & (_words(draft.path) - _words(here.path)))
+            is_copy = model is fitted and len(optimizers) == 1 and not is_namesake
+            near = nearness(draft.path, path)
+            is_free = all(nearness(draft.path, other) <= near for other in optimizers)
+            if near > own:
                 found.append(
                     (Grade.ASSUMED if is_copy else Grade.UNDECIDED, f"it is saved beside {draft.name!r}")
                 )
-            elif nearness(draft.path, path) == own and len(model.parameters.before) == count and not is_copy:
+            elif near == own and len(model.parameters.before) == count and is_free and not is_copy:
                 found.append(
                     (Grade.ASSUMED, f"took it for this model's, though it fits {draft.name!r} as well")
                 )
     worst = sorted(found, key=lambda doubt: doubt[0] is Grade.ASSUMED)[:1]
     return [Change(OWNER.id, grade, message, dotted(path), hint=hint) for grade, message in worst]
+
+
+def _words(path: TreePath) -> set[str]:
+    return set(re.findall(r"[a-z0-9]+", dotted(path).lower())) - {"state", "dict"}

@@ -161,6 +161,8 @@ class OptimizerRemapper:
         ask = partial(self._report, ORDER.id, Grade.UNDECIDED)
         is_named = group.is_named and resolved is not None
         has_own_order = resolved != before or bool(group.live and not group.live.is_in_model_order)
+        if group.is_as_live and group.live and group.live.is_sorted:  # Its order never was the model's.
+            moved = []
 
         if is_same_set and not (is_named or group.has_state) and (resolved is not None or group_count == 1):
             return

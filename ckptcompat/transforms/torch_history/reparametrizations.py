@@ -17,6 +17,9 @@ from ckptcompat.transforms.patterns import Pattern
 if TYPE_CHECKING:
     import torch
 
+# The exponents of two within which a slice survives float16, and its squares survive float32.
+_HALF_SPAN, _SPAN = 10, 40
+
 
 def precise(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor in float32 at least, since a sum of squares overflows float16."""
@@ -70,9 +73,11 @@ class _SplitWeightNorm(OfKey):
         return shape is not None
 
     def parts(self, edit: Edit, weight: Tensor, shape: Shape) -> dict[Pattern, Tensor]:
+        dtypes = weight.dtype, expected.dtype if (expected := edit.expected(self.v)) else None
+        span = _HALF_SPAN if any(dtype and dtype.name == "float16" for dtype in dtypes) else _SPAN
         return {
-            self.g: computed(result_dtype(edit, self.g, weight), shape, partial(_norm, shape), weight),
-            self.v: computed(weight.dtype, weight.shape, partial(_direction, shape), weight),
+            self.g: computed(result_dtype(edit, self.g, weight), shape, partial(_length, shape), weight),
+            self.v: computed(weight.dtype, weight.shape, partial(_direction, shape, span), weight),
         }
 
     def model_shape(self, edit: Edit, weight: Tensor) -> Shape | None:
@@ -110,20 +115,37 @@ def _is_pair(g: Tensor, v: Tensor) -> bool:
     return is_real(g) and is_real(v) and is_norm_shape(g.shape, v.shape)
 
 
-def _norm(shape: Shape, tensor: torch.Tensor) -> torch.Tensor:
-    """Over the axes where `shape` has length 1, or over all if it has no others."""
+def _axes(shape: Shape, tensor: torch.Tensor) -> list[int]:
+    """Those where `shape` has length 1, or all if it has no others."""
     lengths = shape if len(shape) == tensor.ndim else (1,) * tensor.ndim
-    axes = [axis for axis, length in enumerate(lengths) if length == 1]
+    return [axis for axis, length in enumerate(lengths) if length == 1]
+
+
+def _norm(shape: Shape, tensor: torch.Tensor) -> torch.Tensor:
+    axes = _axes(shape, tensor)
     return precise(tensor).square().sum(axes, keepdim=True).sqrt() if axes else precise(tensor).abs()
+
+
+def _factor(shape: Shape, span: int, weight: torch.Tensor) -> torch.Tensor:
+    """For each slice beyond the span, the power of two that brings it near 1. For the others, 1."""
+    sizes, axes = precise(weight).abs(), _axes(shape, weight)
+    exponents = (sizes.amax(axes, keepdim=True) if axes and sizes.numel() else sizes).frexp().exponent
+    return (-exponents * (exponents.abs() > span)).clamp(-120, 120).to(sizes.dtype).exp2()
+
+
+def _length(shape: Shape, weight: torch.Tensor) -> torch.Tensor:
+    factor = _factor(shape, _SPAN, weight)
+    return _norm(shape, weight * factor) / factor if weight.numel() else _norm(shape, weight)
 
 
 def _fold(g: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
     return precise(v) * (precise(g) / _norm(tuple(g.shape), v))
 
 
-def _direction(shape: Shape, weight: torch.Tensor) -> torch.Tensor:
-    # A slice of zeros has g = 0, and needs some other direction, or torch would divide by zero.
-    return weight.masked_fill(_norm(shape, weight) == 0, 1)
+def _direction(shape: Shape, span: int, weight: torch.Tensor) -> torch.Tensor:
+    # torch divides by its norm, so a slice of zeros needs some other direction, and a tiny one more length.
+    scaled = weight * _factor(shape, span, weight)
+    return scaled.masked_fill(_norm(shape, scaled) == 0, 1)
 
 
 class FoldPruning(Transform, verb="fold-pruning"):

@@ -52,7 +52,8 @@ class _Element(NamedTuple):
 
 
 def code_of(dtype: Any) -> str:
-    return _Element.parse(dtype).code
+    element = _Element.parse(dtype)
+    return (">" if element.is_big_endian else "<") + element.code
 
 
 def _scalar(reader: ReadContext, call: Call, path: TreePath) -> Any:
