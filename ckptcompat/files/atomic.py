@@ -197,6 +197,8 @@ def as_write_error(destination: Path) -> Iterator[None]:
 def nearest_folder(folder: Path) -> Path:
     """The folder if it exists, or else the one in which making it starts. Raises if a file is in the way."""
     nearest = missing[-1].parent if (missing := _missing(folder)) else folder
+    if missing and str(missing[-1]) == "~":  # As in `--output=~/new.pth`. Such a folder invites `rm -r ~`.
+        raise WriteError("nothing expanded this '~'", "Give the full path.", file=str(folder))
     if not nearest.is_dir():
         cause = "the output needs a folder here, and this is not one"
         raise WriteError(cause, "Name another output.", file=str(nearest))

@@ -50,6 +50,13 @@ def test_missing_folders_are_made():
     assert everything() == ["a", "a/b", "a/b/new.pth", "c", "c/model.safetensors", "old.pth", "other.pth"]
 
 
+@pytest.mark.parametrize("name", ["~/new.pth", "~/a/"])
+def test_no_folder_is_named_tilde(name):
+    with pytest.raises(ckptcompat.WriteError, match="full path"):
+        ckptcompat.migrate("old.pth", name)
+    assert everything() == ["old.pth", "other.pth"]
+
+
 @pytest.mark.parametrize("name", ["out/", "out/.", "out.pth/", "out.gz/", "-/"])
 def test_a_final_slash_means_a_folder(name):
     assert cli("migrate", "old.pth", f"--output={name}").exit_code == 0
