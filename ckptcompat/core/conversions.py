@@ -40,6 +40,7 @@ PLAIN = _step(
 # For a NumPy scalar that behaves as Python's own does.
 PLAIN_ALIKE = PLAIN._replace(grade=Grade.EXACT)
 RANKS = _step("read/ranks", Grade.ASSUMED, "Ranks that saved without collectives are taken to be all there")
+INDEX = _step("read/index", Grade.ASSUMED, "A complete set of shards is read in place of a stale index's")
 TEXT = _step("read/python2-text", Grade.ASSUMED, "Python 2 strings that are not UTF-8 are read as Latin-1")
 TIE = _step("read/tie", Grade.ASSUMED, "Keys that safetensors' save_model left out are restored")
 OPTIMIZER = _step("read/optimizer", Grade.EXACT, "A pickled optimizer or scheduler becomes its state dict")

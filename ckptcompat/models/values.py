@@ -72,6 +72,8 @@ def check_values(entries: Mapping[str, Any], model: nn.Module, read: Read, path:
             for kind, keys in problems.items()
         ]
         next_step = "Build the model with the ties and dtypes that the checkpoint was trained with."
+        if "dtype-mismatch" in problems:
+            next_step += " If the file is quantized, keep its scales: these integers are not the weights."
         if "tie-conflict" in problems:
             next_step += f" Or use {spell('drop')} on the one of two tied keys that is not to count."
         raise IncompatibleError("; ".join(finding.message for finding in findings), next_step, findings)

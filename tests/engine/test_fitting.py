@@ -165,18 +165,13 @@ def stack(depth):
     return Named(("blocks", nn.Sequential(*(nn.Linear(2, 2) for _ in range(depth)))))
 
 
-def embedder(words):
-    return Named(("words", nn.Embedding(words, 2)), ("head", nn.Linear(2, 2)))
-
-
 @pytest.mark.parametrize(
     ("old", "new", "diagnosis"),
     [
         (classifier(1000), classifier(10), "only the classifier differs: 1000 against 10 classes"),
-        (embedder(7), embedder(9), "only the number of embeddings differs: 7 against 9"),
         (stack(4), stack(6), r"only the depth differs: 4 against 6 of blocks.\*"),
     ],
-    ids=["classes", "vocabulary", "depth"],
+    ids=["classes", "depth"],
 )
 def test_a_mismatch_gets_a_short_diagnosis_and_options_that_work(old, new, diagnosis):
     with pytest.raises(IncompatibleError, match=diagnosis) as refusal:

@@ -35,8 +35,7 @@ def checks(report: VerificationReport) -> Iterator[Line]:
         yield graded(finding.severity, f"{finding.kind}: {finding.message}")
         if finding.location:
             yield Line(f"at {finding.location}", "cyan", INDENT)
-        if finding.fix:
-            yield Line(finding.fix, "dim", INDENT)
+        yield from (Line(step, "dim", INDENT) for step in finding.fix.splitlines())
     yield Line()
     yield Line(f"Verdict: {report.verdict}", f"bold {COLOURS[report.verdict]}")
 

@@ -65,8 +65,7 @@ def _findings(model: ModelResult) -> Iterator[Line]:
         yield Line(finding.message, label=f"  {finding.kind}: ", label_style=COLOURS[finding.severity])
         if finding.location:
             yield Line(f"at {finding.location}", "cyan", "    ")
-        if finding.fix:
-            yield Line(finding.fix, "dim", "    ")
+        yield from (Line(step, "dim", "    ") for step in finding.fix.splitlines())
     if hidden := findings[_FINDINGS_PER_MODEL:]:
         yield Line(f"{count(len(hidden), 'more finding')}, which --json lists", "dim", "  ")
     if any(finding.kind == "crash" for finding in findings):

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from ckptcompat.core.errors import IncompatibleError, PartialLoadError
+from ckptcompat.core.options import spell
 from ckptcompat.core.reports import Finding
 from ckptcompat.core.text import count, summarize_keys
 from ckptcompat.models.describe import state_of
@@ -38,7 +39,9 @@ def _load(tested: ModelUnderTest, model: nn.Module, report: ReportBuilder) -> bo
         *others, last = error.findings or [Finding("incompatible", (), error.cause)]
         for finding in others:
             report.failed("weights", finding.kind, finding.names, finding.message)
-        fix = "" if last.kind == "undecided-change" else error.next_step  # That finding is the advice.
+        fix = last.fix if last.kind == "undecided-change" else error.next_step  # Those findings are advice.
+        if error.proposal:
+            fix += f" `migrate --propose FILE` writes it for you to check and give to {spell('rules')}."
         report.failed("weights", last.kind, last.names, last.message, fix=fix)
         return False
     except PartialLoadError as error:
