@@ -44,8 +44,7 @@ def _entry(model: ModelResult) -> str:
     for finding in wording.findings(model)[:_FINDINGS_PER_MODEL]:
         place = f" at {_code(finding.location)}" if finding.location else ""
         lines.append(f"  - {finding.kind}: {_code(finding.message)}{place}")
-        if finding.fix:
-            lines.append(f"    - {_code(finding.fix)}")
+        lines += [f"    - {_code(step)}" for step in finding.fix.splitlines()]
     if hidden := model.findings[_FINDINGS_PER_MODEL:]:
         lines.append(f"  - {count(len(hidden), 'more finding')}")
     return "\n".join(lines)
