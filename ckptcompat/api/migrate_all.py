@@ -11,7 +11,7 @@ from typing import Any
 from packaging.version import Version
 
 from ckptcompat.api.migrate import check_in_place, migrate_one
-from ckptcompat.api.signatures import check_arguments
+from ckptcompat.api.signatures import check_arguments, check_callbacks
 from ckptcompat.core.errors import CheckpointError, UsageError
 from ckptcompat.core.options import spell
 from ckptcompat.core.options.groups import MigrateOptions
@@ -66,6 +66,7 @@ def migrate_all(
     beside its input. `options` are those of `migrate`. `progress` is given the checkpoints done and in all.
     """
     check_arguments("migrate_all", inspect.signature(MigrateOptions), (), options)
+    check_callbacks({"progress": progress})
     checked = MigrateOptions(to=to, **options)
     check_in_place(checked, destination)
     settings = PlanSettings.parse(checked.to, checked, checked.form)
@@ -78,11 +79,15 @@ def migrate_all(
     inputs = dict(_inputs(map(Path, given), folder))
     outputs = dict.fromkeys(inputs) if checked.in_place else _outputs(inputs, folder, checked.to)
 
-    migrations, refusals = [], []
+    migrations: list[MigrationReport] = []
+    refusals = []
     for done, (source, output) in enumerate(outputs.items(), 1):
         try:
             migrations.append(migrate_one(source, output, checked, settings))
         except CheckpointError as error:
+            if isinstance(error, UsageError) and error.option == "model" and not migrations:
+                error.file = None  # Every file would fail alike.
+                raise
             cause = error.cause if error.file in (None, str(source)) else f"{error.file}: {error.cause}"
             kind = type(error).__name__
             refusals.append(Refusal(str(source), kind, cause, error.next_step, error.exit_code))

@@ -5,12 +5,15 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
+from ckptcompat.core.errors import UsageError
 from ckptcompat.core.options.declaration import Option, Options
 from ckptcompat.core.text import suggest
 
 P = ParamSpec("P")
 Call = TypeVar("Call", bound=Options)
 Result = TypeVar("Result")
+
+_CALLBACKS = "progress", "on_report", "on_result"
 
 
 def public(make_call: Callable[P, Call]) -> Callable[[Callable[[Call], Result]], Callable[P, Result]]:
@@ -30,6 +33,7 @@ def public(make_call: Callable[P, Call]) -> Callable[[Callable[[Call], Result]],
         @wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> Result:
             check_arguments(function.__name__, signature, args, kwargs)
+            check_callbacks(kwargs)
             return function(make_call(*args, **kwargs))
 
         helps = "".join(f"\n    {name}: {option.help}" for name, option in declared.items())
@@ -41,6 +45,14 @@ def public(make_call: Callable[P, Call]) -> Callable[[Callable[[Call], Result]],
         return call
 
     return decorate
+
+
+def check_callbacks(kwargs: Mapping[str, Any]) -> None:
+    """Refuse at the start what would otherwise fail once the work is under way."""
+    for name in _CALLBACKS:
+        if (value := kwargs.get(name)) is not None and value is not False and not callable(value):
+            cause = f"{name}= takes a function, not a value of type {type(value).__name__}"
+            raise UsageError(cause, "Give one, or leave it out.")
 
 
 def check_arguments(

@@ -122,3 +122,27 @@ def test_in_place_keeps_backups_and_leaves_them_alone():
         assert listing("w") == ["a.pth", "a.pth.bak", "b.pth", "b.pth.bak"]
     assert Path("w/b.pth.bak").read_bytes() == fixture(MAIN).read_bytes()
     assert "state_dict" in torch.load("w/b.pth", weights_only=True)
+
+
+@pytest.mark.parametrize(
+    "factory", ["absent.py:build", "torch.nn:Absent", "torch.nn:Linear", "builtins:dict"]
+)
+def test_a_wrong_factory_is_reported_once(factory):
+    for name in ("a.pth", "b.pth"):
+        torch.save(models.mlp().state_dict(), name)
+    with pytest.raises(ckptcompat.UsageError, match="factory") as caught:
+        ckptcompat.migrate_all(["a.pth", "b.pth"], model=factory)
+    assert caught.value.file is None
+    result = cli("migrate", "a.pth", "b.pth", "--model", factory)
+    assert (result.exit_code, (result.stdout + result.stderr).count("error:")) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("call", "name"),
+    [("migrate", "progress"), ("migrate_all", "progress"), ("inspect", "progress"), ("load", "on_report")],
+)
+def test_a_callback_that_cannot_be_called_is_refused_before_any_work(call, name):
+    torch.save(models.mlp().state_dict(), "a.pth")
+    with pytest.raises(ckptcompat.UsageError, match=f"{name}= takes a function"):
+        getattr(ckptcompat, call)("a.pth", **{name: True})
+    assert not Path("a.migrated.pth").exists()
