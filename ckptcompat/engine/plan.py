@@ -11,10 +11,10 @@ from ckptcompat.core.errors import UsageError
 from ckptcompat.core.model_spec import ModelSpec
 from ckptcompat.core.options import spell
 from ckptcompat.core.parts import CheckpointParts, find_parts
-from ckptcompat.core.reports import Change, Grade, Origin
+from ckptcompat.core.reports import Change, Origin
 from ckptcompat.core.selection import locate, only
 from ckptcompat.core.training_spec import TrainingSpec
-from ckptcompat.core.tree import Select, TreePath
+from ckptcompat.core.tree import Select, Tensor, TreePath
 from ckptcompat.engine import steps
 from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.fitting.fit import Fit
@@ -77,7 +77,7 @@ def plan(
         chosen = [only(candidates)] if weights_only else candidates
         drafts, fit = [rewrite_weights(DictDraft(*saved), before, settings) for saved in chosen], None
     for draft in drafts:
-        _require_scales(draft, fit if draft is drafts[0] else None)
+        _require_scales(root, draft, fit if draft is drafts[0] else None)
     changes = [change for draft in drafts for change in draft.changes]
     used = {option for draft in drafts for option in draft.used}
     keeps_parameters = bool(live.optimizer) and ParameterMap.of(drafts[0]).is_unchanged
@@ -99,15 +99,13 @@ def plan(
     )
 
 
-def _require_scales(draft: DictDraft, fit: Fit | None) -> None:
-    """Refuse float8 weights whose scales are dropped, or have no place in the model."""
-    if draft.model or any(change.grade is Grade.LOSSY for change in draft.changes):
-        from ckptcompat.engine.fitting.scales import unscaled  # Not at the start of a plain `migrate`.
+def _require_scales(root: Any, draft: DictDraft, fit: Fit | None) -> None:
+    """Refuse float8 weights whose scales are dropped, are not applied, or have no place in the model."""
+    dtypes = (value.dtype for value in draft.node.values() if isinstance(value, Tensor))
+    if (fit or draft.changes) and any(dtype.is_floating and dtype.itemsize == 1 for dtype in dtypes):
+        from ckptcompat.engine.fitting.advice.quantized import require_scales  # Few files need it.
 
-        if keys := unscaled(draft, fit):
-            from ckptcompat.engine.fitting.advice.quantized import unscaled_error
-
-            raise unscaled_error(draft, keys)
+        require_scales(root, draft, fit)
 
 
 def _replaced(holder: Any, path: TreePath, node: Any) -> Any:

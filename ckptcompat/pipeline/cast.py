@@ -16,6 +16,7 @@ from ckptcompat.core.reports import Change, Finding
 from ckptcompat.core.storage import ComputedStorage, Span, compacted, overlapping, span_in
 from ckptcompat.core.text import dotted
 from ckptcompat.core.tree import SparseTensor, Storage, StoredTensor, Tensor, TreeCopier, TreePath, walk
+from ckptcompat.engine.fitting.scales import SMALL_FLOATS, scales_in
 from ckptcompat.tensors.blocks import blocks, bytes_of, summed_entries, widened
 from ckptcompat.tensors.bridge import Materializer, torch_dtype
 from ckptcompat.tensors.casts import widens
@@ -121,7 +122,8 @@ def _of_quantized_layers(weights: dict[str, Any]) -> Iterator[str]:
     """Yield the keys of quantized layers' scales and biases, which kernels take only as they are."""
     dtypes = {key: value.dtype.name for key, value in weights.items() if isinstance(value, Tensor)}
     quantized = {key.rpartition(".")[0] for key in weights if key.endswith("zero_point")}
-    scaled = {key.rpartition(".")[0] for key, name in dtypes.items() if name.startswith(("float8", "float4"))}
+    scaled = {key.rpartition(".")[0] for key, name in dtypes.items() if name.startswith(SMALL_FLOATS)}
+    yield from (scale for scales in scales_in(weights).values() for scale in scales)
     for key in weights:
         layer, _, leaf = key.rpartition(".")
         is_packed = leaf in ("_packed_params", "param") and key not in dtypes

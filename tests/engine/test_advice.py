@@ -1,5 +1,6 @@
 """A refusal names its cause, and each step that it gives is pasted and judged by the values that result."""
 
+import copy
 import itertools
 import json
 import re
@@ -68,7 +69,7 @@ class CommandLine(Python):
         return cli_json(*self.command, "--propose", "proposal.toml")["error"]["next_step"]
 
     def paste(self, advice):
-        options = re.findall(r"--(?:drop|allow-missing|rename) (?:'[^']*'|\S*[^\s.])", advice)
+        options = re.findall(r"--(?:drop|allow-missing|rename) (?:(?:'[^']*'|\x22'\x22)+|\S*[^\s.])", advice)
         return self._migrate(*shlex.split(" ".join(options)))
 
     def accept(self):
@@ -133,6 +134,13 @@ def test_a_hint_for_an_odd_key_leaves_the_others(key):
         assert_holds(user.paste(advice), state)
     else:
         assert key == "{a}"  # Whatever matches it matches `b` too.
+
+
+@pytest.mark.parametrize("key", ["a b", "$HOME", "it's", "a*x", "x{1,2}", "a;b", "-x", 'a"\\b', "é?"])
+def test_a_hint_for_an_odd_key_is_quoted(user, key):
+    state = Named(("b", nn.Linear(2, 2))).state_dict()
+    user = user(state | {key: torch.ones(5)}, Named(("b", nn.Linear(2, 2))))
+    assert_holds(user.paste(user.refusal()), state)
 
 
 @given(st.dictionaries(st.text("ab1_.*{} ", min_size=1, max_size=6), st.booleans(), max_size=8))
@@ -260,12 +268,52 @@ def test_no_rows_are_offered_of_a_hidden_width_or_from_the_meta_device():
     assert not Path("proposal.toml").exists()
 
 
+@pytest.mark.parametrize("words", [5, 9])
+def test_a_bias_of_one_row_is_resized_with_its_embedding(words):
+    """As BART's `final_logits_bias`."""
+    old, model = speller(7), speller(words)
+    for one in (old, model):
+        one.register_buffer("logits_bias", torch.randn(1, len(one.out.bias)))
+    bias = torch.cat([old.logits_bias[:, :words], model.logits_bias[:, 7:]], 1)
+    user = Python(old.state_dict(), model)
+    assert "drop" not in user.refusal()
+    assert_holds(user.accept(), {"logits_bias": bias})
+    assert model.words.weight[:5].equal(old.words.weight[:5])
+
+
+def test_an_embedding_that_was_renamed_and_resized_is_kept():
+    old, model = (Named((x, nn.Embedding(n, 4)), ("mix", nn.Linear(4, 4))) for x, n in (("wte", 7), ("e", 9)))
+    user = Python(old.state_dict(), model)
+    assert 'rename=["wte.weight=e.weight"]' in (advice := user.refusal())
+    assert "drop" not in advice + user.refusal(rename=["wte.weight=e.weight"])
+    quietly(
+        ckptcompat.load_state_dict, model, "old.pth", rename=["wte.weight=e.weight"], rules="proposal.toml"
+    )
+    assert model.e.weight[:7].equal(old.wte.weight)
+
+
+def test_an_images_positions_are_neither_cut_nor_given_up():
+    old, new = (nn.ParameterDict({"pos_embed": torch.ones(1, n, 3), "cls": torch.ones(3)}) for n in (5, 10))
+    advice = Python(old.state_dict(), new).refusal()
+    assert "interpolate" in advice
+    assert "drop" not in advice
+    assert not Path("proposal.toml").exists()
+
+
+def test_a_transposed_tie_that_is_stored_once_loads_as_advised():
+    model = Named(("a", nn.Linear(3, 4, bias=False)), ("b", nn.Linear(4, 3, bias=False)))
+    model.b.weight = nn.Parameter(model.a.weight.T)
+    user = Python({"a.weight": (weight := torch.randn(4, 3))}, model)
+    assert_holds(user.paste(user.refusal()), {"a.weight": weight, "b.weight": weight.T})
+
+
 # Averages and adapters
 
 FLATTENED = {
     "mmcv": lambda key: "ema_" + key.replace(".", "_"),
     "latent-diffusion": lambda key: "model_ema." + key.replace(".", ""),
     "nested": lambda key: f"ema.{key}",
+    "suffix": lambda key: f"{key}_ema",
 }
 
 
@@ -282,6 +330,14 @@ def test_both_the_weights_and_their_average_are_offered(user, style, build):
     assert_holds(user.accept(), average.state_dict())
 
 
+@pytest.mark.parametrize("name", ["ema.shadow_params.{0}", "ema.{1}"])
+def test_every_average_is_named(name):
+    state = deep(2).state_dict()
+    extra = {name.format(i, key): value + 1 for i, (key, value) in enumerate(state.items())}
+    extra |= {f"slow_ema.{key}": value + 2 for key, value in state.items()}
+    assert Python(state | extra, deep(2)).refusal().count("moving average") == 2
+
+
 @pytest.mark.parametrize("has_base", [True, False])
 def test_an_adapter_is_named_and_never_dropped(has_base):
     model = Named(("body", nn.Linear(4, 4)), ("head", nn.Linear(4, 2)))
@@ -290,6 +346,22 @@ def test_an_adapter_is_named_and_never_dropped(has_base):
     assert ("get_peft_model" if has_base else "PeftModel.from_pretrained") in advice
     assert "drop=" not in advice
     assert not Path("proposal.toml").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_base", [True, False])
+def test_the_calls_that_merge_an_adapter_work(has_base):
+    import peft
+
+    model = Named(("body", nn.Linear(4, 4)), ("head", nn.Linear(4, 2)))
+    config = peft.LoraConfig(r=2, lora_alpha=6, target_modules=["body"], init_lora_weights=False)
+    tuned = peft.get_peft_model(copy.deepcopy(model), config)
+    tuned.save_pretrained("adapter")
+    state = tuned.state_dict() if has_base else peft.get_peft_model_state_dict(tuned)
+    (code,) = re.findall("`(.+?)`", Python(state, model).refusal())
+    names = {"model": model, "config": config, "source": "old.pth", "folder": "adapter"}
+    exec(code, {"peft": peft, "ckptcompat": ckptcompat}, names)
+    assert_holds(names["model"].state_dict(), tuned.merge_and_unload().state_dict())
 
 
 # Quantized files
@@ -314,8 +386,8 @@ SCALES = {
         lambda x: by_blocks(x, (130, 200), (128, 128)),
     ),
     "weight_scales": (
-        torch.linspace(0.01, 0.02, 520).view(130, 4),
-        lambda x: by_blocks(x, (130, 200), (1, 50)),
+        torch.linspace(0.01, 0.02, 1300).view(130, 10),
+        lambda x: by_blocks(x, (130, 200), (1, 20)),
     ),
 }
 
@@ -361,6 +433,58 @@ def test_no_option_casts_float8_without_its_scale(options):
     if "drop" not in options:
         quietly(ckptcompat.load_state_dict, model, state, rules="proposal.toml", **options)
         assert_holds(model.state_dict(), expected)
+
+
+@pytest.mark.parametrize("key", ["fc.wscales", "fc.weightScale", "fc.weight.scale", "scales.fc.weight"])
+def test_other_spellings_of_a_scale(key):
+    state, expected = scaled()
+    state[key] = state.pop("fc.weight_scale")
+    assert migrated(state, dtype="float16")[0][key].equal(state[key])
+    (user := Python(state, bare())).refusal(strict=False)
+    assert_holds(user.accept(), expected)
+
+
+def test_a_scale_that_is_a_number():
+    state, expected = scaled()
+    (user := Python(state | {"fc.weight_scale": 0.01}, bare())).refusal(strict=False)
+    assert_holds(user.accept(), expected)
+
+
+@pytest.mark.parametrize("leaf", ["kernel_scale", "weight_s", "fp8_meta.scale", "weight_quantizer._amax"])
+def test_a_scale_of_unknown_meaning_takes_a_rule_of_ones_own(leaf):
+    state, expected = scaled()
+    state[f"fc.{leaf}"] = state.pop("fc.weight_scale")
+    user = Python(state, bare())
+    assert "does not show" in user.refusal(strict=False)
+    assert not Path("proposal.toml").exists()
+    write_rule(f'verb = "dequantize", key = "fc.weight", scale = "fc.{leaf}"')
+    assert_holds(user.accept(), expected)
+
+
+def write_rule(transform):
+    Path("proposal.toml").write_text(f"format = 1\n[[cases]]\ntransforms = [{{ {transform} }}]")
+
+
+def test_blocks_that_may_have_two_sizes_are_left_to_the_user():
+    grid = torch.linspace(0.01, 0.02, 16).view(4, 4)
+    small, weight = float8(torch.randn(200, 200), by_blocks(grid, (200, 200), (64, 64)))
+    user = Python({"weight": small, "weight_scale_inv": grid}, nn.Linear(200, 200, bias=False))
+    assert "`block`" in user.refusal()
+    assert not Path("proposal.toml").exists()
+    write_rule('verb = "dequantize", key = "weight", scale = "weight_scale_inv", block = [64, 64]')
+    assert_holds(user.accept(), {"weight": weight})
+
+
+def test_scales_in_a_table_beside_the_state_dict_are_noticed():
+    state, _ = scaled()
+    tables = {"model": state, "scales": {"fc.weight": state.pop("fc.weight_scale")}}
+    assert "table beside" in Python(tables, bare()).refusal()
+
+
+def test_a_rule_does_not_cast_float8_without_its_scale():
+    write_rule('verb = "cast", key = "fc.weight", to = "float32"')
+    with pytest.raises(IncompatibleError, match="dequantize"):
+        migrated(scaled()[0], rules="proposal.toml")
 
 
 def test_float8_keeps_its_scale_from_file_to_file():

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ckptcompat.core.dtypes import DTYPES
 from ckptcompat.core.tree import Shape, Tensor
-from ckptcompat.tensors.lazy import computed, is_plain
+from ckptcompat.tensors.lazy import computed, filled, is_plain
 from ckptcompat.transforms.base import OfKey
 from ckptcompat.transforms.edit import Edit
 from ckptcompat.transforms.patterns import Pattern
@@ -42,10 +42,11 @@ class Dequantize(OfKey, verb="dequantize"):
             if is_torchs := is_quantized(value):
                 edit.derive([self.key], {self.key: _dequantized(value)})
             return is_torchs
-        scale = edit.get(self.scale)
+        scale = as_scale(edit.get(self.scale))
         if not (layout := scale_layout(value, scale, self.block)):
             return False
         product = computed(_RESULT, value.shape, partial(_scaled, *layout), value, scale)
+        edit.put(self.scale, scale)  # Only tensors can be derived from.
         edit.derive([self.key, self.scale], {self.key: product})
         return True
 
@@ -57,6 +58,11 @@ class Dequantize(OfKey, verb="dequantize"):
         if packed[1] is not None:
             edit.put(bias, packed[1])
         return True
+
+
+def as_scale(value: Any) -> Any:
+    """A scale that was saved as a number becomes a tensor."""
+    return filled(DTYPES["float64"], (), value) if isinstance(value, float) else value
 
 
 def is_quantized(value: Any) -> bool:

@@ -16,6 +16,7 @@ _ADAPTER = re.compile(
     r"(^|[._])(lora[._](embedding_)?(A|B|a|b|up|down)|lokr_w\d|hada_w\d|ia3_l|base_layer)([._]|$)"
 )
 _AVERAGE = re.compile(r"((?:.*?[._])??ema(?:[._]model)?[._](?:module[._])?)(.+)", re.IGNORECASE)
+_AVERAGE_LAST = re.compile(r"(.+)([._]ema)", re.IGNORECASE)
 _TABLE = re.compile(r"inv_freq|(cos|sin)_cached")
 _SEPARATOR = re.compile("[._]")
 
@@ -55,13 +56,16 @@ def tables(draft: DictDraft, fit: Fit, model: ModelSpec) -> Iterator[Cause]:
 
 
 def averages(draft: DictDraft, fit: Fit, model: ModelSpec) -> Iterator[Cause]:
-    """Copies that are named as `ema_a_b_weight`, `model_ema.abweight` or `ema.a.b.weight`."""
+    """Copies named `ema_a_b_weight`, `model_ema.abweight`, `ema.a.b.weight` or `a.b.weight_ema`."""
     copies: dict[str, dict[str, str]] = {}
     for key in fit.unexpected:
         if found := _AVERAGE.fullmatch(key):
-            copies.setdefault(found[1], {})[key] = found[2]
+            copies.setdefault(f"{found[1]}*", {})[key] = found[2]
+        elif found := _AVERAGE_LAST.fullmatch(key):
+            copies.setdefault(f"*{found[2]}", {})[key] = found[1]
     originals = _by_flat_name(fit) if copies else {}
-    for prefix, names in list(copies.items())[:1]:
+    is_offered = False  # A rule can put only one of them in the weights' place.
+    for label, names in copies.items():
         homes = {}
         for key, name in names.items():
             alike = originals.get(name.replace(".", "_")) or originals.get(_SEPARATOR.sub("", name), [])
@@ -71,22 +75,31 @@ def averages(draft: DictDraft, fit: Fit, model: ModelSpec) -> Iterator[Cause]:
             key for key in names.keys() - homes.values() if getattr(draft.entries[key], "numel", 1) == 1
         ]
         if not homes:
-            return
-        advice = [
-            f"The {count(len(names), 'key')} {prefix}* look like a moving average (EMA) of the weights."
-        ]
-        if prefix == "ema_":
+            continue
+        advice = [f"The {count(len(names), 'key')} {label} look like a moving average (EMA) of the weights."]
+        if label == "ema_*":
             advice.append("(mmcv swaps the two as it saves, so there the plain keys are the average.)")
         if dropped := hints.to_drop(names, draft):
             advice.append(f"For the plain keys' values, add {spell(drop=dropped)}.")
         cases = (
             _to_average(homes, sorted(counters), draft, model)
-            if len(homes) + len(counters) == len(names)
+            if len(homes) + len(counters) == len(names) and not is_offered
             else []
         )
         if cases:
-            advice.append(f"For those of {prefix}*, use the proposed rule instead.")
+            is_offered = True
+            advice.append(f"For those of {label}, use the proposed rule instead.")
         yield Cause(names, " ".join(advice), cases)
+
+
+def shadows(draft: DictDraft, fit: Fit, model: ModelSpec) -> Iterator[Cause]:
+    """An average that is kept as a list, in the order of the parameters."""
+    if keys := [key for key in fit.unexpected if re.search(r"(^|\.)shadow_params\.\d+$", key)]:
+        advice = f"These look like a moving average (EMA) of the weights: {summarize_keys(keys, 2)}."
+        advice += " They have no names, so only the class that saved them can copy them to the model."
+        if dropped := hints.to_drop(keys, draft):
+            advice += f" For the plain keys' values, add {spell(drop=dropped)}."
+        yield Cause(keys, advice)
 
 
 def _by_flat_name(fit: Fit) -> dict[str, list[str]]:

@@ -17,12 +17,22 @@ from ckptcompat.engine.fitting.proposal import propose
 
 _CHECK = "Check that the model is built with the arguments that the checkpoint was trained with."
 _MOST_RENAMES = 4
+# Each sees only the keys that those before it left unexplained.
+_RECOGNISERS = (
+    extras.adapters,
+    quantized.causes,
+    extras.averages,
+    extras.shadows,
+    extras.tables,
+    shapes.positions,
+    shapes.resized,
+)
 
 
 def advise(draft: DictDraft, fit: Fit, model: ModelSpec) -> tuple[list[str], str | None]:
     """The next steps, one to a line, and the text of a rule file if they propose one."""
     causes: list[Cause] = []
-    for recognise in (extras.adapters, quantized.causes, extras.averages, extras.tables, shapes.resized):
+    for recognise in _RECOGNISERS:
         for cause in list(recognise(draft, fit, model)):
             if cause.is_final:
                 return [cause.advice], None
@@ -56,7 +66,10 @@ def _without(fit: Fit, keys: Collection[str]) -> Fit:
 
 
 def _counterparts(draft: DictDraft, fit: Fit, model: ModelSpec) -> Iterator[Cause]:
-    """Left-over tensors and unfilled parameters of one size, which nothing else has paired."""
+    """Left-over tensors and unfilled parameters of one size, which nothing else has paired.
+
+    An embedding may have been resized as well as renamed, so there an equal width will do.
+    """
     by_size: dict[int, tuple[list[str], list[str]]] = {}
     for key in fit.unexpected:
         if isinstance(value := draft.entries[key], Tensor) and (
@@ -66,12 +79,19 @@ def _counterparts(draft: DictDraft, fit: Fit, model: ModelSpec) -> Iterator[Caus
     for key in (*fit.missing, *fit.waived):
         if (expected := model.entries[key]).is_parameter and expected.shape is not None:
             by_size.setdefault(math.prod(expected.shape), ([], []))[1].append(key)
-    if not (groups := [sides for sides in by_size.values() if all(sides)]):
+    groups = [sides for sides in by_size.values() if all(sides)]
+    spare = [key for saved, built in by_size.values() if not built for key in saved]
+    for key in (key for saved, built in by_size.values() if not saved for key in built):
+        if shapes.is_table(key, model):
+            width = (model.entries[key].shape or ())[1:]
+            if alike := [x for x in spare if draft.entries[x].shape[1:] == width]:
+                groups.append((alike, [key]))
+    if not groups:
         return
     saved, built = ([key for sides in groups for key in sides[side]] for side in (0, 1))
-    named = f"{summarize_keys(saved, 3)} may belong in {summarize_keys(built, 3)}, of equal size."
+    named = f"{summarize_keys(saved, 3)} may belong in {summarize_keys(built, 3)}, going by size."
     is_plain = all(hints.is_literal(key) and "=" not in key for key in (*saved, *built))
-    if is_plain and len(saved) == len(built) == len(groups) <= _MOST_RENAMES:
+    if is_plain and len(saved) == len(set(saved)) == len(built) == len(groups) <= _MOST_RENAMES:
         step = f"If so, add {spell(rename=[f'{old}={new}' for old, new in zip(saved, built, strict=True)])}."
     else:
         step = f"If so, pair them with {spell('rename')}."

@@ -1,7 +1,9 @@
 """Recognises a quantized file that is given to a floating-point model."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 from ckptcompat.core.errors import IncompatibleError
@@ -10,13 +12,13 @@ from ckptcompat.core.model_spec import ModelSpec
 from ckptcompat.core.options import spell
 from ckptcompat.core.reports import Finding
 from ckptcompat.core.text import summarize_keys
-from ckptcompat.core.tree import Shape
+from ckptcompat.core.tree import Shape, Tensor
 from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.fitting import scales
 from ckptcompat.engine.fitting.advice import hints
 from ckptcompat.engine.fitting.advice.cause import Cause
 from ckptcompat.engine.fitting.fit import Fit
-from ckptcompat.transforms.general.dequantizing import is_packed, is_quantized, scale_layout
+from ckptcompat.transforms.general.dequantizing import as_scale, is_packed, is_quantized, scale_layout
 
 _ORIGINAL = "Use the checkpoint from before it was quantized, or"
 _SAVE = "and save that model's state dict"
@@ -67,14 +69,16 @@ def _present_scales(draft: DictDraft) -> dict[str, list[str]]:
     now = {lineage.origins[0]: key for key, lineage in lineages if lineage.is_direct}
     found = scales.scales_in(draft.node, (*scales.SMALL_FLOATS, "int8"))
     return {
-        now[k]: [now[x] for x in names] for k, names in found.items() if all(x in now for x in (k, *names))
+        now[key]: [now[x] for x in names]
+        for key, names in found.items()
+        if all(x in now for x in (key, *names)) and draft.entries[now[key]].dtype == draft.node[key].dtype
     }
 
 
 def _parted(keys: list[str]) -> str:
     return (
         f"The file has scales for {summarize_keys(keys, 2)}. Do not leave them out with {spell('drop')} or a "
-        "rule. A rule with the verb `dequantize` multiplies them in, before any other changes the weights."
+        "rule, or cast the weights. A rule with the verb `dequantize` applies them, and must come first."
     )
 
 
@@ -117,7 +121,13 @@ def _scaled(found: dict[str, list[str]], draft: DictDraft, model: ModelSpec | No
     entries, expected = draft.entries, model.entries if model else {}
     keys = [scale for names in found.values() for scale in names]  # The weights may yet need another name.
     named = f"These weights are quantized, and are wrong without their scales: {summarize_keys(found, 2)}."
-    pairs = {key: (entries[key], entries[names[0]]) for key, names in found.items() if len(names) == 1}
+    pairs = {
+        key: (entries[key], as_scale(entries[scale]))
+        for key, (scale, *more) in found.items()
+        if not more
+        and isinstance(entries[scale], Tensor | float)
+        and scales.is_scale_of(*(draft.lineage(x).origins[0] for x in (key, scale)))
+    }
     block = _block(list(pairs.values()))
     places: list[list[hints.Step]] = []
     for key, (weight, scale) in pairs.items():
@@ -125,7 +135,7 @@ def _scaled(found: dict[str, list[str]], draft: DictDraft, model: ModelSpec | No
         if block and len(scale.shape) > 1 and scale_layout(weight, scale, block):
             step[1]["block"] = block
             places.append([step])
-        elif scale_layout(weight, scale):
+        elif _is_even(weight, scale):
             places.append([step])
     is_known = len(places) == len(found)
     layers = set(map(layer_of, found))
@@ -140,25 +150,41 @@ def _scaled(found: dict[str, list[str]], draft: DictDraft, model: ModelSpec | No
             f"{named} The proposed rule multiplies each by its scale, as most quantizers mean it.",
             cases,
         )
-    unknown = (
-        "have the library that wrote it dequantize it, since the file does not show how the scales apply"
-    )
-    return Cause(keys, f"{named} {_ORIGINAL} {unknown}.", is_final=True)
+    unknown = f"The file does not show how these apply: {summarize_keys(keys, 2)}."
+    other = "have its library dequantize it, or write a rule with the verb `dequantize`, `scale` and `block`"
+    return Cause(keys, f"{named} {unknown} {_ORIGINAL} {other}.", is_final=True)
 
 
 def _block(pairs: list[tuple[Any, Any]]) -> Shape | None:
-    """The usual block, if it explains every grid of scales. A short last block can look like an even one."""
-    grids = [(weight, scale) for weight, scale in pairs if len(scale.shape) > 1 and scale.numel > 1]
+    """The usual block, if it explains every grid of scales."""
+    grids = [(weight, scale) for weight, scale in pairs if sum(n > 1 for n in scale.shape) > 1]
+    grids = grids or [(weight, scale) for weight, scale in pairs if len(scale.shape) > 1 and scale.numel > 1]
     return _USUAL_BLOCK if grids and all(scale_layout(*pair, _USUAL_BLOCK) for pair in grids) else None
 
 
-def unscaled_error(draft: DictDraft, keys: list[str]) -> IncompatibleError:
-    """The refusal of entries that have lost their scales, although all else is in order."""
-    cause = f"these 8-bit weights would be used without their scales: {summarize_keys(keys)}"
-    found = _present_scales(draft)
-    if all(key in found for key in keys):
-        _, advice, cases, *_ = _scaled({key: found[key] for key in keys}, draft, draft.model)
+def _is_even(weight: Any, scale: Any) -> bool:
+    """Whether the scales can only share the weight evenly. 4 of them for 200 values may be blocks of 64."""
+    if not (layout := scale_layout(weight, scale)):
+        return False
+    usual = (1 << (size - 1).bit_length() for size in layout[1])
+    axes = zip(*layout, usual, weight.shape, strict=True)
+    return all(n == 1 or size == power or -(-length // power) != n for n, size, power, length in axes)
+
+
+def require_scales(root: Any, draft: DictDraft, fit: Fit | None) -> None:
+    """Refuse entries that have lost their scales, although all else is in order."""
+    cases: Sequence[str] = ()
+    if keys := scales.unscaled(draft, fit):
+        advice, found = _parted(keys), _present_scales(draft)
+        if all(key in found for key in keys):
+            _, advice, cases, *_ = _scaled({key: found[key] for key in keys}, draft, draft.model)
+    elif fit and (keys := scales.scaled_elsewhere(draft, fit, reduce(getitem, draft.path[:-1], root))):
+        advice = (
+            "Their scales are in a table beside the state dict. Read the file with `ckptcompat.load`, "
+            "put each scale next to its weight as `weight_scale`, and load that state dict."
+        )
     else:
-        advice, cases = _parted(keys), ()
+        return
+    cause = f"these 8-bit weights would be used without their scales: {summarize_keys(keys)}"
     findings = [Finding("unscaled-weight", tuple(keys), cause)]
-    return IncompatibleError(cause, advice, findings, hints.rule_file(None, cases))
+    raise IncompatibleError(cause, advice, findings, hints.rule_file(None, cases))

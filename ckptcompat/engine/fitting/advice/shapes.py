@@ -13,8 +13,10 @@ from ckptcompat.engine.fitting.advice import hints
 from ckptcompat.engine.fitting.advice.cause import Cause
 from ckptcompat.engine.fitting.fit import Fit
 from ckptcompat.tensors.lazy import is_real
+from ckptcompat.transforms.general.resizing import axis_of_rows
 
 _HEAD = re.compile(r".*(head|classifier|logits|score|predictions)|cls|fc")
+_POSITIONS = re.compile(r"pos(ition(al)?)?_?(emb|bias)|rel_pos")
 _FUSED = re.compile(r"qkv|query_key_value|(^|[._])(in_proj|c_attn|w_pack|kv|gate_up)([._]|$)", re.IGNORECASE)
 _PART = re.compile(r"(^|[._])(w?[qkv]|query|key|value|gate|up)([._]|$)", re.IGNORECASE)
 
@@ -25,24 +27,46 @@ def _differing(draft: DictDraft, fit: Fit, model: ModelSpec) -> dict[str, tuple[
     return {key: (v.shape, shape) for key, v, shape in pairs if isinstance(v, Tensor) and shape is not None}
 
 
+def positions(draft: DictDraft, fit: Fit, model: ModelSpec) -> Iterator[Cause]:
+    """Tables of positions other than a text's. Their rows run over a grid, so the first are not the same."""
+    keys = [
+        key
+        for key, (saved, built) in _differing(draft, fit, model).items()
+        if _POSITIONS.search(key)
+        and axis_of_rows(saved, built) is not None
+        and len(saved) > 1
+        and saved[-1] == built[-1]
+        and (not is_table(key, model) or re.search("vision|visual|image", key))
+    ]
+    if keys:
+        named = f"These tables of positions are for another size of input: {summarize_keys(keys, 2)}."
+        step = "Build the model for the size that was trained, load it, and then interpolate them."
+        yield Cause(keys, f"{named} {step}")
+
+
+def is_table(key: str, model: ModelSpec) -> bool:
+    return bool(model.layer(layer_of(key)).classes & {"Embedding", "EmbeddingBag"})
+
+
 def resized(draft: DictDraft, fit: Fit, model: ModelSpec) -> Iterator[Cause]:
     by_rows: dict[tuple[int, int], list[str]] = {}
     widths: set[tuple[int, int]] = set()
     for key, (saved, built) in _differing(draft, fit, model).items():
-        if saved and built and saved[1:] == built[1:] and is_real(draft.entries[key]):
-            by_rows.setdefault((saved[0], built[0]), []).append(key)
-        else:
+        if (axis := axis_of_rows(saved, built)) is not None and is_real(draft.entries[key]):
+            by_rows.setdefault((saved[axis], built[axis]), []).append(key)
+        if axis != 0:
             widths.update(zip(saved, built, strict=False))
     last = next((layer_of(key) for key, x in reversed(list(model.entries.items())) if x.is_parameter), None)
-    for (old, new), keys in by_rows.items():
-        layers = set(map(layer_of, keys))
-        is_table = any(model.layer(layer).classes & {"Embedding", "EmbeddingBag"} for layer in layers)
-        is_head = bool(fit.matched) and any(x == last or _HEAD.fullmatch(leaf_of(x)) for x in layers)
+    for (old, new), differing in by_rows.items():
+        keys = [key for key in differing if key.endswith(("weight", "bias"))]
+        has_table = any(is_table(key, model) for key in keys)
+        is_head = bool(fit.matched) and any(
+            x == last or _HEAD.fullmatch(leaf_of(x)) for x in map(layer_of, keys)
+        )
         # A size that another layer takes in is a hidden width. A norm's factors do not go row by row.
-        is_plain = all(key.endswith(("weight", "bias")) for key in keys)
-        if (old, new) in widths or not (is_plain and (is_table or is_head)):
+        if not (has_table or (is_head and (old, new) not in widths and keys == differing)):
             continue
-        kind = "embedding" if is_table else "head"
+        kind = "embedding" if has_table else "head"
         advice = f"The {kind} was resized from {old} to {new} rows: {summarize_keys(keys, 3)}."
         if new > old and not all(model.entries[key].value for key in keys):
             advice += (
@@ -50,9 +74,9 @@ def resized(draft: DictDraft, fit: Fit, model: ModelSpec) -> Iterator[Cause]:
             )
             cases = []
         elif cases := hints.cases(_resizing(keys, draft, model), draft, "Keeps the rows in common."):
-            meaning = "tokens" if is_table else "classes"
+            meaning = "tokens" if has_table else "classes"
             advice += f" If the first {min(old, new)} are the same {meaning}, the proposed rule keeps them."
-        yield Cause(keys, advice, cases, head=() if is_table else keys)
+        yield Cause(keys, advice, cases, head=() if has_table else keys)
 
 
 def _resizing(keys: list[str], draft: DictDraft, model: ModelSpec) -> list[list[hints.Step]]:
