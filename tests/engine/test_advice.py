@@ -567,13 +567,15 @@ def test_verify_and_zoo_give_the_step_of_migrate():
     old, new = (Named(("body", nn.Linear(5, 5)), ("head", nn.Linear(5, n))) for n in (3, 4))
     source, _, factory = CommandLine(old.state_dict(), new).command[1:4]
     step = cli_json("migrate", source, "--model", factory)["error"]["next_step"]
+    step = step.partition(" `migrate --propose")[0]  # Only `migrate` writes the proposed rule.
     shown = cli("verify", source, "--model", factory).stdout
+    assert "offers it as a rule file, to check and give to --rules." in shown
     assert [line for line in step.splitlines() if line not in shown] == []
 
     Path("zoo.toml").write_text(f'[[model]]\nname = "a"\ncheckpoint = "{source}"\nfactory = "{factory}"\n')
     as_keys = step.replace("--drop head --allow-missing head", 'drop = "head" and allow_missing = "head"')
     shown = cli("zoo", "zoo.toml").stdout
-    assert [line for line in as_keys.replace("--rules", "`rules`").splitlines() if line not in shown] == []
+    assert [line for line in as_keys.splitlines() if line not in shown] == []
 
 
 # A stale index

@@ -41,7 +41,7 @@ def _load(tested: ModelUnderTest, model: nn.Module, report: ReportBuilder) -> bo
             report.failed("weights", finding.kind, finding.names, finding.message)
         fix = last.fix if last.kind == "undecided-change" else error.next_step  # Those findings are advice.
         if error.proposal:
-            fix += f" `migrate --propose FILE` writes it for you to check and give to {spell('rules')}."
+            fix += f" `migrate` offers it as a rule file, to check and give to {spell('rules')}."
         report.failed("weights", last.kind, last.names, last.message, fix=fix)
         return False
     except PartialLoadError as error:

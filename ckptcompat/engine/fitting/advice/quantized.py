@@ -36,7 +36,7 @@ _PACKED = (
     ),
     (
         r"weight_(packed|zero_point|g_idx)",
-        "compressed-tensors",
+        "compressed-tensors (LLM Compressor)",
         f"give transformers' `from_pretrained` a `CompressedTensorsConfig(dequantize=True)`, {_SAVE}",
     ),
 )
