@@ -79,15 +79,11 @@ def migrate_all(
     inputs = dict(_inputs(map(Path, given), folder))
     outputs = dict.fromkeys(inputs) if checked.in_place else _outputs(inputs, folder, checked.to)
 
-    migrations: list[MigrationReport] = []
-    refusals = []
+    migrations, refusals = [], []
     for done, (source, output) in enumerate(outputs.items(), 1):
         try:
             migrations.append(migrate_one(source, output, checked, settings))
         except CheckpointError as error:
-            if isinstance(error, UsageError) and error.option == "model" and not migrations:
-                error.file = None  # Every file would fail alike.
-                raise
             cause = error.cause if error.file in (None, str(source)) else f"{error.file}: {error.cause}"
             kind = type(error).__name__
             refusals.append(Refusal(str(source), kind, cause, error.next_step, error.exit_code))

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ckptcompat.core.errors import UsageError, VerificationError
+from ckptcompat.core.errors import VerificationError
 from ckptcompat.core.options.groups import DEFAULT_TIMEOUT, CheckOptions, MigrateOptions
 from ckptcompat.core.reports import VerificationReport
 from ckptcompat.core.tree import TreePath
@@ -31,12 +31,9 @@ def fitted_plan(
     from ckptcompat.models.values import check_values
     from ckptcompat.tensors.bridge import Materializer
 
-    try:
-        given = options.model
-        model = given if isinstance(given, nn.Module) else build(given, options.model_args)
-    except UsageError as error:
-        error.option = "model"
-        raise
+    model = (
+        options.model if isinstance(options.model, nn.Module) else build(options.model, options.model_args)
+    )
     plan = opened.plan(settings, describe(model), options.select, weights_only=weights_only)
     assert plan.fit is not None
     check_values(plan.fit.matched, model, lambda tensor: Materializer().tensor(tensor), "")

@@ -125,19 +125,6 @@ def test_in_place_keeps_backups_and_leaves_them_alone():
 
 
 @pytest.mark.parametrize(
-    "factory", ["absent.py:build", "torch.nn:Absent", "torch.nn:Linear", "builtins:dict"]
-)
-def test_a_wrong_factory_is_reported_once(factory):
-    for name in ("a.pth", "b.pth"):
-        torch.save(models.mlp().state_dict(), name)
-    with pytest.raises(ckptcompat.UsageError, match="factory") as caught:
-        ckptcompat.migrate_all(["a.pth", "b.pth"], model=factory)
-    assert caught.value.file is None
-    result = cli("migrate", "a.pth", "b.pth", "--model", factory)
-    assert (result.exit_code, (result.stdout + result.stderr).count("error:")) == (2, 1)
-
-
-@pytest.mark.parametrize(
     ("call", "name"),
     [("migrate", "progress"), ("migrate_all", "progress"), ("inspect", "progress"), ("load", "on_report")],
 )
