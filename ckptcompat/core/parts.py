@@ -8,6 +8,8 @@ from ckptcompat.core.tree import Tensor, TreePath, containers
 
 # A dict of the tree, with its path.
 DictAt = tuple[TreePath, dict[Any, Any]]
+# Before it wrote its version.
+_EARLY_LIGHTNING = frozenset({"global_step", "optimizer_states", "lr_schedulers"})
 
 
 @dataclass
@@ -20,6 +22,8 @@ class CheckpointParts:
     scalers: list[DictAt] = field(default_factory=list)
     # Averages that list their tensors by position, as torch_ema and diffusers do.
     shadows: list[DictAt] = field(default_factory=list)
+    # Where the writer is known to take its own wrappers off a model before it saves it.
+    unwrapped: list[TreePath] = field(default_factory=list)
 
 
 def find_parts(root: Any) -> CheckpointParts:
@@ -30,6 +34,9 @@ def find_parts(root: Any) -> CheckpointParts:
     for path, node in containers(root):
         if not isinstance(node, dict) or id(node) in opaque:
             continue
+        if "pytorch-lightning_version" in node or node.keys() >= _EARLY_LIGHTNING:
+            # Not DeepSpeed's `module`, which does come from a wrapper.
+            parts.unwrapped += (*path, "state_dict"), (*path, "current_model_state")
         if is_optimizer(node):
             parts.optimizers.append((path, node))
             opaque |= _ids_within([node["state"], node["param_groups"]])

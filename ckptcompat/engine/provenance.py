@@ -16,6 +16,7 @@ from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.core.errors import UnreadableError, damaged
 from ckptcompat.core.parts import CheckpointParts
 from ckptcompat.core.reports import Evidence, Origin
+from ckptcompat.core.tree import TreePath
 from ckptcompat.engine.dating import date
 
 FORMAT = 1
@@ -27,14 +28,17 @@ class Provenance(NamedTuple):
     fitted: tuple[str, ...] = ()
     # The oldest release that it was ever rewritten for, if not the newest.
     lowered_to: str | None = None
+    # The state dicts whose first segments are the author's own. The contents show it, so it is not stored.
+    unwrapped: frozenset[TreePath] = frozenset()
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, parts: CheckpointParts) -> Provenance:
         """The record that a checkpoint carries, or else what dating it shows. Ask before rules change it."""
+        unwrapped = frozenset(parts.unwrapped)
         if checkpoint.origin_record:
-            return cls.decode(checkpoint.origin_record)
+            return cls.decode(checkpoint.origin_record)._replace(unwrapped=unwrapped)
         is_pickled = any(change.rule == conversions.OPTIMIZER.id for change in checkpoint.conversions)
-        return cls(date(checkpoint.evidence, parts, has_pickled_optimizer=is_pickled))
+        return cls(date(checkpoint.evidence, parts, has_pickled_optimizer=is_pickled), unwrapped=unwrapped)
 
     @property
     def age(self) -> Origin:

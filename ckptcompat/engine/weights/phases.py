@@ -34,7 +34,7 @@ def rewrite_weights(
     if draft.model:
         wrappers.fit_wrappers(draft, draft.model, settings)
     elif not is_settled or any(settings.options_for(rule.id) for rule in settings.rules.wrappers.values()):
-        wrappers.strip_wrappers(draft, settings)
+        wrappers.strip_wrappers(draft, settings, is_unwrapped=draft.path in provenance.unwrapped)
     was_average = wrappers.AVERAGED in draft.entries
     user.apply_unmatched()
 

@@ -109,8 +109,11 @@ def fit_wrappers(draft: DictDraft, model: ModelSpec, settings: PlanSettings) -> 
     _carry_out(draft, alignment, rules)
 
 
-def strip_wrappers(draft: DictDraft, settings: PlanSettings) -> None:
-    """Without a model, remove the segments that start every key, and ask about those further in."""
+def strip_wrappers(draft: DictDraft, settings: PlanSettings, *, is_unwrapped: bool = False) -> None:
+    """Without a model, remove the segments that start every key, and ask about those further in.
+
+    If the writer took its wrappers off, as Lightning does, a leading `module.` is the author's own.
+    """
     rules, hidden = settings.rules.wrappers, settings.rules.hidden_wrappers
     alignment = _Alignment()
     doubtful: list[tuple[Rule, list[str]]] = []
@@ -122,11 +125,12 @@ def strip_wrappers(draft: DictDraft, settings: PlanSettings) -> None:
             if name in rules and AVERAGED not in layer.leaves:
                 is_forced = settings.mark_used(rules[name].id, keys := list(child.all_keys()), draft)
                 is_forced |= name in hidden  # No child of an author's has such a name.
-                if is_forced or (is_root and layer.only_child):
+                is_authors = is_unwrapped and is_root and name == "module"
+                if is_forced or (is_root and layer.only_child and not is_authors):
                     alignment.steps.append(_Step(name, child, is_removal=True, is_certain=is_forced))
                     visit(child, new_path, is_root)
                     continue
-                if layer.only_child or is_root:
+                if (layer.only_child or is_root) and not is_authors:
                     doubtful.append((rules[name], keys))
             visit(child, join(new_path, name), is_root=False)
 
