@@ -13,7 +13,7 @@ from ckptcompat.core.errors import UsageError, errors_name_file
 from ckptcompat.core.options.groups import SelectOptions
 from ckptcompat.core.parts import find_parts
 from ckptcompat.core.reports import Record
-from ckptcompat.core.selection import locate
+from ckptcompat.core.selection import inside, locate
 from ckptcompat.core.storage import CHUNK_BYTES, dense_chunks, rechunk
 from ckptcompat.core.text import shortened
 from ckptcompat.core.tree import QuantizedTensor, Select, SparseTensor, Tensor, TorchValue, leaves
@@ -83,7 +83,10 @@ def diff(call: DiffCall) -> DiffReport:
 
     `select` picks one state dict in each. One of the two may instead be bare weights.
     """
-    with open_source(call.first, as_file=True) as one, open_source(call.second, as_file=True) as other:
+    with (
+        open_source(call.first, call.select, as_file=True) as one,
+        open_source(call.second, call.select, as_file=True) as other,
+    ):
         old, new = _sides([one, other], call.select)
         renamed = _find_renames(old, new)
         pairs = {n: renamed.get(n, n) for n in old.entries if n in renamed or n in new.entries}
@@ -109,13 +112,15 @@ def diff(call: DiffCall) -> DiffReport:
 
 def _sides(both: list[OpenCheckpoint], select: Select | None) -> list[_Side]:
     sides, refusals = [], []
+    # A file that is compared with a member of an archive stands for that member.
+    members = both[0].checkpoint.members or both[1].checkpoint.members
     for opened in both:
         root = opened.checkpoint.root
-        with errors_name_file(opened.name):
-            if select is not None:
+        with errors_name_file(opened.name), inside(opened.checkpoint.members or members, select) as place:
+            if place is not None:
                 contents = find_parts(root)
                 try:
-                    root = locate(root, select, contents)[1]
+                    root = locate(root, place, contents)[1]
                 except UsageError as error:
                     refusals.append(error)
                     is_bare = any(node is root for _, node in contents.state_dicts)

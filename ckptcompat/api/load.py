@@ -12,6 +12,7 @@ from ckptcompat.core.options.groups import LoadOptions, ResumeOptions, SelectOpt
 from ckptcompat.core.reports import Grade, LoadReport, MigrationReport
 from ckptcompat.core.tree import Select
 from ckptcompat.engine.settings import PlanSettings
+from ckptcompat.formats.candidate import Members
 from ckptcompat.pipeline.opening import Source, open_source
 
 if TYPE_CHECKING:
@@ -93,7 +94,9 @@ def load_state_dict(call: LoadStateDictCall) -> LoadReport:
         call.optimizer, call.scheduler, call.select_optimizer, call.select_scheduler, call.scaler
     )
     settings = PlanSettings.parse(installed_release(), call)
-    with open_source(call.source, for_live=True) as opened:
+    # The state of an optimizer or a scheduler may be another member of an archive.
+    is_spread = call.select is not None and (call.select_optimizer or call.select_scheduler)
+    with open_source(call.source, Members.ALL if is_spread else call.select, for_live=True) as opened:
         prepared = prepare(call.model, opened, call.select, call.strict, settings, training, streams=True)
         _announce(prepared.report.migration, None)  # First, in case warnings are errors.
         prepared.install()

@@ -59,7 +59,7 @@ def migrate_one(
     progress: Progress | None = None,
 ) -> MigrationReport:
     """Migrate one checkpoint, with options that have been checked."""
-    with open_source(source, as_file=True) as opened:
+    with open_source(source, options.select, as_file=True) as opened:
         output = Output(opened, destination, options)
         if not options.dry_run:
             output.check()

@@ -17,6 +17,7 @@ from ckptcompat.core.options import spell
 from ckptcompat.core.options.groups import MigrateOptions
 from ckptcompat.core.options.kinds import PathName
 from ckptcompat.core.reports import MigrationReport, Record
+from ckptcompat.core.tree import Select
 from ckptcompat.engine.settings import PlanSettings
 from ckptcompat.formats import file_names
 from ckptcompat.formats.discovery import checkpoints_below, is_one_checkpoint
@@ -76,7 +77,7 @@ def migrate_all(
     if not given or not all(isinstance(source, str | os.PathLike) for source in given):
         raise UsageError("sources= takes one path or more", "For a stream or a mapping, use `migrate`.")
     inputs = dict(_inputs(map(Path, given), folder))
-    outputs = dict.fromkeys(inputs) if checked.in_place else _outputs(inputs, folder, checked.to)
+    outputs = dict.fromkeys(inputs) if checked.in_place else _outputs(inputs, folder, checked)
 
     migrations, refusals = [], []
     for done, (source, output) in enumerate(outputs.items(), 1):
@@ -91,9 +92,9 @@ def migrate_all(
     return BatchReport(tuple(migrations), tuple(refusals))
 
 
-def default_output(source: Path, to: Version) -> Path:
+def default_output(source: Path, to: Version, select: Select | None) -> Path:
     """Where `migrate` would write. The suffix depends on what the file really is."""
-    with open_source(source) as opened:
+    with open_source(source, select) as opened:
         path = Output(opened, None, MigrateOptions(to=str(to))).path
     assert path is not None
     return path
@@ -110,12 +111,14 @@ def _inputs(sources: Iterable[Path], destination: Path | None) -> Iterator[tuple
             raise UsageError("there is no checkpoint below this folder", "Check the path.", file=str(source))
 
 
-def _outputs(inputs: dict[Path, Path], folder: Path | None, to: Version) -> dict[Path, Path | None]:
+def _outputs(
+    inputs: dict[Path, Path], folder: Path | None, options: MigrateOptions
+) -> dict[Path, Path | None]:
     """The output of each input. None for a file that cannot be read, of which `migrate` will say why."""
     outputs: dict[Path, Path | None] = dict.fromkeys(inputs)
     for source, subfolder in inputs.items():
         with suppress(CheckpointError):
-            beside = default_output(source, to)
+            beside = default_output(source, options.to, options.select)
             outputs[source] = folder / subfolder / name_in_folder(beside) if folder else beside
     if not folder:  # What an earlier run wrote is no input.
         earlier = set(outputs.values())

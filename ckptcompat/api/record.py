@@ -35,10 +35,10 @@ def record(call: RecordCall) -> RecordingReport:
     from ckptcompat.verification.reference.record_job import RecordJob  # It imports torch.
 
     job = RecordJob(factory, call.model_args, call.inputs)
-    with open_source(source, as_file=True) as opened:
+    with open_source(source, call.select, as_file=True) as opened, opened.selecting(call.select) as select:
         if opened.files.includes(Path(os.path.realpath(path))):  # It may lead through a missing folder.
             raise UsageError("the output would replace the input", "Name another output.")
         atomic.check_destination(path, call.overwrite)
-        job.add_weights(opened.checkpoint.root, call.select)
+        job.add_weights(opened.checkpoint.root, select)
     summary = job.record(path, call, opened.name)
     return RecordingReport(opened.name, factory, os.fspath(path), **summary)

@@ -1,6 +1,6 @@
 """A checkpoint that has been read."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ckptcompat.core.reports import Change, EmbeddedSource, Evidence, Layer
@@ -26,3 +26,18 @@ class Checkpoint:
     sources: list[EmbeddedSource] = field(default_factory=list)
     # Whether it came out of an archive or was compressed.
     is_packed: bool = False
+    # The names by which `select` led to it through archives, outermost first.
+    members: tuple[str, ...] = ()
+    # Whether it holds bytes that start as a checkpoint does.
+    has_nested: bool = False
+
+    def include(self, inner: "Checkpoint", name: str) -> None:
+        """Take over what reading showed of a checkpoint that is now the part `name` of this one."""
+
+        def below(*keys: str) -> tuple[str, ...]:
+            return tuple(".".join(filter(None, (name, key))) for key in keys)
+
+        self.conversions += [replace(x, keys=below(*x.keys or [""])) for x in inner.conversions]
+        self.layers += [replace(layer, path=below(layer.path)[0]) for layer in inner.layers]
+        self.sources += inner.sources
+        self.names |= inner.names

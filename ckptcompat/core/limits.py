@@ -20,6 +20,8 @@ GENERATED_VALUES = 1_000_000
 JSON_BYTES = 100_000_000
 ARCHIVE_MEMBERS = 100_000
 ARCHIVE_LAYERS = 3
+# Read out of one file together, from bytes or an archive. Each of them may use up the bounds above.
+INNER_CHECKPOINTS = 32
 # Of one distributed tensor, unless they form a grid. Each is compared with every other.
 IRREGULAR_CHUNKS = 2_000
 EXPANSION_RATIO = 100

@@ -1,5 +1,8 @@
 """Finds the state dict that the user means."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from ckptcompat.core.errors import IncompatibleError, UsageError
@@ -9,6 +12,8 @@ from ckptcompat.core.parts import CheckpointParts, DictAt
 from ckptcompat.core.reports import Finding
 from ckptcompat.core.text import dotted
 from ckptcompat.core.tree import Select, Tensor, TreePath
+
+_members: ContextVar[tuple[str, ...]] = ContextVar("members", default=())
 
 
 def locate(root: Any, select: Select, parts: CheckpointParts) -> DictAt:
@@ -23,7 +28,8 @@ def locate(root: Any, select: Select, parts: CheckpointParts) -> DictAt:
     is_known = any(node is known for _, known in parts.state_dicts)
     if path is None or not (is_known or _could_be_state_dict(node)):
         raise UsageError(
-            f"{spell(select=select)} is not a state dict in this file", how_to_select(parts.state_dicts)
+            f"{spell(select=_as_given(select))} is not a state dict in this file",
+            how_to_select(parts.state_dicts),
         )
     assert isinstance(node, dict)
     return path, node
@@ -66,10 +72,41 @@ def _find_path(node: Any, text: str) -> TreePath | None:
     return None
 
 
+def below(select: Select, name: str) -> Select | None:
+    """What is left of `select` after its first step, or None if that step is not `name`."""
+    if isinstance(select, str):
+        return select[len(name) + 1 :] if f"{select}.".startswith(f"{name}.") else None
+    return select[1:] if select[:1] == (name,) else None
+
+
+@contextmanager
+def inside(members: tuple[str, ...], select: Select | None) -> Iterator[Select | None]:
+    """Yield what `select` names in the member of an archive that it led to. Advice then names both."""
+    for name in members:
+        select = below(select or "", name) or None
+    token = _members.set(members)
+    try:
+        yield select
+    finally:
+        _members.reset(token)
+
+
+def _as_given(select: Select) -> Select:
+    if not (members := _members.get()):
+        return select
+    return dotted(filter(None, (*members, select))) if isinstance(select, str) else (*members, *select)
+
+
 def how_to_select(state_dicts: list[DictAt]) -> str:
-    names = [repr(dotted(path)) for path, _ in state_dicts]
+    names = [str(_as_given(dotted(path))) for path, _ in state_dicts]
     if not names:
         return "It holds none."
-    if names == ["''"]:
+    if names == [""]:
         return f"The file itself is the state dict, so leave {spell('select')} out."
-    return f"Name one with {spell('select')}: {', '.join(names[:10])}{', ...' if len(names) > 10 else ''}."
+    return choices(names)
+
+
+def choices(names: list[str]) -> str:
+    """Advice from which any one choice can be pasted."""
+    options = [spell(select=name) for name in names[:10]]
+    return f"Name one: {' or '.join(options)}{' or another' if len(names) > 10 else ''}"

@@ -1,4 +1,4 @@
-"""What a file may be packed in: a zip, a tar, gzip, bz2 or xz."""
+"""What a file may be packed in: a zip, a tar, gzip, bz2, xz, lzma or zlib."""
 
 import bz2
 import gzip
@@ -17,29 +17,53 @@ from ckptcompat.files.byte_source import ByteSource
 _SIGNATURE = re.compile(
     rb"(?s)(?P<zip>PK\x03\x04|PK\x05\x06)|(?P<tar>.{257}ustar)"
     rb"|(?P<gzip>\x1f\x8b)|(?P<bz2>BZh[1-9])|(?P<xz>\xfd7zXZ\0)"
+    rb"|(?P<lzma>\x5d\0\0)|(?P<zlib>\x78[\x01\x5e\x9c\xda])"
 )
-_OPENERS: dict[str, Any] = {"gzip": gzip.open, "bz2": bz2.open, "xz": lzma.open}
+_OPENERS: dict[str, Any] = {"gzip": gzip.open, "bz2": bz2.open, "xz": lzma.open, "lzma": lzma.open}
 _LONGEST_TAR_HEADER = 1 << 16
 
 
 def kind_of(head: bytes) -> str | None:
-    """Which of the five a file is, by its first bytes."""
-    return found.lastgroup if (found := _SIGNATURE.match(head)) else None
+    """Which of these a file is, by its first bytes."""
+    kind = found.lastgroup if (found := _SIGNATURE.match(head)) else None
+    if kind == "zlib":  # Its two bytes are too easily met by chance.
+        try:
+            zlib.decompressobj().decompress(head, len(head))
+        except zlib.error:
+            return None
+    return kind
 
 
 def decompress(source: ByteSource, kind: str, outer_size: int) -> Iterator[bytes]:
     """Yield the content. The limit follows `outer_size`, the size on disk, so layers do not multiply it."""
     total = 0
     try:
-        with _OPENERS[kind](source.stream()) as file:
-            while chunk := file.read(CHUNK_BYTES):
-                total += len(chunk)
-                limits.check_expansion(outer_size, total)
-                yield chunk
+        for chunk in _inflated(source) if kind == "zlib" else _opened(source, kind):
+            total += len(chunk)
+            limits.check_expansion(outer_size, total)
+            yield chunk
     except EOFError:
         raise truncated(f"its {kind} stream stops after {total:,} or more bytes") from None
     except (MemoryError, OSError, lzma.LZMAError, zlib.error) as error:
         raise damaged(f"its {kind} stream cannot be decompressed") from error
+
+
+def _opened(source: ByteSource, kind: str) -> Iterator[bytes]:
+    with _OPENERS[kind](source.stream()) as file:
+        while chunk := file.read(CHUNK_BYTES):
+            yield chunk
+
+
+def _inflated(source: ByteSource) -> Iterator[bytes]:
+    inflater = zlib.decompressobj()
+    for chunk in source.chunks():
+        while piece := inflater.decompress(chunk, CHUNK_BYTES):
+            chunk = inflater.unconsumed_tail
+            yield piece
+        if inflater.unused_data:
+            raise zlib.error
+    if not inflater.eof:
+        raise EOFError
 
 
 def tar_members(source: ByteSource) -> dict[str, ByteSource]:

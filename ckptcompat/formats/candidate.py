@@ -2,16 +2,26 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from enum import IntEnum
+from enum import Enum, IntEnum
 from functools import cached_property
 from pathlib import Path
 
 from ckptcompat.core.checkpoint import Checkpoint
+from ckptcompat.core.tree import Select
 from ckptcompat.files import packing
 from ckptcompat.files.byte_source import ByteSource
 from ckptcompat.files.inputs import InputFiles
 from ckptcompat.files.zip.reader import ZipArchive
 from ckptcompat.formats import not_checkpoints
+
+
+class Members(Enum):
+    """In place of a `select`: read all the checkpoints of an archive, as one dict by their names."""
+
+    ALL = "all"
+
+
+MemberChoice = Select | Members | None
 
 
 class Confidence(IntEnum):
@@ -49,6 +59,8 @@ class Candidate(Clues):
     # The size of the file on disk, which limits what may be unpacked from it.
     outer_size: int
     packing_depth: int = 0
+    # What chooses among the checkpoints of an archive.
+    select: MemberChoice = None
 
     @cached_property
     def zip_archive(self) -> ZipArchive:

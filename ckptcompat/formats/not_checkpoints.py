@@ -23,6 +23,11 @@ _KINDS = (
         "Unpack it, and name the checkpoint inside.",
     ),
     (rb"[\x03\x04]\0\0\0\x01\0\0\0|[34]\n1\n", "a Lua Torch file", "It needs a converter for .t7 files."),
+    (
+        rb"ZF0x",
+        "a compressed file of joblib before 0.10",
+        "If you trust it, open it with joblib, and save the weights with torch.save.",
+    ),
     (rb"GGUF", "a GGUF file", _ORIGINAL),
     (rb"\x89HDF", "an HDF5 file, as TensorFlow and Keras write", _ORIGINAL),
     (rb".{4}TFL3", "a TensorFlow Lite model", _ORIGINAL),

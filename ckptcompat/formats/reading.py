@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -10,25 +11,32 @@ from ckptcompat.core import limits
 from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.core.conversions import CONTAINER, LEFT_OUT
 from ckptcompat.core.errors import UnreadableError, errors_name_file
+from ckptcompat.core.selection import below, choices
 from ckptcompat.core.text import summarize_keys
 from ckptcompat.files import packing
 from ckptcompat.files.byte_source import ByteSource
 from ckptcompat.files.inputs import FileSource, InputFiles, as_unreadable
 from ckptcompat.files.zip.reader import ZipRecord
 from ckptcompat.formats import flat_shards, not_checkpoints, registry
-from ckptcompat.formats.candidate import Candidate, Clues, Confidence
+from ckptcompat.formats.candidate import Candidate, Clues, Confidence, MemberChoice, Members
 from ckptcompat.formats.multi import dcp, huggingface
 
 _UNPACK_IT = "Unpack it, and name the file or folder that you want."
 
 
-def read_checkpoint(source: FileSource, files: InputFiles) -> Checkpoint:
+def read_checkpoint(
+    source: FileSource, files: InputFiles, select: MemberChoice = None, *, opens_bytes: bool = True
+) -> Checkpoint:
     """Recognise a checkpoint by its content and read its index. Its data can be read until `files` closes."""
     try:
         if isinstance(source, str | os.PathLike):
-            checkpoint = _read_path(Path(source), files)
+            checkpoint = _read_path(Path(source), files, select)
         else:
-            checkpoint = _read_file(_candidate(files.adopt(source), files))
+            checkpoint = _read_file(replace(_candidate(files.adopt(source), files), select=select))
+        if checkpoint.has_nested and opens_bytes:
+            from ckptcompat.formats.nested import open_nested
+
+            open_nested(checkpoint, partial(_read_bytes, files))
     except RecursionError:
         raise limits.too_deep() from None
     flat_shards.refuse_if_partial(checkpoint.root)
@@ -47,11 +55,17 @@ def _candidate(source: ByteSource, files: InputFiles, path: Path = Path()) -> Ca
     )
 
 
-def _read_path(path: Path, files: InputFiles) -> Checkpoint:
+def _read_bytes(files: InputFiles, data: bytes) -> Checkpoint | None:
+    if checkpoint := registry.read(_candidate(ByteSource.of_bytes(data), files)):
+        flat_shards.refuse_if_partial(checkpoint.root)
+    return checkpoint
+
+
+def _read_path(path: Path, files: InputFiles, select: MemberChoice) -> Checkpoint:
     with as_unreadable():
         names = sorted(child.name for child in path.iterdir() if child.is_file()) if path.is_dir() else None
     if names is None:
-        return _read_file(_candidate(files.open(path), files, path))
+        return _read_file(replace(_candidate(files.open(path), files, path), select=select))
 
     folder = replace(_candidate(ByteSource.of_bytes(b""), files), folder=path, names=names)
     if checkpoint := registry.read(folder, Confidence.CERTAIN):
@@ -59,9 +73,12 @@ def _read_path(path: Path, files: InputFiles) -> Checkpoint:
     if not (name := huggingface.standard_file(names)) and (checkpoint := registry.read(folder)):
         return checkpoint
     if not (name := name or huggingface.only_index(names)):
-        name = _only_checkpoint({name: files.open(path / name).head() for name in names}, "folder")
+        found = _likeliest(_confidences({name: files.open(path / name).head() for name in names}, "folder"))
+        if len(found) > 1:
+            raise _several(found, "folder", "Name one of them.")
+        name = found[0]
     with errors_name_file(str(path / name)):
-        return _read_path(path / name, files)
+        return _read_path(path / name, files, select)
 
 
 def _read_file(candidate: Candidate) -> Checkpoint:
@@ -80,12 +97,39 @@ def _read_file(candidate: Candidate) -> Checkpoint:
 
 
 def _read_member(archive: Candidate, kind: str, members: Mapping[str, ByteSource | ZipRecord]) -> Checkpoint:
-    name = _only_checkpoint({name: member.head() for name, member in members.items()}, kind)
-    content = member.chunks() if isinstance(member := members[name], ZipRecord) else member
-    checkpoint = _unpack(archive, f"{kind} (member {name})", content)
-    if others := [other for other in members if other != name]:
+    def read(name: str, select: MemberChoice) -> Checkpoint:
+        content = member.chunks() if isinstance(member := members[name], ZipRecord) else member
+        return _unpack(replace(archive, select=select), f"{kind} (member {name})", content)
+
+    confidences = _confidences({name: member.head() for name, member in members.items()}, kind)
+    names, select = _likeliest(confidences), archive.select
+    wanted = None if isinstance(select, Members) else select
+    if named := [name for name in confidences if wanted and below(wanted, name) is not None]:
+        name, is_alone = max(named, key=len), len(names) == 1
+        checkpoint = read(name, below(wanted or "", name))
+        # The only checkpoint needs no naming, so a key of the same name comes first.
+        if not (is_alone and isinstance(checkpoint.root, dict) and name in checkpoint.root):
+            checkpoint.members = name, *checkpoint.members
+        names = [name]
+    elif len(names) == 1:
+        checkpoint = read(names[0], select)
+    elif select is Members.ALL and len(names) <= limits.INNER_CHECKPOINTS:
+        checkpoint = _joined({name: read(name, None) for name in names})
+    else:
+        raise _several(names, kind, _UNPACK_IT if select is Members.ALL else choices(names))
+    if others := [other for other in members if other not in names]:
         checkpoint.conversions.append(LEFT_OUT.change("left out another file of the archive", *others))
     return checkpoint
+
+
+def _joined(members: dict[str, Checkpoint]) -> Checkpoint:
+    first = next(iter(members.values()))
+    whole = Checkpoint({}, first.container, first.evidence, is_packed=True)
+    for name, member in members.items():
+        whole.root[name] = member.root
+        whole.include(member, name)
+        whole.has_nested |= member.has_nested
+    return whole
 
 
 def _unpack(outer: Candidate, layer: str, content: ByteSource | Iterator[bytes]) -> Checkpoint:
@@ -103,22 +147,26 @@ def _unpack(outer: Candidate, layer: str, content: ByteSource | Iterator[bytes])
     return replace(checkpoint, is_packed=True)
 
 
-def _only_checkpoint(heads: Mapping[str, bytes], place: str) -> str:
-    """The name of the one checkpoint among the files of a folder, tar or zip. It never guesses."""
-    choose = "Name one of them." if place == "folder" else _UNPACK_IT
+def _confidences(heads: Mapping[str, bytes], place: str) -> dict[str, Confidence]:
+    """The files of a folder, tar or zip that may be checkpoints. There is at least one."""
     if any(name.endswith(dcp.RANK_SUFFIX) or huggingface.SHARD_NAME.search(name) for name in heads):
         cause = f"this {place} holds the shards of a checkpoint"
         if place == "folder":
             raise UnreadableError(f"{cause} without their index", "Copy or download the whole folder again.")
-        raise UnreadableError(cause, choose)
-    confidences = {name: registry.confidence(Clues(head)) for name, head in heads.items()}
-    best = max(confidences.values(), default=Confidence.NONE)
-    if not best:
+        raise UnreadableError(cause, _UNPACK_IT)
+    confidences = {name: sure for name, head in heads.items() if (sure := registry.confidence(Clues(head)))}
+    if not confidences:
         is_tensorflow = any(name.endswith(("saved_model.pb", ".weights.h5")) for name in heads)
         found = "a TensorFlow or Keras model" if is_tensorflow else summarize_keys(heads) or "nothing"
         cause = f"this {place} is not a PyTorch checkpoint: it holds {found}"
         raise UnreadableError(cause, not_checkpoints.NOT_PYTORCH)
-    names = [name for name, confidence in confidences.items() if confidence == best]
-    if len(names) > 1:
-        raise UnreadableError(f"this {place} holds several checkpoints: {', '.join(names[:8])}", choose)
-    return names[0]
+    return confidences
+
+
+def _likeliest(confidences: dict[str, Confidence]) -> list[str]:
+    best = max(confidences.values())
+    return [name for name, confidence in confidences.items() if confidence == best]
+
+
+def _several(names: list[str], place: str, next_step: str) -> UnreadableError:
+    return UnreadableError(f"this {place} holds several checkpoints: {', '.join(names[:8])}", next_step)

@@ -190,7 +190,7 @@ def read_migrated(
     source: Source, settings: PlanSettings, model: nn.Module | None, select: Select | None, strict: bool
 ) -> tuple[Any, MigrationReport]:
     """Read a whole checkpoint into memory, migrated. `model` is only looked at."""
-    with open_source(source) as opened:
+    with open_source(source, select) as opened:
         plan = opened.plan(settings, None if model is None else describe(model), select, strict=strict)
         reader = Materializer()
         if model is not None and plan.fit and plan.selected:

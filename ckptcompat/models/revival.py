@@ -141,7 +141,7 @@ class Reviver:
     def _as_saved(self, original: Original, live: Any, path: TreePath) -> Any:
         node, record, convert = original
         if convert is None:
-            return record.copy()
+            return record if isinstance(record, bytes) else record.copy()
         if isinstance(record, int):
             return record
         name = record.name if isinstance(record, Call) else name_of(record)
@@ -198,6 +198,8 @@ class Reviver:
 
     def _as_live(self, plain: Any, live: Any, path: TreePath) -> Any:
         """Where the live object has no plain value, a plain one is a stand-in that a migration left."""
+        if isinstance(live, enum.Enum) and isinstance(plain, str | int | float | tuple):
+            return self._as_member(plain, type(live), path)
         if not isinstance(plain, dict | list | set | str | torch.Tensor) or type(plain) is type(live):
             return plain
         if (value := standard_values.like(live, plain)) is not None:
@@ -208,6 +210,16 @@ class Reviver:
         if not isinstance(plain, dict | list | str) or isinstance(live, type(plain)):
             return plain
         raise _Unrestorable(f"a {type(live).__name__} that was saved as plain data", path)
+
+    def _as_member(self, plain: Any, kind: type[enum.Enum], path: TreePath) -> Any:
+        if isinstance(plain, enum.Enum):  # The caller's own, from a mapping.
+            return plain
+        try:
+            member = kind(plain)
+        except _UNFIT:
+            raise _Unrestorable(f"a value that {kind.__name__} lacks", path) from None
+        self._note(Grade.ASSUMED, "gave a plain value the type that the live one has", path)
+        return member
 
 
 def _is_class_of(name: str, live: object) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
-from ckptcompat.core import conversions, limits, originals
+from ckptcompat.core import conversions, limits, originals, selection
 from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.core.errors import UsageError, errors_name_file
 from ckptcompat.core.model_spec import ModelSpec
@@ -21,6 +21,7 @@ from ckptcompat.engine.plan import Plan, plan
 from ckptcompat.engine.settings import PlanSettings
 from ckptcompat.files.inputs import InputFiles
 from ckptcompat.formats import registry
+from ckptcompat.formats.candidate import MemberChoice
 from ckptcompat.formats.reading import read_checkpoint
 
 Source = str | os.PathLike[str] | IO[bytes] | Mapping[Any, Any]
@@ -38,6 +39,10 @@ class OpenCheckpoint:
         self.container = registry.BY_ID[checkpoint.container]
         self._tensors = list(tensors_in(checkpoint.root))  # Before any rule changes them.
 
+    def selecting(self, select: Select | None) -> AbstractContextManager[Select | None]:
+        """What is left of `select` for the tree, once it has chosen the member of an archive."""
+        return selection.inside(self.checkpoint.members, select)
+
     def plan(
         self,
         settings: PlanSettings,
@@ -50,7 +55,8 @@ class OpenCheckpoint:
     ) -> Plan:
         """Apply the rules to the tree, in place. Call it once."""
         live = live or TrainingSpec()
-        with _torch_defaults():  # Some rules read values in order to decide.
+        # Some rules read values in order to decide.
+        with _torch_defaults(), self.selecting(select) as select:
             return plan(
                 self.checkpoint, settings, model, select, strict=strict, weights_only=weights_only, live=live
             )
@@ -79,23 +85,26 @@ class OpenCheckpoint:
 
 
 @contextmanager
-def open_source(source: Source, *, as_file: bool = False, for_live: bool = False) -> Iterator[OpenCheckpoint]:
+def open_source(
+    source: Source, select: MemberChoice = None, *, as_file: bool = False, for_live: bool = False
+) -> Iterator[OpenCheckpoint]:
     """Read a checkpoint, whose name then goes into errors.
 
+    `select` chooses among the checkpoints of an archive: give `plan` the same.
     `as_file` reads a mapping as if it were saved. `for_live` remembers what each plain value was in the file.
     """
     with errors_name_file(_name_of(source)), InputFiles() as files:
         try:
             with originals.remembered() if for_live else nullcontext() as kept:
-                checkpoint = _read(source, files, as_file)
+                checkpoint = _read(source, files, select, as_file)
             yield OpenCheckpoint(source, checkpoint, files, kept)
         except RecursionError:  # Shared references can nest deeper than the pickle that holds them.
             raise limits.too_deep() from None
 
 
-def _read(source: Source, files: InputFiles, as_file: bool) -> Checkpoint:
+def _read(source: Source, files: InputFiles, select: MemberChoice, as_file: bool) -> Checkpoint:
     if not isinstance(source, Mapping):
-        return read_checkpoint(source, files)
+        return read_checkpoint(source, files, select)
     if as_file:
         return _through_a_file(source, files)
     from ckptcompat.tensors.bridge import borrow

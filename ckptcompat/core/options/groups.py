@@ -35,7 +35,8 @@ class SelectOptions(Options):
     """For calls that work on one state dict of a file."""
 
     select: kinds.Selection = kinds.Selection(
-        "The dotted path of the state dict to use, if there are several."
+        "The dotted path of the state dict to use, if there are several. In an archive, it starts "
+        "with the name of a member."
     )
 
 

@@ -53,7 +53,7 @@ def write_pickled(
 def _check_index(path: Path, index: bytes, dialect: Dialect) -> None:
     try:
         with InputFiles() as files:
-            again = dump(read_checkpoint(path, files).root, dialect)
+            again = dump(read_checkpoint(path, files, opens_bytes=False).root, dialect)
     except UnreadableError as error:
         raise readback_error(error.cause) from error
     if again.data != index:

@@ -13,7 +13,7 @@ from ckptcompat.core.text import dotted
 from ckptcompat.core.tree import Storage, StoredTensor, Tensor, TorchValue, TreePath
 from ckptcompat.formats.pickles.fast_path import PlainTensor
 from ckptcompat.formats.pickles.parser import ParsedPickle
-from ckptcompat.formats.pickles.records import INTEGER_BITS, Call, bytes_of, label
+from ckptcompat.formats.pickles.records import INTEGER_BITS, NESTED_STARTS, Call, bytes_of, label
 from ckptcompat.formats.pickles.storages import StorageId
 
 _ATOMS = frozenset({type(None), bool, float, str, bytes})
@@ -41,6 +41,9 @@ class ReadContext(ABC):
         self.set_aside: list[tuple[TreePath, Any]] = []
         # Records to put into a dict, under a key, if the tree would otherwise lose a tensor of theirs.
         self.keep_if_unreferenced: list[tuple[TreePath, dict[Any, Any], Any]] = []
+        # Records that are named as left out, with this message, unless the tree has them somewhere.
+        self.named_if_unused: list[tuple[TreePath, Any, str]] = []
+        self.has_nested = False
         # The record is kept beside its value so that its id cannot be used again.
         self._done: dict[int, tuple[Any, Any]] = {}
         self._depth = 0
@@ -65,6 +68,10 @@ class ReadContext(ABC):
         self.spend(len(data) // 2)
         return data
 
+    def notice(self, data: bytes | bytearray) -> None:
+        """Look at bytes that go into the tree, so that only some trees are searched for nested pickles."""
+        self.has_nested |= data.startswith(NESTED_STARTS)
+
     def convert(self, record: Any, path: TreePath) -> Any:
         """The value that a record stands for. `path` is its place in the tree, for the report."""
         kind = type(record)
@@ -72,6 +79,8 @@ class ReadContext(ABC):
             self._done[id(record)] = record, (tensor := self._plain_tensor(record, path))
             return tensor
         if kind in _ATOMS or (kind is int and record.bit_length() < INTEGER_BITS):
+            if kind is bytes:
+                self.notice(record)
             return record
         if done := self._done.get(id(record)):
             if done[1] is _IN_PROGRESS:

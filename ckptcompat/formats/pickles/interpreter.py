@@ -26,12 +26,24 @@ _FAMILIES = python, numpy, tensors, torch_objects, special_tensors
 _BUILDERS = {name: build for family in _FAMILIES for name, build in family.BUILDERS.items()}
 
 
+def _build_other(reader: ReadContext, call: Call, path: TreePath) -> Any:
+    from ckptcompat.formats.pickles.builders import configs, enums  # Plain weights need neither.
+
+    for build in (enums.build, configs.build):
+        if (value := build(reader, call, path)) is not None:
+            return value
+    return python.build_object(reader, call, path)
+
+
 class Interpreter(ReadContext):
     """Hands each record to the builder for its kind."""
 
     def checkpoint(self, container: str, evidence: Iterable[Evidence] = ()) -> Checkpoint:
         """Convert the whole pickle. `evidence` is what the container has shown of its release."""
         root = self.convert(self.saved.root, ())
+        for path, record, message in self.named_if_unused:
+            if id(record) not in self._done:
+                self.note(conversions.LEFT_OUT, message, path)
         if self.keep_if_unreferenced or self.set_aside:
             lost_tensors.account_for(self, root, set(self._done))
         dated = [*evidence, *fingerprints.of_pickle(self.saved.names, self.saved.is_python2)]
@@ -43,7 +55,7 @@ class Interpreter(ReadContext):
             and len(reference.value) == 4
             and [*map(type, reference.value)] == [str, Global, str, str]
         ]
-        checkpoint = Checkpoint(root, container, dated, self.log.changes())
+        checkpoint = Checkpoint(root, container, dated, self.log.changes(), has_nested=self.has_nested)
         return replace(checkpoint, names=self.saved.names, layers=self.layers, sources=sources)
 
     def _build(self, record: Any, path: TreePath) -> Any:
@@ -59,7 +71,7 @@ class Interpreter(ReadContext):
                 tensors.refuse_partial_tensor(record.name)
                 if modules.is_module(self, record):
                     return modules.build_state_dict(self, record, path)
-                return (optimizers.builder_for(record) or python.build_object)(self, record, path)
+                return (optimizers.builder_for(record) or _build_other)(self, record, path)
             case list():
                 return self.convert_items(record, path)
             case tuple():
@@ -81,6 +93,8 @@ class Interpreter(ReadContext):
             case int():
                 self.note(conversions.PLAIN, "wrote a huge integer as hexadecimal text", path)
                 return hex(record)
+            case bytearray():
+                self.notice(record)
         return record
 
     def _is_flat(self, record: Any) -> bool:

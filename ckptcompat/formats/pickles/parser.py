@@ -63,6 +63,8 @@ class _Parser:
         self.is_python2 = False
         self.names: set[str] = set()
         self.persistent_ids: list[PersistentId] = []
+        # While an array's own pickle is read inside joblib's: what describes the array, and the outer memo.
+        self.suspended: tuple[Call, dict[int, Any]] | None = None
 
     def run(self) -> Any:
         read = self.file.read
@@ -79,7 +81,9 @@ class _Parser:
                 else:
                     self.stack.append(value)
             elif opcode == pickle.STOP:
-                return self.stack.pop()
+                if not self.suspended:
+                    return self.stack.pop()
+                self.resume(*self.suspended)
             elif opcode:
                 _ACTIONS[opcode](self)
             else:
@@ -225,7 +229,20 @@ class _Parser:
 
     def set_state(self) -> None:
         state = self.stack.pop()
-        self.top_call().state = state
+        (call := self.top_call()).state = state
+        if type(callee := call.callee) is Global and callee.name.endswith(_JOBLIB_ARRAYS):
+            from ckptcompat.formats.pickles.joblib import read_array
+
+            if not read_array(call, self.take):
+                if self.suspended:
+                    raise ValueError
+                self.suspended, self.memo = (call, self.memo), {}
+
+    def resume(self, wrapper: Call, memo: dict[int, Any]) -> None:
+        array = self.top_call()
+        self.stack.pop()
+        wrapper.callee, wrapper.args, wrapper.state = array.callee, array.args, array.state
+        wrapper.is_instance, self.memo, self.suspended = False, memo, None
 
     def set_protocol(self) -> None:
         self.protocol = self.unsigned(1)
@@ -330,6 +347,10 @@ _VALUES: dict[bytes, Callable[[_Parser], Any]] = {
     pickle.DUP: lambda p: p.stack[-1],
 }
 
+_JOBLIB_ARRAYS = (
+    *(f"joblib.numpy_pickle.{kind}ArrayWrapper" for kind in ("Numpy", "ND", "ZND")),
+    *(f"joblib.numpy_pickle_compat.{kind}ArrayWrapper" for kind in ("ND", "ZND")),
+)
 _GET_BYTES = {pickle.BINGET: 2, pickle.LONG_BINGET: 5}
 _OBJECTS_PER_TENSOR = 9
 

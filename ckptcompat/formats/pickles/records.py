@@ -68,6 +68,8 @@ SET = Global("builtins.set")
 FROZENSET = Global("builtins.frozenset")
 # The longest integer that torch's safe loader reads.
 INTEGER_BITS = 2039
+# How bytes start that hold a pickle, or what `torch.save` wrote.
+NESTED_STARTS = b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", b"PK\x03\x04"
 _DILL_TYPE = re.compile(r"(?s)dill\.(.*\.)?_create_type")
 
 

@@ -1,4 +1,4 @@
-"""Reads what `pickle.dump` or dill wrote. Each storage is embedded in the pickle itself."""
+"""Reads what `pickle.dump`, dill or joblib wrote. Each storage is embedded in the pickle itself."""
 
 import re
 from typing import NoReturn
@@ -7,7 +7,6 @@ from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.core.errors import UnreadableError
 from ckptcompat.core.storage import CHUNK_BYTES
 from ckptcompat.files import packing
-from ckptcompat.formats import not_checkpoints
 from ckptcompat.formats.candidate import Candidate, Clues, Confidence
 from ckptcompat.formats.pickles.interpreter import Interpreter
 from ckptcompat.formats.pickles.parser import parse
@@ -29,10 +28,9 @@ def read(candidate: Candidate) -> Checkpoint:
     source, stream = candidate.source, candidate.source.stream()
     try:
         saved = parse(stream, source.size, candidate.outer_size)
-    except UnreadableError:
-        # joblib puts raw arrays between the opcodes, which is no damage.
+    except UnreadableError as error:
         if b"NumpyArrayWrapper" in source.read_at(0, min(stream.tell(), source.size, CHUNK_BYTES)):
-            raise UnreadableError("this is a joblib file", not_checkpoints.NOT_PYTORCH) from None
+            raise UnreadableError(f"{error.cause} (joblib wrote it)", error.next_step) from None
         raise
     for reference in saved.persistent_ids:
         match reference.value:

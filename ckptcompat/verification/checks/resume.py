@@ -21,7 +21,7 @@ _SAFE_OPTIONS = {"capturable": False, "fused": None, "max_iter": 1}
 
 def check(tested: ModelUnderTest, report: ReportBuilder, _: object) -> None:
     """Take a step with each saved optimizer. One that fits is enough: others may be other models'."""
-    with tested.devices.paused(), open_source(tested.source) as opened:
+    with tested.devices.paused(), open_source(tested.source, tested.call.select) as opened:
         saved_states = find_parts(opened.checkpoint.root).optimizers
     if not saved_states:
         report.skipped("resume", "the file holds no optimizer state")

@@ -143,7 +143,9 @@ def _migrate(_: Publish, entry: Entry, output: Path | None, needs_gpu: bool) -> 
 
     to, model, destination = installed_release(), None, None
     if output:
-        destination = output.with_name(output.name + default_output(Path(entry.checkpoint), to).suffix)
+        destination = output.with_name(
+            output.name + default_output(Path(entry.checkpoint), to, entry.select).suffix
+        )
     if entry.factory:
         with simulated_gpus(1, entry.verify_call().package) if needs_gpu else hidden_gpus():
             model = build(entry.factory, entry.model_args)

@@ -115,7 +115,7 @@ def _range(reader: ReadContext, call: Call, path: TreePath) -> list[int]:
 
 
 def _bytes(reader: ReadContext, call: Call, path: TreePath) -> bytes | bytearray:
-    data = reader.bytes_of(call)
+    reader.notice(data := reader.bytes_of(call))
     if call.name == "builtins.bytes":
         reader.note(conversions.CONTAINER, "spelled empty bytes as the safe loader needs them", path)
     return bytearray(data) if call.name.endswith("bytearray") else data
