@@ -21,13 +21,22 @@ with atheris.instrument_imports(include=["ckptcompat"]):
     import ckptcompat.api.diff
     import ckptcompat.api.inspect
     import ckptcompat.api.migrate
+
+    # Readers import these only as they need them, which would be too late to instrument them.
+    import ckptcompat.formats.nested
+    import ckptcompat.formats.pickles.builders.configs
+    import ckptcompat.formats.pickles.builders.enums
+    import ckptcompat.formats.pickles.joblib
     from ckptcompat.cli.views import content_views
 
 
 def exercise(source, folder):
     """Only a refusal or a valid result will do. Failing to read one's own output is neither."""
     with suppress(ckptcompat.UnreadableError, ckptcompat.IncompatibleError, ckptcompat.UsageError):
-        list(content_views.inspection(ckptcompat.inspect(source, check_data=True), False, True))
+        list(content_views.inspection(report := ckptcompat.inspect(source, check_data=True), False, True))
+        for part in report.parts[:1]:  # It may be in a member of an archive, or in bytes.
+            with suppress(ckptcompat.IncompatibleError, ckptcompat.UsageError):
+                ckptcompat.migrate(source, folder / "part.pth", select=part.path)
         ckptcompat.migrate(source, folder / "new.pth")
         torch.load(folder / "new.pth", weights_only=True)
         list(content_views.difference(ckptcompat.diff(source, folder / "new.pth"), False))

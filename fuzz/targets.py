@@ -8,6 +8,7 @@ import pickle
 import re
 import tarfile
 import zipfile
+import zlib
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -45,6 +46,10 @@ def fixtures(signature):
     return [data for data in contents if re.match(signature, data, re.DOTALL)]
 
 
+def written_by_libraries(*patterns):
+    return [path.read_bytes() for pattern in patterns for path in sorted(FIXTURES.glob(f"libraries/{pattern}"))]
+
+
 def files_in(folder):
     return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
@@ -62,6 +67,10 @@ class Pickles:
         for value in samples.values():
             yield from (pickle.dumps(value, protocol) for protocol in (0, 2, 5))
         yield dill.dumps({"f": lambda x: x, "cls": type("Local", (), {})(), "array": samples.np.ones(2)})
+        yield from written_by_libraries("*.pkl", "plain.joblib")
+        for data in written_by_libraries("configs.pt", "interpolations.pt"):
+            with zipfile.ZipFile(io.BytesIO(data)) as archive:
+                yield archive.read(next(name for name in archive.namelist() if name.endswith("data.pkl")))
 
 
 class Streams:
@@ -74,7 +83,9 @@ class Streams:
         yield from (saved(value, legacy=True) for value in samples.values())
         yield from fixtures(rb"\x80")
         small = saved({"w": torch.ones(2)}, legacy=True, pickle_protocol=1)
-        yield from (module.compress(small) for module in (gzip, bz2, lzma))
+        yield from (module.compress(small) for module in (gzip, bz2, lzma, zlib))
+        yield from written_by_libraries("*.joblib")
+        yield listed({"a.pt": small, "b.pt": pickle.dumps({"inner": small})})
         yield samples.tarred({"a/weights": small, "long" * 30: b"text"}).rstrip(b"\0") + bytes(1024)
         for data in fixtures(rb".{257}ustar"):
             with tarfile.open(fileobj=io.BytesIO(data)) as archive:
@@ -96,9 +107,10 @@ class Zips:
         with TemporaryDirectory() as folder:
             ckptcompat.migrate({"module.w": torch.ones(1)}, Path(folder, "w.pth"))
             own = Path(folder, "w.pth").read_bytes()
-        for data in (*map(saved, samples.values()), *scripts, own):
+        for data in (*map(saved, samples.values()), *scripts, own, *written_by_libraries("*.zip", "*.ckpt")):
             with zipfile.ZipFile(io.BytesIO(data)) as archive:
                 yield listed({name: archive.read(name) for name in archive.namelist() if "debug" not in name})
+        yield saved({"inner": saved({"a.weight": torch.ones(1)})}, pickle_protocol=4)
         yield from (own, listed(samples.early_torchscript()))
         yield samples.archived(samples.early_torchscript(), zipfile.ZIP_DEFLATED)
         yield samples.archived({"a/model.pth": saved(torch.ones(1)), "notes": b"text"}, zipfile.ZIP_DEFLATED)

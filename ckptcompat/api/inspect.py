@@ -17,7 +17,7 @@ from ckptcompat.core.text import count, dotted, summarize_keys
 from ckptcompat.core.tree import SparseTensor, Storage, Tensor, leaves
 from ckptcompat.engine.provenance import Provenance
 from ckptcompat.engine.settings import PlanSettings
-from ckptcompat.formats.candidate import Members
+from ckptcompat.formats.candidate import Everything
 from ckptcompat.formats.output.write import Progress
 from ckptcompat.formats.pickles.builders.torch_objects import CONSTANTS
 from ckptcompat.pipeline.opening import Source, open_source
@@ -93,7 +93,7 @@ class InspectCall(InspectOptions, kw_only=False):
 @public(InspectCall)
 def inspect(call: InspectCall) -> InspectionReport:
     """Describe `source` from its index alone. `progress` is given the bytes done and in all."""
-    with open_source(call.source, Members.ALL, as_file=True) as opened:
+    with open_source(call.source, Everything(), as_file=True) as opened:
         checkpoint = opened.checkpoint
         named = {name: value for name, value in leaves(checkpoint.root).items() if isinstance(value, Tensor)}
         contents = find_parts(checkpoint.root)

@@ -12,7 +12,7 @@ from ckptcompat.core.options.groups import LoadOptions, ResumeOptions, SelectOpt
 from ckptcompat.core.reports import Grade, LoadReport, MigrationReport
 from ckptcompat.core.tree import Select
 from ckptcompat.engine.settings import PlanSettings
-from ckptcompat.formats.candidate import Members
+from ckptcompat.formats.candidate import Everything
 from ckptcompat.pipeline.opening import Source, open_source
 
 if TYPE_CHECKING:
@@ -96,7 +96,8 @@ def load_state_dict(call: LoadStateDictCall) -> LoadReport:
     settings = PlanSettings.parse(installed_release(), call)
     # The state of an optimizer or a scheduler may be another member of an archive.
     is_spread = call.select is not None and (call.select_optimizer or call.select_scheduler)
-    with open_source(call.source, Members.ALL if is_spread else call.select, for_live=True) as opened:
+    choice = Everything(call.select) if is_spread else call.select
+    with open_source(call.source, choice, for_live=True) as opened:
         prepared = prepare(call.model, opened, call.select, call.strict, settings, training, streams=True)
         _announce(prepared.report.migration, None)  # First, in case warnings are errors.
         prepared.install()

@@ -1,5 +1,6 @@
 """Bounds on what a file may ask of the reader, all above real use."""
 
+from ckptcompat.core import tally
 from ckptcompat.core.errors import UnreadableError
 
 PICKLE_BYTES = 4 << 30
@@ -20,7 +21,7 @@ GENERATED_VALUES = 1_000_000
 JSON_BYTES = 100_000_000
 ARCHIVE_MEMBERS = 100_000
 ARCHIVE_LAYERS = 3
-# Read out of one file together, from bytes or an archive. Each of them may use up the bounds above.
+# Read out of one file together, from bytes or an archive. They share the bounds: see `tally`.
 INNER_CHECKPOINTS = 32
 # Of one distributed tensor, unless they form a grid. Each is compared with every other.
 IRREGULAR_CHUNKS = 2_000
@@ -60,3 +61,11 @@ def check_expansion(stored: int, expanded: int, what: str = "the file") -> None:
             f"{what} expands from {stored:,} bytes to beyond the limit of {limit:,}",
             "Trained weights never do. If you trust the file, unpack or expand it yourself first.",
         )
+
+
+def check_unpacking(stored: int, before: int, more: int) -> None:
+    """Count `more` bytes out of a stream or a zip, from which `before` have come already."""
+    counts = tally.current()
+    total = (counts.taken("unpacked") or before) + more
+    check_expansion(stored, total)
+    counts.used["unpacked"] += more

@@ -39,8 +39,8 @@ def decompress(source: ByteSource, kind: str, outer_size: int) -> Iterator[bytes
     total = 0
     try:
         for chunk in _inflated(source) if kind == "zlib" else _opened(source, kind):
+            limits.check_unpacking(outer_size, total, len(chunk))
             total += len(chunk)
-            limits.check_expansion(outer_size, total)
             yield chunk
     except EOFError:
         raise truncated(f"its {kind} stream stops after {total:,} or more bytes") from None

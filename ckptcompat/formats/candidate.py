@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from enum import Enum, IntEnum
+from enum import IntEnum
 from functools import cached_property
 from pathlib import Path
 
@@ -15,13 +15,15 @@ from ckptcompat.files.zip.reader import ZipArchive
 from ckptcompat.formats import not_checkpoints
 
 
-class Members(Enum):
+@dataclass(frozen=True)
+class Everything:
     """In place of a `select`: read all the checkpoints of an archive, as one dict by their names."""
 
-    ALL = "all"
+    # The weights that matter, whose age rules go by. Without it, any weights in bytes are opened too.
+    select: Select | None = None
 
 
-MemberChoice = Select | Members | None
+MemberChoice = Select | Everything | None
 
 
 class Confidence(IntEnum):

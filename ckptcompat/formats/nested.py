@@ -13,27 +13,40 @@ from ckptcompat.core import conversions, limits, originals
 from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.core.errors import CheckpointError
 from ckptcompat.core.keys import is_extra_state
+from ckptcompat.core.options import spell
 from ckptcompat.core.parts import CheckpointParts, find_parts
-from ckptcompat.core.text import dotted
-from ckptcompat.core.tree import StoredTensor, TreePath, containers, tensors_in
+from ckptcompat.core.text import dotted, summarize_keys
+from ckptcompat.core.tree import Select, StoredTensor, TreePath, containers, tensors_in
 from ckptcompat.formats.pickles.parser import parse
 from ckptcompat.formats.pickles.records import NESTED_STARTS, label
 
 _WALKED = dict, list, tuple, bytes, bytearray
+_SKORCH = "__cuda_dependent_attributes__"
+Read = Callable[[bytes], Checkpoint | None]
 
 
-def open_nested(checkpoint: Checkpoint, read: Callable[[bytes], Checkpoint | None]) -> None:
-    """Put their contents in place of bytes that hold weights. Other pickles only add their names."""
-    (opener := _Opener(read)).open(checkpoint, (), 0)
-    if opener.beyond_limits:
-        message = "kept bytes unopened that may hold weights, since they are too many or lie too deep"
-        checkpoint.conversions.append(conversions.CONTAINER.change(message, *opener.beyond_limits))
+def open_nested(checkpoint: Checkpoint, read: Read, select: Select | None, *, opens_all: bool) -> None:
+    """Put their contents in place of bytes that hold weights. Other pickles only add their names.
+
+    Beside other weights, the author's code expects the bytes. Then it takes `select` or `opens_all`.
+    """
+    (opener := _Opener(read, select, opens_all)).open(checkpoint, (), 0)
+    for places, reason in (
+        (opener.unread, "which may hold weights but are damaged or beyond the limits"),
+        (opener.unasked, f"which hold more weights that {spell('select')} can name"),
+    ):
+        if places:  # Without keys, so that it also stands in a report on one state dict.
+            message = f"kept the bytes at {summarize_keys(places)}, {reason}"
+            checkpoint.conversions.append(conversions.CONTAINER.change(message))
 
 
 class _Opener:
-    def __init__(self, read: Callable[[bytes], Checkpoint | None]) -> None:
+    def __init__(self, read: Read, select: Select | None, opens_all: bool) -> None:
         self._read, self._reads_left = read, limits.INNER_CHECKPOINTS
-        self.beyond_limits: list[str] = []
+        self._select = select if isinstance(select, str) else dotted(select or ())
+        self._opens_all = opens_all
+        self.unread: list[str] = []
+        self.unasked: list[str] = []
 
     def open(self, outer: Checkpoint, place: TreePath, layer: int) -> None:
         parts = find_parts(outer.root)
@@ -55,7 +68,7 @@ class _Opener:
         def rebuilt(node: Any, path: TreePath, is_owed: bool) -> Any:
             if isinstance(node, bytes | bytearray):
                 inner = self._inner(outer, bytes(node), place, path, layer)
-                if inner is None or is_owed or not _is_wanted(inner, has_weights, len(place) + len(path)):
+                if inner is None or is_owed or not self._is_wanted(inner, parts, has_weights, (*place, *path)):
                     return node
                 _adopt(outer, inner, path, has_weights)
                 if (kept := originals.wanted()) is not None:
@@ -75,15 +88,29 @@ class _Opener:
         if isinstance(outer.root, _WALKED):
             outer.root = visit(outer.root, (), False)
 
+    def _is_wanted(self, inner: Checkpoint, beside: CheckpointParts, has_weights: bool, path: TreePath) -> bool:
+        if not (parts := find_parts(inner.root)).state_dicts:
+            return False
+        if any(len(path) + len(deeper) >= limits.NESTING for deeper, _ in containers(inner.root)):
+            self.unread.append(dotted(path))
+            return False
+        is_selected = f"{self._select}.".startswith(f"{dotted(path)}.")
+        if is_selected or path[-1:] == (_SKORCH,) or not beside.state_dicts:
+            return True
+        if not _has_weights(parts):
+            return False
+        if has_weights and not self._opens_all:
+            self.unasked.append(dotted(path))
+            return False
+        return True
+
     def _inner(
         self, outer: Checkpoint, data: bytes, place: TreePath, path: TreePath, layer: int
     ) -> Checkpoint | None:
         if not data.startswith(NESTED_STARTS):
             return None
         if b"torch" in data or b"numpy" in data:
-            if not (self._reads_left and layer < limits.ARCHIVE_LAYERS):
-                self.beyond_limits.append(dotted((*place, *path)))
-            else:
+            if self._reads_left and layer < limits.ARCHIVE_LAYERS:
                 self._reads_left -= 1
                 with suppress(CheckpointError, RecursionError):
                     if inner := self._read(data):
@@ -94,6 +121,8 @@ class _Opener:
                         for storage in {p.storage for tensor in tensors_in(inner.root) for p in tensor.parts}:
                             storage.check()
                         return inner
+                    return None  # Some other zip.
+            self.unread.append(dotted((*place, *path)) or "its root")
         with suppress(CheckpointError):
             outer.names |= parse(io.BytesIO(data), len(data)).names
         return None
@@ -105,13 +134,6 @@ def _has_weights(parts: CheckpointParts) -> bool:
         hasattr(node, "_metadata") or any("." in key or "weight" in key for key in node)
         for _, node in parts.state_dicts
     )
-
-
-def _is_wanted(inner: Checkpoint, outer_has_weights: bool, depth: int) -> bool:
-    parts = find_parts(inner.root)
-    if not (_has_weights(parts) if outer_has_weights else parts.state_dicts):
-        return False
-    return all(depth + len(path) < limits.NESTING for path, _ in containers(inner.root))
 
 
 def _adopt(outer: Checkpoint, inner: Checkpoint, path: TreePath, outer_has_weights: bool) -> None:
@@ -129,9 +151,9 @@ def _adopt(outer: Checkpoint, inner: Checkpoint, path: TreePath, outer_has_weigh
 
 def _share_module(estimator: Any) -> None:
     """skorch saves a module that it was given as an instance twice. If they are equal, they are one again."""
-    match estimator:
-        case {"module": dict(given), "__cuda_dependent_attributes__": {"module_": trained} as inner}:
-            if _is_copy(given, trained):
+    if isinstance(estimator, dict):
+        match estimator.get("module"), estimator.get(_SKORCH):
+            case dict(given), {"module_": trained} as inner if _is_copy(given, trained):
                 inner["module_"] = given
 
 

@@ -1,24 +1,24 @@
 """Reads a path or a stream: chooses the checkpoint in a folder or archive, and takes off its packing."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
 from itertools import chain
 from pathlib import Path
 
-from ckptcompat.core import limits
+from ckptcompat.core import limits, tally
 from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.core.conversions import CONTAINER, LEFT_OUT
 from ckptcompat.core.errors import UnreadableError, errors_name_file
-from ckptcompat.core.selection import below, choices
+from ckptcompat.core.selection import below, choices, inside
 from ckptcompat.core.text import summarize_keys
+from ckptcompat.core.tree import Select
 from ckptcompat.files import packing
 from ckptcompat.files.byte_source import ByteSource
 from ckptcompat.files.inputs import FileSource, InputFiles, as_unreadable
 from ckptcompat.files.zip.reader import ZipRecord
 from ckptcompat.formats import flat_shards, not_checkpoints, registry
-from ckptcompat.formats.candidate import Candidate, Clues, Confidence, MemberChoice, Members
+from ckptcompat.formats.candidate import Candidate, Clues, Confidence, Everything, MemberChoice
 from ckptcompat.formats.multi import dcp, huggingface
 
 _UNPACK_IT = "Unpack it, and name the file or folder that you want."
@@ -29,14 +29,13 @@ def read_checkpoint(
 ) -> Checkpoint:
     """Recognise a checkpoint by its content and read its index. Its data can be read until `files` closes."""
     try:
-        if isinstance(source, str | os.PathLike):
-            checkpoint = _read_path(Path(source), files, select)
-        else:
-            checkpoint = _read_file(replace(_candidate(files.adopt(source), files), select=select))
-        if checkpoint.has_nested and opens_bytes:
-            from ckptcompat.formats.nested import open_nested
-
-            open_nested(checkpoint, partial(_read_bytes, files))
+        with tally.counting():
+            if isinstance(source, str | os.PathLike):
+                checkpoint = _read_path(Path(source), files, select)
+            else:
+                checkpoint = _read_whole_file(_candidate(files.adopt(source), files), select)
+            if checkpoint.has_nested and opens_bytes:
+                _open_bytes(checkpoint, files, select)
     except RecursionError:
         raise limits.too_deep() from None
     flat_shards.refuse_if_partial(checkpoint.root)
@@ -55,17 +54,30 @@ def _candidate(source: ByteSource, files: InputFiles, path: Path = Path()) -> Ca
     )
 
 
-def _read_bytes(files: InputFiles, data: bytes) -> Checkpoint | None:
-    if checkpoint := registry.read(_candidate(ByteSource.of_bytes(data), files)):
-        flat_shards.refuse_if_partial(checkpoint.root)
-    return checkpoint
+def _read_whole_file(candidate: Candidate, select: MemberChoice) -> Checkpoint:
+    tally.current().stored = candidate.outer_size
+    return _read_file(replace(candidate, select=select))
+
+
+def _open_bytes(checkpoint: Checkpoint, files: InputFiles, select: MemberChoice) -> None:
+    from ckptcompat.formats.nested import open_nested
+
+    def read(data: bytes) -> Checkpoint | None:
+        candidate = _candidate(ByteSource.of_bytes(data), files)
+        if inner := registry.read(replace(candidate, outer_size=counts.stored)):
+            flat_shards.refuse_if_partial(inner.root)
+        return inner
+
+    (counts := tally.current()).is_shared = True
+    with inside(checkpoint.members, select.select if isinstance(select, Everything) else select) as place:
+        open_nested(checkpoint, read, place, opens_all=select == Everything())
 
 
 def _read_path(path: Path, files: InputFiles, select: MemberChoice) -> Checkpoint:
     with as_unreadable():
         names = sorted(child.name for child in path.iterdir() if child.is_file()) if path.is_dir() else None
     if names is None:
-        return _read_file(replace(_candidate(files.open(path), files, path), select=select))
+        return _read_whole_file(_candidate(files.open(path), files, path), select)
 
     folder = replace(_candidate(ByteSource.of_bytes(b""), files), folder=path, names=names)
     if checkpoint := registry.read(folder, Confidence.CERTAIN):
@@ -103,9 +115,9 @@ def _read_member(archive: Candidate, kind: str, members: Mapping[str, ByteSource
 
     confidences = _confidences({name: member.head() for name, member in members.items()}, kind)
     names, select = _likeliest(confidences), archive.select
-    wanted = None if isinstance(select, Members) else select
-    if named := [name for name in confidences if wanted and below(wanted, name) is not None]:
-        name, is_alone = max(named, key=len), len(names) == 1
+    wanted = None if isinstance(select, Everything) else select
+    if name := _named(confidences, wanted):
+        is_alone = len(names) == 1
         checkpoint = read(name, below(wanted or "", name))
         # The only checkpoint needs no naming, so a key of the same name comes first.
         if not (is_alone and isinstance(checkpoint.root, dict) and name in checkpoint.root):
@@ -113,18 +125,31 @@ def _read_member(archive: Candidate, kind: str, members: Mapping[str, ByteSource
         names = [name]
     elif len(names) == 1:
         checkpoint = read(names[0], select)
-    elif select is Members.ALL and len(names) <= limits.INNER_CHECKPOINTS:
-        checkpoint = _joined({name: read(name, None) for name in names})
-    else:
-        raise _several(names, kind, _UNPACK_IT if select is Members.ALL else choices(names))
+    elif isinstance(select, Everything) and len(names) <= limits.INNER_CHECKPOINTS:
+        tally.current().is_shared = True
+        checkpoint = _joined({name: read(name, None) for name in names}, select.select)
+    elif isinstance(select, Everything):
+        raise _several(names, kind, _UNPACK_IT)
+    else:  # People take the first choice, so it should be the weights.
+        ranked = sorted(names, key=lambda name: ("optim" in name, -_size(members[name])))
+        raise _several(names, kind, choices(ranked))
     if others := [other for other in members if other not in names]:
         checkpoint.conversions.append(LEFT_OUT.change("left out another file of the archive", *others))
     return checkpoint
 
 
-def _joined(members: dict[str, Checkpoint]) -> Checkpoint:
-    first = next(iter(members.values()))
-    whole = Checkpoint({}, first.container, first.evidence, is_packed=True)
+def _size(member: ByteSource | ZipRecord) -> int:
+    return member.nbytes if isinstance(member, ZipRecord) else member.size
+
+
+def _named(names: Iterable[str], select: Select | None) -> str | None:
+    """The member with whose name `select` starts."""
+    return max((name for name in names if select and below(select, name) is not None), key=len, default=None)
+
+
+def _joined(members: dict[str, Checkpoint], select: Select | None) -> Checkpoint:
+    main = members[_named(members, select) or next(iter(members))]
+    whole = Checkpoint({}, main.container, main.evidence, origin_record=main.origin_record, is_packed=True)
     for name, member in members.items():
         whole.root[name] = member.root
         whole.include(member, name)

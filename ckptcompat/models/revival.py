@@ -24,6 +24,7 @@ from ckptcompat.core.text import dotted
 from ckptcompat.core.tree import Tensor, TreePath
 from ckptcompat.engine import steps
 from ckptcompat.formats.pickles.builders import optimizers
+from ckptcompat.formats.pickles.builders.enums import may_be_enum
 from ckptcompat.formats.pickles.builders.python import attributes_of
 from ckptcompat.formats.pickles.records import Call, name_of, pairs_of
 from ckptcompat.models import standard_values
@@ -202,6 +203,8 @@ class Reviver:
         """Where the live object has no plain value, a plain one is a stand-in that a migration left."""
         if isinstance(live, enum.Enum) and isinstance(plain, str | int | float | tuple):
             return self._as_member(plain, type(live), path)
+        if type(plain) in (int, float, tuple) and _passes_for_an_enum(live):
+            raise _Unrestorable(f"a {type(live).__name__} that was saved as plain data", path)
         if not isinstance(plain, dict | list | set | str | torch.Tensor) or type(plain) is type(live):
             return plain
         if (value := standard_values.like(live, plain)) is not None:
@@ -229,6 +232,17 @@ def _is_class_of(name: str, live: object) -> bool:
     return live is not _ABSENT and name.rpartition(".")[2] == type(live).__name__
 
 
+def _has_own_pickling(kind: Any) -> bool:
+    return kind.__reduce__ is not object.__reduce__ or kind.__reduce_ex__ is not object.__reduce_ex__
+
+
+def _passes_for_an_enum(live: object) -> bool:
+    """Whether reading may have left a bare number of such an object."""
+    kind = type(live)
+    is_number = isinstance(live, (int, float, tuple, *_DATA))
+    return not is_number and _has_own_pickling(kind) and may_be_enum(f"{kind.__module__}.{kind.__name__}")
+
+
 def _member(kind: type[enum.Enum], record: Call, part: Any) -> enum.Enum:
     match record:
         case Call(callee, (owner, str(name))) if name_of(callee) == "builtins.getattr":
@@ -249,10 +263,7 @@ def _instance(record: Call, live: Any, part: Any) -> Any:
         fields = zip(names, record.state, strict=True)
         (value := kind.__new__(kind)).__setstate__([part(x, getattr(live, name), name) for name, x in fields])
         return value
-    has_own_pickling = (
-        kind.__reduce__ is not object.__reduce__ or kind.__reduce_ex__ is not object.__reduce_ex__
-    )
-    if record.args or record.kwargs or has_own_pickling or hasattr(kind, "__setstate__"):
+    if record.args or record.kwargs or _has_own_pickling(kind) or hasattr(kind, "__setstate__"):
         raise TypeError
     value = kind.__new__(kind)
     for key, field in attributes_of(record.state):

@@ -162,6 +162,25 @@ class Phased(nn.Linear):
         self.phase = state["phase"]
 
 
+class Rate:
+    def __init__(self, value):
+        self.value = value
+
+    def __reduce__(self):
+        return Rate, (self.value,)
+
+
+@pytest.mark.parametrize("path", ["old.pth", "new.pth"])
+def test_a_wrong_guess_never_replaces_a_live_object(path):
+    old, new = Phased(2, 2), Phased(2, 2)
+    old.phase, new.phase = Rate(0.5), (live := Rate(1.0))
+    torch.save(old.state_dict(), "old.pth")
+    migrated("old.pth")
+    report = quietly(ckptcompat.load_state_dict, new, path)
+    assert new.phase is live
+    assert any("kept the live value" in change.message for change in report.changes)
+
+
 @pytest.mark.parametrize("phase", Phase)
 @pytest.mark.parametrize("path", ["old.pth", "new.pth"])
 def test_a_live_layer_gets_the_member_again_even_from_a_migrated_file(phase, path):

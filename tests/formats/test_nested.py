@@ -26,6 +26,10 @@ WRITERS = [pickle.dumps, partial(pickle.dumps, protocol=2), saved, partial(saved
 SKORCH = "__cuda_dependent_attributes__"
 
 
+def said(report):
+    return "\n".join(change.message for change in report.changes)
+
+
 def assert_loads(source, expected, **options):
     model = nn.Linear(3, 2)
     source = io.BytesIO(source) if isinstance(source, bytes) else source
@@ -53,6 +57,53 @@ def test_a_stale_module_beside_the_trained_one_is_never_taken():
     with pytest.raises(ckptcompat.CheckpointError, match="select="):
         assert_loads(data, trained)
     assert_loads(data, trained, select=f"{SKORCH}.module_")
+
+
+def test_bytes_beside_other_weights_are_opened_only_if_selected():
+    last, best = nn.Linear(3, 2), nn.Linear(3, 2)
+    value = {"model": last.state_dict(), "best": saved(best.state_dict())}
+    assert "kept the bytes at best, which hold more" in said(assert_loads(saved(value), last).migration)
+    assert_same(migrated(saved(value))[0], value)
+    for select in ("best", ("best",)):
+        assert_loads(saved(value), best, select=select)
+    assert_loads(archived({"a.pt": saved(value), "b.pt": saved({})}), best, select="a.pt.best")
+    assert {part.path for part in ckptcompat.inspect(io.BytesIO(saved(value))).parts} == {"model", "best"}
+
+
+def test_trained_weights_that_cannot_be_opened_are_named_beside_stale_ones():
+    given = nn.Linear(3, 2)
+    data = pickle.dumps({"module": given, SKORCH: pickle.dumps({"module_": nn.Linear(3, 2)})[:-9]})
+    assert f"kept the bytes at {SKORCH}, which may" in said(assert_loads(data, given).migration)
+
+
+# What takes more than half of a limit, once that is lowered to 10,000.
+BALLAST = {
+    "PICKLE_OPERATIONS": lambda: [None] * 7000,
+    "PICKLE_OBJECTS": lambda: [[] for _ in range(7000)],
+    "PICKLE_MEMO": lambda: [str(n) for n in range(7000)],
+    "EXPANSION_FLOOR": lambda: bytes(6000),
+}
+
+
+@pytest.mark.parametrize("limit", BALLAST)
+def test_the_checkpoints_in_a_file_share_its_limits(limit, monkeypatch):
+    one, other = (saved({"net": {"a.weight": torch.ones(n)}, "more": BALLAST[limit]()}) for n in (1, 2))
+    monkeypatch.setattr(limits, limit, 10_000)
+    monkeypatch.setattr(limits, "MOST_GROWTH", 1)
+    monkeypatch.setattr(limits, "EXPANSION_RATIO", 0)
+    inspection = ckptcompat.inspect(io.BytesIO(pickle.dumps([one, other])))
+    assert [part.path for part in inspection.parts] == ["0.net"]
+    assert not ckptcompat.inspect(io.BytesIO(pickle.dumps([one, BALLAST[limit]()]))).parts or "EXP" in limit
+    archive = tarred({"one": one, "other": other})
+    assert migrated(archive, select="other")[0]["net"]["a.weight"].numel() == 2
+    with pytest.raises(UnreadableError, match="limit of 10,000"):
+        ckptcompat.inspect(io.BytesIO(archive))
+
+
+def test_nested_pickles_share_the_values_that_may_be_generated(monkeypatch):
+    monkeypatch.setattr(limits, "GENERATED_VALUES", 10_000)
+    blobs = [pickle.dumps([{"a.weight": torch.ones(n)}, range(9000)]) for n in (1, 2)]
+    assert [type(blob[1]) for blob in migrated(pickle.dumps(blobs))[0]] == [list, dict]
 
 
 def test_other_bytes_stay_bytes():
@@ -93,7 +144,7 @@ def test_bytes_beyond_the_limits_are_kept_and_named():
     result, report = migrated(saved(blobs))
     assert result[-1] == blobs[-1]
     assert isinstance(result[-2], dict)
-    assert str(limits.INNER_CHECKPOINTS) in named(report, "read/container")
+    assert f"kept the bytes at {limits.INNER_CHECKPOINTS}, which may" in said(report)
     deep = blobs[0]
     for _ in range(limits.ARCHIVE_LAYERS):
         deep = pickle.dumps([deep])
@@ -171,7 +222,7 @@ def test_the_choices_can_be_pasted(agent):
     for exit_code in (3, 2, 0):
         result = cli("migrate", "agent.zip", "-o", "out.pth", "--extract", *choice)
         assert result.exit_code == exit_code
-        choice = shlex.split(result.stderr)[-2:]
+        choice = shlex.split(result.stderr.partition("Name one:")[2])[-2 if choice else 0 :][:2]
     assert_same(torch.load("out.pth", weights_only=True), agent[0].state_dict())
 
 

@@ -35,7 +35,7 @@ class ZipArchive:
     def __init__(self, source: ByteSource, outer_size: int) -> None:
         body = _Body(source)
         self.members = read_directory(source, partial(ZipRecord, body))
-        limits.check_expansion(outer_size, sum([record.nbytes for record in self.members.values()]))
+        limits.check_unpacking(outer_size, 0, sum([record.nbytes for record in self.members.values()]))
         # torch.serialization.set_crc32_options(False) writes zero for every CRC.
         body.has_crcs = any(record.crc for record in self.members.values())
         # All but the storages, which torch numbers. There can be thousands of those.

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable
 from typing import Any
 
-from ckptcompat.core import conversions, limits, originals
+from ckptcompat.core import conversions, limits, originals, tally
 from ckptcompat.core.conversions import Conversion, ConversionLog
 from ckptcompat.core.errors import UnreadableError, damaged
 from ckptcompat.core.reports import Evidence, Layer
@@ -50,7 +50,11 @@ class ReadContext(ABC):
         # Values that lack their deepest levels because of where they were met, and a count of their uses.
         self._shortened: dict[int, tuple[Any, Any]] = {}
         self._cuts = 0
-        self._budget = self._optional_budget = saved.nbytes + limits.GENERATED_VALUES
+        self._used = (counts := tally.current()).used
+        self._budget = saved.nbytes + limits.GENERATED_VALUES - counts.taken("values")
+        self._optional_budget = saved.nbytes + limits.GENERATED_VALUES - counts.taken("optional values")
+        self._used["values"] -= saved.nbytes
+        self._used["optional values"] -= saved.nbytes
         self._originals = originals.wanted()
         # The depths of the records in progress whose values will have other types than in the file.
         self._retyped: set[int] = set()
@@ -183,6 +187,7 @@ class ReadContext(ABC):
     def spend(self, values: int) -> None:
         """Account for values made, since shared references can call for far more than the file holds."""
         self._budget -= values
+        self._used["values"] += values
         if self._budget < 0:
             raise limits.too_many_values()
 
@@ -191,6 +196,7 @@ class ReadContext(ABC):
         if values > self._optional_budget:
             return False
         self._optional_budget -= values
+        self._used["optional values"] += values
         return True
 
     def _is_hashable(self, key: Any) -> bool:

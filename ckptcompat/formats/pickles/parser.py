@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import IO, Any, NoReturn
 
-from ckptcompat.core import limits
+from ckptcompat.core import limits, tally
 from ckptcompat.core.errors import UnreadableError, damaged, truncated
 from ckptcompat.formats.pickles import fast_path
 from ckptcompat.formats.pickles.records import DICT, FROZENSET, SET, Call, Global, PersistentId, Python2Text
@@ -54,7 +54,8 @@ def parse(file: IO[bytes], end: int, stored: int | None = None) -> ParsedPickle:
 class _Parser:
     def __init__(self, file: IO[bytes], end: int, stored: int, may_use_fast_path: bool) -> None:
         self.file, self.start, self.end, self.stored = file, file.tell(), end, stored
-        self.most_remembered = limits.PICKLE_MEMO
+        self.tally = tally.current()
+        self.most_remembered = limits.PICKLE_MEMO - self.tally.taken("remembered values")
         self.may_use_fast_path, self.used_fast_path = may_use_fast_path, False
         self.stack: list[Any] = []
         self.outer_stacks: list[list[Any]] = []
@@ -68,26 +69,29 @@ class _Parser:
 
     def run(self) -> Any:
         read = self.file.read
-        objects, most_objects = 0, limits.PICKLE_OBJECTS
-        for _ in chain.from_iterable(self.operations()):
-            opcode = read(1)
-            if make := _VALUES.get(opcode):
-                if opcode in _OBJECTS and (objects := objects + 1) > most_objects:
-                    most_objects = self.allow(objects, limits.PICKLE_OBJECTS, "objects")
-                value = make(self)  # May switch stacks, so it comes before the lookup of `self.stack`.
-                may_start_run = opcode in _GET_BYTES and fast_path.starts_a_run(value)
-                if may_start_run and (run := self.tensor_run(opcode, objects)):
-                    objects += run * _OBJECTS_PER_TENSOR
+        objects, most_objects, turn = 0, limits.PICKLE_OBJECTS - self.tally.taken("objects"), 0
+        try:
+            for turn in chain.from_iterable(self.operations()):  # noqa: B007
+                opcode = read(1)
+                if make := _VALUES.get(opcode):
+                    if opcode in _OBJECTS and (objects := objects + 1) > most_objects:
+                        most_objects = self.allow(objects, limits.PICKLE_OBJECTS, "objects")
+                    value = make(self)  # May switch stacks, so it comes before the lookup of `self.stack`.
+                    may_start_run = opcode in _GET_BYTES and fast_path.starts_a_run(value)
+                    if may_start_run and (run := self.tensor_run(opcode, objects)):
+                        objects += run * _OBJECTS_PER_TENSOR
+                    else:
+                        self.stack.append(value)
+                elif opcode == pickle.STOP:
+                    if not self.suspended:
+                        return self.stack.pop()
+                    self.resume(*self.suspended)
+                elif opcode:
+                    _ACTIONS[opcode](self)
                 else:
-                    self.stack.append(value)
-            elif opcode == pickle.STOP:
-                if not self.suspended:
-                    return self.stack.pop()
-                self.resume(*self.suspended)
-            elif opcode:
-                _ACTIONS[opcode](self)
-            else:
-                raise EOFError
+                    raise EOFError
+        finally:  # A pickle that is refused has had its share too.
+            self.count(turn, objects)
         raise AssertionError  # `operations` raises instead of ending.
 
     def operations(self) -> Iterator[range]:
@@ -100,13 +104,21 @@ class _Parser:
 
     def allow(self, count: int, base: int, what: str) -> int:
         """What the bytes read so far make of a limit. Refuses the file if `count` is beyond even that."""
-        most = limits.allowance(base, self.file.tell() - self.start, self.stored)
-        if count > most:
+        parsed = self.file.tell() - self.start + self.tally.taken("bytes")
+        most = limits.allowance(base, parsed, self.tally.stored if self.tally.is_shared else self.stored)
+        if count > (left := most - self.tally.taken(what)):
             raise limits.exceeded(f"{what} in its index", most)
-        return most
+        return left
+
+    def count(self, operations: int, objects: int) -> None:
+        used = self.tally.used
+        used["operations"] += operations
+        used["objects"] += objects
+        used["remembered values"] += len(self.memo)
+        used["bytes"] += self.file.tell() - self.start
 
     def tensor_run(self, opcode: bytes, objects: int) -> int:
-        if not (self.may_use_fast_path and self.protocol == 2):
+        if not (self.may_use_fast_path and self.protocol == 2) or self.tally.is_shared:
             return 0
         start = self.file.tell() - _GET_BYTES[opcode]
         most_objects = limits.allowance(limits.PICKLE_OBJECTS, self.end - self.start, self.stored)

@@ -45,6 +45,8 @@ def build(reader: ReadContext, call: Call, path: TreePath) -> Any:
     elif "box_options" in fields and call.name.startswith("box."):
         items = fields.get("items", call.items)
         values = reader.convert_items(items, path) if isinstance(items, list) else None
+    elif call.name.startswith("box.") and call.state is None and [*map(type, call.args)] == [tuple]:
+        values = tuple(reader.convert_items(call.args[0], path))  # A list of a frozen Box.
     else:
         values = _attribute_dict(reader, call, path)
     if values is not None:

@@ -23,6 +23,10 @@ _KNOWN = re.compile(
 _CLASS = re.compile(r".*\._*[A-Z]\w*(?<!Error)(?<!Exception)(?<!Warning)")
 
 
+def may_be_enum(name: str) -> bool:
+    return bool(_CLASS.fullmatch(name)) and name.partition(".")[0] not in sys.stdlib_module_names
+
+
 def build(reader: ReadContext, call: Call, path: TreePath) -> Any:
     """The value of a member, or None if the record is something else."""
     match call:
@@ -36,7 +40,7 @@ def build(reader: ReadContext, call: Call, path: TreePath) -> Any:
         return None
     if _KNOWN.fullmatch(name):
         message = f"turned a member of the Enum {name} into its value"
-    elif _CLASS.fullmatch(name) and name.partition(".")[0] not in sys.stdlib_module_names:
+    elif may_be_enum(name):
         message = f"took {name} for an Enum, which the file cannot prove, and kept its value"
     else:
         return None
