@@ -47,7 +47,9 @@ def fixtures(signature):
 
 
 def written_by_libraries(*patterns):
-    return [path.read_bytes() for pattern in patterns for path in sorted(FIXTURES.glob(f"libraries/{pattern}"))]
+    return [
+        path.read_bytes() for pattern in patterns for path in sorted(FIXTURES.glob(f"libraries/{pattern}"))
+    ]
 
 
 def files_in(folder):

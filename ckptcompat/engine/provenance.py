@@ -16,6 +16,7 @@ from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.core.errors import UnreadableError, damaged
 from ckptcompat.core.parts import CheckpointParts
 from ckptcompat.core.reports import Evidence, Origin
+from ckptcompat.core.text import dotted
 from ckptcompat.core.tree import TreePath
 from ckptcompat.engine.dating import date
 
@@ -28,7 +29,7 @@ class Provenance(NamedTuple):
     fitted: tuple[str, ...] = ()
     # The oldest release that it was ever rewritten for, if not the newest.
     lowered_to: str | None = None
-    # The state dicts whose first segments are the author's own. The contents show it, so it is not stored.
+    # The state dicts whose first segments are the author's own. Stored only for one that was extracted.
     unwrapped: frozenset[TreePath] = frozenset()
 
     @classmethod
@@ -36,7 +37,8 @@ class Provenance(NamedTuple):
         """The record that a checkpoint carries, or else what dating it shows. Ask before rules change it."""
         unwrapped = frozenset(parts.unwrapped)
         if checkpoint.origin_record:
-            return cls.decode(checkpoint.origin_record)._replace(unwrapped=unwrapped)
+            stored = cls.decode(checkpoint.origin_record)
+            return stored._replace(unwrapped=stored.unwrapped | unwrapped)
         is_pickled = any(change.rule == conversions.OPTIMIZER.id for change in checkpoint.conversions)
         return cls(date(checkpoint.evidence, parts, has_pickled_optimizer=is_pickled), unwrapped=unwrapped)
 
@@ -53,13 +55,17 @@ class Provenance(NamedTuple):
             replace(self.origin, rules=tuple(dict.fromkeys([*self.origin.rules, *rules]))),
             tuple(dict.fromkeys([*self.fitted, *fitted])),
             min(targets, key=Version, default=None),
+            self.unwrapped,
         )
 
     def of_extracted(self, path: str) -> Provenance:
-        return self._replace(fitted=("",) if path in self.fitted else ())
+        unwrapped = frozenset(() for place in self.unwrapped if dotted(place) == path)
+        return self._replace(fitted=("",) if path in self.fitted else (), unwrapped=unwrapped)
 
     def encode(self) -> bytes:
-        history = {"fitted": self.fitted, "lowered_to": self.lowered_to}
+        history: dict[str, Any] = {"fitted": self.fitted, "lowered_to": self.lowered_to}
+        if () in self.unwrapped:
+            history["unwrapped"] = True
         return json.dumps({"format": FORMAT, **self.origin.to_dict(), **history}, indent=1).encode()
 
     @classmethod
@@ -71,7 +77,8 @@ class Provenance(NamedTuple):
             evidence = tuple(map(_evidence, record["evidence"]))
             rules, fitted = (tuple(map(str, record[name])) for name in ("rules", "fitted"))
             origin = Origin(_release(record["earliest"]), _release(record["latest"]), evidence, rules)
-            return cls(origin, fitted, _release(record.get("lowered_to")))
+            unwrapped = frozenset([()] if record.get("unwrapped") else [])
+            return cls(origin, fitted, _release(record.get("lowered_to")), unwrapped)
         except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
             raise damaged("its record of origin is malformed") from error
 

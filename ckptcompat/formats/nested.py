@@ -7,6 +7,7 @@ import hashlib
 import io
 from collections.abc import Callable, Hashable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from ckptcompat.core import conversions, limits, originals
@@ -15,6 +16,7 @@ from ckptcompat.core.errors import CheckpointError
 from ckptcompat.core.keys import is_extra_state
 from ckptcompat.core.options import spell
 from ckptcompat.core.parts import CheckpointParts, find_parts
+from ckptcompat.core.reports import Grade
 from ckptcompat.core.text import dotted, summarize_keys
 from ckptcompat.core.tree import Select, StoredTensor, TreePath, containers, tensors_in
 from ckptcompat.formats.pickles.parser import parse
@@ -37,7 +39,10 @@ def open_nested(checkpoint: Checkpoint, read: Read, select: Select | None, *, op
     ):
         if places:  # Without keys, so that it also stands in a report on one state dict.
             message = f"kept the bytes at {summarize_keys(places)}, {reason}"
-            checkpoint.conversions.append(conversions.CONTAINER.change(message))
+            change = conversions.CONTAINER.change(message)
+            if any(place.endswith(_SKORCH) for place in places):  # What is left may be an untrained module.
+                change = replace(change, grade=Grade.ASSUMED)
+            checkpoint.conversions.append(change)
 
 
 class _Opener:
@@ -68,7 +73,11 @@ class _Opener:
         def rebuilt(node: Any, path: TreePath, is_owed: bool) -> Any:
             if isinstance(node, bytes | bytearray):
                 inner = self._inner(outer, bytes(node), place, path, layer)
-                if inner is None or is_owed or not self._is_wanted(inner, parts, has_weights, (*place, *path)):
+                if (
+                    inner is None
+                    or is_owed
+                    or not self._is_wanted(inner, parts, has_weights, (*place, *path))
+                ):
                     return node
                 _adopt(outer, inner, path, has_weights)
                 if (kept := originals.wanted()) is not None:
@@ -88,7 +97,9 @@ class _Opener:
         if isinstance(outer.root, _WALKED):
             outer.root = visit(outer.root, (), False)
 
-    def _is_wanted(self, inner: Checkpoint, beside: CheckpointParts, has_weights: bool, path: TreePath) -> bool:
+    def _is_wanted(
+        self, inner: Checkpoint, beside: CheckpointParts, has_weights: bool, path: TreePath
+    ) -> bool:
         if not (parts := find_parts(inner.root)).state_dicts:
             return False
         if any(len(path) + len(deeper) >= limits.NESTING for deeper, _ in containers(inner.root)):
@@ -153,8 +164,11 @@ def _share_module(estimator: Any) -> None:
     """skorch saves a module that it was given as an instance twice. If they are equal, they are one again."""
     if isinstance(estimator, dict):
         match estimator.get("module"), estimator.get(_SKORCH):
-            case dict(given), {"module_": trained} as inner if _is_copy(given, trained):
-                inner["module_"] = given
+            case dict(given), dict(inner) if "module_" in inner:
+                if _is_copy(given, inner["module_"]):
+                    inner["module_"] = given
+                else:  # Of the choices that are offered, the trained one then comes first.
+                    estimator["module"] = estimator.pop("module")
 
 
 def _is_copy(one: dict[Any, Any], other: Any) -> bool:

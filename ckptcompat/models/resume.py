@@ -128,7 +128,9 @@ class Resumption:
             ):
                 next_step += " If its order is the saved one, take its state from ckptcompat.load(source)."
             if kind != "scaler" and len(candidates) != 1:
-                next_step += f" If you know which state is its own, name it with select_{kind}=."
+                next_step += (
+                    f" If you know its state, or its member of an archive, name it with select_{kind}=."
+                )
             raise IncompatibleError(cause, next_step, [Finding(f"{kind}-mismatch", (*objections,), cause)])
         weights = self._plan.selected.path if self._plan.selected else ()
         most = max(nearness(path, weights) for path, _ in fitting)

@@ -75,18 +75,18 @@ def test_the_first_choice_in_an_agent_is_its_policy():
 def test_an_agent_resumes():
     optimizer = torch.optim.Adam((model := Policy()).parameters())
     options = {"optimizer": optimizer, "select": "policy.pth"}
-    with pytest.raises(ckptcompat.CheckpointError, match=r'select_optimizer="policy\.optimizer\.pth"'):
-        quietly(ckptcompat.load_state_dict, model, AGENT, select_optimizer="policy.pth", **options)
-    quietly(ckptcompat.load_state_dict, model, AGENT, **options)
+    with pytest.raises(ckptcompat.CheckpointError, match="select_optimizer"):
+        quietly(ckptcompat.load_state_dict, model, AGENT, **options)
+    quietly(ckptcompat.load_state_dict, model, AGENT, select_optimizer="policy.optimizer.pth", **options)
     assert_holds(model.state_dict(), "ppo.zip")
     assert_same(optimizer.state_dict()["state"], EXPECTED["ppo.zip optimizer"]["state"])
 
 
 @pytest.mark.slow
 def test_an_agent_is_recorded_and_verified():
-    options = {"model": f"{__file__}:Policy", "select": "policy.pth"}
-    ckptcompat.record(AGENT, "agent.npz", inputs=["2x4"], **options)
-    assert ckptcompat.verify(AGENT, reference="agent.npz", **options).ok
+    options = "--model", f"{__file__}:Policy", "--select", "policy.pth"
+    assert cli("record", AGENT, "-o", "agent.npz", "--input", "2x4", *options).exit_code == 0
+    assert cli("verify", AGENT, "--reference", "agent.npz", *options).exit_code == 0
 
 
 def test_a_member_never_replaces_its_archive():

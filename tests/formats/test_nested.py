@@ -54,7 +54,7 @@ def test_a_stale_module_beside_the_trained_one_is_never_taken():
     given, trained = nn.Linear(3, 2), nn.Linear(3, 2)
     assert_loads(pickle.dumps({"module": trained, SKORCH: pickle.dumps({"module_": trained})}), trained)
     data = pickle.dumps({"module": given, SKORCH: pickle.dumps({"module_": trained})})
-    with pytest.raises(ckptcompat.CheckpointError, match="select="):
+    with pytest.raises(ckptcompat.CheckpointError, match=f'Name one: select="{SKORCH}'):
         assert_loads(data, trained)
     assert_loads(data, trained, select=f"{SKORCH}.module_")
 
@@ -73,7 +73,8 @@ def test_bytes_beside_other_weights_are_opened_only_if_selected():
 def test_trained_weights_that_cannot_be_opened_are_named_beside_stale_ones():
     given = nn.Linear(3, 2)
     data = pickle.dumps({"module": given, SKORCH: pickle.dumps({"module_": nn.Linear(3, 2)})[:-9]})
-    assert f"kept the bytes at {SKORCH}, which may" in said(assert_loads(data, given).migration)
+    with pytest.warns(ckptcompat.MigrationWarning, match=f"kept the bytes at {SKORCH}, which may"):
+        ckptcompat.load_state_dict(nn.Linear(3, 2), io.BytesIO(data))
 
 
 # What takes more than half of a limit, once that is lowered to 10,000.
@@ -93,7 +94,9 @@ def test_the_checkpoints_in_a_file_share_its_limits(limit, monkeypatch):
     monkeypatch.setattr(limits, "EXPANSION_RATIO", 0)
     inspection = ckptcompat.inspect(io.BytesIO(pickle.dumps([one, other])))
     assert [part.path for part in inspection.parts] == ["0.net"]
-    assert not ckptcompat.inspect(io.BytesIO(pickle.dumps([one, BALLAST[limit]()]))).parts or "EXP" in limit
+    is_unpacked = limit == "EXPANSION_FLOOR"
+    outer = zlib.compress(pickle.dumps([one])) if is_unpacked else pickle.dumps([one, BALLAST[limit]()])
+    assert not ckptcompat.inspect(io.BytesIO(outer)).parts
     archive = tarred({"one": one, "other": other})
     assert migrated(archive, select="other")[0]["net"]["a.weight"].numel() == 2
     with pytest.raises(UnreadableError, match="limit of 10,000"):
