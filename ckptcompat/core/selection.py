@@ -97,6 +97,11 @@ def _as_given(select: Select) -> Select:
     return dotted(filter(None, (*members, select))) if isinstance(select, str) else (*members, *select)
 
 
+def choice(path: TreePath) -> str:
+    """The option that names one state dict, ready to be pasted."""
+    return spell(select=_as_given(dotted(path)))
+
+
 def how_to_select(state_dicts: list[DictAt]) -> str:
     names = [str(_as_given(dotted(path))) for path, _ in state_dicts]
     if not names:

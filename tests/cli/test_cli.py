@@ -115,7 +115,7 @@ def test_an_unreadable_input(content, cause, command):
     ("options", "code", "cause"),
     [
         (["--to", "banana"], 2, "such as '2.x'"),
-        (["--select", "nope", *VOCODER], 2, "--select: 'state_dict'"),
+        (["--select", "nope", *VOCODER], 2, "Name one: --select state_dict"),
         (["--select", "optimizer"], 2, "not a state dict"),
         (["--select", "args"], 2, "not a state dict"),
         (["--model", "no_colon"], 2, "names no factory"),

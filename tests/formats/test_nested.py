@@ -207,6 +207,13 @@ def test_select_reaches_a_member(agent):
     assert paths == {"policy.pth", "policy.optimizer.pth", "best one.pt.raw", "best one.pt.ema"}
 
 
+@pytest.mark.slow
+def test_the_choices_of_record_name_the_member_too(agent):
+    options = "--model", "torch.nn:Linear", "--model-arg", "in_features=3", "--model-arg", "out_features=2"
+    result = cli("record", "agent.zip", "-o", "a.npz", "--input", "2x3", *options, "--select", "best one.pt")
+    assert shlex.split(result.stderr)[-2:] == ["--select", "best one.pt.ema"]
+
+
 def test_an_optimizer_comes_from_another_member(agent):
     model = nn.Linear(3, 2)
     new = torch.optim.Adam(model.parameters())

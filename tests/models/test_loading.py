@@ -122,7 +122,7 @@ def test_several_state_dicts_that_fit_need_a_choice():
         "nets": [first.state_dict(), {"ema.0": second.state_dict()}],
         "d": nn.Linear(1, 1).state_dict(),
     }
-    with pytest.raises(UsageError, match=r"`select=`: 'nets.0', 'nets.1.ema.0'"):
+    with pytest.raises(UsageError, match=r'select="nets.0" or select="nets.1.ema.0"'):
         ckptcompat.load_state_dict(model, checkpoint)
     for select in ("nets.1.ema.0", ("nets", 1, "ema.0")):
         ckptcompat.load_state_dict(model := models.mlp(), checkpoint, select=select)

@@ -17,7 +17,7 @@ from ckptcompat.core.errors import IncompatibleError, RecordingError, UsageError
 from ckptcompat.core.options import spell
 from ckptcompat.core.options.groups import RecordOptions
 from ckptcompat.core.parts import find_parts
-from ckptcompat.core.selection import locate
+from ckptcompat.core.selection import choice, locate
 from ckptcompat.core.text import dotted, summarize_keys
 from ckptcompat.core.tree import Select
 from ckptcompat.files import atomic
@@ -68,13 +68,15 @@ class RecordJob:
             tensors = [(key, self._add(f"weight.{len(self.arrays)}", value)) for key, value in state.items()]
             metadata = getattr(state, "_metadata", None)
             versions = metadata and list(metadata.items())
-            entries.append({"path": dotted(path), "tensors": tensors, "metadata": versions})
+            entries.append(
+                {"path": dotted(path), "choice": choice(path), "tensors": tensors, "metadata": versions}
+            )
         if not entries:
             cause = "it holds no state dict"
             if obstacles:
                 cause = f"only dense tensors can be handed over, unlike {summarize_keys(obstacles)}"
             raise IncompatibleError(cause, "Write the reference in the old environment, with numpy.savez.")
-        self.fields |= {"state_dicts": entries, "select_option": spell("select")}
+        self.fields["state_dicts"] = entries
 
     def record(self, path: Path, options: RecordOptions, source_name: str) -> dict[str, Any]:
         """Run the job and write its reference to `path`. Returns the recorder's fields of the report."""

@@ -37,24 +37,24 @@ def _import_file(path):
     return module
 
 
-def load(model, state_dicts, arrays, select_option):
+def load(model, state_dicts, arrays):
     """Load the only state dict that the old release's own `load_state_dict` takes, and return its path."""
     fitting, reasons = [], []
     for entry in state_dicts:
         state = _state(entry, arrays, model.state_dict())
         try:
             model.load_state_dict(state)
-            fitting.append((entry["path"], state))
+            fitting.append((entry, state))
         except Exception as error:
             reasons.append((entry["path"] and entry["path"] + ": ") + described(error))
     if len(fitting) > 1:
-        next_step = "Name one with %s: %s." % (select_option, ", ".join(repr(path) for path, _ in fitting))
+        next_step = "Name one: " + " or ".join(entry["choice"] for entry, _ in fitting)
         raise RecorderError("usage", "several state dicts fit the model", next_step)
     if not fitting:
         cause = "it does not fit the model under torch %s (%s)" % (torch.__version__, "; ".join(reasons[:3]))
         raise RecorderError("incompatible", cause, "Record with the original file, model code and release.")
     model.load_state_dict(fitting[0][1])
-    return fitting[0][0]
+    return fitting[0][0]["path"]
 
 
 def _bare(key):

@@ -26,7 +26,7 @@ def record(job, folder):
         _reseed(0)
         advice = "The model's code must run under the old interpreter."
         model = attempt("usage", "the factory " + job["model"], advice, building.build, job)
-        return model, building.load(model, job["state_dicts"], arrays, job["select_option"])
+        return model, building.load(model, job["state_dicts"], arrays)
 
     def run(with_input_grads, seed):
         advice = "Check the shape and dtype of the input."
