@@ -7,11 +7,23 @@ from functools import cached_property
 from pathlib import Path
 
 from ckptcompat.core.checkpoint import Checkpoint
+from ckptcompat.core.tree import Select
 from ckptcompat.files import packing
 from ckptcompat.files.byte_source import ByteSource
 from ckptcompat.files.inputs import InputFiles
 from ckptcompat.files.zip.reader import ZipArchive
 from ckptcompat.formats import not_checkpoints
+
+
+@dataclass(frozen=True)
+class Everything:
+    """In place of a `select`: read all the checkpoints of an archive, as one dict by their names."""
+
+    # The weights that matter, whose age rules go by. Without it, any weights in bytes are opened too.
+    select: Select | None = None
+
+
+MemberChoice = Select | Everything | None
 
 
 class Confidence(IntEnum):
@@ -49,6 +61,8 @@ class Candidate(Clues):
     # The size of the file on disk, which limits what may be unpacked from it.
     outer_size: int
     packing_depth: int = 0
+    # What chooses among the checkpoints of an archive.
+    select: MemberChoice = None
 
     @cached_property
     def zip_archive(self) -> ZipArchive:

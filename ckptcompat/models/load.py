@@ -193,7 +193,7 @@ def read_migrated(
     """Read a whole checkpoint into memory, migrated. `model` is only looked at."""
     if model is not None:
         hooks.end_any_dry_load()
-    with open_source(source) as opened:
+    with open_source(source, select) as opened:
         plan = opened.plan(settings, None if model is None else describe(model), select, strict=strict)
         reader = Materializer()
         if model is not None and plan.fit and plan.selected:

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable
 from typing import Any
 
-from ckptcompat.core import conversions, limits, originals
+from ckptcompat.core import conversions, limits, originals, tally
 from ckptcompat.core.conversions import Conversion, ConversionLog
 from ckptcompat.core.errors import UnreadableError, damaged
 from ckptcompat.core.reports import Evidence, Layer
@@ -13,7 +13,7 @@ from ckptcompat.core.text import dotted
 from ckptcompat.core.tree import Storage, StoredTensor, Tensor, TorchValue, TreePath
 from ckptcompat.formats.pickles.fast_path import PlainTensor
 from ckptcompat.formats.pickles.parser import ParsedPickle
-from ckptcompat.formats.pickles.records import INTEGER_BITS, Call, bytes_of, label
+from ckptcompat.formats.pickles.records import INTEGER_BITS, NESTED_STARTS, Call, bytes_of, label
 from ckptcompat.formats.pickles.storages import StorageId
 
 _ATOMS = frozenset({type(None), bool, float, str, bytes})
@@ -41,13 +41,20 @@ class ReadContext(ABC):
         self.set_aside: list[tuple[TreePath, Any]] = []
         # Records to put into a dict, under a key, if the tree would otherwise lose a tensor of theirs.
         self.keep_if_unreferenced: list[tuple[TreePath, dict[Any, Any], Any]] = []
+        # Records that are named as left out, with this message, unless the tree has them somewhere.
+        self.named_if_unused: list[tuple[TreePath, Any, str]] = []
+        self.has_nested = False
         # The record is kept beside its value so that its id cannot be used again.
         self._done: dict[int, tuple[Any, Any]] = {}
         self._depth = 0
         # Values that lack their deepest levels because of where they were met, and a count of their uses.
         self._shortened: dict[int, tuple[Any, Any]] = {}
         self._cuts = 0
-        self._budget = self._optional_budget = saved.nbytes + limits.GENERATED_VALUES
+        self._used = (counts := tally.current()).used
+        self._budget = saved.nbytes + limits.GENERATED_VALUES - counts.taken("values")
+        self._optional_budget = saved.nbytes + limits.GENERATED_VALUES - counts.taken("optional values")
+        self._used["values"] -= saved.nbytes
+        self._used["optional values"] -= saved.nbytes
         self._originals = originals.wanted()
         # The depths of the records in progress whose values will have other types than in the file.
         self._retyped: set[int] = set()
@@ -65,6 +72,10 @@ class ReadContext(ABC):
         self.spend(len(data) // 2)
         return data
 
+    def notice(self, data: bytes | bytearray) -> None:
+        """Look at bytes that go into the tree, so that only some trees are searched for nested pickles."""
+        self.has_nested |= data.startswith(NESTED_STARTS)
+
     def convert(self, record: Any, path: TreePath) -> Any:
         """The value that a record stands for. `path` is its place in the tree, for the report."""
         kind = type(record)
@@ -72,6 +83,8 @@ class ReadContext(ABC):
             self._done[id(record)] = record, (tensor := self._plain_tensor(record, path))
             return tensor
         if kind in _ATOMS or (kind is int and record.bit_length() < INTEGER_BITS):
+            if kind is bytes:
+                self.notice(record)
             return record
         if done := self._done.get(id(record)):
             if done[1] is _IN_PROGRESS:
@@ -174,6 +187,7 @@ class ReadContext(ABC):
     def spend(self, values: int) -> None:
         """Account for values made, since shared references can call for far more than the file holds."""
         self._budget -= values
+        self._used["values"] += values
         if self._budget < 0:
             raise limits.too_many_values()
 
@@ -182,6 +196,7 @@ class ReadContext(ABC):
         if values > self._optional_budget:
             return False
         self._optional_budget -= values
+        self._used["optional values"] += values
         return True
 
     def _is_hashable(self, key: Any) -> bool:

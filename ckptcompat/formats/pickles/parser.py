@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import IO, Any, NoReturn
 
-from ckptcompat.core import limits
+from ckptcompat.core import limits, tally
 from ckptcompat.core.errors import UnreadableError, damaged, truncated
 from ckptcompat.formats.pickles import fast_path
 from ckptcompat.formats.pickles.records import DICT, FROZENSET, SET, Call, Global, PersistentId, Python2Text
@@ -54,7 +54,8 @@ def parse(file: IO[bytes], end: int, stored: int | None = None) -> ParsedPickle:
 class _Parser:
     def __init__(self, file: IO[bytes], end: int, stored: int, may_use_fast_path: bool) -> None:
         self.file, self.start, self.end, self.stored = file, file.tell(), end, stored
-        self.most_remembered = limits.PICKLE_MEMO
+        self.tally = tally.current()
+        self.most_remembered = limits.PICKLE_MEMO - self.tally.taken("remembered values")
         self.may_use_fast_path, self.used_fast_path = may_use_fast_path, False
         self.stack: list[Any] = []
         self.outer_stacks: list[list[Any]] = []
@@ -63,27 +64,34 @@ class _Parser:
         self.is_python2 = False
         self.names: set[str] = set()
         self.persistent_ids: list[PersistentId] = []
+        # While an array's own pickle is read inside joblib's: what describes the array, and the outer memo.
+        self.suspended: tuple[Call, dict[int, Any]] | None = None
 
     def run(self) -> Any:
         read = self.file.read
-        objects, most_objects = 0, limits.PICKLE_OBJECTS
-        for _ in chain.from_iterable(self.operations()):
-            opcode = read(1)
-            if make := _VALUES.get(opcode):
-                if opcode in _OBJECTS and (objects := objects + 1) > most_objects:
-                    most_objects = self.allow(objects, limits.PICKLE_OBJECTS, "objects")
-                value = make(self)  # May switch stacks, so it comes before the lookup of `self.stack`.
-                may_start_run = opcode in _GET_BYTES and fast_path.starts_a_run(value)
-                if may_start_run and (run := self.tensor_run(opcode, objects)):
-                    objects += run * _OBJECTS_PER_TENSOR
+        objects, most_objects, turn = 0, limits.PICKLE_OBJECTS - self.tally.taken("objects"), 0
+        try:
+            for turn in chain.from_iterable(self.operations()):  # noqa: B007
+                opcode = read(1)
+                if make := _VALUES.get(opcode):
+                    if opcode in _OBJECTS and (objects := objects + 1) > most_objects:
+                        most_objects = self.allow(objects, limits.PICKLE_OBJECTS, "objects")
+                    value = make(self)  # May switch stacks, so it comes before the lookup of `self.stack`.
+                    may_start_run = opcode in _GET_BYTES and fast_path.starts_a_run(value)
+                    if may_start_run and (run := self.tensor_run(opcode, objects)):
+                        objects += run * _OBJECTS_PER_TENSOR
+                    else:
+                        self.stack.append(value)
+                elif opcode == pickle.STOP:
+                    if not self.suspended:
+                        return self.stack.pop()
+                    self.resume(*self.suspended)
+                elif opcode:
+                    _ACTIONS[opcode](self)
                 else:
-                    self.stack.append(value)
-            elif opcode == pickle.STOP:
-                return self.stack.pop()
-            elif opcode:
-                _ACTIONS[opcode](self)
-            else:
-                raise EOFError
+                    raise EOFError
+        finally:  # A pickle that is refused has had its share too.
+            self.count(turn, objects)
         raise AssertionError  # `operations` raises instead of ending.
 
     def operations(self) -> Iterator[range]:
@@ -96,13 +104,21 @@ class _Parser:
 
     def allow(self, count: int, base: int, what: str) -> int:
         """What the bytes read so far make of a limit. Refuses the file if `count` is beyond even that."""
-        most = limits.allowance(base, self.file.tell() - self.start, self.stored)
-        if count > most:
+        parsed = self.file.tell() - self.start + self.tally.taken("bytes")
+        most = limits.allowance(base, parsed, self.tally.stored if self.tally.is_shared else self.stored)
+        if count > (left := most - self.tally.taken(what)):
             raise limits.exceeded(f"{what} in its index", most)
-        return most
+        return left
+
+    def count(self, operations: int, objects: int) -> None:
+        used = self.tally.used
+        used["operations"] += operations
+        used["objects"] += objects
+        used["remembered values"] += len(self.memo)
+        used["bytes"] += self.file.tell() - self.start
 
     def tensor_run(self, opcode: bytes, objects: int) -> int:
-        if not (self.may_use_fast_path and self.protocol == 2):
+        if not (self.may_use_fast_path and self.protocol == 2) or self.tally.is_shared:
             return 0
         start = self.file.tell() - _GET_BYTES[opcode]
         most_objects = limits.allowance(limits.PICKLE_OBJECTS, self.end - self.start, self.stored)
@@ -225,7 +241,20 @@ class _Parser:
 
     def set_state(self) -> None:
         state = self.stack.pop()
-        self.top_call().state = state
+        (call := self.top_call()).state = state
+        if type(callee := call.callee) is Global and callee.name.endswith(_JOBLIB_ARRAYS):
+            from ckptcompat.formats.pickles.joblib import read_array
+
+            if not read_array(call, self.take):
+                if self.suspended:
+                    raise ValueError
+                self.suspended, self.memo = (call, self.memo), {}
+
+    def resume(self, wrapper: Call, memo: dict[int, Any]) -> None:
+        array = self.top_call()
+        self.stack.pop()
+        wrapper.callee, wrapper.args, wrapper.state = array.callee, array.args, array.state
+        wrapper.is_instance, self.memo, self.suspended = False, memo, None
 
     def set_protocol(self) -> None:
         self.protocol = self.unsigned(1)
@@ -330,6 +359,10 @@ _VALUES: dict[bytes, Callable[[_Parser], Any]] = {
     pickle.DUP: lambda p: p.stack[-1],
 }
 
+_JOBLIB_ARRAYS = (
+    *(f"joblib.numpy_pickle.{kind}ArrayWrapper" for kind in ("Numpy", "ND", "ZND")),
+    *(f"joblib.numpy_pickle_compat.{kind}ArrayWrapper" for kind in ("ND", "ZND")),
+)
 _GET_BYTES = {pickle.BINGET: 2, pickle.LONG_BINGET: 5}
 _OBJECTS_PER_TENSOR = 9
 
