@@ -11,6 +11,7 @@ from ckptcompat.core.tree import TreePath
 from ckptcompat.engine.plan import Plan
 from ckptcompat.engine.rules.loading import builtin_rules
 from ckptcompat.engine.settings import PlanSettings
+from ckptcompat.engine.steps import LIBRARY_IDS
 from ckptcompat.models.sources.factory import build
 from ckptcompat.pipeline.opening import OpenCheckpoint
 from ckptcompat.verification.call import VerifyCall
@@ -46,7 +47,7 @@ def verified(staged: Path, where: TreePath, options: MigrateOptions) -> Verifica
     keywords: dict[str, Any] = options.values_of(CheckOptions) | {
         "select": where,
         "timeout": options.timeout or DEFAULT_TIMEOUT,
-        "skip_rules": [rule.id for rule in builtin_rules() if rule.id in options.skip_rules],
+        "skip_rules": [id for id in options.skip_rules if id in LIBRARY_IDS or id in builtin_rules().by_id()],
         "allow_missing": options.allow_missing,
     }
     result = run_verification(VerifyCall(options.model, staged, **keywords))

@@ -40,7 +40,8 @@ class RulesCall(OwnRules, kw_only=False):
 def rules(call: RulesCall) -> tuple[RuleInfo, ...]:
     """List every rule and built-in step, or only the one with this `id`."""
     known = {id: _info(cases) for id, cases in load_rules(call.rules).by_id().items()}
-    known |= {step.id: RuleInfo(step.id, step.title, step.grade) for step in (*conversions.ALL, *steps.ALL)}
+    for step in (*conversions.ALL, *steps.ALL):
+        known[step.id] = RuleInfo(step.id, step.title, step.grade, optional=step.id in steps.LIBRARY_IDS)
     if call.id is not None and call.id not in known:
         raise UsageError(f"there is no rule {call.id!r}", suggest(call.id, known))
     return tuple(known.values()) if call.id is None else (known[call.id],)

@@ -3,11 +3,14 @@
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckptcompat.core.dtypes import DType
 from ckptcompat.core.keys import is_below_any
 from ckptcompat.core.tree import Shape, Tensor
+
+if TYPE_CHECKING:
+    from ckptcompat.core.owners import Owner
 
 LAZY_NAMES = "torch.nn.parameter.UninitializedParameter", "torch.nn.parameter.UninitializedBuffer"
 
@@ -67,6 +70,8 @@ class ModelSpec:
     # The layers that have loading code of their own, and a way to see what it does.
     hooked: frozenset[str] = frozenset()
     dry_load: Callable[[Mapping[str, Any], Any], DryLoadResult | None] | None = None
+    # The parts that are a library's models, parents first.
+    owners: "tuple[Owner, ...]" = ()
 
     def takes(self, key: str, value: Any) -> bool:
         """Whether the model has this key, and the value has the shape that it needs."""

@@ -33,6 +33,8 @@ class DictDraft:
         # Once it is fitted: the keys that the model lacks, and those that only the model's own hooks take.
         self.left_over: Collection[str] = ()
         self.for_hooks: Collection[str] = ()
+        # The model's keys that its library lets a file lack.
+        self.excused: set[str] = set()
         # Only for the keys that a rule has touched. A key of the file stands for its own lineage.
         self._lineages: dict[str, Lineage | str] = {}
         # The layers in which rules changed what there is to put in order.

@@ -41,6 +41,8 @@ class PlanSettings(NamedTuple):
     rules: RuleSet
     key_options: tuple[KeyOption, ...] = ()
     form: str | None = None
+    # The steps that ask a library, less those that are turned off.
+    libraries: frozenset[str] = steps.LIBRARY_IDS
 
     @classmethod
     def parse(cls, to: Version, options: RuleOptions | None = None, form: str | None = None) -> PlanSettings:
@@ -48,10 +50,13 @@ class PlanSettings(NamedTuple):
         rules = load_rules(options.rules)
         by_id, skipped = rules.by_id(), options.skip_rules
         decisions = [_decision(text) for text in options.apply]
-        for name in (*skipped, *(decision.id for decision in decisions)):
-            if name not in by_id:
-                option = "skip_rules" if name in skipped else "apply"
-                raise UsageError(f"there is no rule {name!r}", suggest(name, by_id), option=option)
+        for option, names, known in (
+            ("skip_rules", skipped, [*by_id, *sorted(steps.LIBRARY_IDS)]),
+            ("apply", [decision.id for decision in decisions], [*by_id]),
+        ):
+            for name in names:
+                if name not in known:
+                    raise UsageError(f"there is no rule {name!r}", suggest(name, known), option=option)
         for decision in decisions:
             _check_decision(by_id[decision.id], to, options)
         _check_form(form, to)
@@ -61,7 +66,8 @@ class PlanSettings(NamedTuple):
             *(_rename(text) for text in options.rename),
             *(_key_option(steps.ALLOW_MISSING.id, "allow_missing", text) for text in options.allow_missing),
         )
-        return cls(to, rules.without(lambda rule: rule.id in skipped), key_options, form)
+        libraries = steps.LIBRARY_IDS.difference(skipped)
+        return cls(to, rules.without(lambda rule: rule.id in skipped), key_options, form, libraries)
 
     def options_for(self, id: str) -> list[KeyOption]:
         """The options that ask for a rule or a step."""

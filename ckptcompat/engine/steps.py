@@ -3,7 +3,15 @@
 from ckptcompat.core.conversions import Conversion as Step
 from ckptcompat.core.reports import Grade
 
+# By the library that is asked. Unlike the other steps, `skip_rules` turns these off.
+LIBRARIES = {
+    name: Step(f"library/{name}", Grade.EXACT, f"A model of {name} gets that library's own conversions")
+    for name in ("transformers", "timm", "diffusers", "peft")
+}
+LIBRARY_IDS = frozenset(step.id for step in LIBRARIES.values())
+
 ALL = (
+    *LIBRARIES.values(),
     DROP := Step("option/drop", Grade.LOSSY, "Keys are left out, as asked"),
     RENAME := Step("option/rename", Grade.EXACT, "Keys and layers get other names, as asked"),
     ALLOW_MISSING := Step(

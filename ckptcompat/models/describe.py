@@ -15,6 +15,7 @@ from ckptcompat.core.keys import is_extra_state, join, layer_of, leaf_of
 from ckptcompat.core.model_spec import ExpectedEntry, Form, ModelLayer, ModelSpec, Reparametrization
 from ckptcompat.core.tree import StoredTensor, Tensor
 from ckptcompat.models import hooks
+from ckptcompat.models.libraries.owners import owners_of
 from ckptcompat.tensors.blocks import bytes_of
 from ckptcompat.tensors.bridge import dtype_of, is_lazy, tie_of
 
@@ -37,7 +38,9 @@ def describe(model: nn.Module) -> ModelSpec:
     entries = {key: _expected_entry(key, v, layers.get(layer_of(key))) for key, v in state_of(model).items()}
     forms = {join(path, name): form for path, module in modules.items() for name, form in _forms(module)}
     hooked = frozenset(path for path, module in modules.items() if hooks.has_own_loading(module))
-    return ModelSpec(entries, layers, forms, hooked, partial(hooks.dry_load, model))
+    return ModelSpec(
+        entries, layers, forms, hooked, partial(hooks.dry_load, model), tuple(owners_of(modules))
+    )
 
 
 def state_of(model: nn.Module) -> dict[str, Any]:

@@ -47,7 +47,7 @@ def _try_loading(model: nn.Module, entries: Mapping[str, Any], metadata: Any) ->
         try:
             with warnings.catch_warnings(), torch.random.fork_rng(devices=[]), torch.inference_mode(False):
                 warnings.simplefilter("ignore")
-                return _load(_stand_in(model), _state(entries, metadata, read))
+                return _load(stand_in(model), _state(entries, metadata, read))
         except UnreadableError:
             raise
         except Exception:
@@ -71,7 +71,8 @@ def _tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     return parameters | dict(model.named_buffers(remove_duplicate=False))
 
 
-def _stand_in(model: nn.Module) -> nn.Module:
+def stand_in(model: nn.Module) -> nn.Module:
+    """A copy of the model whose large tensors are on the meta device."""
     memo: dict[int, Any] = {}
     for module in model.modules():
         for value in (*module._parameters.values(), *module._buffers.values(), *vars(module).values()):

@@ -1,12 +1,14 @@
 """The change that a rule's transforms build up at one place."""
 
 from collections.abc import Callable, Mapping, Sequence, Set
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ckptcompat.core.model_spec import ExpectedEntry, Form, ModelSpec
 from ckptcompat.core.tree import Tensor
 from ckptcompat.transforms.lineage import NEW, Lineage
 from ckptcompat.transforms.patterns import Bindings, Pattern
+
+_Key = TypeVar("_Key", str, Pattern)
 
 
 class DictView(NamedTuple):
@@ -99,9 +101,9 @@ class Edit:
 
     def derive(
         self,
-        inputs: Sequence[Pattern],
-        outputs: Mapping[Pattern, Tensor],
-        steps: Mapping[Pattern, Callable[..., Tensor]] | None = None,
+        inputs: Sequence[_Key],
+        outputs: Mapping[_Key, Tensor],
+        steps: Mapping[_Key, Callable[..., Tensor]] | None = None,
     ) -> None:
         """Replace tensors with others made from them. `steps` make an output's moments from the inputs'."""
         names = [self.key(pattern) for pattern in inputs]

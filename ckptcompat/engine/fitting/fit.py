@@ -23,7 +23,7 @@ class Fit:
     unexpected: list[str]
     # For each key, how it differs.
     mismatched: dict[str, str]
-    # Missing too, but an option or the model's own code allows that.
+    # Missing too, but an option, the model's library or its own code allows that.
     waived: list[str]
     # How many of the model's entries get their values from the file.
     filled: int
@@ -38,7 +38,8 @@ class Fit:
         odd = (key for key in entries if key in model.entries and key not in matched)
         mismatched = {key: _difference(key, entries[key], model.entries[key]) for key in odd}
         absent = [key for key in model.entries if key not in entries]
-        waived = {key: None for key in absent if settings.mark_used(steps.ALLOW_MISSING.id, [key], draft)}
+        allow = steps.ALLOW_MISSING.id
+        waived = {k: None for k in absent if settings.mark_used(allow, [k], draft) or k in draft.excused}
         return cls(
             matched=matched,
             missing=[key for key in absent if key not in waived],

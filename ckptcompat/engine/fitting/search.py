@@ -34,6 +34,11 @@ class FitAttempt:
     settings: PlanSettings
     prefix: PrefixChange | None = None
 
+    @property
+    def origins(self) -> dict[str, tuple[str, ...]]:
+        """For each key that fits, the file's keys that it comes from."""
+        return {key: self.draft.lineage(key).origins for key in self.fit.matched}
+
 
 @dataclass
 class Fitter:
@@ -123,9 +128,21 @@ class Fitter:
         """Whether no key has a place in the model, and no rule is in a doubt that other values may settle."""
         reroot = self.settings.rules.reroot
         questions = (change.rule for change in attempt.draft.changes if not change.applied)
-        return not attempt.fit.overlap and all(reroot and rule == reroot.id for rule in questions)
+        settled = {*steps.LIBRARY_IDS, reroot and reroot.id}
+        return not attempt.fit.overlap and settled.issuperset(questions)
 
     def _attempt(self, saved: DictAt) -> FitAttempt:
+        """A state dict that fits without the model's libraries is not shown to them."""
+        if not (self.model.owners and self.settings.libraries):
+            return self._with_or_without_drift(saved)
+        unasked = replace(self, settings=self.settings._replace(libraries=frozenset()))
+        plain = unasked._with_or_without_drift(saved)
+        if plain.fit.is_exact:
+            return plain
+        asked = self._with_or_without_drift(saved)
+        return asked if asked.fit.is_exact or asked.fit.overlap >= plain.fit.overlap else plain
+
+    def _with_or_without_drift(self, saved: DictAt) -> FitAttempt:
         attempt = self._placed(saved)
         drift = {rule.id for rule in self.settings.rules if _is_drift(rule)}
         if self.model.hooked and any(change.rule in drift for change in attempt.draft.changes):
@@ -147,7 +164,8 @@ class Fitter:
         best = moved[0]
         close = (other for other in moved if 2 * other.fit.filled > best.fit.filled)
         rivals = [other for other in close if other.fit.is_exact >= best.fit.is_exact]
-        if len(rivals) == 1:
+        # A library adds or removes its own prefix, so two prefixes may come to the same.
+        if all(rival.origins == best.origins for rival in rivals[1:]):
             return self._through_hooks(best)
         hint = f"Choose one with {' or '.join(rival.prefix.option for rival in rivals[:4] if rival.prefix)}."
         attempt.draft.changes.append(Change(rule.id, Grade.UNDECIDED, rule.question, hint=hint))
@@ -198,6 +216,7 @@ class Fitter:
             | {join("module", key): expected for key, expected in model.entries.items()},
             {join("module", path): layer for path, layer in model.layers.items()},
             {join("module", key): form for key, form in model.reparametrizations.items()},
+            owners=tuple(owner._replace(path=join("module", owner.path)) for owner in model.owners),
         )
 
 

@@ -38,12 +38,22 @@ def rewrite_weights(
     was_average = wrappers.AVERAGED in draft.entries
     user.apply_unmatched()
 
+    # Rules also look for a layer under today's name, which only its library knows.
+    owned = draft.model if draft.model and draft.model.owners and settings.libraries else None
+    if owned:
+        from ckptcompat.engine.weights import libraries  # Not at the start of a plain `migrate`.
+
+        libraries.convert(draft, owned, settings)
+        user.apply_unmatched()
+
     rules.upgrade()
     user.apply_unmatched()
 
     # Only now are the keys the model's, so that its ties and its order can be applied to them.
     if draft.model:
         _restore_ties(draft, draft.model)
+        if owned:
+            libraries.excuse(draft, owned, settings)
         draft.order_like(draft.model)
         if wrappers.hide_metadata(draft, draft.model, settings) and saved_layers <= set(draft.metadata or ()):
             draft.changes = [change for change in draft.changes if change not in revealed]  # Undone again.

@@ -151,6 +151,7 @@ def seen_through_wrappers(model: ModelSpec, settings: PlanSettings) -> ModelSpec
         layers={**model.layers, **{without_segments(p, hidden): x for p, x in model.layers.items()}},
         reparametrizations={without_segments(k, hidden): x for k, x in model.reparametrizations.items()},
         hooked=frozenset(without_segments(path, hidden) for path in model.hooked),
+        owners=tuple(owner._replace(path=without_segments(owner.path, hidden)) for owner in model.owners),
     )
 
 

@@ -1,0 +1,48 @@
+"""Asks PEFT where the keys of a saved adapter belong, by watching it load them into a stand-in."""
+
+from collections.abc import Mapping, Set
+from functools import partial
+from typing import Any
+
+import torch
+
+from ckptcompat.core.keys import join
+from ckptcompat.core.owners import Answer, NoAnswerError
+from ckptcompat.models.hooks import stand_in
+from ckptcompat.models.libraries.whole import converted
+
+
+def convert(model: Any, entries: Mapping[str, Any], expected: Set[str]) -> Answer:
+    from peft import set_peft_model_state_dict
+
+    adapter = _adapter(model)
+
+    def load(state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        received.clear()
+        set_peft_model_state_dict(twin, state, adapter_name=adapter)
+        # A prompt is offered to the whole model before it goes to its own layer.
+        placed = {id(value) for key, value in received.items() if key in expected}
+        return {key: value for key, value in received.items() if key in expected or id(value) not in placed}
+
+    def receive(path: str, state: Mapping[str, torch.Tensor], *_: Any, **__: Any) -> None:
+        received.update({join(path, key): value for key, value in state.items()})
+
+    received: dict[str, torch.Tensor] = {}
+    twin = stand_in(model)  # Some methods change the model as they load.
+    for path, module in twin.named_modules():
+        vars(module)["load_state_dict"] = partial(receive, path)
+    doubt = (
+        f"the file names no adapter, and {adapter!r} is the active one" if len(model.peft_config) > 1 else ""
+    )
+    # What PEFT takes out of the state dict it keeps elsewhere, which a load cannot do. So that is left over.
+    return Answer(converted(load, entries, may_drop=False), doubt)
+
+
+def _adapter(model: Any) -> str:
+    names = list(model.peft_config)
+    if len(names) > 1:
+        active = model.active_adapters
+        names = active() if callable(active) else active
+    if len(names) != 1:
+        raise NoAnswerError("PEFT saves no adapter's name, so make only the one to be loaded active")
+    return str(names[0])

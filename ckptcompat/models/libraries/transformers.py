@@ -1,0 +1,101 @@
+"""Asks transformers: its conversion mapping, the prefix of its base model, its ignore lists and its ties."""
+
+import copy
+from collections.abc import Mapping, Set
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import nn
+
+from ckptcompat.core.owners import Answer, Ignored, Made
+from ckptcompat.models.libraries.tracing import traced
+from ckptcompat.tensors.lazy import is_plain
+
+
+def convert(model: Any, entries: Mapping[str, Any], expected: Set[str]) -> Answer:
+    from transformers import core_model_loading as loading
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    mapping = get_model_conversion_mapping(_as_the_librarys(model))
+    renamings = [step for step in mapping if isinstance(step, loading.WeightRenaming)]
+    converters = [step for step in mapping if isinstance(step, loading.WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    known = dict.fromkeys(expected, True)
+
+    def rename(key: str, *steps: list[Any]) -> tuple[str, str | None]:
+        return loading.rename_source_key(key, *steps, model.base_model_prefix, known)  # type: ignore[call-arg]
+
+    made: dict[str, Made] = {}
+    # For the first key that a converter makes: the file's keys, each with the pattern that it matched.
+    groups: dict[str, dict[str, str]] = {}
+    for key in sorted(entries, key=loading.dot_natural_key):  # The order in which experts are stacked.
+        new, pattern = rename(key, renamings, converters)
+        if new not in expected and key in expected:
+            new, pattern = rename(key, [], [])
+        if pattern is None:
+            _put(made, new, Made(entries[key], (key,)))
+        elif new in expected and not _needs_its_scale(entries[key]):
+            groups.setdefault(new, {})[key] = pattern
+        else:
+            _put(made, rename(key, renamings, [])[0], Made(entries[key], (key,)))
+    for first, patterns in groups.items():
+        conversion = partial(_run, by_pattern[next(iter(patterns.values()))], model, first, patterns)
+        try:
+            results = traced(conversion, {key: entries[key] for key in patterns})
+        except (RuntimeError, ValueError, IndexError):  # Their shapes do not go together.
+            continue
+        if made.keys().isdisjoint(results):
+            made |= results
+    # A converter leaves nothing out. Whatever found no place is left over, for the refusal to name.
+    used = {source for entry in made.values() for source in entry.sources}
+    return Answer(made | {key: Made(value, (key,)) for key, value in entries.items() if key not in used})
+
+
+def ignored(model: Any, missing: Set[str], unexpected: Set[str]) -> Ignored:
+    left = SimpleNamespace(missing_keys=set(missing), unexpected_keys=set(unexpected))
+    model._adjust_missing_and_unexpected_keys(left)
+    return Ignored(missing - left.missing_keys, unexpected - left.unexpected_keys)
+
+
+def ties(model: Any) -> Mapping[str, str]:
+    return dict(getattr(model, "all_tied_weights_keys", None) or {})
+
+
+def _put(made: dict[str, Made], key: str, entry: Made) -> None:
+    """Of two keys that would get one name, the one that has it already keeps it."""
+    if key not in made or entry.sources == (key,):
+        made[key] = entry
+
+
+def _needs_its_scale(value: Any) -> bool:
+    """Whether it is quantized. Stacking such a weight would part it from the scale beside it."""
+    return not is_plain(value) or (value.dtype.is_floating and value.dtype.itemsize == 1)
+
+
+def _run(
+    converter: Any, model: Any, first: str, patterns: dict[str, str], tensors: dict[str, torch.Tensor]
+) -> dict[str, torch.Tensor]:
+    converter = copy.deepcopy(converter)
+    for key, pattern in patterns.items():
+        converter.add_tensor(first, key, pattern, partial(tensors.get, key))
+    results = converter.convert(first, model=model, config=model.config)
+    return {key: value[0] if isinstance(value, list) else value for key, value in results.items()}
+
+
+def _as_the_librarys(module: nn.Module) -> Any:
+    """A shallow copy in which an author's subclass is its base class. transformers knows only its own."""
+    from transformers import PreTrainedModel, conversion_mapping
+
+    kind = type(module)
+    registered = getattr(conversion_mapping, "USER_REGISTERED_MAPPINGS", ())
+    if isinstance(module, PreTrainedModel) and kind.__name__ not in registered:
+        bases = (cls for cls in kind.__mro__ if cls.__module__.startswith("transformers.models."))
+        kind = next((cls for cls in bases if issubclass(cls, PreTrainedModel)), kind)
+    children = {name: _as_the_librarys(x) for name, x in module._modules.items() if x is not None}
+    if kind is type(module) and all(child is module._modules[name] for name, child in children.items()):
+        return module
+    twin = object.__new__(kind)
+    vars(twin).update(vars(module), _modules=children)
+    return twin
