@@ -1,6 +1,6 @@
 """`rules`: what each id in a report means."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ckptcompat.api.signatures import public
@@ -12,6 +12,11 @@ from ckptcompat.core.text import suggest
 from ckptcompat.engine import steps
 from ckptcompat.engine.rules.loading import EXAMPLE_TEST_KEYS, load_rules
 from ckptcompat.engine.rules.rule import Rule
+
+_ASKED = (
+    "A state dict that does not fit such a model is converted as the library's own loader converts it. "
+    "What that leaves out, resamples or makes up is graded as lossy."
+)
 
 
 @dataclass(frozen=True)
@@ -40,8 +45,14 @@ class RulesCall(OwnRules, kw_only=False):
 def rules(call: RulesCall) -> tuple[RuleInfo, ...]:
     """List every rule and built-in step, or only the one with this `id`."""
     known = {id: _info(cases) for id, cases in load_rules(call.rules).by_id().items()}
-    for step in (*conversions.ALL, *steps.ALL):
-        known[step.id] = RuleInfo(step.id, step.title, step.grade, optional=step.id in steps.LIBRARY_IDS)
+    known |= {step.id: RuleInfo(step.id, step.title, step.grade) for step in (*conversions.ALL, *steps.ALL)}
+    for library, step in steps.LIBRARIES.items():
+        facts: dict[str, Any] = {
+            "explanation": _ASKED,
+            "source": f"the installed {library}",
+            "library": library,
+        }
+        known[step.id] = replace(known[step.id], optional=True, **facts)
     if call.id is not None and call.id not in known:
         raise UsageError(f"there is no rule {call.id!r}", suggest(call.id, known))
     return tuple(known.values()) if call.id is None else (known[call.id],)

@@ -14,6 +14,7 @@ from ckptcompat.core.errors import CheckpointError
 from ckptcompat.core.keys import is_below_any
 from ckptcompat.core.owners import Ignored, NoAnswerError, Owner
 from ckptcompat.core.text import describe_exception
+from ckptcompat.tensors.ambient import torch_defaults
 
 
 def _inherits(module: nn.Module, package: str, name: str | None = None) -> bool:
@@ -44,7 +45,7 @@ def owners_of(modules: Mapping[str, nn.Module]) -> Iterator[Owner]:
 
 def _ask(library: str, model: nn.Module, question: str, default: Any, *arguments: Any) -> Any:
     try:
-        with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
+        with warnings.catch_warnings(), torch_defaults(), torch.random.fork_rng(devices=[]):
             warnings.simplefilter("ignore")
             answer = getattr(import_module(f"{__package__}.{library}"), question, None)
             return answer(model, *arguments) if answer else default

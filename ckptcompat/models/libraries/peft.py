@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ckptcompat.core.keys import join
-from ckptcompat.core.owners import Answer, NoAnswerError
+from ckptcompat.core.owners import Answer, Made, NoAnswerError
 from ckptcompat.models.hooks import stand_in
 from ckptcompat.models.libraries.whole import converted
 
@@ -15,6 +15,8 @@ from ckptcompat.models.libraries.whole import converted
 def convert(model: Any, entries: Mapping[str, Any], expected: Set[str]) -> Answer:
     from peft import set_peft_model_state_dict
 
+    if any(key in expected and not model.peft_config.keys().isdisjoint(key.split(".")) for key in entries):
+        return Answer({key: Made(value, (key,)) for key, value in entries.items()})  # It is a whole state dict.
     adapter = _adapter(model)
 
     def load(state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

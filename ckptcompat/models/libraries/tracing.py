@@ -62,7 +62,7 @@ class _Step(NamedTuple):
 
 class _Trace(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         # Each tensor is kept beside its slot so that its id cannot be used again.
         self._slots: dict[int, tuple[torch.Tensor, _Slot]] = {}
         self._memories: dict[Any, _Memory] = {}
@@ -140,7 +140,7 @@ class _Trace(TorchDispatchMode):
             return Made(reshaped(inputs[0], shape), sources)
         if key is not None and all(value.stride()):
             repeat: Callable[..., Tensor] = partial(
-                _view, replay, shape, value.stride(), value.storage_offset()
+                _view, replay, shape, value.stride(), int(value.storage_offset())
             )
         else:
             repeat = partial(_rearranged, replay, shape)

@@ -1,6 +1,7 @@
 """Asks transformers: its conversion mapping, the prefix of its base model, its ignore lists and its ties."""
 
 import copy
+import re
 from collections.abc import Mapping, Set
 from functools import partial
 from types import SimpleNamespace
@@ -24,8 +25,8 @@ def convert(model: Any, entries: Mapping[str, Any], expected: Set[str]) -> Answe
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     known = dict.fromkeys(expected, True)
 
-    def rename(key: str, *steps: list[Any]) -> tuple[str, str | None]:
-        return loading.rename_source_key(key, *steps, model.base_model_prefix, known)  # type: ignore[call-arg]
+    def rename(key: str, renamings: list[Any], converters: list[Any]) -> tuple[str, str | None]:
+        return loading.rename_source_key(key, renamings, converters, model.base_model_prefix, known)
 
     made: dict[str, Made] = {}
     # For the first key that a converter makes: the file's keys, each with the pattern that it matched.
@@ -41,6 +42,8 @@ def convert(model: Any, entries: Mapping[str, Any], expected: Set[str]) -> Answe
         else:
             _put(made, rename(key, renamings, [])[0], Made(entries[key], (key,)))
     for first, patterns in groups.items():
+        if _has_gap(patterns):
+            continue
         conversion = partial(_run, by_pattern[next(iter(patterns.values()))], model, first, patterns)
         try:
             results = traced(conversion, {key: entries[key] for key in patterns})
@@ -72,6 +75,15 @@ def _put(made: dict[str, Made], key: str, entry: Made) -> None:
 def _needs_its_scale(value: Any) -> bool:
     """Whether it is quantized. Stacking such a weight would part it from the scale beside it."""
     return not is_plain(value) or (value.dtype.is_floating and value.dtype.itemsize == 1)
+
+
+def _has_gap(patterns: dict[str, str]) -> bool:
+    """Whether experts skip a number. transformers would stack them all the same, in the wrong places."""
+    numbers: dict[str, list[list[int]]] = {}
+    for key, pattern in patterns.items():
+        numbers.setdefault(pattern, []).append(list(map(int, re.findall(r"\d{1,9}", key))))
+    columns = (column for rows in numbers.values() for column in zip(*rows, strict=False))
+    return any(len(set(column)) > 1 and column != tuple(range(len(column))) for column in columns)
 
 
 def _run(
