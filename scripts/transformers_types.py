@@ -3,7 +3,7 @@
     python scripts/transformers_types.py [TYPE...]
 
 Each type is built small, given random weights and written by `save_pretrained`, which uses the old layout.
-Both loaders then read that folder. The exit code is 1 if any values differ.
+Both loaders then read that folder. The exit code is 1 if any values differ, or ckptcompat refuses.
 """
 
 import os
@@ -12,17 +12,20 @@ import sys
 import tempfile
 import warnings
 from collections import Counter
+from functools import cache
+from importlib import import_module
 from itertools import product
+from pathlib import Path
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # Some configs would fetch their backbone's.
 
 import torch
 import transformers
 from transformers import conversion_mapping
-from transformers.models.auto import configuration_auto, modeling_auto
 
 import ckptcompat
 
+VERDICTS = "differed", "refused", "matched", "matched as it was", "no judge"
 MOST_ELEMENTS = 60_000_000
 DEPTH = re.compile(r"(^|_)(layers?|depth|blocks)$")
 # The largest value that an option keeps, by the end of its name. Nothing is run, so sizes need not agree.
@@ -30,15 +33,17 @@ WIDTHS = {
     r"experts$": 12,  # More than ten, so that their order as text is wrong.
     r"(intermediate|ffn|mlp)\w*$": 32,
     r"(vocab|codebook)_size\w*$": 64,
+    r"num_filters$": 2,
 }
 SIZES = WIDTHS | {
     r"(^|_)(heads?|groups?)$": 2,
     r"(experts_per_tok|dense_replace)$": 1,
     r"head_(dim|size)$": 16,
-    r"(hidden|embed|projection|model|rank|condition)\w*$": 32,
+    r"(hidden|embed|projection|model|rank|condition|adapter_\w+_(dim|size))\w*$": 32,
 }
 # What some configs leave for the user to give.
 UNSET = {r"^head_dim$": 16, r"^vocab_size$": 64, r"^n_\w+_experts$": 2, r"^num_experts_per_tok$": 1}
+UNSET |= {r"^index_\w+_(heads|dim)$": 2, r"^vocabulary_map$": {"<|extra_200|>": 1}}
 
 
 def shrink(config, depth, sizes):
@@ -47,6 +52,8 @@ def shrink(config, depth, sizes):
             shrink(value, depth, sizes)
         elif value is None and (unset := next((n for p, n in UNSET.items() if re.search(p, name)), None)):
             vars(config)[name] = unset
+        elif value is None and name.endswith("layer_types") and (layers := vars(config).get("num_hidden_layers")):
+            vars(config)[name] = ["sparse" if name.startswith("mlp") else "full_attention"] * layers
         elif type(value) is not int:
             continue
         elif DEPTH.search(name):
@@ -61,34 +68,45 @@ def shrink(config, depth, sizes):
 
 def classes_of(name):
     """The table is keyed by class or by model type. For a type, classes with a head come first."""
-    if name != name.lower() and name not in configuration_auto.CONFIG_MAPPING_NAMES:
-        return [getattr(transformers, name)]
-    tables = [table for key, table in sorted(vars(modeling_auto).items()) if key.endswith("MAPPING_NAMES")]
-    names = [table[name] for table in tables if name in table]
-    names = [found if isinstance(found, str) else found[0] for found in names if found]
-    if not names:  # A part of a larger model.
-        stem = configuration_auto.CONFIG_MAPPING_NAMES[name].removesuffix("Config")
-        names = [f"{stem}{end}" for end in ("Model", "ForConditionalGeneration", "Encoder", "")]
-    names.sort(key=lambda found: not re.search("CausalLM|ConditionalGeneration", found))
-    return [getattr(transformers, found) for found in dict.fromkeys(names) if hasattr(transformers, found)]
+    folders = Path(transformers.models.__file__).parent.glob("*/")
+    mention = re.compile(rf'^class {name}\(|^    model_type\b.*= "{name}"', re.MULTILINE)
+    found = []
+    for folder in folders:
+        if any(mention.search(text) for text in sources(folder)):
+            for file in folder.glob("modeling_*.py"):
+                found += vars(import_module(f"transformers.models.{folder.name}.{file.stem}")).values()
+    kinds = [x for x in found if isinstance(x, type) and issubclass(x, transformers.PreTrainedModel)]
+    kinds = [x for x in kinds if name in (x.__name__, getattr(x.config_class, "model_type", None))]
+    kinds = [x for x in kinds if "PreTrained" not in x.__name__]
+    return sorted(kinds, key=lambda kind: not re.search("CausalLM|ConditionalGeneration", kind.__name__))
+
+
+@cache
+def sources(folder):
+    return [file.read_text() for file in folder.glob("*.py") if file.name.startswith(("modeling", "config"))]
 
 
 def build(name):
-    failure = LookupError("no class has this type")
-    for kind in classes_of(name):
-        for depth, sizes in product((4, 100), (SIZES, WIDTHS, {})):
-            try:
-                config = kind.config_class()
-                shrink(config, depth, sizes)
-                with torch.device("meta"):
-                    size = sum(tensor.numel() for tensor in kind(config).state_dict().values())
-                if size > MOST_ELEMENTS:
-                    raise MemoryError(f"{size:,} elements")
-                config.validate()
-                return kind(config)
-            except Exception as error:
-                failure = error
-    raise failure
+    failures = []
+    for kind, depth, sizes in product(classes_of(name), (4, 100), (SIZES, WIDTHS, {})):
+        try:
+            config = kind.config_class()
+            shrink(config, depth, sizes)
+            with torch.device("meta"):
+                size = sum(tensor.numel() for tensor in kind(config).state_dict().values())
+            if size > MOST_ELEMENTS:
+                raise MemoryError(f"{size:,} elements")
+            config.validate()
+            return kind(config)
+        except Exception as error:
+            failures.append(error)
+    raise failures[0] if failures else LookupError("no class has this type")
+
+
+def save_as_of_old(model, folder):
+    """`save_pretrained` puts an old prefix back only for a model that was loaded with it."""
+    model._weight_conversions = conversion_mapping.get_model_conversion_mapping(model, add_legacy=False)
+    model.save_pretrained(folder)
 
 
 def scrambled(model):
@@ -99,15 +117,24 @@ def scrambled(model):
 
 
 def judge(name, folder):
-    """The verdict, and what there is to say about it."""
+    """The worse verdict of the two ways to save, and what there is to say about it."""
     try:
         model = scrambled(build(name))
-        model.save_pretrained(folder)
-        theirs, info = type(model).from_pretrained(folder, config=model.config, output_loading_info=True)
     except Exception as error:
         return "not built", f"{type(error).__name__}: {error}"
+    savers = type(model).save_pretrained, save_as_of_old
+    verdicts = [compare(model, save, Path(folder, save.__name__)) for save in savers]
+    return min(verdicts, key=lambda verdict: VERDICTS.index(verdict[0]))
+
+
+def compare(model, save, folder):
+    try:
+        save(model, folder)
+        theirs, info = type(model).from_pretrained(folder, config=model.config, output_loading_info=True)
+    except Exception as error:
+        return "no judge", f"{type(error).__name__}: {error}"
     if info["missing_keys"] or info["unexpected_keys"]:
-        return "not built", "from_pretrained does not take all that save_pretrained wrote"
+        return "no judge", "from_pretrained does not take all that save_pretrained wrote"
     try:
         report = ckptcompat.load_state_dict(scrambled(model), folder)
     except ckptcompat.CheckpointError as error:
@@ -135,7 +162,7 @@ def main(names):
         print(f"{verdict:18} {name} {' '.join(detail.split())[:200]}".rstrip(), flush=True)
     summary = ", ".join(f"{number} {verdict}" for verdict, number in counts.most_common())
     print(f"transformers {transformers.__version__}, {counts.total()} entries: {summary}")
-    return int("differed" in counts)
+    return int("differed" in counts or "refused" in counts)
 
 
 if __name__ == "__main__":

@@ -32,6 +32,8 @@ class Answer(NamedTuple):
     entries: dict[str, Made]
     # Why the result is only assumed to be right.
     doubt: str = ""
+    # The model's keys that such a file is not meant to hold.
+    untouched: Set[str] = frozenset()
 
 
 class Ignored(NamedTuple):
@@ -56,3 +58,11 @@ class Owner(NamedTuple):
     ignored: Callable[[Set[str], Set[str]], Ignored]
     # Pairs of keys that the library ties.
     ties: Callable[[], Mapping[str, str]]
+
+
+def is_sorted(entries: Mapping[str, Any]) -> bool:
+    """safetensors sorts by dtype, and then by name."""
+    by_dtype: dict[Any, list[str]] = {}
+    for key, value in entries.items():
+        by_dtype.setdefault(getattr(value, "dtype", None), []).append(key)
+    return all(keys == sorted(keys) for keys in by_dtype.values())

@@ -83,6 +83,8 @@ class Fitter:
         require_any(candidates)
         attempts, collisions = self._attempts(candidates)
         fitting = [attempt for attempt in attempts if attempt.fit.is_exact]
+        # An adapter that was saved beside the whole model is no rival to it.
+        fitting = [attempt for attempt in fitting if not attempt.draft.excused] or fitting
         if not fitting and collisions:
             raise collisions[0]
         if not (fitting or strict):

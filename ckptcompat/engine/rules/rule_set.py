@@ -15,6 +15,8 @@ class RuleSet:
         # By the key segment that the wrapper adds. The hidden ones add it to `_metadata` only.
         self.wrappers = {verb.segment: rule for verb, rule in unwraps if verb.segment}
         self.hidden_wrappers = {verb.segment: rule for verb, rule in unwraps if verb.hidden}
+        # Those that no library gives to a real child, as some do `module`.
+        self.sure_wrappers = self.wrappers.keys() - {"module"}
         # The rule that lets a state dict move to another place in the model.
         self.reroot = next((rule for rule in self if isinstance(rule.declaration, Reroot)), None)
         self._under: dict[tuple[Policy, Scope], list[Rule]] = {}

@@ -7,7 +7,7 @@ from typing import Any
 from ckptcompat.core.keys import join, layers_above, leaf_of, without_segments
 from ckptcompat.core.model_spec import ModelSpec
 from ckptcompat.core.options import spell
-from ckptcompat.core.owners import Answer, How, Made, NoAnswerError, Owner
+from ckptcompat.core.owners import Answer, How, Made, NoAnswerError, Owner, is_sorted
 from ckptcompat.core.reports import Grade
 from ckptcompat.engine import steps
 from ckptcompat.engine.draft import DictDraft
@@ -16,12 +16,13 @@ from ckptcompat.transforms.edit import Edit
 
 _RENAMED = Grade.EXACT, "renamed or reshaped, as {} does on loading"
 _REARRANGED = Grade.EXACT, "stacked, split or reordered, as {} does on loading"
-_CUT = Grade.LOSSY, "kept only a part of these, as {} does on loading"
+_RESIZED = Grade.LOSSY, "cut or repeated to another size, as {} does on loading"
 _COMPUTED = Grade.LOSSY, "resampled or computed anew, as {} does on loading"
 _MADE_UP = Grade.LOSSY, "the file lacks these, and {} makes them up on loading"
 _IGNORED = Grade.LOSSY, "left out, since {} ignores these on loading"
 _TIED = Grade.ASSUMED, "restored keys that {} ties to others"
 _EXCUSED = Grade.ASSUMED, "these keep the model's values, since {} lets a file lack them"
+_UNTOUCHED = Grade.ASSUMED, "the file is only an adapter, so these keep the model's values, as with {}"
 
 
 def convert(draft: DictDraft, model: ModelSpec, settings: PlanSettings) -> None:
@@ -47,7 +48,8 @@ def _ask_each(
         try:
             ask(part)
         except NoAnswerError as error:
-            draft.report(part.id, Grade.UNDECIDED, f"{error}, so its conversions are left out", ())
+            if not any(change.rule == part.id and not change.applied for change in draft.changes):
+                draft.report(part.id, Grade.UNDECIDED, f"{error}, so its conversions are left out", ())
 
 
 def _by_layer(keys: Iterable[Any], layers: set[str]) -> dict[str, list[str]]:
@@ -77,8 +79,7 @@ class _Part:
 
     def _names(self, keys: list[str]) -> dict[str, str]:
         start = len(self.owner.path) + bool(self.owner.path)
-        # A library may have a real child called `module`.
-        wrappers = self.settings.rules.wrappers.keys() - {"module"}
+        wrappers = self.settings.rules.sure_wrappers
         names = {without_segments(key[start:], wrappers): key for key in keys}
         return names if len(names) == len(keys) else {key[start:]: key for key in keys}
 
@@ -102,10 +103,13 @@ class _Part:
         is_same = all(made.value is entries.get(name) for name, made in answer.entries.items())
         if after[:2] > before[:2] or (after[0] and after > before and is_same):
             self._carry_out(answer, entries)
+            self._excuse([key for name, key in self.expected.items() if name in answer.untouched], _UNTOUCHED)
 
     def _carry_out(self, answer: Answer, entries: Mapping[str, Any]) -> None:
-        view, edits, cut = self.draft.view(), [], _cut(answer.entries.values(), entries)
+        view, edits, resized = self.draft.view(), [], _resized(answer.entries.values(), entries)
         uses = Counter(source for made in answer.entries.values() for source in made.sources)
+        # `save_pretrained` sorts its keys and goes back to the old layout, while the optimizer beside it does not.
+        may_be_todays = is_sorted(entries)
         for name, made in answer.entries.items():
             key, sources = self._key(name), [self.found[source] for source in made.sources]
             is_same = sources == [key] and made.value is entries[name]
@@ -121,8 +125,10 @@ class _Part:
                 edit.put(key, made.value)
                 kind = _RENAMED
             else:
-                edit.derive(sources, {key: made.value}, {key: made.repeat} if made.repeat else None)
-                kind = _COMPUTED if made.how is How.COMPUTED else _CUT if made.sources in cut else _REARRANGED
+                looks_alike = [entries[source].shape for source in made.sources] == [made.value.shape]
+                repeat = None if may_be_todays and looks_alike else made.repeat
+                edit.derive(sources, {key: made.value}, {key: repeat} if repeat else None)
+                kind = _COMPUTED if made.how is How.COMPUTED else _RESIZED if made.sources in resized else _REARRANGED
             if not is_same:
                 self._report(kind, sources or [key], answer.doubt)
         self.draft.accept(
@@ -145,13 +151,14 @@ class _Part:
         dropped = (key for n, key in self.found.items() if n in ignored.unexpected and held[n] not in homes)
         if keys := [key for key in dropped if key not in doubted]:
             self.draft.accept([self._without(keys)])
-        excused = (
-            key for n, key in self.expected.items() if n in ignored.missing and wanted[n] not in strays
-        )
+        excused = (n for n in self.expected if n in ignored.missing and wanted[n] not in strays)
+        self._excuse([self.expected[name] for name in excused], _EXCUSED)
+
+    def _excuse(self, keys: list[str], kind: tuple[Grade, str]) -> None:
         allow = steps.ALLOW_MISSING.id
-        if keys := [key for key in excused if not self.settings.mark_used(allow, [key], self.draft)]:
+        if keys := [key for key in keys if not self.settings.mark_used(allow, [key], self.draft)]:
             self.draft.excused.update(keys)
-            self._report(_EXCUSED, keys)
+            self._report(kind, keys)
 
     def _value(self, name: str) -> Any:
         return self.draft.entries[self.found[name]]
@@ -184,9 +191,9 @@ class _Part:
         self.draft.report(self.id, grade, message, keys, hint)
 
 
-def _cut(results: Iterable[Made], entries: Mapping[str, Any]) -> set[tuple[str, ...]]:
-    """The sources that have more elements than all that is made from them."""
+def _resized(results: Iterable[Made], entries: Mapping[str, Any]) -> set[tuple[str, ...]]:
+    """The sources that have more or fewer elements than all that is made from them."""
     kept: Counter[tuple[str, ...]] = Counter()
     for made in results:
         kept[made.sources] += getattr(made.value, "numel", 0)
-    return {names for names, n in kept.items() if n < sum(getattr(entries[x], "numel", 0) for x in names)}
+    return {names for names, n in kept.items() if n != sum(getattr(entries[x], "numel", 0) for x in names)}

@@ -14,6 +14,7 @@ from ckptcompat.core.errors import CheckpointError
 from ckptcompat.core.keys import is_below_any
 from ckptcompat.core.owners import Ignored, NoAnswerError, Owner
 from ckptcompat.core.text import describe_exception
+from ckptcompat.models.libraries.twins import unwrapped
 from ckptcompat.tensors.ambient import torch_defaults
 
 
@@ -48,7 +49,7 @@ def _ask(library: str, model: nn.Module, question: str, default: Any, *arguments
         with warnings.catch_warnings(), torch_defaults(), torch.random.fork_rng(devices=[]):
             warnings.simplefilter("ignore")
             answer = getattr(import_module(f"{__package__}.{library}"), question, None)
-            return answer(model, *arguments) if answer else default
+            return answer(unwrapped(model), *arguments) if answer else default
     except (CheckpointError, NoAnswerError):
         raise
     except Exception as error:  # None of this is a public interface, so another version may fail in any way.

@@ -9,7 +9,11 @@ import torch
 from ckptcompat.core.keys import join
 from ckptcompat.core.owners import Answer, Made, NoAnswerError
 from ckptcompat.models.hooks import stand_in
+from ckptcompat.models.libraries import transformers
 from ckptcompat.models.libraries.whole import converted
+
+# The path of the adapted model in a PeftModel, and so in every saved adapter.
+_PREFIX = "base_model.model."
 
 
 def convert(model: Any, entries: Mapping[str, Any], expected: Set[str]) -> Answer:
@@ -37,7 +41,26 @@ def convert(model: Any, entries: Mapping[str, Any], expected: Set[str]) -> Answe
         f"the file names no adapter, and {adapter!r} is the active one" if len(model.peft_config) > 1 else ""
     )
     # What PEFT takes out of the state dict it keeps elsewhere, which a load cannot do. So that is left over.
-    return Answer(converted(load, entries, may_drop=False), doubt)
+    made = converted(load, entries, may_drop=False)
+    if not made.keys() <= expected and (names := _todays_names(model, entries.keys())):
+        again = converted(lambda state: load({names[k]: v for k, v in state.items()}), entries, may_drop=False)
+        made = max(made, again, key=lambda each: len(each.keys() & expected))
+    own = {key for key in expected if adapter in key.split(".")}
+    is_adapter = made.keys() <= expected and not own.isdisjoint(made)
+    return Answer(made, doubt, expected - own - made.keys() if is_adapter else frozenset())
+
+
+def _todays_names(model: Any, keys: Set[str]) -> dict[str, str]:
+    """The keys once transformers has renamed the layers that they adapt. Empty if it renames none."""
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    if not hasattr(base, "base_model_prefix"):
+        return {}
+    try:
+        renamed = transformers.renamed(base, (key.removeprefix(_PREFIX) for key in keys))
+    except ImportError:  # This version has no conversions.
+        return {}
+    names = {key: _PREFIX * key.startswith(_PREFIX) + renamed[key.removeprefix(_PREFIX)] for key in keys}
+    return names if len(set(names.values())) == len(names) and set(names.values()) != keys else {}
 
 
 def _adapter(model: Any) -> str:

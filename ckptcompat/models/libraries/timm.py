@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ckptcompat.core.owners import Answer, Made, NoAnswerError
+from ckptcompat.core.owners import Answer, Made, NoAnswerError, is_sorted
 from ckptcompat.models.libraries.whole import converted
 
 
@@ -28,21 +28,13 @@ def convert(model: nn.Module, entries: Mapping[str, Any], expected: Set[str]) ->
         goes_by_order = _sources(ask(keys[::-1])) != _sources(made)
     except Exception:
         goes_by_order = True
-    if goes_by_order and _is_sorted(entries):
+    if goes_by_order and is_sorted(entries):
         raise NoAnswerError("timm pairs these keys by their order, which a sorted file has lost")
     return Answer(made, "timm pairs these keys by their order in the file" if goes_by_order else "")
 
 
 def _sources(made: dict[str, Made]) -> dict[str, set[str]]:
     return {key: set(entry.sources) for key, entry in made.items()}
-
-
-def _is_sorted(entries: Mapping[str, Any]) -> bool:
-    """safetensors sorts by dtype, and then by name."""
-    by_dtype: dict[Any, list[str]] = {}
-    for key, value in entries.items():
-        by_dtype.setdefault(getattr(value, "dtype", None), []).append(key)
-    return all(keys == sorted(keys) for keys in by_dtype.values())
 
 
 def _filter_of_variant(model: nn.Module) -> Callable[..., Any] | None:

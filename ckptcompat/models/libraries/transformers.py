@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -12,16 +12,14 @@ from torch import nn
 
 from ckptcompat.core.owners import Answer, Ignored, Made
 from ckptcompat.models.libraries.tracing import traced
+from ckptcompat.models.libraries.twins import twin
 from ckptcompat.tensors.lazy import is_plain
 
 
 def convert(model: Any, entries: Mapping[str, Any], expected: Set[str]) -> Answer:
     from transformers import core_model_loading as loading
-    from transformers.conversion_mapping import get_model_conversion_mapping
 
-    mapping = get_model_conversion_mapping(_as_the_librarys(model))
-    renamings = [step for step in mapping if isinstance(step, loading.WeightRenaming)]
-    converters = [step for step in mapping if isinstance(step, loading.WeightConverter)]
+    renamings, converters = _mapping(model)
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     known = dict.fromkeys(expected, True)
 
@@ -56,6 +54,14 @@ def convert(model: Any, entries: Mapping[str, Any], expected: Set[str]) -> Answe
     return Answer(made | {key: Made(value, (key,)) for key, value in entries.items() if key not in used})
 
 
+def renamed(model: Any, keys: Iterable[str]) -> dict[str, str]:
+    """Today's name for each key, as far as that takes no converter."""
+    from transformers import core_model_loading as loading
+
+    renamings, ordered = _mapping(model)[0], sorted(keys, key=loading.dot_natural_key)
+    return {key: loading.rename_source_key(key, renamings, [])[0] for key in ordered}
+
+
 def ignored(model: Any, missing: Set[str], unexpected: Set[str]) -> Ignored:
     left = SimpleNamespace(missing_keys=set(missing), unexpected_keys=set(unexpected))
     model._adjust_missing_and_unexpected_keys(left)
@@ -64,6 +70,16 @@ def ignored(model: Any, missing: Set[str], unexpected: Set[str]) -> Ignored:
 
 def ties(model: Any) -> Mapping[str, str]:
     return dict(getattr(model, "all_tied_weights_keys", None) or {})
+
+
+def _mapping(model: Any) -> tuple[list[Any], list[Any]]:
+    """Its renamings, and its converters."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming
+
+    mapping = get_model_conversion_mapping(_as_the_librarys(model))
+    renamings = [step for step in mapping if isinstance(step, WeightRenaming)]
+    return renamings, [step for step in mapping if isinstance(step, WeightConverter)]
 
 
 def _put(made: dict[str, Made], key: str, entry: Made) -> None:
@@ -105,9 +121,4 @@ def _as_the_librarys(module: nn.Module) -> Any:
     if isinstance(module, PreTrainedModel) and kind.__name__ not in registered:
         bases = (cls for cls in kind.__mro__ if cls.__module__.startswith("transformers.models."))
         kind = next((cls for cls in bases if issubclass(cls, PreTrainedModel)), kind)
-    children = {name: _as_the_librarys(x) for name, x in module._modules.items() if x is not None}
-    if kind is type(module) and all(child is module._modules[name] for name, child in children.items()):
-        return module
-    twin = object.__new__(kind)
-    vars(twin).update(vars(module), _modules=children)
-    return twin
+    return twin(module, kind, _as_the_librarys)
