@@ -25,9 +25,10 @@ from transformers import conversion_mapping
 
 import ckptcompat
 
-VERDICTS = "differed", "refused", "matched", "matched as it was", "no judge"
+VERDICTS = "differed", "refused", "matched", "matched unasked", "no judge"
 MOST_ELEMENTS = 60_000_000
 DEPTH = re.compile(r"(^|_)(layers?|depth|blocks)$")
+HIDDEN = r"(hidden|embed|projection|model|rank|condition|adapter_\w+_(dim|size)|base_channels)\w*$"
 # The largest value that an option keeps, by the end of its name. Nothing is run, so sizes need not agree.
 WIDTHS = {
     r"experts$": 12,  # More than ten, so that their order as text is wrong.
@@ -36,11 +37,13 @@ WIDTHS = {
     r"num_filters$": 2,
 }
 SIZES = WIDTHS | {
-    r"(^|_)(heads?|groups?)$": 2,
+    r"(?<!_d)(^|_)(heads?|groups?)$": 2,
     r"(experts_per_tok|dense_replace)$": 1,
     r"head_(dim|size)$": 16,
-    r"(hidden|embed|projection|model|rank|condition|adapter_\w+_(dim|size))\w*$": 32,
+    HIDDEN: 32,
 }
+# For rotary sections that must add up to the size of a head.
+WIDE_HEADS = SIZES | {r"head_(dim|size)$": 128, HIDDEN: 256}
 # What some configs leave for the user to give.
 UNSET = {r"^head_dim$": 16, r"^vocab_size$": 64, r"^n_\w+_experts$": 2, r"^num_experts_per_tok$": 1}
 UNSET |= {r"^index_\w+_(heads|dim)$": 2, r"^vocabulary_map$": {"<|extra_200|>": 1}}
@@ -68,6 +71,8 @@ def shrink(config, depth, sizes):
 
 def classes_of(name):
     """The table is keyed by class or by model type. For a type, classes with a head come first."""
+    if name in transformers.CONFIG_MAPPING:
+        name = transformers.CONFIG_MAPPING[name].model_type  # It may be an alias.
     folders = Path(transformers.models.__file__).parent.glob("*/")
     mention = re.compile(rf'^class {name}\(|^    model_type\b.*= "{name}"', re.MULTILINE)
     found = []
@@ -78,7 +83,8 @@ def classes_of(name):
     kinds = [x for x in found if isinstance(x, type) and issubclass(x, transformers.PreTrainedModel)]
     kinds = [x for x in kinds if name in (x.__name__, getattr(x.config_class, "model_type", None))]
     kinds = [x for x in kinds if "PreTrained" not in x.__name__]
-    return sorted(kinds, key=lambda kind: not re.search("CausalLM|ConditionalGeneration", kind.__name__))
+    ends = "CausalLM", "ConditionalGeneration", "Model"
+    return sorted(kinds, key=lambda kind: [not kind.__name__.endswith(end) for end in ends])
 
 
 @cache
@@ -88,7 +94,7 @@ def sources(folder):
 
 def build(name):
     failures = []
-    for kind, depth, sizes in product(classes_of(name), (4, 100), (SIZES, WIDTHS, {})):
+    for kind, depth, sizes in product(classes_of(name), (4, 100), (SIZES, WIDE_HEADS, WIDTHS, {})):
         try:
             config = kind.config_class()
             shrink(config, depth, sizes)
@@ -144,7 +150,7 @@ def compare(model, save, folder):
     if differing := [key for key in keys if not torch.equal(ours[key], expected[key].to(ours[key].dtype))]:
         return "differed", f"{len(differing)} keys, such as {differing[0]}"
     is_converted = any(change.rule == "library/transformers" for change in report.changes)
-    return "matched" if is_converted else "matched as it was", ""
+    return "matched" if is_converted else "matched unasked", ""
 
 
 def main(names):
@@ -159,7 +165,7 @@ def main(names):
         with tempfile.TemporaryDirectory() as folder:
             verdict, detail = judge(name, folder)
         counts[verdict] += 1
-        print(f"{verdict:18} {name} {' '.join(detail.split())[:200]}".rstrip(), flush=True)
+        print(f"{verdict:16} {name} {' '.join(detail.split())[:200]}".rstrip(), flush=True)
     summary = ", ".join(f"{number} {verdict}" for verdict, number in counts.most_common())
     print(f"transformers {transformers.__version__}, {counts.total()} entries: {summary}")
     return int("differed" in counts or "refused" in counts)

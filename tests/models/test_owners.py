@@ -4,6 +4,7 @@ import copy
 import re
 import sys
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
@@ -73,8 +74,9 @@ def keys_of(report, grade):
         ("ViTForImageClassification", IMAGE),
         ("MixtralForCausalLM", EXPERTS),
         ("Dinov2Model", IMAGE | {"use_swiglu_ffn": True}),
+        ("GPTNeoXForCausalLM", TEXT),
     ],
-    ids=["renamed", "stacked", "split"],
+    ids=["renamed", "stacked", "split", "head"],
 )
 def test_every_call_gives_what_from_pretrained_gives(name, config):
     theirs, old = pretrained(name, **config)
@@ -97,7 +99,7 @@ def test_a_rename_copies_nothing():
 
 
 @pytest.mark.parametrize("prefix", ["", "module.", "net.", "body."])
-@pytest.mark.parametrize("place", ["subclass", "parallel", "child", "compiled layer"])
+@pytest.mark.parametrize("place", ["subclass", "parallel", "child", "compiled layer", "compiled body"])
 def test_the_model_is_found_wherever_it_is(place, prefix):
     theirs, old = pretrained("ViTForImageClassification", **IMAGE)
     model = inner = fresh(theirs)
@@ -108,6 +110,8 @@ def test_the_model_is_found_wherever_it_is(place, prefix):
     elif place == "child":
         model = nn.ModuleDict({"body": inner})
         prefix = "net.body." if prefix == "net." else prefix
+    elif place == "compiled body":
+        inner.vit = torch.compile(inner.vit, backend="eager")
     else:
         inner.vit.layers[0] = torch.compile(inner.vit.layers[0], backend="eager")
     quietly(ckptcompat.load_state_dict, model, renamed(old, ("^", prefix)))
@@ -122,6 +126,13 @@ def test_the_base_models_prefix_goes_with_the_renames():
     assert [set(x.names) for x in caught.value.findings] == [{"classifier.weight", "classifier.bias"}]
     quietly(ckptcompat.load_state_dict, base, "saved", drop=["classifier"])
     assert_same(base, theirs.vit)
+
+
+def test_a_base_model_is_stacked_into_one_with_a_head():
+    theirs, _ = pretrained("MixtralModel", **EXPERTS)
+    model = build("MixtralForCausalLM", **EXPERTS)
+    quietly(ckptcompat.load_state_dict, model, "saved", allow_missing=["lm_head"])
+    assert_same(model.model, theirs)
 
 
 def test_ignored_keys_are_named():
@@ -184,7 +195,7 @@ def test_a_version_that_cannot_be_asked_is_reported(monkeypatch):
     theirs, old = pretrained("ViTModel", **IMAGE)
     monkeypatch.setitem(sys.modules, "transformers.conversion_mapping", None)
     report = quietly(ckptcompat.load_state_dict, fresh(theirs), old, strict=False)
-    assert grades(report) == {(ASKED, "undecided")}
+    assert [(change.rule, change.grade) for change in report.changes] == [(ASKED, "undecided")]
     assert not ckptcompat.load_state_dict(fresh(theirs), theirs.state_dict()).changes
 
 
@@ -213,6 +224,27 @@ def test_moments_follow(name, config, is_named):
     quietly(ckptcompat.load_state_dict, model, "old.pth", optimizer=optimizer)
     assert_same(model, theirs)
     assert all(optimizer.state[p]["exp_avg"].equal(2 * p) for p in model.parameters())
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_moments_of_unknown_layout_are_not_reordered(is_sorted, monkeypatch):
+    """Beside a file of `save_pretrained`, they may be in either layout, and these two have one shape."""
+    from transformers import conversion_mapping
+    from transformers.core_model_loading import Transpose, WeightConverter
+
+    table = [WeightConverter("dense_t.weight", "dense.weight", [Transpose()])]
+    monkeypatch.setattr(conversion_mapping, "get_model_conversion_mapping", lambda _: table)
+    model = build("ViTModel", **IMAGE)
+    old = renamed(fresh(model).state_dict(), ("dense.weight", "dense_t.weight"))
+    saved = torch.optim.Adam(old.items()).state_dict()
+    for index, value in enumerate(old.values()):
+        saved["state"][index] = {"step": torch.tensor(3.0), "exp_avg": 2 * value, "exp_avg_sq": value**2}
+    source = {"model": dict(sorted(old.items())) if is_sorted else old, "optimizer": saved}
+    optimizer, weight = torch.optim.Adam(model.named_parameters()), model.pooler.dense.weight
+    report = quietly(ckptcompat.load_state_dict, model, source, optimizer=optimizer)
+    assert weight.equal(old["pooler.dense_t.weight"].T)
+    assert (("optimizer/reset", "lossy") in grades(report)) == is_sorted
+    assert not optimizer.state[weight] if is_sorted else optimizer.state[weight]["exp_avg"].equal(2 * weight)
 
 
 def test_an_average_is_converted_too():
@@ -266,6 +298,24 @@ def test_diffusers_deprecated_attention():
     assert_same(model, AutoencoderKL.from_pretrained("saved"))
 
 
+@pytest.mark.parametrize("prefix", ["", "first_stage_model."])
+def test_diffusers_single_file(prefix):
+    from diffusers import AutoencoderKL
+
+    model = scrambled(AutoencoderKL(block_out_channels=(4,), norm_num_groups=2))
+    model.save_config("config")
+    pairs = (r"mid_block.resnets.0", "mid.block_1"), (r"mid_block.resnets.1", "mid.block_2")
+    pairs += ("mid_block.attentions.0", "mid.attn_1"), (r"_blocks.0.resnets", ".0.block"), ("^", prefix)
+    pairs += ("to_out.0", "proj_out"), ("to_", ""), ("group_norm", "norm"), ("conv_norm_out", "norm_out")
+    old = renamed(model.state_dict(), *pairs)
+    old = {key: x[..., None, None] if x.ndim == 2 else x for key, x in old.items()}
+    save_file(old, "vae.safetensors")
+    report = ckptcompat.load_state_dict(ours := fresh(model), "vae.safetensors")
+    assert grades(report) == {("library/diffusers", "exact")}
+    assert_same(ours, AutoencoderKL.from_single_file("vae.safetensors", config="config"))
+    assert_same(ours, model)
+
+
 @pytest.mark.parametrize("method", ["lora", "dora", "prompt"])
 def test_a_peft_adapter_goes_under_the_models_name_for_it(method):
     import peft
@@ -279,9 +329,78 @@ def test_a_peft_adapter_goes_under_the_models_name_for_it(method):
     fresh(model).save_pretrained("saved")
     theirs, file = copy.deepcopy(model), "saved/mine/adapter_model.safetensors"
     peft.set_peft_model_state_dict(theirs, load_file(file), "mine")
-    report = ckptcompat.load_state_dict(model, file, strict=False)
-    assert (grades(report), report.unexpected_keys) == ({("library/peft", "exact")}, [])
+    report = quietly(ckptcompat.load_state_dict, model, file)
+    assert grades(report) == {("library/peft", "exact"), ("library/peft", "assumed")}
+    assert keys_of(report, "assumed") == {key for key in model.state_dict() if ".mine" not in key}
     assert_same(model, theirs)
+
+
+@pytest.fixture
+def adapted():
+    """A ViT with an adapter, and another such adapter as PEFT saves it."""
+    import peft
+
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["classifier"])
+    model = peft.get_peft_model(build("ViTForImageClassification", **IMAGE), config)
+    return model, peft.get_peft_model_state_dict(fresh(model))
+
+
+OLD_VIT = ("layers", "encoder.layer"), ("q_proj", "attention.query")
+
+
+def test_an_adapter_follows_the_layers_that_transformers_renamed(adapted):
+    import peft
+
+    model, adapter = adapted
+    quietly(ckptcompat.load_state_dict, model, renamed(adapter, *OLD_VIT))
+    assert_same(peft.get_peft_model_state_dict(model), adapter)
+
+
+def test_a_whole_adapted_model_is_renamed_by_transformers(adapted):
+    theirs = scrambled(adapted[0])
+    ckptcompat.load_state_dict(model := fresh(theirs), renamed(theirs.state_dict(), *OLD_VIT))
+    assert_same(model, theirs)
+
+
+def test_an_adapter_must_be_whole(adapted):
+    model, adapter = adapted
+    del adapter["base_model.model.vit.layers.1.attention.q_proj.lora_B.weight"]
+    with pytest.raises(IncompatibleError, match="lacks 1 key"):
+        ckptcompat.load_state_dict(model, adapter)
+
+
+def test_an_adapter_is_no_rival_to_the_whole_model(adapted):
+    theirs, adapter = adapted
+    ckptcompat.load_state_dict(model := fresh(theirs), {"lora": adapter, "model": theirs.state_dict()})
+    assert_same(model, theirs)
+
+
+@pytest.fixture
+def timm_like(monkeypatch):
+    """A model and a module that look like timm's, for where timm cannot be installed."""
+    home = ModuleType("timm.models.toy")
+    for name in ("timm", "timm.models", home.__name__):
+        monkeypatch.setitem(sys.modules, name, home)
+    return home, type("Toy", (nn.Linear,), {"__module__": home.__name__, "forward_features": None})(4, 4, False)
+
+
+@pytest.mark.parametrize(
+    ("rows", "change", "grade"),
+    [
+        (4, lambda x: x.T, "exact"),
+        (5, lambda x: x[1:], "lossy"),
+        (2, lambda x: x.repeat(2, 1), "lossy"),
+        (4, lambda x: x[[0, 0, 1, 2]], "lossy"),
+        (4, lambda x: torch.cat([x[:2], x[:2]]), "lossy"),
+        (4, lambda x: x[[1, 0, 3, 2]], "exact"),
+        (4, lambda x: x / 2, "lossy"),
+    ],
+)
+def test_a_filter_is_exact_only_if_it_keeps_each_value_once(timm_like, rows, change, grade):
+    (home, model), old = timm_like, torch.rand(rows, 4)
+    home.checkpoint_filter_fn = lambda state, _: {"weight": change(state["kernel"])}
+    assert grades(quietly(ckptcompat.load_state_dict, model, {"kernel": old})) == {("library/timm", grade)}
+    assert model.weight.equal(change(old))
 
 
 @pytest.fixture
@@ -318,6 +437,18 @@ def test_timm_resamples_aloud_and_those_moments_start_empty(timm, name):
     assert {("library/timm", "lossy"), ("optimizer/reset", "lossy")} <= grades(report)
     assert keys_of(report, "lossy") == {"pos_embed"}
     assert [key for key, p in model.named_parameters() if not resumed.state[p]] == ["pos_embed"]
+
+
+def test_timm_first_swin_layout(timm):
+    theirs = timm.models.SwinTransformer(16, 2, embed_dim=4, depths=(1, 1), num_heads=(1, 1), window_size=2)
+    old = renamed(scrambled(theirs).state_dict(), ("1.downsample", "0.downsample"), ("head.fc", "head"))
+    old["layers.0.blocks.0.attn_mask"] = torch.zeros(4, 4)
+    report = quietly(ckptcompat.load_state_dict, model := fresh(theirs), old)
+    assert keys_of(report, "lossy") == {"layers.0.blocks.0.attn_mask"}
+    assert_same(model, timm.models.swin_transformer.checkpoint_filter_fn(old, model))
+    # Without its head, the filter would take a file of today for an old one.
+    headless = {key: value for key, value in theirs.state_dict().items() if "head" not in key}
+    assert not quietly(ckptcompat.load_state_dict, model, headless, strict=False).changes
 
 
 def test_timm_does_not_pair_a_sorted_file_by_order(timm):

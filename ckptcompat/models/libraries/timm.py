@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import suppress
 from types import FunctionType
 from typing import Any
@@ -10,8 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from ckptcompat.core.owners import Answer, Made, NoAnswerError, is_sorted
+from ckptcompat.core.owners import Answer, How, Made, NoAnswerError, is_sorted
+from ckptcompat.core.tree import Tensor
 from ckptcompat.models.libraries.whole import converted
+from ckptcompat.tensors.bridge import BorrowedTensor
+from ckptcompat.tensors.lazy import values
 
 
 def convert(model: nn.Module, entries: Mapping[str, Any], expected: Set[str]) -> Answer:
@@ -30,7 +33,25 @@ def convert(model: nn.Module, entries: Mapping[str, Any], expected: Set[str]) ->
         goes_by_order = True
     if goes_by_order and is_sorted(entries):
         raise NoAnswerError("timm pairs these keys by their order, which a sorted file has lost")
+    made |= {key: Made(made[key].value, made[key].sources, How.COMPUTED) for key in _resampled(made, entries)}
     return Answer(made, "timm pairs these keys by their order in the file" if goes_by_order else "")
+
+
+def _resampled(made: dict[str, Made], entries: Mapping[str, Any]) -> Iterator[str]:
+    """The keys for which a filter only picks elements, but leaves some out. It may take others twice."""
+    groups: dict[tuple[str, ...], dict[str, Callable[..., Tensor]]] = {}
+    for key, entry in made.items():
+        if entry.repeat:
+            groups.setdefault(entry.sources, {})[key] = entry.repeat
+    for sources, repeats in groups.items():
+        sizes = [entries[key].numel for key in sources]
+        parts = zip(torch.arange(sum(sizes)).split(sizes), sources, strict=True)
+        numbered = [BorrowedTensor.of(part.view(entries[key].shape)) for part, key in parts]
+        is_taken = torch.zeros(sum(sizes), dtype=torch.bool)
+        for repeat in repeats.values():
+            is_taken[values(repeat(*numbered))] = True
+        if not is_taken.all():
+            yield from repeats
 
 
 def _sources(made: dict[str, Made]) -> dict[str, set[str]]:
