@@ -155,7 +155,7 @@ def rules() -> str:
     optional = [rule for rule in ckptcompat.rules() if rule.optional]
     rows = [
         (
-            f"[`{rule.id}`](#{rule.id})",
+            f"[`{rule.id}`](#{rule.id.replace('/', '')})",
             f"{rule.library} {rule.release}" if rule.release else "",
             rule.grade,
             prose(rule.title),

@@ -3,7 +3,8 @@
     python scripts/transformers_types.py [TYPE...]
 
 Each type is built small, given random weights and written by `save_pretrained`, which uses the old layout.
-Both loaders then read that folder. The exit code is 1 if any values differ, or ckptcompat refuses.
+Both loaders then read that folder. "Unasked" means that it fitted without the conversions of transformers.
+The exit code is 1 if any values differ, or ckptcompat refuses.
 """
 
 import os
@@ -55,8 +56,14 @@ def shrink(config, depth, sizes):
             shrink(value, depth, sizes)
         elif value is None and (unset := next((n for p, n in UNSET.items() if re.search(p, name)), None)):
             vars(config)[name] = unset
-        elif value is None and name.endswith("layer_types") and (layers := vars(config).get("num_hidden_layers")):
+        elif (
+            value is None
+            and name.endswith("layer_types")
+            and (layers := vars(config).get("num_hidden_layers"))
+        ):
             vars(config)[name] = ["sparse" if name.startswith("mlp") else "full_attention"] * layers
+        elif type(value) is list and name.endswith("intermediate_size"):
+            vars(config)[name] = [min(size, 32 + 8 * index) for index, size in enumerate(value)]
         elif type(value) is not int:
             continue
         elif DEPTH.search(name):

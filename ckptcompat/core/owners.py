@@ -32,8 +32,6 @@ class Answer(NamedTuple):
     entries: dict[str, Made]
     # Why the result is only assumed to be right.
     doubt: str = ""
-    # The model's keys that such a file is not meant to hold.
-    untouched: Set[str] = frozenset()
 
 
 class Ignored(NamedTuple):

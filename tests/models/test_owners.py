@@ -81,7 +81,8 @@ def keys_of(report, grade):
 def test_every_call_gives_what_from_pretrained_gives(name, config):
     theirs, old = pretrained(name, **config)
     for source in ("saved", old):
-        assert grades(ckptcompat.load_state_dict(model := fresh(theirs), source)) == {(ASKED, "exact")}
+        report = ckptcompat.load_state_dict(model := fresh(theirs), source)
+        assert grades(report) == {(ASKED, "exact")}
         assert_same(model, theirs)
     assert_same(ckptcompat.load("saved", model=fresh(theirs)), theirs)
     assert_same(ckptcompat.migrate_state_dict(old, model=fresh(theirs)), theirs)
@@ -369,6 +370,16 @@ def test_an_adapter_must_be_whole(adapted):
         ckptcompat.load_state_dict(model, adapter)
 
 
+def test_a_migrated_adapter_loads_but_a_model_with_a_gap_does_not(adapted):
+    model, adapter = adapted
+    theirs = copy.deepcopy(model)
+    quietly(ckptcompat.load_state_dict, theirs, adapter)
+    quietly(ckptcompat.load_state_dict, model, quietly(ckptcompat.migrate_state_dict, adapter, model=model))
+    assert_same(model, theirs)
+    with pytest.raises(IncompatibleError, match="lacks 1 key"):
+        ckptcompat.load_state_dict(model, dict(list(theirs.state_dict().items())[1:]))
+
+
 def test_an_adapter_is_no_rival_to_the_whole_model(adapted):
     theirs, adapter = adapted
     ckptcompat.load_state_dict(model := fresh(theirs), {"lora": adapter, "model": theirs.state_dict()})
@@ -381,7 +392,9 @@ def timm_like(monkeypatch):
     home = ModuleType("timm.models.toy")
     for name in ("timm", "timm.models", home.__name__):
         monkeypatch.setitem(sys.modules, name, home)
-    return home, type("Toy", (nn.Linear,), {"__module__": home.__name__, "forward_features": None})(4, 4, False)
+    return home, type("Toy", (nn.Linear,), {"__module__": home.__name__, "forward_features": None})(
+        4, 4, False
+    )
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,6 @@ _MADE_UP = Grade.LOSSY, "the file lacks these, and {} makes them up on loading"
 _IGNORED = Grade.LOSSY, "left out, since {} ignores these on loading"
 _TIED = Grade.ASSUMED, "restored keys that {} ties to others"
 _EXCUSED = Grade.ASSUMED, "these keep the model's values, since {} lets a file lack them"
-_UNTOUCHED = Grade.ASSUMED, "the file is only an adapter, so these keep the model's values, as with {}"
 
 
 def convert(draft: DictDraft, model: ModelSpec, settings: PlanSettings) -> None:
@@ -103,12 +102,11 @@ class _Part:
         is_same = all(made.value is entries.get(name) for name, made in answer.entries.items())
         if after[:2] > before[:2] or (after[0] and after > before and is_same):
             self._carry_out(answer, entries)
-            self._excuse([key for name, key in self.expected.items() if name in answer.untouched], _UNTOUCHED)
 
     def _carry_out(self, answer: Answer, entries: Mapping[str, Any]) -> None:
         view, edits, resized = self.draft.view(), [], _resized(answer.entries.values(), entries)
         uses = Counter(source for made in answer.entries.values() for source in made.sources)
-        # `save_pretrained` sorts its keys and goes back to the old layout, while the optimizer beside it does not.
+        # `save_pretrained` sorts its keys and writes the old layout, but the optimizer beside it has today's.
         may_be_todays = is_sorted(entries)
         for name, made in answer.entries.items():
             key, sources = self._key(name), [self.found[source] for source in made.sources]
@@ -128,7 +126,13 @@ class _Part:
                 looks_alike = [entries[source].shape for source in made.sources] == [made.value.shape]
                 repeat = None if may_be_todays and looks_alike else made.repeat
                 edit.derive(sources, {key: made.value}, {key: repeat} if repeat else None)
-                kind = _COMPUTED if made.how is How.COMPUTED else _RESIZED if made.sources in resized else _REARRANGED
+                kind = (
+                    _COMPUTED
+                    if made.how is How.COMPUTED
+                    else _RESIZED
+                    if made.sources in resized
+                    else _REARRANGED
+                )
             if not is_same:
                 self._report(kind, sources or [key], answer.doubt)
         self.draft.accept(
@@ -151,14 +155,11 @@ class _Part:
         dropped = (key for n, key in self.found.items() if n in ignored.unexpected and held[n] not in homes)
         if keys := [key for key in dropped if key not in doubted]:
             self.draft.accept([self._without(keys)])
-        excused = (n for n in self.expected if n in ignored.missing and wanted[n] not in strays)
-        self._excuse([self.expected[name] for name in excused], _EXCUSED)
-
-    def _excuse(self, keys: list[str], kind: tuple[Grade, str]) -> None:
+        excused = (k for n, k in self.expected.items() if n in ignored.missing and wanted[n] not in strays)
         allow = steps.ALLOW_MISSING.id
-        if keys := [key for key in keys if not self.settings.mark_used(allow, [key], self.draft)]:
+        if keys := [key for key in excused if not self.settings.mark_used(allow, [key], self.draft)]:
             self.draft.excused.update(keys)
-            self._report(kind, keys)
+            self._report(_EXCUSED, keys)
 
     def _value(self, name: str) -> Any:
         return self.draft.entries[self.found[name]]

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ckptcompat.core.keys import join
-from ckptcompat.core.owners import Answer, Made, NoAnswerError
+from ckptcompat.core.keys import join, leaf_of
+from ckptcompat.core.owners import Answer, Ignored, Made, NoAnswerError
 from ckptcompat.models.hooks import stand_in
 from ckptcompat.models.libraries import transformers
 from ckptcompat.models.libraries.whole import converted
@@ -20,7 +20,9 @@ def convert(model: Any, entries: Mapping[str, Any], expected: Set[str]) -> Answe
     from peft import set_peft_model_state_dict
 
     if any(key in expected and not model.peft_config.keys().isdisjoint(key.split(".")) for key in entries):
-        return Answer({key: Made(value, (key,)) for key, value in entries.items()})  # It is a whole state dict.
+        return Answer(
+            {key: Made(value, (key,)) for key, value in entries.items()}
+        )  # It is a whole state dict.
     adapter = _adapter(model)
 
     def load(state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -43,11 +45,22 @@ def convert(model: Any, entries: Mapping[str, Any], expected: Set[str]) -> Answe
     # What PEFT takes out of the state dict it keeps elsewhere, which a load cannot do. So that is left over.
     made = converted(load, entries, may_drop=False)
     if not made.keys() <= expected and (names := _todays_names(model, entries.keys())):
-        again = converted(lambda state: load({names[k]: v for k, v in state.items()}), entries, may_drop=False)
+        again = converted(
+            lambda state: load({names[k]: v for k, v in state.items()}), entries, may_drop=False
+        )
         made = max(made, again, key=lambda each: len(each.keys() & expected))
-    own = {key for key in expected if adapter in key.split(".")}
-    is_adapter = made.keys() <= expected and not own.isdisjoint(made)
-    return Answer(made, doubt, expected - own - made.keys() if is_adapter else frozenset())
+    return Answer(made, doubt)
+
+
+def ignored(model: Any, missing: Set[str], unexpected: Set[str]) -> Ignored:
+    """A file that is only an adapter may lack the rest of the model, but nothing of that adapter."""
+    adapters = {key: model.peft_config.keys() & key.split(".") for key in model.state_dict()}
+    held = {name for key, names in adapters.items() if key not in missing for name in names}
+    # An adapter may bring the base's biases and embeddings along.
+    weights = {key for key, names in adapters.items() if not names and leaf_of(key) != "bias"}
+    if unexpected or not held or 2 * len(weights & missing) <= len(weights):
+        return Ignored()
+    return Ignored(missing={key for key in missing if held.isdisjoint(key.split("."))})
 
 
 def _todays_names(model: Any, keys: Set[str]) -> dict[str, str]:

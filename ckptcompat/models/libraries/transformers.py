@@ -23,7 +23,7 @@ def convert(model: Any, entries: Mapping[str, Any], expected: Set[str]) -> Answe
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     known = dict.fromkeys(expected, True)
 
-    def rename(key: str, renamings: list[Any], converters: list[Any]) -> tuple[str, str | None]:
+    def rename(key: str, renamings: list[Any], converters: list[Any]) -> Any:
         return loading.rename_source_key(key, renamings, converters, model.base_model_prefix, known)
 
     made: dict[str, Made] = {}
@@ -112,7 +112,7 @@ def _run(
     return {key: value[0] if isinstance(value, list) else value for key, value in results.items()}
 
 
-def _as_the_librarys(module: nn.Module) -> Any:
+def _as_the_librarys(module: nn.Module) -> nn.Module:
     """A shallow copy in which an author's subclass is its base class. transformers knows only its own."""
     from transformers import PreTrainedModel, conversion_mapping
 

@@ -1,7 +1,6 @@
 """Shallow copies of a model, which show it to a library as that library would have built it."""
 
 from collections.abc import Callable
-from typing import Any
 
 from torch import nn
 
@@ -15,7 +14,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return twin(module, type(module), unwrapped)
 
 
-def twin(module: nn.Module, kind: type[nn.Module], of_child: Callable[[nn.Module], nn.Module]) -> Any:
+def twin(module: nn.Module, kind: type[nn.Module], of_child: Callable[[nn.Module], nn.Module]) -> nn.Module:
     """The module as another class and with other children. It is itself if neither differs."""
     children = {name: x if x is None else of_child(x) for name, x in module._modules.items()}
     if kind is type(module) and all(x is module._modules[name] for name, x in children.items()):
