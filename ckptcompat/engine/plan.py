@@ -14,7 +14,7 @@ from ckptcompat.core.parts import CheckpointParts, find_parts
 from ckptcompat.core.reports import Change, Origin
 from ckptcompat.core.selection import locate, only
 from ckptcompat.core.training_spec import TrainingSpec
-from ckptcompat.core.tree import Select, TreePath
+from ckptcompat.core.tree import Select, Tensor, TreePath
 from ckptcompat.engine import steps
 from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.fitting.fit import Fit
@@ -76,6 +76,8 @@ def plan(
     else:
         chosen = [only(candidates)] if weights_only else candidates
         drafts, fit = [rewrite_weights(DictDraft(*saved), before, settings) for saved in chosen], None
+    for draft in drafts:
+        _require_scales(root, draft, fit if draft is drafts[0] else None)
     changes = [change for draft in drafts for change in draft.changes]
     used = {option for draft in drafts for option in draft.used}
     keeps_parameters = bool(live.optimizer) and ParameterMap.of(drafts[0]).is_unchanged
@@ -95,6 +97,15 @@ def plan(
     return Plan(
         root, settings.to, before.origin, changes, after, parts, weights_only, selected, fit, keeps_parameters
     )
+
+
+def _require_scales(root: Any, draft: DictDraft, fit: Fit | None) -> None:
+    """Refuse float8 weights whose scales are dropped, are not applied, or have no place in the model."""
+    dtypes = (value.dtype for value in draft.node.values() if isinstance(value, Tensor))
+    if (fit or draft.changes) and any(dtype.is_floating and dtype.itemsize == 1 for dtype in dtypes):
+        from ckptcompat.engine.fitting.advice.quantized import require_scales  # Few files need it.
+
+        require_scales(root, draft, fit)
 
 
 def _replaced(holder: Any, path: TreePath, node: Any) -> Any:

@@ -122,3 +122,14 @@ def test_in_place_keeps_backups_and_leaves_them_alone():
         assert listing("w") == ["a.pth", "a.pth.bak", "b.pth", "b.pth.bak"]
     assert Path("w/b.pth.bak").read_bytes() == fixture(MAIN).read_bytes()
     assert "state_dict" in torch.load("w/b.pth", weights_only=True)
+
+
+@pytest.mark.parametrize(
+    ("call", "name"),
+    [("migrate", "progress"), ("migrate_all", "progress"), ("inspect", "progress"), ("load", "on_report")],
+)
+def test_a_callback_that_cannot_be_called_is_refused_before_any_work(call, name):
+    torch.save(models.mlp().state_dict(), "a.pth")
+    with pytest.raises(ckptcompat.UsageError, match=f"{name}= takes a function"):
+        getattr(ckptcompat, call)("a.pth", **{name: True})
+    assert not Path("a.migrated.pth").exists()
