@@ -186,6 +186,19 @@ def test_experts_that_do_not_go_together_are_refused(fault):
         ckptcompat.load_state_dict(theirs, old)
 
 
+def test_float8_experts_are_stacked_after_the_proposed_dequantization():
+    theirs, old = pretrained("MixtralForCausalLM", **EXPERTS)
+    small = {key: (4 * value).to(torch.float8_e4m3fn) for key, value in old.items() if ".experts." in key}
+    quantized = old | small | {f"{key}_scale": torch.tensor(0.25) for key in small}
+    save_file(old | {key: value.float() / 4 for key, value in small.items()}, "saved/model.safetensors")
+    with pytest.raises(IncompatibleError) as caught:
+        ckptcompat.load_state_dict(theirs, quantized)
+    assert "drop" not in caught.value.next_step
+    Path("proposal.toml").write_text(caught.value.proposal)
+    quietly(ckptcompat.load_state_dict, model := fresh(theirs), quantized, rules=["proposal.toml"])
+    assert_same(model, type(theirs).from_pretrained("saved"))
+
+
 def test_experts_are_stacked_only_with_their_own_numbers():
     theirs, old = pretrained("MixtralForCausalLM", **EXPERTS)
     with pytest.raises(IncompatibleError):

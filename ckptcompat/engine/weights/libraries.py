@@ -29,6 +29,12 @@ def convert(draft: DictDraft, model: ModelSpec, settings: PlanSettings) -> None:
     _ask_each(draft, model, settings, _Part.convert)
 
 
+def convert_left_over(draft: DictDraft, model: ModelSpec, settings: PlanSettings) -> None:
+    """Ask again about the keys that have no place yet. Only transformers can be shown a part of a file."""
+    settings = settings._replace(libraries=settings.libraries & {steps.LIBRARIES["transformers"].id})
+    _ask_each(draft, model, settings, _Part.convert_left_over)
+
+
 def excuse(draft: DictDraft, model: ModelSpec, settings: PlanSettings) -> None:
     """Settle the keys that are still missing or left over, as each owner's loader does."""
     _ask_each(draft, model, settings, _Part.excuse)
@@ -102,6 +108,15 @@ class _Part:
         is_same = all(made.value is entries.get(name) for name, made in answer.entries.items())
         if after[:2] > before[:2] or (after[0] and after > before and is_same):
             self._carry_out(answer, entries)
+
+    def convert_left_over(self) -> None:
+        self.found = {name: key for name, key in self.found.items() if name not in self.expected}
+        entries = {name: self._value(name) for name in self.found}
+        answer = self.owner.convert(entries, self.expected.keys()) if entries else Answer({})
+        placed = {name: made for name, made in answer.entries.items() if name in self.expected}
+        if placed and not any(self.expected[name] in self.draft.entries for name in placed):
+            self.found = {source: self.found[source] for made in placed.values() for source in made.sources}
+            self._carry_out(answer._replace(entries=placed), entries)
 
     def _carry_out(self, answer: Answer, entries: Mapping[str, Any]) -> None:
         view, edits, resized = self.draft.view(), [], _resized(answer.entries.values(), entries)

@@ -44,7 +44,10 @@ def rewrite_weights(
         from ckptcompat.engine.weights import libraries  # Not at the start of a plain `migrate`.
 
         libraries.convert(draft, owned, settings)
+        converted = draft.entries
         user.apply_unmatched()
+        if draft.entries is not converted:  # Experts can be stacked once they are dequantized, say.
+            libraries.convert_left_over(draft, owned, settings)
 
     rules.upgrade()
     user.apply_unmatched()

@@ -14,6 +14,7 @@ from ckptcompat.engine.fitting.advice import extras, hints, quantized, shapes
 from ckptcompat.engine.fitting.advice.cause import Cause
 from ckptcompat.engine.fitting.fit import Fit
 from ckptcompat.engine.fitting.proposal import propose
+from ckptcompat.engine.fitting.scales import scales_in
 
 _CHECK = "Check that the model is built with the arguments that the checkpoint was trained with."
 _MOST_RENAMES = 4
@@ -32,6 +33,8 @@ _RECOGNISERS = (
 def advise(draft: DictDraft, fit: Fit, model: ModelSpec) -> tuple[list[str], str | None]:
     """The next steps, one to a line, and the text of a rule file if they propose one."""
     causes: list[Cause] = []
+    # Once they are dequantized, a library may find their place.
+    are_waiting = scales_in({key: draft.entries[key] for key in fit.unexpected})
     for recognise in _RECOGNISERS:
         for cause in list(recognise(draft, fit, model)):
             if cause.is_final:
@@ -46,7 +49,8 @@ def advise(draft: DictDraft, fit: Fit, model: ModelSpec) -> tuple[list[str], str
         causes += _counterparts(draft, fit, model)
         homed = {*proposal.homed, *(key for cause in causes for key in cause.keys)}
         is_alone = not (causes or proposal.advice)
-        steps = [_CHECK] * is_alone + list(_waivers(draft, _without(fit, homed), model, causes, is_alone))
+        waivers = () if are_waiting else _waivers(draft, _without(fit, homed), model, causes, is_alone)
+        steps = [*[_CHECK] * is_alone, *waivers]
 
     # A front end goes on to say where the proposed rule is, so the sentences about it come last.
     named = [cause.advice for cause in causes if not cause.cases]
