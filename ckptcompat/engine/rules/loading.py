@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import tomli
 from packaging.version import Version
 
 from ckptcompat.core.errors import UsageError, errors_name_file
@@ -77,7 +78,16 @@ def read_rules(path: Path, policy: Policy) -> list[Rule]:
         values = read_toml(path, "rule file")
         if values.get("format", FORMAT) != FORMAT:
             raise UsageError(f"rule format {values['format']!r} is unknown", "Upgrade ckptcompat.")
-        return [_checked(_rule(table, policy), table.place) for table in _cases(values, path.stem)]
+        return _rules(values, path.stem, policy)
+
+
+def with_rule_text(rules: RuleSet, text: str, default_id: str) -> RuleSet:
+    """The rules, followed by those of a rule file that ckptcompat itself wrote."""
+    return RuleSet([*rules, *_rules(tomli.loads(text), default_id, Policy.WHEREVER_IT_MATCHES)])
+
+
+def _rules(values: dict[str, Any], default_id: str, policy: Policy) -> list[Rule]:
+    return [_checked(_rule(table, policy), table.place) for table in _cases(values, default_id)]
 
 
 def _cases(values: dict[str, Any], default_id: str) -> list[Table]:

@@ -1,0 +1,206 @@
+"""Splits the items of one size into ever smaller groups, until each holds one of the file and one of the model.
+
+A trait splits a group only if as many items have it on both sides. Traits that contradict each other split
+nothing, so what cannot be told apart stays together. No pair of items is ever scored, which keeps it linear.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from functools import cache, partial
+from itertools import pairwise
+from typing import NamedTuple
+
+from ckptcompat.core.keys import is_below, layers_above
+from ckptcompat.engine.fitting.proposal import words
+from ckptcompat.engine.fitting.proposal.items import Item
+
+# Published architectures need a dozen or two.
+_MOST_ROUNDS = 60
+Traits = Callable[[Item], Iterable[Hashable]]
+
+
+class Group(NamedTuple):
+    """Items of the file and of the model, any of which may belong together."""
+
+    old: tuple[Item, ...]
+    new: tuple[Item, ...]
+
+    @property
+    def is_pair(self) -> bool:
+        return len(self.old) == len(self.new) == 1
+
+
+def grouped(group: Group, label: Callable[[Item], Hashable]) -> list[Group]:
+    sides: dict[Hashable, tuple[list[Item], list[Item]]] = defaultdict(lambda: ([], []))
+    for side, items in enumerate(group):
+        for item in items:
+            sides[label(item)][side].append(item)
+    return [Group(tuple(old), tuple(new)) for old, new in sides.values()]
+
+
+def refine(groups: list[Group], fitting: list[Group]) -> tuple[list[Group], list[Group]]:
+    """The pairs, and the groups that stay open. The pairs in `fitting` are known, and show the way."""
+    named = _Refinement(groups, fitting).run(by_numbers=False)
+    numbered = _Refinement(named, fitting).run(by_numbers=True)
+    pairs = [group for group in numbered if group.is_pair]
+    reversed_, torn = set(_out_of_order(pairs)), set(_torn(pairs))
+    doubted = [g for g in named if torn.intersection(g.old) or (not g.is_pair and reversed_ & {*g.old})]
+    reopened = {item for group in doubted for item in group.old}
+    kept = [group for group in numbered if group.old[0] not in reopened]
+    return [g for g in kept if g.is_pair], [*(g for g in kept if not g.is_pair), *doubted]
+
+
+class _Refinement:
+    def __init__(self, groups: list[Group], fitting: list[Group]) -> None:
+        self.groups, self.fitting = [group for group in groups if all(group)], fitting
+        self._places = cache(_places)
+
+    def run(self, by_numbers: bool) -> list[Group]:
+        for _ in range(_MOST_ROUNDS):
+            if all(group.is_pair for group in self.groups) or not any(
+                map(self._split, self._ways(by_numbers))
+            ):
+                break
+        return [group for group in self.groups if not (group.is_pair and _is_absurd(*group.old, *group.new))]
+
+    def _ways(self, by_numbers: bool) -> Iterator[Callable[[Group], list[Group]]]:
+        """The ways to split, the most trusted first. After each success they start again."""
+        yield _by_role
+        yield partial(_by_traits, lambda item: [words.role(item.name) or item.name.rpartition(".")[2]])
+        yield self._by_company(lambda item: [item.layer])
+        yield partial(_by_traits, lambda item: _names(item.template))
+        yield partial(_if_all_agree, lambda item: item.layer.rpartition(".")[2].lstrip("0123456789"))
+        yield partial(_by_traits, lambda item: [item.shape])
+        yield self._by_company(self._places)
+        yield partial(_by_traits, _abbreviations)
+        if by_numbers:
+            yield partial(_if_all_agree, _named_numbers)
+            yield _by_rank
+            yield partial(_if_all_agree, lambda item: item.numbers[:1])
+            yield _by_shared_numbers
+
+    def _split(self, way: Callable[[Group], list[Group]]) -> bool:
+        outcomes = [[group] if group.is_pair else way(group) for group in self.groups]
+        self.groups = [group for outcome in outcomes for group in outcome if all(group)]
+        return any(len(outcome) > 1 for outcome in outcomes)
+
+    def _by_company(self, places: Traits) -> Callable[[Group], list[Group]]:
+        """A layer or a word is known by the groups of the items that it holds, whatever it is called."""
+        company: dict[Item, list[int]] = {}
+        everything = [*self.groups, *self.fitting]
+        for side in (0, 1):
+            sums: dict[Hashable, int] = defaultdict(int)
+            for number, group in enumerate(everything):
+                mark = hash((number, number)) ** 3 % (2**89 - 1)  # Sums of these do not meet by chance.
+                for item in group[side]:
+                    for place in places(item):
+                        sums[place] += mark
+            unpaired = (item for group in self.groups if not group.is_pair for item in group[side])
+            company |= {item: [sums[place] for place in places(item)] for item in unpaired}
+        return partial(_by_traits, company.__getitem__)
+
+
+def _places(item: Item) -> set[Hashable]:
+    """The layers above it, the kinds of those layers, and its segments."""
+    segments = {("segment", segment) for segment in item.template.split(".") if segment != "#"}
+    return {*layers_above(item.name), *(("kind", x) for x in layers_above(item.template)), *segments}
+
+
+def _names(template: str) -> set[str]:
+    segments = template.replace("#", "").split(".")
+    return {*(f"{x}." for x in segments if x), *(word for x in segments for word in words.words(x))}
+
+
+def _abbreviations(item: Item) -> set[str]:
+    return {short for segment in item.template.split(".") for short in words.abbreviations(segment)}
+
+
+def _by_role(group: Group) -> list[Group]:
+    roles = {item: words.role(item.name) for side in group for item in side}
+    is_usual = all(roles.values()) and len(group.old) != len(group.new)
+    return grouped(group, roles.__getitem__) if is_usual else [group]
+
+
+def _by_traits(traits: Traits, group: Group) -> list[Group]:
+    held = {item: frozenset(traits(item)) for side in group for item in side}
+    old, new = (Counter(trait for item in side for trait in held[item]) for side in group)
+    telling = {trait for trait, number in old.items() if number == new[trait]}
+    found = [x for x in grouped(group, lambda item: held[item] & telling) if len(x.old) == len(x.new)]
+    placed = {item for x in found for side in x for item in side}
+    rest = Group(*(tuple(item for item in side if item not in placed) for side in group))
+    return [*found, rest] if any(rest) else found
+
+
+def _if_all_agree(label: Callable[[Item], Hashable], group: Group) -> list[Group]:
+    """For numbers: a few that agree show nothing, since counting may start elsewhere."""
+    found = grouped(group, label)
+    return found if all(len(x.old) == len(x.new) for x in found) else [group]
+
+
+def _named_numbers(item: Item) -> Hashable:
+    """Each number with the word before it, in whichever order they are nested."""
+    pieces = words.NUMBER.split(item.name)
+    stems = [piece.strip("._").rpartition(".")[2] for piece in pieces[:-1:2]]
+    return frozenset(zip(stems, item.numbers, strict=True)) if len({*stems, ""}) > len(stems) else item
+
+
+def _by_rank(group: Group) -> list[Group]:
+    """Numbered layers keep their order, though they are counted from 1, with gaps, or across stages."""
+    families = [[x.old for x in grouped(Group(side, ()), lambda item: item.template)] for side in group]
+    rows = [sorted(family, key=lambda item: item.numbers) for side in families for family in side]
+    if len(group.old) != len(group.new) or len({len(row) for row in rows}) > 1:
+        return [group]
+    if len({outline for row in rows if (outline := _outline(row))}) > 1:
+        return [group]
+    ranks = {item: rank for row in rows for rank, item in enumerate(row)}
+    return grouped(group, ranks.__getitem__)
+
+
+def _outline(row: list[Item]) -> tuple[int, ...]:
+    """How many items each outer number has, if numbers are nested. It changes if they swap places."""
+    varying = [column for column in zip(*(item.numbers for item in row), strict=True) if len({*column}) > 1]
+    return tuple(Counter(varying[0]).values()) if len(varying) > 1 else ()
+
+
+def _by_shared_numbers(group: Group) -> list[Group]:
+    """One side has more layers than the other, and both count them alike."""
+    fewer, more = sorted((sorted(item.numbers for item in side) for side in group), key=len)
+    is_one_family = all(len({item.template for item in side}) == 1 for side in group)
+    return (
+        grouped(group, lambda item: item.numbers)
+        if is_one_family and more[: len(fewer)] == fewer
+        else [group]
+    )
+
+
+def _is_absurd(old: Item, new: Item) -> bool:
+    """Whether the last two of a size say by their names that they are different things."""
+    roles, parts = ({meaning(item.name) for item in (old, new)} for meaning in (words.role, words.parts))
+    is_fused = bool(old.parts or new.parts)
+    return (len(roles) > 1 and all(roles)) or (len(parts) > 1 and (all(parts) or is_fused))
+
+
+def _out_of_order(pairs: list[Group]) -> Iterator[Item]:
+    """The items of a stack that shapes show to be counted in another order, as some decoders are."""
+    families: dict[tuple[str, str], list[tuple[Item, Item]]] = defaultdict(list)
+    for (old,), (new,) in pairs:
+        families[old.template, new.template].append((old, new))
+    for family in families.values():
+        family.sort(key=lambda pair: pair[0].numbers)
+        if all(_named_numbers(old) == _named_numbers(new) for old, new in family):
+            continue
+        if any(first.numbers > second.numbers for (_, first), (_, second) in pairwise(family)):
+            yield from (old for old, _ in family)
+
+
+def _torn(pairs: list[Group]) -> Iterator[Item]:
+    """The items of a layer whose weight and bias would part."""
+    for side in (0, 1):
+        layers: dict[str, list[Group]] = defaultdict(list)
+        for pair in pairs:
+            if all(words.role(item.name) for item in (*pair.old, *pair.new)):
+                layers[pair[side][0].layer].append(pair)
+        for members in layers.values():
+            outer, *others = sorted({pair[1 - side][0].layer for pair in members})
+            if not all(is_below(other, outer) for other in others):
+                yield from (pair.old[0] for pair in members)

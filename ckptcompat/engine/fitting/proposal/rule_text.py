@@ -1,0 +1,181 @@
+"""Writes pairs as the cases of a rule file, with as few patterns as touch exactly the keys meant."""
+
+import json
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import takewhile
+from typing import NamedTuple
+
+from ckptcompat.core.keys import join, leaf_of
+from ckptcompat.core.tree import Shape
+from ckptcompat.engine.draft import DictDraft
+from ckptcompat.engine.fitting.proposal import words
+from ckptcompat.engine.fitting.proposal.axes import Axes, Pair
+from ckptcompat.engine.fitting.proposal.items import COUNTER
+from ckptcompat.transforms.patterns import Pattern
+
+REST = ".{**rest}"
+_CAPTURES = "ijklmn"
+
+
+class Move(NamedTuple):
+    """Keys, or patterns of keys, and what they become. Several on a side are the parts of the other."""
+
+    old: tuple[str, ...]
+    new: tuple[str, ...]
+    axes: Axes = ()
+    sizes: tuple[int, ...] = ()
+    is_by_order: bool = False
+    shape: Shape | None = None
+
+    @property
+    def keeps_values(self) -> bool:
+        return not self.axes and self.shape is None
+
+
+def cases(pairs: Iterable[Pair], draft: DictDraft) -> list[list[Move]]:
+    """The moves of each case, in an order in which no key is in another's way."""
+    moves = [move for pair in pairs for move in _moves(pair) if move.old != move.new or not move.keeps_values]
+    moves.sort(key=lambda move: words.natural(move.old[0]))
+    writer, spellings, found = _Writer(moves, draft), _with_captures(moves), []
+    for attempt in (
+        moves,
+        moves[::-1],
+        moves,
+    ):  # Numbers that go down make way in one, the others in the next.
+        for move in attempt:
+            if move.old[0] in writer.pending:
+                options = (*_wider(spellings[move]), spellings[move], *_wider(move), move)
+                if pattern := next(filter(writer.carry_out, options), None):
+                    found.append([pattern])
+    if circle := list(writer.pending.values()):  # They take each other's names, so all step aside first.
+        aside = {move: tuple(f"{key}~" for key in move.old) for move in circle}
+        found.append([*(Move(x.old, aside[x]) for x in circle), *(x._replace(old=aside[x]) for x in circle)])
+    return found
+
+
+def _moves(pair: Pair) -> Iterator[Move]:
+    old, new, axes, is_by_order = pair.old, pair.new, pair.axes, pair.is_by_order
+    if old.parts and new.parts:
+        for one, other in zip(old.parts, new.parts, strict=True):
+            yield Move((one.name,), (other.name,), axes, (), is_by_order)
+    elif parts := old.parts or new.parts:
+        before, after = (tuple(part.name for part in item.parts or [item]) for item in (old, new))
+        yield Move(before, after, axes, tuple(part.shape[0] for part in parts if part.shape), is_by_order)
+    else:
+        for key in old.keys:  # Each keeps its form, which the built-in rules then bring to the model's.
+            own = key[len(old.layer) :].removeprefix(".")
+            start = "parametrizations." if own.startswith("parametrizations.") else ""
+            end = own.removeprefix(start + leaf_of(old.name))
+            own = own if own == COUNTER != leaf_of(old.name) else start + leaf_of(new.name) + end
+            yield Move((key,), (join(new.layer, own),), axes, (), is_by_order, pair.new_shape)
+
+
+def _with_captures(moves: list[Move]) -> dict[Move, Move]:
+    """Each move with a capture for every number that all moves of its kind hand on."""
+    families: dict[tuple[str, ...], list[Move]] = defaultdict(list)
+    for move in moves:
+        families[tuple(map(words.template, move.old + move.new))].append(move)
+    spelled = {}
+    for family in families.values():
+        rows = [[words.NUMBER.split(key) for key in move.old + move.new] for move in family]
+        columns = [list(zip(*(row[index] for row in rows), strict=True)) for index in range(len(rows[0]))]
+        handed_on = [x for x in columns[0][1::2] if len({*x}) > 1 and all(x in key[1::2] for key in columns)]
+        names = dict(zip(dict.fromkeys(handed_on), _CAPTURES, strict=False))
+        captures = [[names.get(column) for column in key] for key in columns]
+        for move, row in zip(family, rows, strict=True):
+            keys = tuple(
+                "".join(f"{{{name}}}" if name else piece for name, piece in zip(own, pieces, strict=True))
+                for own, pieces in zip(captures, row, strict=True)
+            )
+            spelled[move] = move._replace(old=keys[: len(move.old)], new=keys[len(move.old) :])
+    return spelled
+
+
+def _wider(move: Move) -> Iterator[Move]:
+    """The move of all that lies below a layer, the outermost first."""
+    if not move.keeps_values:
+        return
+    keys = [key.split(".") for key in move.old + move.new]
+    shared = len(list(takewhile(lambda ends: len({*ends}) == 1, zip(*map(reversed, keys), strict=False))))
+    for length in range(shared, 0, -1):
+        heads = tuple((".".join(key[:-length]) + REST).removeprefix(".") for key in keys)
+        yield move._replace(old=heads[: len(move.old)], new=heads[len(move.old) :])
+
+
+class _Writer:
+    """Tries each pattern on the keys as the cases before it leave them."""
+
+    def __init__(self, moves: list[Move], draft: DictDraft) -> None:
+        self.pending = {move.old[0]: move for move in moves}
+        self.present = {key for key in draft.entries if isinstance(key, str)}
+        # Rules are tried on the file's own spelling first, and only once.
+        self.saved = {key for key in draft.node if isinstance(key, str)}
+        self.gone = self.saved - self.present
+        self.names = sorted(self.present.union(self.saved, *(move.new for move in moves)))
+        self.refused: set[Move] = set()
+
+    def carry_out(self, pattern: Move) -> bool:
+        """Carry it out if it makes pending moves, and nothing else."""
+        if pattern in self.refused:
+            return False
+        moves = self._made_by(pattern)
+        if not moves or len({move.old[0] in self.saved for move in moves}) > 1:
+            self.refused.add(pattern)
+            return False
+        vacated = {key for move in moves for key in move.old}
+        if any(key in self.present and key not in vacated for move in moves for key in move.new):
+            if len(moves) > 1 and any("{" in key.removesuffix(REST) for key in pattern.old):
+                self.refused.add(pattern)  # Asking again for each of its keys would take quadratic time.
+            return False
+        self.present -= vacated
+        for move in moves:
+            self.present.update(move.new)
+            del self.pending[move.old[0]]
+        return True
+
+    def _made_by(self, pattern: Move) -> list[Move]:
+        if "{" not in pattern.old[0]:
+            return [pattern] if self.pending.get(pattern.old[0]) == pattern else []
+        old, new = ([Pattern(text) for text in side] for side in pattern[:2])
+        if any(not other.captures.keys() <= old[0].captures.keys() for other in (*old, *new)):
+            return []
+        start, moves = pattern.old[0].removesuffix(REST).partition("{")[0], []
+        for index in range(bisect_left(self.names, start), len(self.names)):
+            if not (key := self.names[index]).startswith(start):
+                break
+            if (key in self.present or key in self.gone) and (found := old[0].match(key)) is not None:
+                before, after = (tuple(x.fill(found) for x in side) for side in (old, new))
+                moves.append(pattern._replace(old=before, new=after))
+                if self.pending.get(key) != moves[-1]:
+                    return []
+        return moves
+
+
+def rule_file(found: list[list[Move]], heading: str, remarks: Iterable[str] = ()) -> str:
+    lines = [*(f"# {line}" for line in (heading, *remarks)), "format = 1", 'grade = "assumed"']
+    for case in found:
+        is_by_order = any(move.is_by_order for move in case)
+        remark = "  # Others have the same shapes: paired by their order only." if is_by_order else ""
+        transforms = (f"    {{ {transform} }}," for move in case for transform in _transforms(move))
+        lines += ["", f"[[cases]]{remark}", "transforms = [", *transforms, "]"]
+    return "\n".join(lines) + "\n"
+
+
+def _transforms(move: Move) -> Iterator[str]:
+    def spelled(verb: str, **fields: object) -> str:
+        items = ({"verb": verb} | fields).items()
+        return ", ".join(f"{name} = {json.dumps(value, ensure_ascii=False)}" for name, value in items)
+
+    if move.axes:
+        axes = {} if move.axes == (1, 0) else {"axes": move.axes}
+        yield from (spelled("transpose", key=key, **axes) for key in move.old)
+    if move.shape is not None:
+        yield spelled("reshape", key=move.old[0], to=move.shape)
+    if len(move.old) < len(move.new):
+        yield spelled("split", key=move.old[0], to=move.new, sizes=move.sizes)
+    elif len(move.old) > len(move.new):
+        yield spelled("concatenate", keys=move.old, to=move.new[0], sizes=move.sizes)
+    elif move.old != move.new:
+        yield from (spelled("rename", key=old, to=new) for old, new in zip(move.old, move.new, strict=True))
