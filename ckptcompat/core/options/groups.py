@@ -167,15 +167,25 @@ class MigrateOptions(CheckOptions, OutputOptions, FormOptions, RuleOptions):
         "The target model: package.module:factory or path/to/file.py:factory."
     )
     verify: kinds.Flag = kinds.Flag("Keep the output only if it passes verification with the model.")
+    search: kinds.Flag = kinds.Flag(
+        "Try the open pairings and transposes, and keep the one whose outputs match the reference."
+    )
     # Unlike in `verify`, None is the default limit. Both meanings are released.
-    timeout: kinds.Seconds = kinds.Seconds(f"How long verifying may take; by default {DEFAULT_TIMEOUT:g}.")
+    timeout: kinds.Seconds = kinds.Seconds(
+        f"How long verifying, or searching, may take; by default {DEFAULT_TIMEOUT:g}."
+    )
 
     def __post_init__(self) -> None:
         is_built = hasattr(self.model, "state_dict") and not isinstance(self.model, type)
         if self.model_args and (self.model is None or is_built):
             raise UsageError(f"{spell('model_args')} is for a factory", f"Give one with {spell('model')}.")
+        for name in ("model", "reference") if self.search else ():
+            if getattr(self, name) is None:
+                raise UsageError(f"{spell('search')} needs a {name}", f"Add {spell(name)}.")
         if not self.verify:
-            for name in ("inputs", "reference", "loss", "rtol", "atol"):
+            for name in (
+                ("inputs", "loss") if self.search else ("inputs", "reference", "loss", "rtol", "atol")
+            ):
                 if getattr(self, name) is not None:
                     raise UsageError(f"{spell(name)} is only used to verify", f"Add {spell(verify=True)}.")
         elif self.model is None:
