@@ -65,15 +65,15 @@ def migrate_one(
             output.check()
         extract = options.extract or output.is_safetensors
         if options.model is None:
-            plan = opened.plan(settings, None, options.select, weights_only=extract)
+            plan, found = opened.plan(settings, None, options.select, weights_only=extract), None
         else:
             from ckptcompat.api import migrate_with_model
 
-            plan = migrate_with_model.fitted_plan(opened, options, settings, extract)
+            plan, found = migrate_with_model.fitted_plan(opened, options, settings, extract)
         root, changes = _extract_and_cast(plan, extract, options.dtype)
         root, losses = output.adapt(root)
         report = opened.report(plan, output.container_for(root))
-        report = replace(report, changes=(*report.changes, *changes, *losses))
+        report = replace(report, changes=(*report.changes, *changes, *losses), proposal=found)
         if options.dry_run or (options.in_place and not (report.needs_migration or options.verify)):
             return report
 

@@ -20,8 +20,8 @@ from ckptcompat.workers.launching import warm_up
 
 def fitted_plan(
     opened: OpenCheckpoint, options: MigrateOptions, settings: PlanSettings, weights_only: bool
-) -> Plan:
-    """Build the model, and plan for it. Raises unless the keys, the shapes and the values fit."""
+) -> tuple[Plan, str | None]:
+    """The plan for the model, and what a search found. Raises unless the keys, shapes and values fit."""
     assert options.model is not None
     if options.verify:
         warm_up(*MODULES)  # So that the verifying process imports torch while this one does.
@@ -34,10 +34,15 @@ def fitted_plan(
     model = (
         options.model if isinstance(options.model, nn.Module) else build(options.model, options.model_args)
     )
-    plan = opened.plan(settings, describe(model), options.select, weights_only=weights_only)
+    if options.search:
+        from ckptcompat.api.migrate_search import searched_plan
+
+        plan, found = searched_plan(opened, model, options, settings, weights_only)
+    else:
+        plan, found = opened.plan(settings, describe(model), options.select, weights_only=weights_only), None
     assert plan.fit is not None
     check_values(plan.fit.matched, model, lambda tensor: Materializer().tensor(tensor), "")
-    return plan
+    return plan, found
 
 
 def verified(staged: Path, where: TreePath, options: MigrateOptions) -> VerificationReport:

@@ -129,6 +129,8 @@ class MigrationReport(Record):
     # Where the input is kept, if it was replaced.
     backup: str | None = None
     verification: VerificationReport | None = None
+    # What a search found, as the text of a rule file.
+    proposal: str | None = None
 
     _derived = ("needs_migration",)
 

@@ -2,6 +2,7 @@
 
 *           any text inside one segment         {name}      the same, captured
 **          any number of whole segments        {**name}    the same, captured
+{*} {{} {}} the character itself
 
 Where one pattern is turned into another, their bare wildcards pair up in order.
 """
@@ -13,7 +14,8 @@ from functools import cached_property
 Bindings = Mapping[str, str]
 
 _MANY = re.compile(r"\*\*|\{\*\*([A-Za-z]\w*)\}", re.ASCII)
-_ONE = re.compile(r"(\*|\{[A-Za-z]\w*\})", re.ASCII)
+_ONE = re.compile(r"(\{[*{}]\}|\*|\{[A-Za-z]\w*\})", re.ASCII)
+ESCAPES = {character: f"{{{character}}}" for character in "*{}"}
 
 
 class Pattern:
@@ -62,6 +64,11 @@ class Pattern:
         self.literal = max(self.literal, *parts[::2], key=len)
         regex = ""
         for index, part in enumerate(parts):
+            if part in ESCAPES.values():
+                regex += re.escape(part[1])
+                plain = part[1] if part[1] == "*" else 2 * part[1]
+                self._template, self._label = self._template + plain, self._label + plain
+                continue
             is_text = index % 2 == 0
             name = self._unused("_one") if part == "*" else part[1:-1]
             wildcard = "[^.]*" if part == "*" else "[^.]+"

@@ -70,6 +70,13 @@ class Reference:
             release = releases.of_version(about["torch"]) if "torch" in about else None
             return cls(arguments, outputs, gradients, parameter_grads, events, release)
 
+    def paired(self, outputs: Tensors) -> Tensors:
+        """Pair a model's outputs with the recorded ones: by name, or by order if a tuple has become a dict."""
+        names = self.outputs.keys()
+        if len(outputs) == len(names) and not outputs.keys() & names:
+            return dict(zip(names, outputs.values(), strict=True))
+        return {name: outputs[name] for name in names if name in outputs}
+
 
 def read_arguments(path: str) -> ModelInput:
     with _archive(path) as archive:

@@ -30,16 +30,25 @@ def migrate(
     ] = False,
     propose: Annotated[
         str | None,
-        typer.Option(metavar="FILE", help="If keys are left over, write a rule file that may pair them."),
+        typer.Option(
+            metavar="FILE", help="Write a rule file that may pair left-over keys, or what --search found."
+        ),
     ] = None,
     **keywords: Any,
 ) -> None:
     """Rewrite a checkpoint for a PyTorch release and, if given, a model."""
     keywords["dry_run"] |= check
     report: ckptcompat.BatchReport | ckptcompat.MigrationReport
-    with console.working("Migrating") as progress, _offering_proposal(propose):
+    with (
+        console.working("Migrating") as progress,
+        _offering_proposal(propose, keywords["search"] and keywords["overwrite"]),
+    ):
         if not _names_many(sources, keywords["destination"]):
+            if propose and keywords["search"]:  # Before the search, which may take minutes.
+                atomic.check_destination(Path(propose), keywords["overwrite"])
             report = ckptcompat.migrate(sources[0], progress=progress, **keywords)
+            if propose and report.proposal:
+                atomic.write_text(Path(propose), report.proposal, overwrite=keywords["overwrite"])
         elif propose:
             raise ckptcompat.UsageError("--propose is for a single checkpoint", "Name one of them.")
         else:
@@ -64,7 +73,7 @@ def _names_many(sources: list[str], destination: str | None) -> bool:
 
 
 @contextmanager
-def _offering_proposal(path: str | None) -> Iterator[None]:
+def _offering_proposal(path: str | None, overwrite: bool) -> Iterator[None]:
     """Write the renames that a refusal proposes to `path`, or else say how to get them."""
     if path:
         file_names.check_output_file(path)
@@ -75,8 +84,8 @@ def _offering_proposal(path: str | None) -> Iterator[None]:
             error.next_step += " `migrate --propose FILE` writes it for you to check and give to --rules."
         elif error.proposal and path:
             try:
-                atomic.check_destination(Path(path), overwrite=False)
-                atomic.write_text(Path(path), error.proposal, overwrite=False)
+                atomic.check_destination(Path(path), overwrite)
+                atomic.write_text(Path(path), error.proposal, overwrite=overwrite)
                 error.next_step += f" Wrote it to {path}. Check it, and then add {spell(rules=[path])}."
             except ckptcompat.WriteError as problem:
                 error.next_step += f" Could not write it to {path}: {problem.cause}. Name a new file."

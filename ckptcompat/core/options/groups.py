@@ -183,9 +183,7 @@ class MigrateOptions(CheckOptions, OutputOptions, FormOptions, RuleOptions):
             if getattr(self, name) is None:
                 raise UsageError(f"{spell('search')} needs a {name}", f"Add {spell(name)}.")
         if not self.verify:
-            for name in (
-                ("inputs", "loss") if self.search else ("inputs", "reference", "loss", "rtol", "atol")
-            ):
+            for name in ("inputs", "loss", *(() if self.search else ("reference", "rtol", "atol"))):
                 if getattr(self, name) is not None:
                     raise UsageError(f"{spell(name)} is only used to verify", f"Add {spell(verify=True)}.")
         elif self.model is None:

@@ -73,6 +73,16 @@ class Fitter:
             rewrite_weights(draft, self.provenance, as_fitted if draft.model else for_others, prefix)
         return [chosen, *drafts], best.fit
 
+    def closest(self, candidates: list[DictAt]) -> list[FitAttempt]:
+        """The candidates that fit, or else all that could be tried, the closest first."""
+        require_any(candidates)
+        today = self.settings._replace(to=max(self.settings.to, releases.NEWEST))
+        attempts, collisions = replace(self, settings=today)._attempts(candidates)
+        if not attempts:
+            raise collisions[0]
+        fitting = [attempt for attempt in attempts if attempt.fit.is_exact]
+        return fitting or sorted(attempts, key=lambda attempt: -attempt.fit.overlap)
+
     def _choose(self, candidates: list[DictAt], strict: bool) -> FitAttempt:
         """The only candidate that fits."""
         require_any(candidates)

@@ -76,11 +76,7 @@ class ReferenceComparer:
         return closeness.compare(actual, recorded, self.tested.call.rtol, self.tested.call.atol)
 
     def _recorded_outputs(self, result: Pass) -> Tensors:
-        """Pair the outputs with the recorded ones: by name, or by order if a tuple has become a dict."""
-        outputs, names = result.outputs, self.reference.outputs.keys()
-        if len(outputs) == len(names) and not outputs.keys() & names:
-            return dict(zip(names, outputs.values(), strict=True))
-        return {name: outputs[name] for name in names if name in outputs}
+        return self.reference.paired(result.outputs)
 
     def _input_grads(self, result: Pass) -> Tensors:
         total = weighted_sum(self._recorded_outputs(result), lambda *_: torch.ones(()))

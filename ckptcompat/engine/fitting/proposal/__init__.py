@@ -18,7 +18,7 @@ class Proposal(NamedTuple):
 def propose(draft: DictDraft, fit: Fit) -> Proposal:
     from ckptcompat.engine.fitting.proposal import advice, matching, rule_text  # Only a refusal needs them.
 
-    found = matching.match(draft, fit)
+    found = matching.match(draft, fit, matching.sides(draft, fit))
     cases = rule_text.cases(found.pairs, draft)
     text = rule_text.rule_file(cases, advice.HEADING, advice.doubts(found)) if cases else None
     return Proposal(text, advice.sentences(found, cases), found.homed)

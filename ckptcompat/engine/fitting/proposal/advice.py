@@ -7,8 +7,8 @@ from ckptcompat.core.text import count, summarize_keys
 from ckptcompat.engine.fitting.proposal.axes import Pair, Shown
 from ckptcompat.engine.fitting.proposal.groups import Group
 from ckptcompat.engine.fitting.proposal.items import keys_of
-from ckptcompat.engine.fitting.proposal.matching import Matching
-from ckptcompat.engine.fitting.proposal.rule_text import REST, Move
+from ckptcompat.engine.fitting.proposal.matching import BY_ORDER, Matching
+from ckptcompat.engine.fitting.proposal.rule_text import REST, Move, spelled_out
 
 HEADING = (
     "Proposed from names and shapes. Check each case against the model's code, and delete the wrong ones."
@@ -41,7 +41,7 @@ def doubts(found: Matching) -> Iterator[str]:
         yield f"Nothing shows the orientation of the square {names}; it is taken as it is, not transposed."
     if names := _names(found.unoriented):
         yield f"The orientation of {names} is in doubt, as only some siblings are transposed; it is left out."
-    if names := _names(x for x in pairs if x.is_by_order):
+    if names := _names(x for x in pairs if x.remark == BY_ORDER):
         yield f"Only the order of the file pairs {names}."
     if found.open:
         yield f"Several pairings are equally good, so none is proposed, for {choices(found.open)}."
@@ -68,4 +68,4 @@ def _label(move: Move) -> str:
         "" if not move.axes else " transposed" if move.axes == (1, 0) else f" with axes {list(move.axes)}"
     )
     turned += "" if move.shape is None else " reshaped"
-    return old + turned + ("" if old == new else f" to {new}")
+    return spelled_out(old + turned + ("" if old == new else f" to {new}"))

@@ -1,7 +1,7 @@
 """Which way round a tensor goes. Where its own shape does not tell, its siblings may."""
 
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import lru_cache
 from itertools import permutations
@@ -32,8 +32,10 @@ class Pair:
     new: Item
     axes: Axes = ()
     shown: Shown = Shown.BY_SHAPE
-    # Others have the same shapes, and only the order of the file tells them apart.
-    is_by_order: bool = False
+    # Why it is less sure than the others, for whoever reads the rule file.
+    remark: str = ""
+    # The parts of a fused tensor in their new order. Empty leaves them as they are.
+    order: tuple[int, ...] = ()
 
     @property
     def new_shape(self) -> Shape | None:
@@ -42,8 +44,18 @@ class Pair:
         return new if old is not None and new is not None and len(old) != len(new) else None
 
     @property
+    def in_order(self) -> tuple[Item, Item]:
+        """Both items, with the parts of the first that has any in `order`."""
+        old, new = self.old, self.new
+        if self.order and old.parts:
+            return replace(old, parts=[old.parts[index] for index in self.order]), new
+        if self.order and new.parts:
+            return old, replace(new, parts=[new.parts[index] for index in self.order])
+        return old, new
+
+    @property
     def changes(self) -> bool:
-        return bool(self.axes) or self.new_shape is not None or self.old.name != self.new.name
+        return bool(self.axes or self.order) or self.new_shape is not None or self.old.name != self.new.name
 
     @property
     def ways(self) -> tuple[Axes, ...]:

@@ -1,6 +1,7 @@
 """The things that are paired. Several keys are one item if they stand for one tensor."""
 
 import re
+from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -87,6 +88,14 @@ def with_fusions(old: list[Item], new: list[Item]) -> tuple[list[Item], list[Ite
             fused.setdefault(parts, set()).add(item.likeness)
     for parts in sorted(fused, key=len, reverse=True):
         old, new = (_joined(side, parts, fused[parts]) for side in (old, new))
+    return old, new
+
+
+def with_unnamed_fusions(old: list[Item], new: list[Item]) -> tuple[list[Item], list[Item]]:
+    """Also join them where only its size suggests a fused tensor, and nothing else could take the parts."""
+    for parts in (("q", "k", "v"), ("k", "v"), ("q", "k"), ("gate", "up")):
+        saved, built = (Counter(item.likeness for item in side) for side in (old, new))
+        old, new = _joined(old, parts, set(built - saved)), _joined(new, parts, set(saved - built))
     return old, new
 
 

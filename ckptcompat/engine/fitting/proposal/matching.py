@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import groupby, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptcompat.core.keys import layer_of, leaf_of
 from ckptcompat.core.model_spec import ModelSpec
@@ -23,6 +23,8 @@ from ckptcompat.engine.fitting.proposal.items import (
     with_fusions,
 )
 
+BY_ORDER = "Others have the same shapes: paired by their order only."
+
 
 @dataclass
 class Matching:
@@ -37,23 +39,36 @@ class Matching:
     homed: frozenset[str]
 
 
-def match(draft: DictDraft, fit: Fit) -> Matching:
+class Sides(NamedTuple):
+    """The items of the file and of the model that need a partner, and those that keep their names."""
+
+    old: list[Item]
+    new: list[Item]
+    fitting: list[Group]
+
+
+def sides(draft: DictDraft, fit: Fit) -> Sides:
     model = draft.model
     assert model is not None
-    old_keys, new_keys, kept = _sides(draft, fit, model)
+    old_keys, new_keys, kept = _keys(draft, fit, model)
     old = items_of({key: _saved(draft.entries[key]) for key in old_keys})
     new = items_of({key: _built(key, model) for key in new_keys})
-    old, new = with_fusions(old, new)
     fitting = [
         Group((Item(key, *_saved(draft.entries[key]), [key]),), (Item(key, *_built(key, model), [key]),))
         for key in kept
     ]
+    return Sides(*with_fusions(old, new), fitting)
+
+
+def match(draft: DictDraft, fit: Fit, items: Sides) -> Matching:
+    model, (old, new, fitting) = draft.model, items
+    assert model is not None
     sizes = [_untied(x, model) for x in grouped(Group(tuple(old), tuple(new)), lambda item: item.likeness)]
     paired, still_open = refine(sizes, fitting)
     ordered = _in_order(still_open, [*paired, *fitting], draft, model)
     still_open = [group for group in still_open if not ordered or not _is_even(group)]
     pairs = [Pair(*group.old, *group.new) for group in (*paired, *fitting)]
-    pairs += [Pair(*two, is_by_order=True) for group in ordered for two in zip(*group, strict=True)]
+    pairs += [Pair(*two, remark=BY_ORDER) for group in ordered for two in zip(*group, strict=True)]
     # In a layer of another size, a shape that looks transposed is a coincidence.
     resized = {pair.new.layer for pair in pairs if not pair.ways and pair.new.name in fit.mismatched}
     pairs = [x for x in pairs if x.ways and not (x.new.layer in resized and x.new.name in fit.mismatched)]
@@ -68,7 +83,7 @@ def match(draft: DictDraft, fit: Fit) -> Matching:
     return Matching(pairs, unoriented, still_open, ordered, frozenset(homed))
 
 
-def _sides(draft: DictDraft, fit: Fit, model: ModelSpec) -> tuple[list[str], list[str], list[str]]:
+def _keys(draft: DictDraft, fit: Fit, model: ModelSpec) -> tuple[list[str], list[str], list[str]]:
     """The keys of the file and of the model that need a partner, and those that keep their names."""
     in_question = {key for change in draft.changes if not change.applied for key in change.keys}
     old = {key for key in fit.unexpected if key not in in_question and draft.is_from_file(key)}
@@ -87,7 +102,7 @@ def _sides(draft: DictDraft, fit: Fit, model: ModelSpec) -> tuple[list[str], lis
 
 def _is_literal(key: object) -> bool:
     """Whether a rule file can spell it."""
-    return isinstance(key, str) and key.isprintable() and not set(key) & set("*{}") and all(key.split("."))
+    return isinstance(key, str) and key.isprintable() and all(key.split("."))
 
 
 def _saved(value: Any) -> Entry:

@@ -13,10 +13,14 @@ from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.fitting.proposal import words
 from ckptcompat.engine.fitting.proposal.axes import Axes, Pair
 from ckptcompat.engine.fitting.proposal.items import COUNTER
-from ckptcompat.transforms.patterns import Pattern
+from ckptcompat.transforms.patterns import ESCAPES, Pattern
 
 REST = ".{**rest}"
 _CAPTURES = "ijklmn"
+# Until they are written, control characters stand in for those of a key that patterns give a meaning.
+_STAND_INS = dict(zip(ESCAPES, "\x01\x02\x03", strict=True))
+_HIDDEN = str.maketrans(_STAND_INS)
+_ESCAPED = str.maketrans({_STAND_INS[character]: escape for character, escape in ESCAPES.items()})
 
 
 class Move(NamedTuple):
@@ -26,24 +30,34 @@ class Move(NamedTuple):
     new: tuple[str, ...]
     axes: Axes = ()
     sizes: tuple[int, ...] = ()
-    is_by_order: bool = False
+    remark: str = ""
     shape: Shape | None = None
+    # For a tensor that stays fused: its equal parts in their new order.
+    order: tuple[int, ...] = ()
 
     @property
     def keeps_values(self) -> bool:
-        return not self.axes and self.shape is None
+        return not (self.axes or self.order) and self.shape is None
+
+
+def spelled_out(pattern: str) -> str:
+    return pattern.translate(_ESCAPED)
+
+
+def _hidden(keys: Iterable[object]) -> tuple[str, ...]:
+    return tuple(key.translate(_HIDDEN) for key in keys if isinstance(key, str))
 
 
 def cases(pairs: Iterable[Pair], draft: DictDraft) -> list[list[Move]]:
     """The moves of each case, in an order in which no key is in another's way."""
-    moves = [move for pair in pairs for move in _moves(pair) if move.old != move.new or not move.keeps_values]
+    moves = [
+        move for pair in pairs for move in moves_of(pair) if move.old != move.new or not move.keeps_values
+    ]
+    moves = [move._replace(old=_hidden(move.old), new=_hidden(move.new)) for move in moves]
     moves.sort(key=lambda move: words.natural(move.old[0]))
     writer, spellings, found = _Writer(moves, draft), _with_captures(moves), []
-    for attempt in (
-        moves,
-        moves[::-1],
-        moves,
-    ):  # Numbers that go down make way in one, the others in the next.
+    # Numbers that go down make way in one attempt, the others in the next.
+    for attempt in (moves, moves[::-1], moves):
         for move in attempt:
             if move.old[0] in writer.pending:
                 options = (*_wider(spellings[move]), spellings[move], *_wider(move), move)
@@ -55,21 +69,21 @@ def cases(pairs: Iterable[Pair], draft: DictDraft) -> list[list[Move]]:
     return found
 
 
-def _moves(pair: Pair) -> Iterator[Move]:
-    old, new, axes, is_by_order = pair.old, pair.new, pair.axes, pair.is_by_order
+def moves_of(pair: Pair) -> Iterator[Move]:
+    (old, new), axes, remark = pair.in_order, pair.axes, pair.remark
     if old.parts and new.parts:
         for one, other in zip(old.parts, new.parts, strict=True):
-            yield Move((one.name,), (other.name,), axes, (), is_by_order)
+            yield Move((one.name,), (other.name,), axes, (), remark)
     elif parts := old.parts or new.parts:
         before, after = (tuple(part.name for part in item.parts or [item]) for item in (old, new))
-        yield Move(before, after, axes, tuple(part.shape[0] for part in parts if part.shape), is_by_order)
+        yield Move(before, after, axes, tuple(part.shape[0] for part in parts if part.shape), remark)
     else:
         for key in old.keys:  # Each keeps its form, which the built-in rules then bring to the model's.
             own = key[len(old.layer) :].removeprefix(".")
             start = "parametrizations." if own.startswith("parametrizations.") else ""
             end = own.removeprefix(start + leaf_of(old.name))
             own = own if own == COUNTER != leaf_of(old.name) else start + leaf_of(new.name) + end
-            yield Move((key,), (join(new.layer, own),), axes, (), is_by_order, pair.new_shape)
+            yield Move((key,), (join(new.layer, own),), axes, (), remark, pair.new_shape, pair.order)
 
 
 def _with_captures(moves: list[Move]) -> dict[Move, Move]:
@@ -109,9 +123,9 @@ class _Writer:
 
     def __init__(self, moves: list[Move], draft: DictDraft) -> None:
         self.pending = {move.old[0]: move for move in moves}
-        self.present = {key for key in draft.entries if isinstance(key, str)}
+        self.present = set(_hidden(draft.entries))
         # Rules are tried on the file's own spelling first, and only once.
-        self.saved = {key for key in draft.node if isinstance(key, str)}
+        self.saved = set(_hidden(draft.node))
         self.gone = self.saved - self.present
         self.names = sorted(self.present.union(self.saved, *(move.new for move in moves)))
         self.refused: set[Move] = set()
@@ -153,13 +167,16 @@ class _Writer:
         return moves
 
 
-def rule_file(found: list[list[Move]], heading: str, remarks: Iterable[str] = ()) -> str:
+def rule_file(
+    found: list[list[Move]], heading: str, remarks: Iterable[str] = (), is_proved: bool = False
+) -> str:
+    """If `is_proved`, the cases without a remark are exact."""
     lines = [*(f"# {line}" for line in (heading, *remarks)), "format = 1", 'grade = "assumed"']
     for case in found:
-        is_by_order = any(move.is_by_order for move in case)
-        remark = "  # Others have the same shapes: paired by their order only." if is_by_order else ""
+        remark = next((f"  # {move.remark}" for move in case if move.remark), "")
+        grade = ['grade = "exact"'] if is_proved and not remark else []
         transforms = (f"    {{ {transform} }}," for move in case for transform in _transforms(move))
-        lines += ["", f"[[cases]]{remark}", "transforms = [", *transforms, "]"]
+        lines += ["", f"[[cases]]{remark}", *grade, "transforms = [", *transforms, "]"]
     return "\n".join(lines) + "\n"
 
 
@@ -168,14 +185,19 @@ def _transforms(move: Move) -> Iterator[str]:
         items = ({"verb": verb} | fields).items()
         return ", ".join(f"{name} = {json.dumps(value, ensure_ascii=False)}" for name, value in items)
 
+    old, new = ([*map(spelled_out, side)] for side in move[:2])
     if move.axes:
         axes = {} if move.axes == (1, 0) else {"axes": move.axes}
-        yield from (spelled("transpose", key=key, **axes) for key in move.old)
+        yield from (spelled("transpose", key=key, **axes) for key in old)
     if move.shape is not None:
-        yield spelled("reshape", key=move.old[0], to=move.shape)
-    if len(move.old) < len(move.new):
-        yield spelled("split", key=move.old[0], to=move.new, sizes=move.sizes)
-    elif len(move.old) > len(move.new):
-        yield spelled("concatenate", keys=move.old, to=move.new[0], sizes=move.sizes)
-    elif move.old != move.new:
-        yield from (spelled("rename", key=old, to=new) for old, new in zip(move.old, move.new, strict=True))
+        yield spelled("reshape", key=old[0], to=move.shape)
+    if move.order:
+        parts = [f"{old[0]}~{index}" for index in range(len(move.order))]
+        yield spelled("split", key=old[0], to=parts)
+        yield spelled("concatenate", keys=[parts[index] for index in move.order], to=new[0])
+    elif len(old) < len(new):
+        yield spelled("split", key=old[0], to=new, sizes=move.sizes)
+    elif len(old) > len(new):
+        yield spelled("concatenate", keys=old, to=new[0], sizes=move.sizes)
+    elif old != new:
+        yield from (spelled("rename", key=one, to=other) for one, other in zip(old, new, strict=True))

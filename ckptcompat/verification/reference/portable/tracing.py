@@ -10,6 +10,11 @@ import torch
 SAMPLE_SIZES = {"input": 4096, "output": 65536}
 
 
+def sample_step(size, side):
+    """It is odd, so that the sample does not keep to one column."""
+    return 1 if size <= SAMPLE_SIZES[side] else (size // SAMPLE_SIZES[side] + 1) | 1
+
+
 def is_tensor(value):
     return torch.is_tensor(value) or isinstance(value, torch.autograd.Variable)
 
@@ -85,9 +90,7 @@ class Trace(object):
         for path, tensor in tensors:
             if not getattr(tensor, "is_nested", False):
                 array, name = to_array(tensor), "sample.%d" % len(self.arrays)
-                # An odd step, so that the sample does not keep to one column.
-                step = 1 if array.size <= SAMPLE_SIZES[side] else (array.size // SAMPLE_SIZES[side] + 1) | 1
-                self.arrays[name] = array.reshape(-1)[::step].copy()
+                self.arrays[name] = array.reshape(-1)[:: sample_step(array.size, side)].copy()
                 samples[path] = {"array": name, "shape": list(array.shape)}
         return samples
 
