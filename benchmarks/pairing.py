@@ -1,6 +1,6 @@
 """How many keys a proposal pairs, and how many wrongly, on real architectures with scrambled keys.
 
-    python benchmarks/pairing.py [--held-out] [--seeds 5] [--rate 0.5] [--show]
+    python benchmarks/pairing.py [--held-out] [--seeds 5] [--first-seed 0] [--rate 0.5] [--show]
 
 It needs torchvision, timm and transformers. The scrambler knows nothing of the matcher: it shares no code or
 word list with it. Each proposal is applied as a rule file, and judged by where the file's tensors end up.
@@ -18,12 +18,16 @@ import torch
 
 from ckptcompat.core import releases
 from ckptcompat.core.model_spec import ModelSpec
+from ckptcompat.core.reports import Origin
 from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.fitting.fit import Fit
 from ckptcompat.engine.fitting.proposal import propose
+from ckptcompat.engine.rewriter import Rewriter
 from ckptcompat.engine.rules.loading import with_rule_text
+from ckptcompat.engine.rules.rule import Scope
 from ckptcompat.engine.rules.rule_set import RuleSet
 from ckptcompat.engine.settings import PlanSettings
+from ckptcompat.engine.weights.user_edits import UserEdits
 from ckptcompat.models.describe import describe
 from ckptcompat.tensors.bridge import BorrowedTensor
 
@@ -32,7 +36,7 @@ TUNING = {
     "timm": "convnext_tiny swin_tiny_patch4_window7_224 efficientnet_b0 mixer_b16_224",
     "transformers": "bert gpt2 llama t5 clip dinov2",
 }
-# The matcher was never tuned on these, nor on their seeds.
+# The matcher was written without these.
 HELD_OUT = {
     "torchvision": "regnet_y_800mf inception_v3 shufflenet_v2_x1_0 maxvit_t mnasnet1_0 squeezenet1_1",
     "timm": "deit3_small_patch16_224 resnest26d poolformer_s12 levit_128 xcit_tiny_12_p16_224 dla34",
@@ -89,7 +93,7 @@ class Scrambler:
         return "".join(self.random.choices(string.ascii_lowercase, k=self.random.randint(3, 7)))
 
     def rename(self, old: str) -> None:
-        """Half of the new names keep nothing of the old; the others are abbreviated, extended or respelled."""
+        """Half of the new names keep nothing of the old; the others are shortened, extended or respelled."""
         related = old[:3], old[0] + re.sub("[aeiou_]", "", old[1:]), f"{old}_{self.word()}", old.title()
         new = self.word() if self.random.random() < 0.5 else self.random.choice(related)
         if all(stem(segment) != new for path in self.paths.values() for segment in path):
@@ -150,9 +154,11 @@ def score(model: torch.nn.Module, spec: ModelSpec, truth: dict[str, str], show: 
     start = time.process_time()
     proposal = propose(draft, Fit.of(draft, spec, PlanSettings.parse(releases.NEWEST)))
     tally = Counter(files=1, ms=round(1000 * (time.process_time() - start)))
-    for rule in with_rule_text(RuleSet([]), proposal.rule_file, "guess") if proposal.rule_file else ():
-        draft.accept(list(rule.edits(draft, forward=True)))
-        tally["patterns"] += 1
+    if proposal.rule_file:
+        rules = with_rule_text(RuleSet([]), proposal.rule_file, "guess")
+        settings = PlanSettings(releases.NEWEST, rules)
+        UserEdits(Rewriter(draft, Scope.WEIGHTS, Origin(None, None, ()), settings)).apply_unmatched()
+        tally["patterns"] = len(list(rules))
     ends = {old: key for key in draft.entries for old in draft.lineage(key).origins}
     for old, new in truth.items():
         end = ends[old]
@@ -176,8 +182,9 @@ def line(name: str, tally: Counter[str]) -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--held-out", action="store_true", help="the architectures and seeds not tuned on")
+    parser.add_argument("--held-out", action="store_true", help="architectures that it was written without")
     parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--rate", type=float, default=0.5, help="the share of layer names that change")
     parser.add_argument("--show", action="store_true", help="print some keys that are open or wrong")
     options = parser.parse_args()
@@ -186,7 +193,7 @@ def main() -> int:
         for name in names.split():
             model, tally = build(library, name), Counter[str]()
             spec = describe(model)
-            for seed in range(options.seeds):
+            for seed in range(options.first_seed, options.first_seed + options.seeds):
                 scrambler = Scrambler(list(spec.entries), f"{name} {options.held_out} {seed}", options.rate)
                 tally += score(model, spec, scrambler.scrambled(), options.show)
             print(line(name, tally), flush=True)

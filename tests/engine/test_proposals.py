@@ -188,3 +188,27 @@ def test_names_that_say_different_things_are_not_paired():
     assert (
         refusal(net({"fc": (2, 2), "q": (3, 3)}), trained(net({"fc": (2, 2), "k": (3, 3)}))).proposal is None
     )
+
+
+@pytest.mark.parametrize("prefix", ["", "module."])
+def test_blocks_are_numbered_anew_first_so_that_patterns_serve_them_all(prefix):
+    expected = trained(model := blocks(8, a=(2, 3), b=(3, 4), c=(4, 5)))
+    state = saved(expected, (r"\d", lambda m: str(int(m[0]) + 1)), (r"\.([abc])\.", r".x\1."), ("^", prefix))
+    assert follow(model, state, expected).proposal.count("[[cases]]") == 8 + 3
+
+
+@pytest.mark.parametrize("name", ["a*", "**", "{i}", "{", "x}{*}"])
+def test_wildcards_in_a_key_are_escaped(name):
+    expected = trained(model := net({f"new{name}": (2, 3), "ab": (3, 4), "c": (4, 5)}))
+    state = {key.replace("new", "").replace("c.", "{d}."): value for key, value in expected.items()}
+    follow(model, state, expected)
+
+
+def test_a_fused_layer_elsewhere_does_not_join_parts_that_stay_apart():
+    expected = trained(model := net({"a.qkv": (4, 12), "b.q": (4, 4), "b.k": (4, 4), "b.v": (4, 4)}))
+    follow(model, saved(expected, (r"b\.v", "b.z"), ("^", "x")), expected)
+
+
+def test_a_piece_of_an_authors_weight_norm_is_not_taken_for_the_weight():
+    model = net({"fc": nn.utils.parametrizations.weight_norm(nn.Linear(2, 3, bias=False))})
+    assert refusal(model, {"fc.length": torch.ones(3, 1), "fc.direction": torch.ones(3, 2)}).proposal is None

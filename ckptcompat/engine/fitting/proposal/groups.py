@@ -176,6 +176,8 @@ def _by_shared_numbers(group: Group) -> list[Group]:
 def _is_absurd(old: Item, new: Item) -> bool:
     """Whether the last two of a size say by their names that they are different things."""
     roles, parts = ({meaning(item.name) for item in (old, new)} for meaning in (words.role, words.parts))
+    if old.is_plain and not new.is_plain and words.role(new.name) == "weight" != words.role(old.name):
+        return True  # It may be one piece of an author's own weight norm.
     is_fused = bool(old.parts or new.parts)
     return (len(roles) > 1 and all(roles)) or (len(parts) > 1 and (all(parts) or is_fused))
 

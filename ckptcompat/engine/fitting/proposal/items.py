@@ -81,22 +81,28 @@ def items_of(entries: Mapping[str, Entry]) -> list[Item]:
 
 
 def with_fusions(old: list[Item], new: list[Item]) -> tuple[list[Item], list[Item]]:
-    """Join q, k and v and their like into one item, where either side has a fused tensor of that size."""
+    """Join q, k and v and their like into one item, where the other side has a fused tensor to spare."""
     fused: dict[tuple[str, ...], set[Hashable]] = {}
     for item in (*old, *new):
         if len(parts := words.parts(item.name)) == len(set(parts)) > 1 and item.is_plain:
             fused.setdefault(parts, set()).add(item.likeness)
     for parts in sorted(fused, key=len, reverse=True):
-        old, new = (_joined(side, parts, fused[parts]) for side in (old, new))
+        old, new = _both_joined(old, new, parts, fused[parts])
     return old, new
 
 
 def with_unnamed_fusions(old: list[Item], new: list[Item]) -> tuple[list[Item], list[Item]]:
-    """Also join them where only its size suggests a fused tensor, and nothing else could take the parts."""
+    """Also join them where only its size suggests that the spare tensor is fused."""
     for parts in (("q", "k", "v"), ("k", "v"), ("q", "k"), ("gate", "up")):
-        saved, built = (Counter(item.likeness for item in side) for side in (old, new))
-        old, new = _joined(old, parts, set(built - saved)), _joined(new, parts, set(saved - built))
+        old, new = _both_joined(old, new, parts, {item.likeness for item in (*old, *new)})
     return old, new
+
+
+def _both_joined(
+    old: list[Item], new: list[Item], parts: tuple[str, ...], sizes: set[Hashable]
+) -> tuple[list[Item], list[Item]]:
+    saved, built = (Counter(item.likeness for item in side) for side in (old, new))
+    return _joined(old, parts, sizes & {*built - saved}), _joined(new, parts, sizes & {*saved - built})
 
 
 def _joined(items: list[Item], parts: tuple[str, ...], wanted: set[Hashable]) -> list[Item]:

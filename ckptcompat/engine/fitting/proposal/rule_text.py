@@ -50,12 +50,39 @@ def _hidden(keys: Iterable[object]) -> tuple[str, ...]:
 
 def cases(pairs: Iterable[Pair], draft: DictDraft) -> list[list[Move]]:
     """The moves of each case, in an order in which no key is in another's way."""
-    moves = [
-        move for pair in pairs for move in moves_of(pair) if move.old != move.new or not move.keeps_values
-    ]
+    moves = [move for pair in pairs if pair.changes for move in moves_of(pair)]
     moves = [move._replace(old=_hidden(move.old), new=_hidden(move.new)) for move in moves]
+    present, saved = set(_hidden(draft.entries)), set(_hidden(draft.node))
+    direct = _written(moves, present, saved)
+    # Blocks that are numbered anew need a case each. Once they have their numbers, patterns serve them all.
+    steps = {key: to for move in moves for key in move.old if (to := _renumbered(key, move.new[0])) != key}
+    between = present.difference(steps).union(steps.values())
+    known = set(_hidden(draft.model.entries if draft.model else ()))
+    is_safe = len(between) == len(present) and all(to in known for key, to in steps.items() if key in known)
+    if not (steps and is_safe and (present <= saved or present.isdisjoint(saved))):
+        return direct
+    remarks = {key: move.remark for move in moves for key in move.old}
+    first = _written([Move((key,), (to,), remark=remarks[key]) for key, to in steps.items()], present, saved)
+    rest = [move._replace(old=tuple(steps.get(key, key) for key in move.old)) for move in moves]
+    return min(direct, first + _written(rest, between, between if present <= saved else saved), key=len)
+
+
+def _renumbered(old: str, new: str) -> str:
+    """The old key in the new one's block, if that has another number."""
+    keys = old.split("."), new.split(".")
+    numbered = (
+        [(i, n) for i, segment in enumerate(key[:-1], 1) for n in words.numbers(segment)] for key in keys
+    )
+    for (end, number), (new_end, new_number) in zip(*numbered, strict=False):
+        if number != new_number:
+            return ".".join(keys[1][:new_end] + keys[0][end:])
+    return old
+
+
+def _written(moves: list[Move], present: set[str], saved: set[str]) -> list[list[Move]]:
+    moves = [move for move in moves if move.old != move.new or not move.keeps_values]
     moves.sort(key=lambda move: words.natural(move.old[0]))
-    writer, spellings, found = _Writer(moves, draft), _with_captures(moves), []
+    writer, spellings, found = _Writer(moves, present, saved), _with_captures(moves), []
     # Numbers that go down make way in one attempt, the others in the next.
     for attempt in (moves, moves[::-1], moves):
         for move in attempt:
@@ -121,11 +148,11 @@ def _wider(move: Move) -> Iterator[Move]:
 class _Writer:
     """Tries each pattern on the keys as the cases before it leave them."""
 
-    def __init__(self, moves: list[Move], draft: DictDraft) -> None:
+    def __init__(self, moves: list[Move], present: set[str], saved: set[str]) -> None:
         self.pending = {move.old[0]: move for move in moves}
-        self.present = set(_hidden(draft.entries))
+        self.present = set(present)
         # Rules are tried on the file's own spelling first, and only once.
-        self.saved = set(_hidden(draft.node))
+        self.saved = saved
         self.gone = self.saved - self.present
         self.names = sorted(self.present.union(self.saved, *(move.new for move in moves)))
         self.refused: set[Move] = set()
