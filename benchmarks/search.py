@@ -59,9 +59,8 @@ def main() -> int:
         save_file({key: value.contiguous() for key, value in saved.items()}, old)
         start, cpu = time.perf_counter(), time.process_time()
         ckptcompat.migrate(old, new, model=model, reference=reference, search=True)
-        print(
-            f"{len(saved)} keys: {time.perf_counter() - start:.1f} s, {time.process_time() - cpu:.1f} s of CPU"
-        )
+        seconds, cpu = time.perf_counter() - start, time.process_time() - cpu
+        print(f"{len(saved)} keys: {seconds:.1f} s, {cpu:.1f} s of CPU")
         found = torch.load(new)
     return int(not all(torch.equal(found[key], value) for key, value in expected.items()))
 

@@ -19,6 +19,7 @@ from ckptcompat.engine.settings import PlanSettings
 from ckptcompat.engine.weights.wrappers import seen_through_wrappers
 from ckptcompat.models.describe import describe
 from ckptcompat.models.sources.factory import importable
+from ckptcompat.models.values import check_values
 from ckptcompat.pipeline.opening import OpenCheckpoint
 from ckptcompat.tensors.ambient import torch_defaults
 from ckptcompat.tensors.bridge import Materializer
@@ -49,6 +50,7 @@ def searched_plan(
     if puzzles[1:]:
         choices = how_to_select([(puzzle.draft.path, puzzle.draft.node) for puzzle in puzzles])
         raise UsageError("several state dicts could fit the model", choices)
+    check_values(puzzles[0].fit.matched, model, lambda tensor: Materializer().tensor(tensor), "")
     with importable(options.model):
         found = search(puzzles[0], model, options)
     if found.rule_file:

@@ -71,7 +71,7 @@ class Reference:
             return cls(arguments, outputs, gradients, parameter_grads, events, release)
 
     def paired(self, outputs: Tensors) -> Tensors:
-        """Pair a model's outputs with the recorded ones: by name, or by order if a tuple has become a dict."""
+        """Pair the outputs with the recorded ones: by name, or by order if a tuple has become a dict."""
         names = self.outputs.keys()
         if len(outputs) == len(names) and not outputs.keys() & names:
             return dict(zip(names, outputs.values(), strict=True))

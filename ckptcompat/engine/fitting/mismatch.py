@@ -20,7 +20,7 @@ _CHECK = "Check that the model is built with the arguments that the checkpoint w
 
 def mismatch_error(closest: DictDraft, fit: Fit, tried: int) -> IncompatibleError:
     """The refusal for the closest of the state dicts that were tried."""
-    name, entries, model = closest.name, closest.entries, closest.model
+    name, model = closest.name, closest.model
     assert model is not None
     if tried > 1:
         headline = f"none of its {tried} state dicts fits the model. The closest is {name!r}"

@@ -89,7 +89,8 @@ class Bench:
                 self._installed[slot] = choice
 
     def tensors_of(self, slot: Slot) -> Tensors:
-        return {key: self.live[key] for key in slot.item.keys if key in self.live}
+        keys = slot.item.keys if slot.item.shape is not None else ()
+        return {key: self.live[key] for key in keys if key in self.live}
 
     @contextmanager
     def disturbed(self, slot: Slot) -> Iterator[None]:

@@ -98,7 +98,7 @@ class Puzzle:
         return len(ties) > len(group.old)
 
     def ways(self, old: Item, new: Item) -> list[tuple[Axes, tuple[int, ...]]]:
-        """The orders of axes, and of fused parts, in which one can become the other. The plainest is first."""
+        """The orders of axes, and of fused parts, in which one can become the other. Plainest first."""
         if (old, new) not in self._ways:
             distinct: dict[Axes, Axes] = {}
             for way in Pair(old, new).ways:  # Moving an axis of length 1 moves no value.
@@ -168,7 +168,7 @@ class Puzzle:
         places = [(slot, slot.item) for slot in assignment]
         places.sort(key=lambda place: len(place[0].likely))
         pairs = []
-        for slot, new in (*places, *((slot, alias) for slot in assignment for alias in slot.aliases)):
+        for slot, new in (*places, *((x, alias) for x in assignment for alias in x.aliases)):
             source, axes, order = assignment[slot]
             ranks = {x: ((x.layer, new.layer) in layers, x in slot.likely) for x in left[source]}
             if ranks:

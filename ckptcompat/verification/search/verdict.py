@@ -130,12 +130,10 @@ def _several(
 ) -> IncompatibleError:
     slots, reasons = [slot for slot in puzzle.slots if slot in doubted], []
     if names := _names(slot for slot in slots if slot not in unseen):
-        reasons.append(f"it cannot tell the choices for {names} apart")
+        reasons.append(f"it cannot tell the pairings or orientations of {names} apart")
     if names := _names(slot for slot in slots if slot in unseen):
         reasons.append(f"its outputs do not depend on {names}")
-    step = (
-        f"Pair those keys with {spell('rename')} or a rule, or record an input and outputs that involve them."
-    )
+    step = f"Pair those keys with {spell('rename')} or a rule, or record a larger input or more outputs."
     step += " The proposal holds what was settled." if proposal else ""
     cause = f"several pairings match the reference: {', and '.join(reasons)}"
     return _refusal("search-ambiguous", cause, step, slots, proposal)
@@ -147,8 +145,8 @@ def _no_answer(
     slots = _open(puzzle, layers.carried[0])
     if outputs.is_cut_short and not has_layers:
         cause = (
-            f"the search ran out of its budget: none of the {outputs.passes:,} likeliest pairings matches the "
-            f"reference, and trying all for {_names(slots)} would take more than {BUDGET:,} passes"
+            f"the search ran out of its budget: none of the {outputs.passes:,} likeliest pairings matches "
+            f"the reference, and trying all for {_names(slots)} would take more than {BUDGET:,} passes"
         )
         return _refusal("search-budget", cause, f"{_RECORD} Or pair some keys with {spell('rename')}.", slots)
     cause = "no pairing matches the reference"

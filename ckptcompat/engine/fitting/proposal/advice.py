@@ -22,7 +22,9 @@ def sentences(found: Matching, cases: list[list[Move]]) -> list[str]:
         options = f"{spell('search')} with {spell('reference')}"
         said.append(f"In `migrate`, {options} tries the choices, and keeps the one whose outputs match.")
     if cases:
-        shown = ", ".join(_label(case[-1]) for case in cases[:_SHOWN]) + (", ..." if cases[_SHOWN:] else "")
+        shown = ", ".join(_label(case[-1]) for case in cases[:_SHOWN]) + (
+            " and others" if cases[_SHOWN:] else ""
+        )
         proposed = f"Going by names and shapes, {count(len(cases), 'pattern')} would pair up keys: {shown}."
         said = [proposed, *said, "The proposal is a guess."]
     return said

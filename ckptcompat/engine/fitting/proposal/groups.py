@@ -1,4 +1,4 @@
-"""Splits the items of one size into ever smaller groups, until each holds one of the file and one of the model.
+"""Splits the items of one size into ever smaller groups, until each holds one item of either side.
 
 A trait splits a group only if as many items have it on both sides. Traits that contradict each other split
 nothing, so what cannot be told apart stays together. No pair of items is ever scored, which keeps it linear.
