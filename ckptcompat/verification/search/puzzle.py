@@ -183,7 +183,7 @@ def digest(tensors: Iterable[torch.Tensor]) -> Hashable:
 
 def _by_role(group: Group) -> list[Group]:
     """A bias is taken for no weight, if both sides name as many of each alike."""
-    found = grouped(group, lambda item: words.role(item.name) or leaf_of(item.name))
+    found = grouped(group, lambda item: item.role or leaf_of(item.name))
     is_numbered = any(leaf_of(item.name).isdecimal() for item in group.old)
     return found if not is_numbered and all(len(x.old) == len(x.new) for x in found) else [group]
 

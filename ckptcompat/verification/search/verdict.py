@@ -12,7 +12,7 @@ from ckptcompat.core.options import spell
 from ckptcompat.core.options.groups import DEFAULT_TIMEOUT, MigrateOptions
 from ckptcompat.core.reports import Finding
 from ckptcompat.core.text import count, summarize_keys
-from ckptcompat.engine.fitting.proposal import rule_text, words
+from ckptcompat.engine.fitting.proposal import rule_text
 from ckptcompat.engine.fitting.proposal.items import keys_of
 from ckptcompat.models.sources.factory import users_code
 from ckptcompat.verification.arguments import Tensors, outputs_in
@@ -113,11 +113,11 @@ def _follow_layers(
     """A bias that cancels out, as that of attention's keys does, goes where its weight is proved to go."""
     origins = {(pair.old.layer, pair.new.layer) for pair in puzzle.pairs(proved, {})}
     for slot in unseen:
-        name = words.role(slot.item.name) or leaf_of(slot.item.name)
+        name = slot.item.role or leaf_of(slot.item.name)
         mates = [
             choice
             for old in slot.candidates
-            if (old.layer, slot.item.layer) in origins and (words.role(old.name) or leaf_of(old.name)) == name
+            if (old.layer, slot.item.layer) in origins and (old.role or leaf_of(old.name)) == name
             for choice in puzzle.choices(slot, old)
         ]
         taken = Counter(choice.source for choice in proved.values())

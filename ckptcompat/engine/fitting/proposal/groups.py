@@ -6,11 +6,11 @@ nothing, so what cannot be told apart stays together. No pair of items is ever s
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from functools import cache, partial
-from itertools import pairwise
+from functools import lru_cache, partial
+from itertools import chain, pairwise
 from typing import NamedTuple
 
-from ckptcompat.core.keys import is_below, layers_above
+from ckptcompat.core.keys import is_below
 from ckptcompat.engine.fitting.proposal import words
 from ckptcompat.engine.fitting.proposal.items import Item
 
@@ -53,7 +53,6 @@ def refine(groups: list[Group], fitting: list[Group]) -> tuple[list[Group], list
 class _Refinement:
     def __init__(self, groups: list[Group], fitting: list[Group]) -> None:
         self.groups, self.fitting = [group for group in groups if all(group)], fitting
-        self._places = cache(_places)
 
     def run(self, by_numbers: bool) -> list[Group]:
         for _ in range(_MOST_ROUNDS):
@@ -66,13 +65,13 @@ class _Refinement:
     def _ways(self, by_numbers: bool) -> Iterator[Callable[[Group], list[Group]]]:
         """The ways to split, the most trusted first. After each success they start again."""
         yield _by_role
-        yield partial(_by_traits, lambda item: [words.role(item.name) or item.name.rpartition(".")[2]])
+        yield partial(_by_traits, lambda item: [item.role or item.name.rpartition(".")[2]])
         yield self._by_company(lambda item: [item.layer])
         yield partial(_by_traits, lambda item: _names(item.template))
         yield partial(_if_all_agree, lambda item: item.layer.rpartition(".")[2].lstrip("0123456789"))
         yield partial(_by_traits, lambda item: [item.shape])
-        yield self._by_company(self._places)
-        yield partial(_by_traits, _abbreviations)
+        yield self._by_company(lambda item: item.places)
+        yield partial(_by_traits, lambda item: _abbreviations(item.template))
         if by_numbers:
             yield partial(_if_all_agree, _named_numbers)
             yield _by_rank
@@ -100,31 +99,30 @@ class _Refinement:
         return partial(_by_traits, company.__getitem__)
 
 
-def _places(item: Item) -> set[Hashable]:
-    """The layers above it, the kinds of those layers, and its segments."""
-    segments = {("segment", segment) for segment in item.template.split(".") if segment != "#"}
-    return {*layers_above(item.name), *(("kind", x) for x in layers_above(item.template)), *segments}
-
-
-def _names(template: str) -> set[str]:
+@lru_cache(maxsize=4096)
+def _names(template: str) -> frozenset[str]:
     segments = template.replace("#", "").split(".")
-    return {*(f"{x}." for x in segments if x), *(word for x in segments for word in words.words(x))}
+    whole = (f"{segment}." for segment in segments if segment)
+    return frozenset([*whole, *(word for segment in segments for word in words.words(segment))])
 
 
-def _abbreviations(item: Item) -> set[str]:
-    return {short for segment in item.template.split(".") for short in words.abbreviations(segment)}
+@lru_cache(maxsize=4096)
+def _abbreviations(template: str) -> frozenset[str]:
+    return frozenset(short for segment in template.split(".") for short in words.abbreviations(segment))
 
 
 def _by_role(group: Group) -> list[Group]:
-    roles = {item: words.role(item.name) for side in group for item in side}
+    roles = {item: item.role for side in group for item in side}
     is_usual = all(roles.values()) and len(group.old) != len(group.new)
     return grouped(group, roles.__getitem__) if is_usual else [group]
 
 
 def _by_traits(traits: Traits, group: Group) -> list[Group]:
     held = {item: frozenset(traits(item)) for side in group for item in side}
-    old, new = (Counter(trait for item in side for trait in held[item]) for side in group)
+    old, new = (Counter(chain.from_iterable(map(held.__getitem__, side))) for side in group)
     telling = {trait for trait, number in old.items() if number == new[trait]}
+    if all(old[trait] == len(group.old) == len(group.new) for trait in telling):
+        return [group]
     found = [x for x in grouped(group, lambda item: held[item] & telling) if len(x.old) == len(x.new)]
     placed = {item for x in found for side in x for item in side}
     rest = Group(*(tuple(item for item in side if item not in placed) for side in group))
@@ -176,7 +174,7 @@ def _by_shared_numbers(group: Group) -> list[Group]:
 def _is_absurd(old: Item, new: Item) -> bool:
     """Whether the last two of a size say by their names that they are different things."""
     roles, parts = ({meaning(item.name) for item in (old, new)} for meaning in (words.role, words.parts))
-    if old.is_plain and not new.is_plain and words.role(new.name) == "weight" != words.role(old.name):
+    if old.is_plain and not new.is_plain and new.role == "weight" != old.role:
         return True  # It may be one piece of an author's own weight norm.
     is_fused = bool(old.parts or new.parts)
     return (len(roles) > 1 and all(roles)) or (len(parts) > 1 and (all(parts) or is_fused))
@@ -200,7 +198,7 @@ def _torn(pairs: list[Group]) -> Iterator[Item]:
     for side in (0, 1):
         layers: dict[str, list[Group]] = defaultdict(list)
         for pair in pairs:
-            if all(words.role(item.name) for item in (*pair.old, *pair.new)):
+            if all(item.role for item in (*pair.old, *pair.new)):
                 layers[pair[side][0].layer].append(pair)
         for members in layers.values():
             outer, *others = sorted({pair[1 - side][0].layer for pair in members})

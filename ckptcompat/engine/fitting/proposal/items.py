@@ -4,9 +4,9 @@ import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 
-from ckptcompat.core.keys import join, layer_of, leaf_of
+from ckptcompat.core.keys import join, layer_of, layers_above, leaf_of
 from ckptcompat.core.tree import Shape
 from ckptcompat.engine.fitting.proposal import words
 
@@ -31,6 +31,10 @@ class Item:
     # The items that together make it, joined along their first axis.
     parts: list["Item"] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        self.layer, self.template = layer_of(self.name), words.template(self.name)
+        self.role = words.role(self.name)
+
     @cached_property
     def likeness(self) -> Hashable:
         """Equal for items that a change of axes could turn into each other."""
@@ -39,21 +43,24 @@ class Item:
         return self.is_floating, *sorted(length for length in self.shape if length != 1)
 
     @cached_property
-    def template(self) -> str:
-        return words.template(self.name)
-
-    @cached_property
     def numbers(self) -> tuple[int, ...]:
         return words.numbers(self.name)
 
-    @property
-    def layer(self) -> str:
-        return layer_of(self.name)
+    @cached_property
+    def places(self) -> tuple[str, ...]:
+        """The layers above it, the kinds of those layers, and its segments."""
+        return *layers_above(self.name), *_kinds(self.template)
 
     @property
     def is_plain(self) -> bool:
         """Whether its keys hold the tensor itself, and no reparametrization of it."""
         return bool(self.parts) or self.keys == [self.name]
+
+
+@lru_cache(maxsize=4096)
+def _kinds(template: str) -> frozenset[str]:
+    segments = (f"..{segment}" for segment in template.split(".") if segment != "#")
+    return frozenset([*(f".{layer}" for layer in layers_above(template)), *segments])  # No key starts so.
 
 
 def is_part_of_a_form(key: str) -> bool:

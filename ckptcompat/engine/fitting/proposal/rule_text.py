@@ -4,7 +4,8 @@ import json
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import takewhile
+from functools import cached_property
+from itertools import chain, takewhile
 from typing import NamedTuple
 
 from ckptcompat.core.keys import join, leaf_of
@@ -17,6 +18,8 @@ from ckptcompat.transforms.patterns import ESCAPES, Pattern
 
 REST = ".{**rest}"
 _CAPTURES = "ijklmn"
+# For more moves than this, two ways to write them are not compared.
+_MANY = 5000
 # Until they are written, control characters stand in for those of a key that patterns give a meaning.
 _STAND_INS = dict(zip(ESCAPES, "\x01\x02\x03", strict=True))
 _HIDDEN = str.maketrans(_STAND_INS)
@@ -52,19 +55,23 @@ def cases(pairs: Iterable[Pair], draft: DictDraft) -> list[list[Move]]:
     """The moves of each case, in an order in which no key is in another's way."""
     moves = [move for pair in pairs if pair.changes for move in moves_of(pair)]
     moves = [move._replace(old=_hidden(move.old), new=_hidden(move.new)) for move in moves]
-    present, saved = set(_hidden(draft.entries)), set(_hidden(draft.node))
-    direct = _written(moves, present, saved)
-    # Blocks that are numbered anew need a case each. Once they have their numbers, patterns serve them all.
+    known = set(_hidden(draft.model.entries if draft.model else ()))
+    return _fewest(moves, set(_hidden(draft.entries)), set(_hidden(draft.node)), known)
+
+
+def _fewest(moves: list[Move], present: set[str], saved: set[str], known: set[str]) -> list[list[Move]]:
+    """Blocks that are numbered anew need a case each. After that, patterns serve them all."""
     steps = {key: to for move in moves for key in move.old if (to := _renumbered(key, move.new[0])) != key}
     between = present.difference(steps).union(steps.values())
-    known = set(_hidden(draft.model.entries if draft.model else ()))
+    # A rule is not applied if it takes a key that the model has to one that it lacks.
     is_safe = len(between) == len(present) and all(to in known for key, to in steps.items() if key in known)
     if not (steps and is_safe and (present <= saved or present.isdisjoint(saved))):
-        return direct
+        return _written(moves, present, saved)
     remarks = {key: move.remark for move in moves for key in move.old}
-    first = _written([Move((key,), (to,), remark=remarks[key]) for key, to in steps.items()], present, saved)
     rest = [move._replace(old=tuple(steps.get(key, key) for key in move.old)) for move in moves]
-    return min(direct, first + _written(rest, between, between if present <= saved else saved), key=len)
+    staged = _written([Move((key,), (to,), remark=remarks[key]) for key, to in steps.items()], present, saved)
+    staged += _fewest(rest, between, between if present <= saved else saved, known)
+    return staged if len(moves) > _MANY else min(_written(moves, present, saved), staged, key=len)
 
 
 def _renumbered(old: str, new: str) -> str:
@@ -179,19 +186,41 @@ class _Writer:
     def _made_by(self, pattern: Move) -> list[Move]:
         if "{" not in pattern.old[0]:
             return [pattern] if self.pending.get(pattern.old[0]) == pattern else []
-        old, new = ([Pattern(text) for text in side] for side in pattern[:2])
-        if any(not other.captures.keys() <= old[0].captures.keys() for other in (*old, *new)):
+        heads = [key.removesuffix(REST) for key in pattern.old + pattern.new]
+        is_literal = "{" not in "".join(heads)  # Most are, and compiling each would take long.
+        patterns = [] if is_literal else [Pattern(text) for text in pattern.old + pattern.new]
+        if any(not other.captures.keys() <= patterns[0].captures.keys() for other in patterns):
             return []
-        start, moves = pattern.old[0].removesuffix(REST).partition("{")[0], []
-        for index in range(bisect_left(self.names, start), len(self.names)):
-            if not (key := self.names[index]).startswith(start):
-                break
-            if (key in self.present or key in self.gone) and (found := old[0].match(key)) is not None:
-                before, after = (tuple(x.fill(found) for x in side) for side in (old, new))
-                moves.append(pattern._replace(old=before, new=after))
-                if self.pending.get(key) != moves[-1]:
-                    return []
+        moves = []
+        for key in self._possible(heads[0]):
+            if key not in self.present and key not in self.gone:
+                continue
+            if is_literal:
+                keys = tuple(head + key[len(heads[0]) :] for head in heads)
+            elif (found := patterns[0].match(key)) is not None:
+                keys = tuple(x.fill(found) for x in patterns)
+            else:
+                continue
+            moves.append(pattern._replace(old=keys[: len(pattern.old)], new=keys[len(pattern.old) :]))
+            if self.pending.get(key) != moves[-1]:
+                return []
         return moves
+
+    def _possible(self, head: str) -> Iterable[str]:
+        """A few keys, among which are all that lie below the pattern."""
+        if "{" in head:
+            plain = (place for place in enumerate(head.split(".")) if "{" not in place[1])
+            return min((self._by_segment.get(place, []) for place in plain), key=len, default=self.names)
+        start, own, below, end = (bisect_left(self.names, head + x) for x in ("", "\0", ".", "/"))
+        return (self.names[index] for index in chain(range(start, own), range(below, end)))
+
+    @cached_property
+    def _by_segment(self) -> dict[tuple[int, str], list[str]]:
+        found = defaultdict(list)
+        for key in self.names:
+            for place in enumerate(key.split(".")):
+                found[place].append(key)
+        return found
 
 
 def rule_file(
