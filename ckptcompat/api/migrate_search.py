@@ -60,7 +60,7 @@ def searched_plan(
     except IncompatibleError as error:  # The file holds more than the model.
         if found.rule_file:
             error.cause += "\n  the search paired the other keys, and the outputs match the reference"
-            error.proposal = found.rule_file
+            error.proposal = error.proposal or found.rule_file
         raise
     _require_as_found(plan, found)
     return plan, found.rule_file

@@ -260,3 +260,69 @@ def test_a_model_that_cannot_run_is_named(model, shape, cause):
     np.savez("r.npz", input=np.zeros(shape), output=np.zeros(shape))
     with pytest.raises(UsageError, match=cause):
         searched(nameless(chain().state_dict()), model)
+
+
+class Heads(nn.Module):
+    """So many layers take the same input that not every assignment is carried along."""
+
+    def __init__(self):
+        super().__init__()
+        self.heads, self.out = nn.ModuleList(nn.Linear(6, 2) for _ in range(6)), nn.Linear(12, 3)
+
+    def forward(self, x):
+        return self.out(torch.cat([head(x) for head in self.heads], -1))
+
+
+def test_what_rests_on_the_order_of_calls_is_assumed():
+    expected = prepared(Heads, layers=True)
+    assert "assumed" in grades(assert_finds(expected, nameless(expected), Heads))
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.shared, self.rnn = nn.Linear(6, 6), nn.LSTM(6, 6, 2)
+        self.offset, self.factor = nn.Parameter(torch.zeros(6)), nn.Parameter(torch.ones(6))
+
+    def forward(self, x):
+        return self.shared(self.rnn(self.shared(x).relu_())[0] * self.factor + self.offset)
+
+
+@pytest.mark.parametrize("layers", [False, True])
+def test_shared_layers_bare_parameters_and_an_rnn(layers):
+    expected = prepared(Recurrent, layers=layers)
+    assert_finds(expected, nameless(expected), Recurrent)
+
+
+def test_an_unused_layer_whose_name_fits_stays_unless_its_like_are_transposed():
+    def build():
+        model = chain(2)
+        model[0].unused = nn.Linear(6, 6, bias=False)
+        return model
+
+    expected = prepared(build, layers=False)
+    error = refusal("search-ambiguous", expected | {"2.weight": expected["2.weight"].T}, build)
+    assert "0.unused.weight" in error.cause
+    assert_finds(expected, {key.replace("2.", "last."): value for key, value in expected.items()}, build)
+
+
+def test_keys_that_only_one_side_has_are_refused():
+    state = nameless(expected := prepared(chain, layers=False))
+    with pytest.raises(IncompatibleError, match="no search"):
+        searched(dict(list(state.items())[1:]), chain)
+    with pytest.raises(IncompatibleError, match="model lacks 1 key: extra"):
+        searched(state | {"extra": torch.randn(6, 6)}, chain)
+    assert_finds(expected, state | {"extra": torch.randn(6, 6)}, chain, drop="extra")
+
+
+def test_one_of_several_state_dicts_has_to_be_named():
+    state = nameless(expected := prepared(chain, layers=False))
+    wrapped = {f"module.{key}": value for key, value in state.items()}
+    torch.save({"net": wrapped, "ema": {key: 2 * value for key, value in wrapped.items()}}, "a.pth")
+    options = {"model": chain, "reference": "r.npz", "search": True}
+    with pytest.raises(UsageError, match="several state dicts"):
+        ckptcompat.migrate("a.pth", "b.pth", **options)
+    ckptcompat.migrate("a.pth", "b.pth", select="net", **options)
+    written = torch.load("b.pth")
+    torch.testing.assert_close(dict(written["net"]), dict(expected))
+    torch.testing.assert_close(dict(written["ema"]), {key: 2 * value for key, value in expected.items()})

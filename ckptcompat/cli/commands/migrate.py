@@ -39,16 +39,13 @@ def migrate(
     """Rewrite a checkpoint for a PyTorch release and, if given, a model."""
     keywords["dry_run"] |= check
     report: ckptcompat.BatchReport | ckptcompat.MigrationReport
-    with (
-        console.working("Migrating") as progress,
-        _offering_proposal(propose, keywords["search"] and keywords["overwrite"]),
-    ):
+    with console.working("Migrating") as progress, _offering_proposal(propose):
         if not _names_many(sources, keywords["destination"]):
-            if propose and keywords["search"]:  # Before the search, which may take minutes.
-                atomic.check_destination(Path(propose), keywords["overwrite"])
+            if propose and keywords["search"] and os.path.lexists(propose):  # A search may take minutes.
+                raise ckptcompat.WriteError("it already exists", "Give --propose a new file.", file=propose)
             report = ckptcompat.migrate(sources[0], progress=progress, **keywords)
             if propose and report.proposal:
-                atomic.write_text(Path(propose), report.proposal, overwrite=keywords["overwrite"])
+                atomic.write_text(Path(propose), report.proposal, overwrite=False)
         elif propose:
             raise ckptcompat.UsageError("--propose is for a single checkpoint", "Name one of them.")
         else:
@@ -73,7 +70,7 @@ def _names_many(sources: list[str], destination: str | None) -> bool:
 
 
 @contextmanager
-def _offering_proposal(path: str | None, overwrite: bool) -> Iterator[None]:
+def _offering_proposal(path: str | None) -> Iterator[None]:
     """Write the renames that a refusal proposes to `path`, or else say how to get them."""
     if path:
         file_names.check_output_file(path)
@@ -84,8 +81,8 @@ def _offering_proposal(path: str | None, overwrite: bool) -> Iterator[None]:
             error.next_step += " `migrate --propose FILE` writes it for you to check and give to --rules."
         elif error.proposal and path:
             try:
-                atomic.check_destination(Path(path), overwrite)
-                atomic.write_text(Path(path), error.proposal, overwrite=overwrite)
+                atomic.check_destination(Path(path), overwrite=False)
+                atomic.write_text(Path(path), error.proposal, overwrite=False)
                 error.next_step += f" Wrote it to {path}. Check it, and then add {spell(rules=[path])}."
             except ckptcompat.WriteError as problem:
                 error.next_step += f" Could not write it to {path}: {problem.cause}. Name a new file."

@@ -65,7 +65,7 @@ class _Flow(TorchFunctionMode):
     """Hands on from storage to storage the slots that went into it."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.slots: dict[Hashable, Slots] = {}
         self.used: Slots = frozenset()
 

@@ -30,6 +30,15 @@ class Group(NamedTuple):
         return len(self.old) == len(self.new) == 1
 
 
+Way = Callable[[Group], list[Group]]
+
+
+class Company(NamedTuple):
+    """A layer or a word is known by the groups of the items that it holds, whatever it is called."""
+
+    places: Traits
+
+
 def grouped(group: Group, label: Callable[[Item], Hashable]) -> list[Group]:
     sides: dict[Hashable, tuple[list[Item], list[Item]]] = defaultdict(lambda: ([], []))
     for side, items in enumerate(group):
@@ -40,8 +49,8 @@ def grouped(group: Group, label: Callable[[Item], Hashable]) -> list[Group]:
 
 def refine(groups: list[Group], fitting: list[Group]) -> tuple[list[Group], list[Group]]:
     """The pairs, and the groups that stay open. The pairs in `fitting` are known, and show the way."""
-    named = _Refinement(groups, fitting).run(by_numbers=False)
-    numbered = _Refinement(named, fitting).run(by_numbers=True)
+    refinement = _Refinement(groups, fitting)
+    named, numbered = refinement.run(by_numbers=False), refinement.run(by_numbers=True)
     pairs = [group for group in numbered if group.is_pair]
     reversed_, torn = set(_out_of_order(pairs)), set(_torn(pairs))
     doubted = [g for g in named if torn.intersection(g.old) or (not g.is_pair and reversed_ & {*g.old})]
@@ -53,38 +62,46 @@ def refine(groups: list[Group], fitting: list[Group]) -> tuple[list[Group], list
 class _Refinement:
     def __init__(self, groups: list[Group], fitting: list[Group]) -> None:
         self.groups, self.fitting = [group for group in groups if all(group)], fitting
+        # The groups that a way has been tried on. They only shrink, so an item and the sizes name one.
+        self._tried: set[tuple[Way, Item, int, int]] = set()
+        self._by_names: tuple[Way | Company, ...] = (
+            _by_role,
+            partial(_by_traits, lambda item: [item.role or item.name.rpartition(".")[2]]),
+            Company(lambda item: [item.layer]),
+            partial(_by_traits, lambda item: _names(item.template)),
+            partial(_if_all_agree, lambda item: item.layer.rpartition(".")[2].lstrip("0123456789")),
+            partial(_by_traits, lambda item: [item.shape]),
+            Company(lambda item: item.places),
+            partial(_by_traits, lambda item: _abbreviations(item.template)),
+        )
+        self._by_numbers: tuple[Way, ...] = (
+            partial(_if_all_agree, _named_numbers),
+            _by_rank,
+            partial(_if_all_agree, lambda item: item.numbers[:1]),
+            _by_shared_numbers,
+        )
 
     def run(self, by_numbers: bool) -> list[Group]:
-        for _ in range(_MOST_ROUNDS):
-            if all(group.is_pair for group in self.groups) or not any(
-                map(self._split, self._ways(by_numbers))
-            ):
+        """Try the ways to split, the most trusted first. After each success they start again."""
+        ways = self._by_names + self._by_numbers if by_numbers else self._by_names
+        for number in range(_MOST_ROUNDS):
+            untried = self._by_numbers if by_numbers and not number else ways
+            if all(group.is_pair for group in self.groups) or not any(map(self._split, untried)):
                 break
-        return [group for group in self.groups if not (group.is_pair and _is_absurd(*group.old, *group.new))]
+        self.groups = [x for x in self.groups if not (x.is_pair and _is_absurd(*x.old, *x.new))]
+        return self.groups
 
-    def _ways(self, by_numbers: bool) -> Iterator[Callable[[Group], list[Group]]]:
-        """The ways to split, the most trusted first. After each success they start again."""
-        yield _by_role
-        yield partial(_by_traits, lambda item: [item.role or item.name.rpartition(".")[2]])
-        yield self._by_company(lambda item: [item.layer])
-        yield partial(_by_traits, lambda item: _names(item.template))
-        yield partial(_if_all_agree, lambda item: item.layer.rpartition(".")[2].lstrip("0123456789"))
-        yield partial(_by_traits, lambda item: [item.shape])
-        yield self._by_company(lambda item: item.places)
-        yield partial(_by_traits, lambda item: _abbreviations(item.template))
-        if by_numbers:
-            yield partial(_if_all_agree, _named_numbers)
-            yield _by_rank
-            yield partial(_if_all_agree, lambda item: item.numbers[:1])
-            yield _by_shared_numbers
-
-    def _split(self, way: Callable[[Group], list[Group]]) -> bool:
-        outcomes = [[group] if group.is_pair else way(group) for group in self.groups]
+    def _split(self, way: Way | Company) -> bool:
+        split, outcomes = self._by_company(way.places) if isinstance(way, Company) else way, []
+        for group in self.groups:
+            trial = split, group.old[0], len(group.old), len(group.new)
+            outcomes.append([group] if group.is_pair or trial in self._tried else split(group))
+            if split is way and not group.is_pair:
+                self._tried.add(trial)
         self.groups = [group for outcome in outcomes for group in outcome if all(group)]
         return any(len(outcome) > 1 for outcome in outcomes)
 
-    def _by_company(self, places: Traits) -> Callable[[Group], list[Group]]:
-        """A layer or a word is known by the groups of the items that it holds, whatever it is called."""
+    def _by_company(self, places: Traits) -> Way:
         company: dict[Item, list[int]] = {}
         everything = [*self.groups, *self.fitting]
         for side in (0, 1):

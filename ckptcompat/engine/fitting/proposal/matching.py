@@ -67,7 +67,7 @@ def match(draft: DictDraft, fit: Fit, items: Sides) -> Matching:
     paired, still_open = refine(sizes, fitting)
     ordered = _in_order(still_open, [*paired, *fitting], draft, model)
     still_open = [group for group in still_open if not ordered or not _is_even(group)]
-    pairs = [Pair(*group.old, *group.new) for group in (*paired, *fitting)]
+    pairs = [Pair(group.old[0], group.new[0]) for group in (*paired, *fitting)]
     pairs += [Pair(*two, remark=BY_ORDER) for group in ordered for two in zip(*group, strict=True)]
     # In a layer of another size, a shape that looks transposed is a coincidence.
     resized = {pair.new.layer for pair in pairs if not pair.ways and pair.new.name in fit.mismatched}
