@@ -30,7 +30,9 @@ def migrate(
     ] = False,
     propose: Annotated[
         str | None,
-        typer.Option(metavar="FILE", help="If keys are left over, write a rule file that may pair them."),
+        typer.Option(
+            metavar="FILE", help="Write a rule file that may pair left-over keys, or what --search found."
+        ),
     ] = None,
     **keywords: Any,
 ) -> None:
@@ -39,7 +41,11 @@ def migrate(
     report: ckptcompat.BatchReport | ckptcompat.MigrationReport
     with console.working("Migrating") as progress, _offering_proposal(propose):
         if not _names_many(sources, keywords["destination"]):
+            if propose and keywords["search"] and os.path.lexists(propose):  # A search may take minutes.
+                raise ckptcompat.WriteError("it already exists", "Give --propose a new file.", file=propose)
             report = ckptcompat.migrate(sources[0], progress=progress, **keywords)
+            if propose and report.proposal:
+                atomic.write_text(Path(propose), report.proposal, overwrite=False)
         elif propose:
             raise ckptcompat.UsageError("--propose is for a single checkpoint", "Name one of them.")
         else:
