@@ -19,6 +19,11 @@ ALL = (
         Grade.UNDECIDED,
         "A pattern of keys that may be missing is flagged if it matches none",
     ),
+    LEFT_OUT := Step(
+        "fit/left-out",
+        Grade.UNDECIDED,
+        "Weights that a partial load leaves out are flagged if they have a home",
+    ),
     SEARCH := Step("fit/search", Grade.EXACT, "Keys are paired and turned so that the reference matches"),
     TIE := Step("fit/tie", Grade.EXACT, "A key that the model ties to another gets that one's tensor"),
     ORDER := Step("optimizer/order", Grade.ASSUMED, "Optimizer state follows parameters that change places"),

@@ -610,3 +610,17 @@ def test_any_other_stale_index_gets_a_command_that_renews_it(fault):
     _, *arguments, _, index = shlex.split(caught.value.next_step.splitlines()[-1])
     Path("saved", index).write_bytes(subprocess.check_output([sys.executable, *arguments], cwd="saved"))
     assert_holds(ckptcompat.load(f"saved/{index}"), state)
+
+
+def test_a_partial_load_warns_of_an_adapter_or_a_renamed_layer_but_not_of_a_spare_one():
+    model = nn.ModuleDict({"body": nn.Linear(4, 4), "head": nn.Linear(4, 2)})
+    state = copy.deepcopy(model.state_dict())
+    adapter = {"body.lora_A": torch.ones(1, 4), "body.lora_B": torch.ones(4, 1)}
+    with pytest.warns(ckptcompat.MigrationWarning, match="(?s)fit/left-out.*not merged"):
+        ckptcompat.load_state_dict(model, state | adapter, strict=False)
+    with pytest.warns(ckptcompat.MigrationWarning, match="(?s)fit/left-out.*fc to head"):
+        ckptcompat.load_state_dict(
+            model, {k.replace("head", "fc"): v for k, v in state.items()}, strict=False
+        )
+    report = ckptcompat.load_state_dict(model, state | {"aux.weight": torch.ones(3, 4)}, strict=False)
+    assert (report.unexpected_keys, report.changes) == (["aux.weight"], ())

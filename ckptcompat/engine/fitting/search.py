@@ -15,7 +15,7 @@ from ckptcompat.core.selection import how_to_select, require_any
 from ckptcompat.engine import steps
 from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.fitting.fit import Fit
-from ckptcompat.engine.fitting.mismatch import mismatch_error
+from ckptcompat.engine.fitting.mismatch import flag_left_out, mismatch_error
 from ckptcompat.engine.provenance import Provenance
 from ckptcompat.engine.rules.rule import Policy, Rule
 from ckptcompat.engine.settings import PlanSettings
@@ -65,6 +65,8 @@ class Fitter:
             rewrite_weights(chosen, self.provenance, as_fitted, best.prefix)
             chosen.used |= best.draft.used
         chosen.left_over, chosen.for_hooks = set(best.fit.unexpected), set(best.fit.for_hooks)
+        if best.fit.unexpected:
+            flag_left_out(chosen, best.fit)
 
         # What the user says about the model's keys is not meant for another model in the file.
         rules = settings.rules.without(lambda rule: rule.policy is Policy.WHEREVER_IT_MATCHES)

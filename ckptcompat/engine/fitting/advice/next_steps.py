@@ -59,6 +59,17 @@ def advise(draft: DictDraft, fit: Fit, model: ModelSpec) -> tuple[list[str], str
     return [*named, *steps, *mended, *proposal.advice], hints.rule_file(proposal.rule_file, cases)
 
 
+def likely_loss(draft: DictDraft, fit: Fit) -> str:
+    """Why left-over keys should not be given up, or nothing."""
+    assert draft.model
+    causes = (cause for recognise in _RECOGNISERS for cause in recognise(draft, fit, draft.model))
+    if final := next((cause for cause in causes if cause.is_final), None):
+        return final.advice
+    if fit.missing and (proposal := propose(draft, fit)).rule_file:
+        return f"{proposal.advice[0]} Without {spell(strict=False)}, the refusal has the rules."
+    return ""
+
+
 def _without(fit: Fit, keys: Collection[str]) -> Fit:
     keys = set(keys)
     return replace(
