@@ -212,3 +212,21 @@ def test_a_fused_layer_elsewhere_does_not_join_parts_that_stay_apart():
 def test_a_piece_of_an_authors_weight_norm_is_not_taken_for_the_weight():
     model = net({"fc": nn.utils.parametrizations.weight_norm(nn.Linear(2, 3, bias=False))})
     assert refusal(model, {"fc.length": torch.ones(3, 1), "fc.direction": torch.ones(3, 2)}).proposal is None
+
+
+def test_a_word_that_may_be_short_for_another_pairs_nothing():
+    model = net({"encoder.own": (4, 4), "decoder.EncDec": (4, 4)})
+    state = saved(trained(model), ("encoder.own", "enc.x"), ("decoder.EncDec", "y.z"))
+    assert refusal(model, state).proposal is None
+
+
+def test_digits_divide_words_in_either_case():
+    expected = trained(model := net({"branch1x1": (4, 4), "branch_pool": (4, 4)}))
+    follow(model, saved(expected, ("branch1x1", "Branch1X1"), ("branch_pool", "other")), expected)
+
+
+def test_no_key_is_sent_through_a_place_of_another_shape():
+    sizes = {f"{i}.{j}": (2 + i, 6 + j) for i in range(4) for j in range(4)} | {"4.0": (9, 9)}
+    sizes["3.3"] = sizes["2.2"]
+    expected = trained(model := net(sizes))
+    follow(model, saved(expected, (r"\d", lambda m: str(int(m[0]) + 1))), expected)

@@ -326,3 +326,12 @@ def test_one_of_several_state_dicts_has_to_be_named():
     written = torch.load("b.pth")
     torch.testing.assert_close(dict(written["net"]), dict(expected))
     torch.testing.assert_close(dict(written["ema"]), {key: 2 * value for key, value in expected.items()})
+
+
+@pytest.mark.parametrize("layers", [False, True])
+def test_a_kernel_whose_name_fits_is_not_in_doubt_because_the_input_is_small(layers):
+    def build():
+        return nn.Sequential(nn.Conv2d(2, 3, 3, padding=1), nn.Flatten(), nn.Linear(3, 2))
+
+    expected = prepared(build, (2, 2, 1, 1), layers=layers)
+    assert_finds(expected, {key.replace("2.", "fc."): value for key, value in expected.items()}, build)

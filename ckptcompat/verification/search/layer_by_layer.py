@@ -40,6 +40,12 @@ class LayerByLayer:
         self.cut_short: set[Slot] = set()
         # The first slots for which nothing matched, if nothing has settled them since.
         self.stuck: list[Slot] = []
+        # Whether those had too many assignments to try.
+        self.is_beyond_budget = False
+
+    @property
+    def _is_stuck(self) -> bool:
+        return any(slot not in self.carried[0] for slot in self.stuck)
 
     def run(self) -> None:
         self.bench.install(self.start)
@@ -63,7 +69,7 @@ class LayerByLayer:
                 used = Counter(choice.source for choice in (known | found).values())
                 if all(used[x.source] <= len(x.source.items) for x in found.values()):
                     longer.append(known | found)
-        if not longer and all(slot in first for slot in self.stuck):
+        if not longer and not self._is_stuck:
             self.stuck = [slot for slot in self.puzzle.slots if slot in station.slots and slot not in first]
         # If nothing matches, the original may just have had no layer there.
         self.carried = longer[:_MOST_CARRIED] or self.carried
@@ -111,9 +117,26 @@ class LayerByLayer:
         yield wide, (layers := spaces.by_layers(wide, _MOST_TRIALS))
         if layers is None:
             yield wide, spaces.by_layers(wide, _MOST_TRIALS, unturned)
+        if not layers and len(spaces.slots) == 2:
+            yield wide, self._sums(spaces, start, wide, compute)
         if not layers and 1 < len(spaces.slots) <= 4:
             yield wide, list(self._descents(spaces, start, wide, compute))
-        yield wide, spaces.everything(wide, _MOST_TRIALS // (8 if layers else 1)) or [start]
+        rest = spaces.everything(wide, _MOST_TRIALS // (8 if layers else 1))
+        yield wide, rest or [start]
+        if not self._is_stuck:
+            self.is_beyond_budget = rest is None and not layers
+
+    def _sums(self, spaces: Spaces, start: Assignment, domain: Domain, compute: Compute) -> list[Assignment]:
+        """What a weight and a bias do to an output adds up, so each needs trying only by itself."""
+        base, sides = compute(start), []
+        for slot in spaces.slots:
+            outputs = {choice: compute(start | {slot: choice}) for choice in spaces.options(slot, domain)}
+            sides.append({choice: output for choice, output in outputs.items() if output is not None})
+        if base is None or not all(sides):
+            return []
+        nearest = self.recorded.nearest_sums([x - base for x in sides[0].values()], [*sides[1].values()])
+        (one, other), (rows, columns) = spaces.slots, map(list, sides)
+        return [{one: rows[row], other: columns[column]} for row, column in nearest]
 
     def _is_in(self, old: Item, layers: set[str]) -> bool:
         names = old.name, *self.puzzle.draft.lineage(old.keys[0]).origins

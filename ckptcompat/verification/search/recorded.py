@@ -1,5 +1,6 @@
 """Finds a tensor among those that the original's layers took and gave, whatever the layers were called."""
 
+import heapq
 import math
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from ckptcompat.verification.reference_file import LayerEvent, Reference
 
 # This many values of each sample rule most of them out.
 _PROBE = 128
+_NEAREST = 12
 
 
 class _Shelf(NamedTuple):
@@ -47,6 +49,18 @@ class Recorded:
         return min(
             (float(_distances(tensor.flatten()[::step], x).min()) for step, x in shelves), default=math.inf
         )
+
+    def nearest_sums(self, rows: list[torch.Tensor], columns: list[torch.Tensor]) -> list[tuple[int, int]]:
+        """The rows and columns whose sums come nearest to a sample."""
+        found = []
+        for step, shelf in self._shelves.get(rows[0].numel(), {}).items():
+            left, right = (
+                torch.stack([_probe(x.flatten()[::step]) for x in side]) for side in (rows, columns)
+            )
+            for column, probe in enumerate(right):
+                apart = (torch.cdist(left + probe, shelf.probes) / shelf.sizes).amin(1)
+                found += [(distance, row, column) for row, distance in enumerate(apart.tolist())]
+        return [(row, column) for _, row, column in heapq.nsmallest(_NEAREST, found)]
 
     def positions(self, tensor: torch.Tensor) -> list[int]:
         """The events that hold it, in call order."""

@@ -85,15 +85,11 @@ def _judged(answer: Answer, puzzle: Puzzle, cut_short: set[Slot]) -> Found:
     remarks = dict.fromkeys(cut_short, _IN_CALL_ORDER)
     proved = {slot: choice for slot, choice in chosen.items() if slot not in doubted}
     # A key that fits as it is stays so, unless the search has shown that such keys are not to be trusted.
-    if not any(
-        slot.keeps_name and (x.axes or x.order) and slot.item.name in puzzle.fit.matched
-        for slot, x in proved.items()
-    ):
-        for slot in [
-            slot for slot in answer.unseen if slot.keeps_name and slot.item.name in puzzle.fit.matched
-        ]:
-            doubted.remove(slot)
-            del chosen[slot]
+    given = {slot for slot in chosen if slot.keeps_name and slot.item.name in puzzle.fit.matched}
+    turned = {slot for slot in given if chosen[slot].axes or chosen[slot].order}
+    if turned <= answer.unseen:
+        chosen = {slot: choice for slot, choice in chosen.items() if slot not in given}
+        doubted -= given
     _follow_layers(puzzle, chosen, proved, doubted & answer.unseen, remarks)
     doubted -= {slot for slot, remark in remarks.items() if remark == _WITH_ITS_LAYER}
     if doubted:
@@ -149,6 +145,12 @@ def _no_answer(
             f"the reference, and trying all for {_names(slots)} would take more than {BUDGET:,} passes"
         )
         return _refusal("search-budget", cause, f"{_RECORD} Or pair some keys with {spell('rename')}.", slots)
+    if outputs.is_cut_short and (layers.is_beyond_budget or not layers.stuck):
+        slots = layers.stuck or slots
+        cause = (
+            f"the search ran out of its budget: {_names(slots)} can only be tried together, in too many ways"
+        )
+        return _refusal("search-budget", cause, f"Pair some of these keys with {spell('rename')}.", slots)
     cause = "no pairing matches the reference"
     if layers.stuck:
         cause += f": {count(len(layers.carried[0]), 'tensor')} settled, but no recorded layer agrees with "

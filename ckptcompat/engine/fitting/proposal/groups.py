@@ -68,7 +68,7 @@ class _Refinement:
             _by_role,
             partial(_by_traits, lambda item: [item.role or item.name.rpartition(".")[2]]),
             Company(lambda item: [item.layer]),
-            partial(_by_traits, lambda item: _names(item.template)),
+            _by_words,
             partial(_if_all_agree, lambda item: item.layer.rpartition(".")[2].lstrip("0123456789")),
             partial(_by_traits, lambda item: [item.shape]),
             Company(lambda item: item.places),
@@ -118,8 +118,8 @@ class _Refinement:
 
 @lru_cache(maxsize=4096)
 def _names(template: str) -> frozenset[str]:
-    segments = template.replace("#", "").split(".")
-    whole = (f"{segment}." for segment in segments if segment)
+    segments = template.split(".")
+    whole = (f"{bare}." for segment in segments if (bare := segment.replace("#", "").lower()))
     return frozenset([*whole, *(word for segment in segments for word in words.words(segment))])
 
 
@@ -132,6 +132,19 @@ def _by_role(group: Group) -> list[Group]:
     roles = {item: item.role for side in group for item in side}
     is_usual = all(roles.values()) and len(group.old) != len(group.new)
     return grouped(group, roles.__getitem__) if is_usual else [group]
+
+
+def _by_words(group: Group) -> list[Group]:
+    """A word tells nothing if it may also be short for another, as `enc` is in `EncDec` and for `encoder`."""
+    surplus = Counter(item.template for item in group.old)
+    surplus.subtract(item.template for item in group.new)
+    balance = Counter[str]()
+    for template, number in surplus.items():
+        for word in _names(template) | _abbreviations(template):
+            balance[word] += number
+    uneven = {word for word, number in balance.items() if number}
+    telling = {template: _names(template) - uneven for template in surplus}
+    return _by_traits(lambda item: telling[item.template], group)
 
 
 def _by_traits(traits: Traits, group: Group) -> list[Group]:

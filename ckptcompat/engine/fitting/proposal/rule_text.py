@@ -55,16 +55,20 @@ def cases(pairs: Iterable[Pair], draft: DictDraft) -> list[list[Move]]:
     """The moves of each case, in an order in which no key is in another's way."""
     moves = [move for pair in pairs if pair.changes for move in moves_of(pair)]
     moves = [move._replace(old=_hidden(move.old), new=_hidden(move.new)) for move in moves]
-    known = set(_hidden(draft.model.entries if draft.model else ()))
+    entries = draft.model.entries if draft.model else {}
+    known = {key.translate(_HIDDEN): entry.shape for key, entry in entries.items()}
     return _fewest(moves, set(_hidden(draft.entries)), set(_hidden(draft.node)), known)
 
 
-def _fewest(moves: list[Move], present: set[str], saved: set[str], known: set[str]) -> list[list[Move]]:
+def _fewest(
+    moves: list[Move], present: set[str], saved: set[str], known: dict[str, Shape | None]
+) -> list[list[Move]]:
     """Blocks that are numbered anew need a case each. After that, patterns serve them all."""
     steps = {key: to for move in moves for key in move.old if (to := _renumbered(key, move.new[0])) != key}
     between = present.difference(steps).union(steps.values())
-    # A rule is not applied if it takes a key that the model has to one that it lacks.
-    is_safe = len(between) == len(present) and all(to in known for key, to in steps.items() if key in known)
+    # A rule is not applied if it takes a key from a place that fits it to one that does not.
+    alike = (to in known and known[to] == known[key] for key, to in steps.items() if key in known)
+    is_safe = len(between) == len(present) and all(alike)
     if not (steps and is_safe and (present <= saved or present.isdisjoint(saved))):
         return _written(moves, present, saved)
     remarks = {key: move.remark for move in moves for key in move.old}
