@@ -624,3 +624,66 @@ def test_a_partial_load_warns_of_an_adapter_or_a_renamed_layer_but_not_of_a_spar
         )
     report = ckptcompat.load_state_dict(model, state | {"aux.weight": torch.ones(3, 4)}, strict=False)
     assert (report.unexpected_keys, report.changes) == (["aux.weight"], ())
+
+
+def linears(**sizes):
+    return Named(*((name, nn.Linear(*size)) for name, size in sizes.items()))
+
+
+def experts(stacked):
+    parts = nn.ModuleList(nn.Linear(8, 12, bias=False) for _ in range(4))
+    return Named(("experts", nn.ParameterList([torch.zeros(4, 12, 8)]) if stacked else parts))
+
+
+def language_model(words, head):
+    return Named(("words", nn.Embedding(words, 6)), (head, nn.Linear(6, words)))
+
+
+REGROUPED = {
+    "layer": (linears(a=(8, 8), b=(8, 3)), linears(a=(8, 3))),
+    "fused": (linears(moments=(8, 24)), linears(mean=(8, 12), spread=(8, 12))),
+    "unequal": (linears(both=(8, 7)), linears(policy=(8, 4), critic=(8, 3))),
+    "stacked": (experts(stacked=False), experts(stacked=True)),
+    "head": (language_model(50, "decoder"), language_model(53, "out")),
+}
+
+
+@pytest.mark.parametrize("way", [1, -1], ids=["forth", "back"])
+@pytest.mark.parametrize("name", REGROUPED)
+def test_no_step_gives_up_weights_that_were_moved_or_regrouped(name, way):
+    old, new = (Named(("stem", nn.Linear(5, 5)), ("top", part)) for part in REGROUPED[name][::way])
+    advice = Python(old.state_dict(), new).refusal()
+    assert "drop=" not in advice
+    assert "same classes" not in advice
+
+
+@pytest.mark.parametrize(
+    ("weight", "scale"), [("weight._data", "weight._scale"), ("int8_weight", "weight_scaler")]
+)
+def test_int8_weights_under_other_names_are_dequantized_and_then_renamed(weight, scale):
+    values, layer = torch.arange(6, dtype=torch.int8).view(2, 3), nn.Linear(3, 2)
+    user = Python({weight: values, scale: torch.tensor([[0.5], [2]]), "bias": torch.zeros(2)}, layer)
+    assert "drop=" not in user.refusal()
+    Path("proposal.toml").rename("first.toml")
+    user.refusal(rules="first.toml")
+    quietly(ckptcompat.load_state_dict, layer, "old.pth", rules=["first.toml", "proposal.toml"])
+    assert layer.weight.tolist() == [[0, 0.5, 1], [6, 8, 10]]
+
+
+@pytest.mark.parametrize("offset", ["weight_offset", "weight_zeros", "zp"])
+def test_no_product_is_proposed_for_weights_that_have_an_offset(offset):
+    state = {
+        "weight": torch.ones(2, 3, dtype=torch.int8),
+        "weight_scale": torch.ones(2, 1),
+        offset: torch.ones(2, 1),
+    }
+    assert "drop=" not in Python(state, nn.Linear(3, 2, bias=False)).refusal()
+    assert not Path("proposal.toml").exists()
+
+
+def test_positions_beside_a_patch_embedding_are_not_cut_like_tokens():
+    def build(rows):
+        return Named(("patches", nn.Conv2d(3, 4, 2)), ("position_embedding", nn.Embedding(rows, 4)))
+
+    assert "interpolate" in Python(build(17).state_dict(), build(37)).refusal()
+    assert not Path("proposal.toml").exists()

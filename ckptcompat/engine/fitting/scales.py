@@ -10,9 +10,10 @@ from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.fitting.fit import Fit
 
 SMALL_FLOATS = "float8", "float4"
+EIGHT_BITS = *SMALL_FLOATS, "int8"
 # Without these words, a weight and its scale have one name, in the usual spellings.
 _FILLER = re.compile(
-    r"(w|weight)?scal(e|es|er|ing)|factor|inv|inverse|global|block|fp8|dequant|quantizer|q?(w|weights?|data)|"
+    r"(w|weight)?scal(e|es|er|ing)|factor|inv|inverse|global|block|fp8|int8|dequant|quantizer|q?(w|weights?|data)|"
 )
 _SECOND = re.compile(r"(?<=scale)_?2$")
 _SIGN = re.compile(r"scal|a(bs)?max|weight_sf?$", re.IGNORECASE)

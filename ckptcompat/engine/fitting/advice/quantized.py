@@ -41,7 +41,8 @@ _PACKED = (
     ),
 )
 # What a quantized layer keeps for its activations, which a floating-point layer does not round.
-_FOR_ACTIVATIONS = re.compile(r"(input|output|act|activation)_(scale|zero_point)|scale_input")
+_FOR_ACTIVATIONS = re.compile(r"(input|output|act|activation)_(scale|zero_point|offset)|scale_input")
+_OFFSET = re.compile(r"offset|zero|shift|(^|_)(zps?|min)$")
 _PACK = "._packed_params._packed_params"
 _USUAL_BLOCK = 128, 128
 
@@ -67,7 +68,7 @@ def _present_scales(draft: DictDraft) -> dict[str, list[str]]:
     """The file's 8-bit weights that still have their scales, under the names that both have by now."""
     lineages = ((key, draft.lineage(key)) for key in draft.entries)
     now = {lineage.origins[0]: key for key, lineage in lineages if lineage.is_direct}
-    found = scales.scales_in(draft.node, (*scales.SMALL_FLOATS, "int8"))
+    found = scales.scales_in(draft.node, scales.EIGHT_BITS)
     return {
         now[key]: [now[x] for x in names]
         for key, names in found.items()
@@ -137,10 +138,12 @@ def _scaled(found: dict[str, list[str]], draft: DictDraft, model: ModelSpec | No
             places.append([step])
         elif _is_even(weight, scale):
             places.append([step])
-    is_known = len(places) == len(found)
     layers = set(map(layer_of, found))
-    spare = [k for k in entries if _FOR_ACTIVATIONS.fullmatch(leaf_of(k)) and k not in expected]
-    spare = [key for key in spare if layer_of(key) in layers]
+    beside = [key for key in entries if key not in expected and layer_of(key) in layers]
+    spare = [key for key in beside if _FOR_ACTIVATIONS.fullmatch(leaf_of(key))]
+    offsets = [key for key in beside if _OFFSET.search(leaf_of(key)) and key not in spare]
+    keys += offsets
+    is_known = len(places) == len(found) and not offsets  # With one, a product alone would be wrong.
     places += [[("drop", {"key": key})] for key in spare]
     if is_known and (
         cases := hints.cases(places, draft, "Check that the quantizer multiplies by its scale.")

@@ -36,12 +36,18 @@ def positions(draft: DictDraft, fit: Fit, model: ModelSpec) -> Iterator[Cause]:
         and axis_of_rows(saved, built) is not None
         and len(saved) > 1
         and saved[-1] == built[-1]
-        and (not is_table(key, model) or re.search("vision|visual|image", key))
+        and (not is_table(key, model) or re.search("vision|visual|image", key) or _has_patches(key, model))
     ]
     if keys:
         named = f"These tables of positions are for another size of input: {summarize_keys(keys, 2)}."
         step = "Build the model for the size that was trained, load it, and then interpolate them."
         yield Cause(keys, f"{named} {step}")
+
+
+def _has_patches(key: str, model: ModelSpec) -> bool:
+    """Whether the layer beside this table cuts an image or a video into patches."""
+    beside = (layer for path, layer in model.layers.items() if layer_of(path) == layer_of(layer_of(key)))
+    return any(layer.classes & {"Conv2d", "Conv3d"} for layer in beside)
 
 
 def is_table(key: str, model: ModelSpec) -> bool:
@@ -51,7 +57,14 @@ def is_table(key: str, model: ModelSpec) -> bool:
 def resized(draft: DictDraft, fit: Fit, model: ModelSpec) -> Iterator[Cause]:
     by_rows: dict[tuple[int, int], list[str]] = {}
     widths: set[tuple[int, int]] = set()
-    for key, (saved, built) in _differing(draft, fit, model).items():
+    spare = {getattr(draft.entries[key], "shape", None) for key in fit.unexpected}
+    unfilled = {model.entries[key].shape for key in fit.missing}
+    differences = _differing(draft, fit, model)
+    # A matrix that fits elsewhere as it is has more likely moved.
+    moved = {layer_of(k) for k, (a, b) in differences.items() if len(a) > 1 and (a in unfilled or b in spare)}
+    for key, (saved, built) in differences.items():
+        if layer_of(key) in moved and not is_table(key, model):
+            continue
         if (axis := axis_of_rows(saved, built)) is not None and is_real(draft.entries[key]):
             by_rows.setdefault((saved[axis], built[axis]), []).append(key)
         if axis != 0:
