@@ -8,8 +8,7 @@ import torch
 from torch import nn
 
 from ckptcompat.core.errors import IncompatibleError
-from ckptcompat.core.keys import is_extra_state
-from ckptcompat.core.options import spell
+from ckptcompat.core.keys import is_extra_state, layer_of, leaf_of
 from ckptcompat.core.reports import Change, Finding, Grade
 from ckptcompat.core.storage import Span, alone, overlapping
 from ckptcompat.core.text import summarize_keys
@@ -75,7 +74,10 @@ def check_values(entries: Mapping[str, Any], model: nn.Module, read: Read, path:
         if "dtype-mismatch" in problems:
             next_step += " If the file is quantized, keep its scales: these integers are not the weights."
         if "tie-conflict" in problems:
-            next_step += f" Or use {spell('drop')} on the one of two tied keys that is not to count."
+            key = problems["tie-conflict"][-1]
+            layer, name = f"model.get_submodule({layer_of(key)!r})", leaf_of(key)
+            next_step += f" Values that differ were trained apart. To untie {key}, before the load: "
+            next_step += f"`layer = {layer}; layer.{name} = torch.nn.Parameter(layer.{name}.clone())`."
         raise IncompatibleError("; ".join(finding.message for finding in findings), next_step, findings)
     return [Change(steps.CAST.id, *kind, path, tuple(keys)) for kind, keys in casts.items()]
 

@@ -687,3 +687,11 @@ def test_positions_beside_a_patch_embedding_are_not_cut_like_tokens():
 
     assert "interpolate" in Python(build(17).state_dict(), build(37)).refusal()
     assert not Path("proposal.toml").exists()
+
+
+def test_a_head_that_may_have_been_tied_is_not_left_untrained():
+    model = language_model(9, "out")
+    state = {key: value for key, value in model.state_dict().items() if key != "out.weight"}
+    advice = Python(state, model).refusal()
+    assert "tied to words.weight" in advice
+    assert "allow_missing" not in advice

@@ -209,7 +209,8 @@ def test_a_version_that_cannot_be_asked_is_reported(monkeypatch):
     theirs, old = pretrained("ViTModel", **IMAGE)
     monkeypatch.setitem(sys.modules, "transformers.conversion_mapping", None)
     report = quietly(ckptcompat.load_state_dict, fresh(theirs), old, strict=False)
-    assert [(change.rule, change.grade) for change in report.changes] == [(ASKED, "undecided")]
+    assert grades(report) == {(ASKED, "undecided"), ("fit/left-out", "undecided")}
+    assert len(report.changes) == 2
     assert not ckptcompat.load_state_dict(fresh(theirs), theirs.state_dict()).changes
 
 
@@ -261,6 +262,46 @@ def test_moments_of_unknown_layout_are_not_reordered(is_sorted, monkeypatch):
     assert not optimizer.state[weight] if is_sorted else optimizer.state[weight]["exp_avg"].equal(2 * weight)
 
 
+def test_unnamed_moments_beside_a_sorted_file_are_flagged_since_layers_may_have_moved():
+    theirs, old = pretrained("ViTModel", **IMAGE)
+    model = fresh(theirs)
+    optimizer = torch.optim.Adam(p for key, p in model.named_parameters() if key.endswith("bias"))
+    for parameter in optimizer.param_groups[0]["params"]:
+        parameter.grad = torch.ones_like(parameter)
+    optimizer.step()
+    with pytest.warns(ckptcompat.MigrationWarning, match="optimizer/order"):
+        ckptcompat.load_state_dict(model, {"model": old, "adam": optimizer.state_dict()}, optimizer=optimizer)
+
+
+def test_stacked_experts_get_the_largest_step_count():
+    theirs, old = pretrained("MixtralForCausalLM", **EXPERTS)
+    saved = torch.optim.Adam(old.items()).state_dict()
+    for index, (key, value) in enumerate(old.items()):
+        step = torch.tensor(1.0 if ".experts.0." in key else 9.0)
+        saved["state"][index] = {"step": step, "exp_avg": value, "exp_avg_sq": value**2}
+    optimizer = torch.optim.Adam((model := fresh(theirs)).named_parameters())
+    quietly(ckptcompat.load_state_dict, model, {"model": old, "adam": saved}, optimizer=optimizer)
+    assert {state["step"].item() for state in optimizer.state.values()} == {9}
+
+
+def test_a_model_with_a_child_called_model_fits_as_a_parents_model():
+    theirs, _ = pretrained("MixtralForCausalLM", **EXPERTS)
+    quietly(ckptcompat.load_state_dict, parent := nn.ModuleDict({"model": fresh(theirs)}), "saved")
+    assert_same(parent.model, theirs)
+
+
+def test_the_advice_for_a_head_that_was_trained_untied_gives_what_from_pretrained_gives():
+    model = build("T5ForConditionalGeneration", vocab_size=20, d_model=8, d_ff=8, num_layers=1)
+    model.save_pretrained("saved")
+    state = load_file("saved/model.safetensors") | {"lm_head.weight": torch.randn(20, 8)}
+    save_file(state, "saved/model.safetensors")
+    with pytest.raises(IncompatibleError) as caught:
+        ckptcompat.load_state_dict(model, "saved")
+    exec(caught.value.next_step.split("`")[1], {"model": model, "torch": torch})
+    ckptcompat.load_state_dict(model, "saved")
+    assert_same(model, type(model).from_pretrained("saved"))
+
+
 def test_an_average_is_converted_too():
     theirs, old = pretrained("ViTModel", **IMAGE)
     source = {"model": old, "ema": {key: 2 * value for key, value in old.items()}}
@@ -287,6 +328,7 @@ def test_verification_asks_too_and_heeds_skip_rules():
         (lambda a, b: (a[0].copy_(b[1]), a)[1], How.COMPUTED, "ab"),
         (lambda a, b: torch.zeros(3, 4).copy_(b), How.COMPUTED, "b"),
         (lambda a, b: a if b.sum().item() > 100 else b, How.KEPT, "b"),
+        (lambda a, b: a.new_empty(3, 4) if a.is_meta else 2 * a, How.COMPUTED, "a"),
         (lambda a, b: torch.zeros(2), How.COMPUTED, ""),
     ],
 )

@@ -1,6 +1,7 @@
 """Finds the state dict that fits a model, moving it to another place in that model if only that fits."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -169,9 +170,13 @@ class Fitter:
     def _placed(self, saved: DictAt) -> FitAttempt:
         attempt = self._through_hooks(self._try(saved, None))
         rule = self.settings.rules.reroot
-        if not rule or attempt.fit.is_exact or 2 * attempt.fit.filled >= len(self.model.entries):
+        if not rule or attempt.fit.is_exact:
             return attempt
-        moved = self._with_other_prefixes(saved, attempt)
+        is_far = 2 * attempt.fit.filled < len(self.model.entries)
+        moved = self._with_other_prefixes(saved, attempt) if is_far else []
+        if self.model.owners and self.settings.libraries and not any(other.fit.is_exact for other in moved):
+            tried = self._try_each(saved, prefixes.around_owners(attempt.draft.own_keys, self.model))
+            moved = [other for other in tried if other.fit.is_exact] or moved
         if not moved:
             return attempt
         moved.sort(key=lambda other: (-other.fit.filled, not other.fit.is_exact))
@@ -189,22 +194,23 @@ class Fitter:
         draft = rewrite_weights(DictDraft(*saved, self.model), self.provenance, self.settings, prefix)
         return FitAttempt(draft, Fit.of(draft, self.model, self.settings), self.settings, prefix)
 
+    def _try_each(self, saved: DictAt, changes: Iterable[PrefixChange]) -> Iterator[FitAttempt]:
+        for prefix in changes:
+            with suppress(IncompatibleError):
+                yield self._try(saved, prefix)
+
     def _through_hooks(self, attempt: FitAttempt) -> FitAttempt:
         return replace(attempt, fit=attempt.fit.through_hooks(attempt.draft, self.model))
 
     def _with_other_prefixes(self, saved: DictAt, plain: FitAttempt) -> list[FitAttempt]:
         """The attempts in which most of the smaller side finds its place, by name and by shape."""
-        own_keys, attempts = plain.draft.own_keys, []
-        for prefix in prefixes.candidates(own_keys, list(self.model.entries), self.settings):
-            # Keys that fit where they are would be mixed with those taken out of a child.
-            if prefix.is_removal and plain.fit.overlap:
-                continue
-            try:
-                attempt = self._try(saved, prefix)
-            except IncompatibleError:
-                continue
-            fit = attempt.fit
-            smaller = len(self.model.entries) if prefix.is_removal else fit.overlap + len(fit.unexpected)
+        changes = prefixes.candidates(plain.draft.own_keys, list(self.model.entries), self.settings)
+        attempts = []
+        # Keys that fit where they are would be mixed with those taken out of a child.
+        changes = [prefix for prefix in changes if not (prefix.is_removal and plain.fit.overlap)]
+        for attempt in self._try_each(saved, changes):
+            fit, is_removal = attempt.fit, attempt.prefix and attempt.prefix.is_removal
+            smaller = len(self.model.entries) if is_removal else fit.overlap + len(fit.unexpected)
             if 2 * fit.filled >= smaller and fit.filled > 2 * plain.fit.filled:
                 attempts.append(attempt)
         return attempts

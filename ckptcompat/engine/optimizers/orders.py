@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from ckptcompat.core.keys import layer_of, leaf_of
 from ckptcompat.engine.optimizers.parameters import OldParameter, ParameterMap, sorted_among
+from ckptcompat.engine.steps import LIBRARY_IDS
 
 Order = list[OldParameter]
 
@@ -29,6 +30,15 @@ class OldOrder(NamedTuple):
 
 def old_order(parameters: ParameterMap, tests: list[Callable[[Order], bool]]) -> OldOrder:
     """Each of `tests` says whether the optimizer fits an order. The first that accepts any decides."""
+    order, draft = _likeliest(parameters, tests), parameters.draft
+    is_converted = any(change.applied and change.rule in LIBRARY_IDS for change in draft.changes)
+    # The model's order stood in for the file's, but a library that renames layers may reorder them too.
+    if is_converted and order.parameters != parameters.before and not _is_in_saved_order(draft.node):
+        return OldOrder(order.parameters, is_unknown=True)
+    return order
+
+
+def _likeliest(parameters: ParameterMap, tests: list[Callable[[Order], bool]]) -> OldOrder:
     filed, node = parameters.before, parameters.draft.node
     if not parameters.draft.model:
         return OldOrder(filed)

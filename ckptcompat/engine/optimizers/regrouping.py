@@ -109,10 +109,17 @@ def _carried(new: NewParameter, matches: dict[OldParameter, StateMatch]) -> dict
     if len(names) != 1 or not all(is_elementwise(matches[p].state, p.old_shape) for p in origins):
         return {}
     carried = {name: carry({key: each[name] for key, each in found.items()}) for name in names.pop()}
+    # An expert that is seldom routed to has counted fewer steps than its optimizer has taken.
+    furthest = max((matches[parameter].state for parameter in origins), key=_steps)
     # An optimizer steps its counters in place, so no two parameters may share one.
-    first = matches[origins[0]].state
-    state = {name: _own_copy(value) for name, value in first.items() if name not in carried}
+    state = {name: _own_copy(value) for name, value in furthest.items() if name not in carried}
     return state | {name: reshaped(moment, new.shape) for name, moment in sorted(carried.items())}
+
+
+def _steps(state: dict[Any, Any]) -> float:
+    step = state.get("step")
+    step = numbers(step)[0] if isinstance(step, Tensor) and step.numel == 1 else step
+    return step if isinstance(step, int | float) else 0
 
 
 def _own_copy(value: Any) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from ckptcompat.core.keys import is_below, join, layer_of, layers_above, without_segments
+from ckptcompat.core.model_spec import ModelSpec
 from ckptcompat.core.options import spell
 from ckptcompat.core.reports import Grade
 from ckptcompat.engine.draft import DictDraft
@@ -55,6 +56,14 @@ def candidates(file_keys: list[str], model_keys: list[str], settings: PlanSettin
                 scores[PrefixChange(prefix, is_removal)] = score
     best = scores.most_common(_MOST_TRIED)
     return [change for change, score in best if 2 * score >= best[0][1]]
+
+
+def around_owners(file_keys: list[str], model: ModelSpec) -> list[PrefixChange]:
+    """The changes to try where names show nothing, because a library has yet to convert them."""
+    shared = (x for key in file_keys[:1] for x in layers_above(key) if all(is_below(k, x) for k in file_keys))
+    removals = [PrefixChange(prefix, is_removal=True) for prefix in shared if prefix]
+    additions = [PrefixChange(owner.path, is_removal=False) for owner in model.owners if owner.path]
+    return [*removals[:_MOST_TRIED], *additions[:_MOST_TRIED]]
 
 
 def _paths(keys: Iterable[str]) -> dict[str, None]:

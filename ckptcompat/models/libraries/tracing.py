@@ -98,6 +98,8 @@ class _Trace(TorchDispatchMode):
                 raise RuntimeError("it needs the values")
             arguments = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), arguments)
         result = func(*arguments[0], **arguments[1])
+        if "empty" in func.overloadpacket.__name__ and getattr(result, "is_meta", False):
+            raise RuntimeError("it may skip its work for a tensor without data, as timm's resampling does")
         slots = [self._slot(x) if isinstance(x, torch.Tensor) else None for x in tree_leaves(result)]
         self._count += 1
         step, targets = _Step(self._count, func, noted, slots), [self._slot(x).memory for x in written]

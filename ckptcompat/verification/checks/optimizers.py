@@ -32,6 +32,10 @@ def groupings(saved: dict[str, Any], model: nn.Module) -> Iterator[Groups]:
     shapes = [[moment_shape(states.get(key, {})) for key in group["params"]] for group in groups]
     if any(shape is not None for group in shapes for shape in group):
         yield from filter(None, (_in_order(shapes, pool) for pool in pools))
+    # With and without weight decay. Their shapes are in another order if the model's layers have moved.
+    by_rank = [[p for p in pools[0] if (p.dim() > 1) is is_matrix] for is_matrix in (True, False)]
+    sizes = [len(group["params"]) for group in groups]
+    yield from (split for split in (by_rank, by_rank[::-1]) if [*map(len, split)] == sizes)
 
 
 def _in_order(shapes: list[list[Shape | None]], pool: list[nn.Parameter]) -> Groups | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ckptcompat.core.keys import layer_of
 from ckptcompat.core.model_spec import ModelSpec
 from ckptcompat.core.options import spell
-from ckptcompat.core.text import summarize_keys
+from ckptcompat.core.text import pattern_of, summarize_keys
 from ckptcompat.core.tree import Shape, Tensor
 from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.fitting.advice import hints, shapes
@@ -41,9 +41,16 @@ def causes(draft: DictDraft, fit: Fit, model: ModelSpec) -> Iterator[Cause]:
     groups += _resized(rest(saved, taken), rest(built, taken), model)
     if taken := with_siblings(groups):
         yield Cause(taken, f"{_named(groups)} {_renaming(groups, fit)}")
-    if groups := _regrouped(rest(saved, taken), rest(built, taken)):
+    if regrouped := _regrouped(rest(saved, taken), rest(built, taken)):
         step = "If they were fused, split or stacked, write a rule with `split` or `concatenate`."
-        yield Cause(with_siblings(groups), f"{_named(groups)} {step}")
+        yield Cause(with_siblings(regrouped), f"{_named(regrouped)} {step}")
+        taken |= with_siblings(regrouped)
+    # A file may hold an embedding once, for all the layers that shared it.
+    tables = {model.entries[key].shape: key for key in fit.matched if shapes.is_table(key, model)}
+    twins = {key: tables[x] for key, x in rest(built, taken).items() if x in tables and key in fit.missing}
+    if twins := {key: table for key, table in twins.items() if pattern_of(key) != pattern_of(table)}:
+        named = f"{summarize_keys(twins, 3)} may have been tied to {summarize_keys({*twins.values()}, 3)}."
+        yield Cause(twins, f"{named} If so, tie them in the model, or write a rule with the verb `tie`.")
 
 
 def _may_be_weight(value: Tensor) -> bool:
