@@ -142,7 +142,7 @@ class _SplitSpectralNorm(_Parts):
         u = computed(result_dtype(edit, self.u, weight), (rows,), partial(_top_vector, axis), weight)
         edit.derive([self.weight], {self.original: weight})
         edit.put(self.u, u)
-        edit.put(self.v, computed(u.dtype, (weight.numel // rows,), partial(_solve_v, axis), weight, u))
+        edit.put(self.v, computed(u.dtype, (weight.numel // rows,), partial(solve_v, axis), weight, u))
         edit.loss = "which holds only in eval mode: the first training pass rescales the layer to norm 1"
         return True
 
@@ -161,8 +161,8 @@ class SolveSpectralNorm(_Parts, verb="solve-spectral-norm"):
         axes = self._axes(edit)
         if self.v in edit or not (axes and is_real(weight) and weight.shape == original.shape):
             return False
-        formula = partial(_solve_v, self._axis(edit, axes))
-        edit.put(self.original, computed(original.dtype, original.shape, _rescaled, original, weight))
+        formula = partial(solve_v, self._axis(edit, axes))
+        edit.put(self.original, computed(original.dtype, original.shape, rescaled, original, weight))
         edit.remove(self.weight, is_consumed=True)
         edit.put(self.v, computed(u.dtype, (weight.numel // u.numel,), formula, weight, u))
         return True
@@ -215,13 +215,13 @@ def _fold(axis: int, original: torch.Tensor, u: torch.Tensor, v: torch.Tensor) -
     return precise(original) / (precise(u) @ (_matrix(axis, original) @ precise(v)))
 
 
-def _solve_v(axis: int, weight: torch.Tensor, u: torch.Tensor) -> torch.Tensor:
+def solve_v(axis: int, weight: torch.Tensor, u: torch.Tensor) -> torch.Tensor:
     """The v with `u . M v = 1`, so that any multiple of the weight is normalised to the weight."""
     t = precise(u) @ _matrix(axis, weight)
     return t / (t @ t)
 
 
-def _rescaled(original: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+def rescaled(original: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     """The multiple of the weight that is closest to the original, which an optimizer step may have moved."""
     original, weight = precise(original), precise(weight)
     return weight * ((original * weight).sum() / weight.square().sum())
