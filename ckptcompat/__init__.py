@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from ckptcompat.api.migrate_all import BatchReport, Refusal, migrate_all
     from ckptcompat.api.record import record
     from ckptcompat.api.rules import RuleInfo, rules
+    from ckptcompat.api.torch_load import torch_load
     from ckptcompat.api.unused_parameters import find_unused_parameters, keep_unused_gradients_none
     from ckptcompat.api.verify import verify
     from ckptcompat.zoo.api import check_zoo, init_zoo, list_zoo
@@ -100,6 +101,7 @@ __all__ = [
     "migrate_state_dict",
     "record",
     "rules",
+    "torch_load",
     "verify",
 ]
 
@@ -112,6 +114,7 @@ _HOMES = {
     "api.load": ("load", "load_state_dict", "migrate_state_dict"),
     "api.migrate": ("migrate",),
     "api.record": ("record",),
+    "api.torch_load": ("torch_load",),
     "api.unused_parameters": ("find_unused_parameters", "keep_unused_gradients_none"),
     "api.verify": ("verify",),
     "zoo.api": ("check_zoo", "init_zoo", "list_zoo"),

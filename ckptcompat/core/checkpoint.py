@@ -30,6 +30,8 @@ class Checkpoint:
     members: tuple[str, ...] = ()
     # Whether it holds bytes that start as a checkpoint does.
     has_nested: bool = False
+    # Its length in bytes, for a container that another may follow in the same file.
+    end: int | None = None
 
     def include(self, inner: "Checkpoint", name: str) -> None:
         """Take over what reading showed of a checkpoint that is now the part `name` of this one."""

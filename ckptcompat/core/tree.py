@@ -29,6 +29,8 @@ class Storage(ABC):
     nbytes: int
     # The first tensor that uses it, for error messages.
     owner: str = ""
+    # The device that it was saved from, as torch tags it.
+    location: str = "cpu"
 
     @abstractmethod
     def chunks(self) -> Iterator[bytes]:

@@ -44,6 +44,12 @@ ALL = (
     OBJECT := Step(
         "load/object", Grade.LOSSY, "A live object keeps its own value where the saved one cannot be rebuilt"
     ),
+    STAND_IN := Step(
+        "load/stand-in",
+        Grade.LOSSY,
+        "A class or function that is not trusted comes back as an inert stand-in",
+    ),
+    DEVICE := Step("load/device", Grade.ASSUMED, "Tensors whose device this machine lacks come to the CPU"),
     CAST := Step("load/cast", Grade.LOSSY, "Loading casts to the model's dtype, and refuses an overflow"),
     META := Step("load/meta", Grade.UNDECIDED, "Meta tensors that the file cannot fill are named"),
 )

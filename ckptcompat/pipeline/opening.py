@@ -34,7 +34,7 @@ class OpenCheckpoint:
         self, source: Source, checkpoint: Checkpoint, files: InputFiles, kept: originals.Originals | None
     ) -> None:
         self.originals = kept
-        self.name, self.checkpoint, self.files = _name_of(source), checkpoint, files
+        self.name, self.checkpoint, self.files = source_name(source), checkpoint, files
         self.path = Path(source) if isinstance(source, str | os.PathLike) else None
         self.container = registry.BY_ID[checkpoint.container]
         self._tensors = list(tensors_in(checkpoint.root))  # Before any rule changes them.
@@ -93,7 +93,7 @@ def open_source(
     `select` chooses among the checkpoints of an archive: give `plan` the same.
     `as_file` reads a mapping as if it were saved. `for_live` remembers what each plain value was in the file.
     """
-    with errors_name_file(_name_of(source)), InputFiles() as files:
+    with errors_name_file(source_name(source)), InputFiles() as files:
         try:
             with originals.remembered() if for_live else nullcontext() as kept:
                 checkpoint = _read(source, files, select, as_file)
@@ -134,7 +134,7 @@ def _through_a_file(mapping: Mapping[Any, Any], files: InputFiles) -> Checkpoint
     return replace(read_checkpoint(file, files), container="mapping", evidence=[])
 
 
-def _name_of(source: Source) -> str:
+def source_name(source: Source) -> str:
     if isinstance(source, str | os.PathLike):
         return os.fspath(source)
     name = None if isinstance(source, Mapping) else getattr(source, "name", None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections import Counter, OrderedDict
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +29,9 @@ from ckptcompat.core.tree import (
     TreePath,
 )
 from ckptcompat.tensors.memory import is_ordinary, storage_id
+
+# Moves a storage that has been read to its device, given the tag that it was saved with.
+Place = Callable[[torch.UntypedStorage, str], torch.UntypedStorage]
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -110,7 +113,8 @@ def borrow(mapping: Mapping[Any, Any]) -> Checkpoint:
 class Materializer:
     """Reads tensors into memory. What shares a storage in the file shares one afterwards."""
 
-    def __init__(self) -> None:
+    def __init__(self, place: Place = lambda storage, _: storage) -> None:
+        self._place = place
         self._storages: dict[Storage, torch.UntypedStorage] = {}
         self._tensors: dict[Tensor, torch.Tensor] = {}
         self._borrowed: set[int] = set()
@@ -169,15 +173,17 @@ class Materializer:
             return empty.set_(self._storage(integers.storage), integers.offset, tensor.shape, tensor.stride)
         if not isinstance(tensor, StoredTensor):
             return torch.empty(tensor.shape, dtype=dtype, device="meta")
-        value = torch.empty(0, dtype=dtype, device="cpu")
-        value.set_(self._storage(tensor.storage), tensor.offset, tensor.shape, tensor.stride)
+        storage = self._storage(tensor.storage)
+        value = torch.empty(0, dtype=dtype, device=storage.device)
+        value.set_(storage, tensor.offset, tensor.shape, tensor.stride)
         value = value.conj() if "conj" in tensor.pending else value
         return value.neg() if "neg" in tensor.pending else value
 
     def _sparse(self, tensor: SparseTensor) -> torch.Tensor:
-        # Unchecked indices would let later arithmetic write outside the tensor.
-        options: dict[str, Any] = {"size": tensor.shape, "device": "cpu", "check_invariants": True}
         first, *rest = (self.tensor(part).detach() for part in tensor.parts)
+        # Unchecked indices would let later arithmetic write outside the tensor.
+        options: dict[str, Any] = {"size": tensor.shape, "check_invariants": not first.is_meta}
+        options["device"] = first.device
         if tensor.form == "sparse_coo":
             return torch.sparse_coo_tensor(first, rest[0], is_coalesced=tensor.is_coalesced, **options)
         layout = getattr(torch, tensor.form)
@@ -185,13 +191,14 @@ class Materializer:
 
     def _empty_quantized(self, tensor: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
         scale, zero_point = self.tree((tensor.scale, tensor.zero_point))
+        device = self._storage(tensor.integers.storage).device
         if tensor.axis is None:
             return torch._empty_affine_quantized(
-                (0,), scale=scale, zero_point=zero_point, dtype=dtype, device="cpu"
+                (0,), scale=scale, zero_point=zero_point, dtype=dtype, device=device
             )
         shape = [length if axis == tensor.axis else 0 for axis, length in enumerate(tensor.shape)]
         return torch._empty_per_channel_affine_quantized(
-            shape, scales=scale, zero_points=zero_point, axis=tensor.axis, dtype=dtype, device="cpu"
+            shape, scales=scale, zero_points=zero_point, axis=tensor.axis, dtype=dtype, device=device
         )
 
     def _storage(self, storage: Storage) -> torch.UntypedStorage:
@@ -208,7 +215,7 @@ class Materializer:
                 # Not through `Tensor.numpy()`, which would forbid resizing the storage for good.
                 ctypes.memmove(data.data_ptr() + position, chunk, len(chunk))
                 position += len(chunk)
-            self._storages[storage] = data.untyped_storage()
+            self._storages[storage] = self._place(data.untyped_storage(), storage.location)
         return self._storages[storage]
 
 

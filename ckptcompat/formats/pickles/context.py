@@ -64,7 +64,8 @@ class ReadContext(ABC):
             self._retyped.add(self._depth)
         self.log.note(conversion, message, path)
 
-    def note_move(self, location: str, path: TreePath) -> None:
+    def note_move(self, storage: Storage, location: str, path: TreePath) -> None:
+        storage.location = location
         self.note(conversions.DEVICE, f"moved from {location[:40]} to the CPU", path)
 
     def bytes_of(self, record: Any) -> bytes:
@@ -228,7 +229,7 @@ class ReadContext(ABC):
             path[0] if len(path) == 1 and type(path[0]) is str else dotted(path)
         )
         if location != "cpu":
-            self.note_move(location, path)
+            self.note_move(storage, location, path)
         return StoredTensor(call.dtype, shape, storage, offset, stride)
 
 

@@ -1,6 +1,8 @@
 """Turns the inert records of a pickle into the lazy tree."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
@@ -40,6 +42,8 @@ class Interpreter(ReadContext):
 
     def checkpoint(self, container: str, evidence: Iterable[Evidence] = ()) -> Checkpoint:
         """Convert the whole pickle. `evidence` is what the container has shown of its release."""
+        if (readers := _kept.get()) is not None:
+            readers.append(self)
         root = self.convert(self.saved.root, ())
         for path, record, message in self.named_if_unused:
             if id(record) not in self._done:
@@ -111,3 +115,16 @@ class Interpreter(ReadContext):
         except UnicodeDecodeError:
             self.note(conversions.TEXT, "read a Python 2 string as Latin-1, since it is not UTF-8", path)
             return data.decode("latin-1")
+
+
+_kept: ContextVar[list[Interpreter] | None] = ContextVar("kept", default=None)
+
+
+@contextmanager
+def kept() -> Iterator[list[Interpreter]]:
+    """Gather the reader of each pickle that is read meanwhile, with its records. They are dropped otherwise."""
+    token = _kept.set(readers := list[Interpreter]())
+    try:
+        yield readers
+    finally:
+        _kept.reset(token)

@@ -8,7 +8,7 @@ import codecs
 import pickle
 import struct
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import IO, Any, NoReturn
 
@@ -28,6 +28,8 @@ class ParsedPickle:
     names: set[str]
     persistent_ids: list[PersistentId]
     nbytes: int
+    # The Python 2 `str` values within ASCII, which are held as ordinary text.
+    python2_ascii: list[str] = field(default_factory=list)
 
 
 def parse(file: IO[bytes], end: int, stored: int | None = None) -> ParsedPickle:
@@ -48,7 +50,9 @@ def parse(file: IO[bytes], end: int, stored: int | None = None) -> ParsedPickle:
     except (IndexError, KeyError, TypeError, ValueError) as error:
         raise damaged(f"its index makes no sense at byte {file.tell():,}") from error
     nbytes = file.tell() - parser.start
-    return ParsedPickle(root, parser.protocol, parser.is_python2, parser.names, parser.persistent_ids, nbytes)
+    return ParsedPickle(
+        root, parser.protocol, parser.is_python2, parser.names, parser.persistent_ids, nbytes, parser.ascii
+    )
 
 
 class _Parser:
@@ -62,6 +66,7 @@ class _Parser:
         self.memo: dict[int, Any] = {}
         self.protocol = 0
         self.is_python2 = False
+        self.ascii: list[str] = []
         self.names: set[str] = set()
         self.persistent_ids: list[PersistentId] = []
         # While an array's own pickle is read inside joblib's: what describes the array, and the outer memo.
@@ -178,7 +183,10 @@ class _Parser:
 
     def python2_text(self, data: bytes) -> str:
         self.is_python2 = True
-        return data.decode("ascii") if data.isascii() else Python2Text(data, "latin-1")
+        if not data.isascii():
+            return Python2Text(data, "latin-1")
+        self.ascii.append(text := data.decode("ascii"))
+        return text
 
     def quoted_text(self) -> str:
         return self.python2_text(codecs.decode(self.line()[1:-1], "unicode_escape").encode("latin-1"))
@@ -294,7 +302,8 @@ def _call(callee: Any, args: Any, kwargs: Any = None, *, is_instance: bool = Fal
             case "copyreg._reconstructor", (cls, _, Call() as contents) if contents.callee == DICT:
                 return Call(cls, is_instance=True, entries=contents.entries)
             case "copyreg._reconstructor", (cls, _, contents):
-                return Call(cls, () if contents is None else (contents,), is_instance=True)
+                arguments = () if contents is None else (contents,)
+                return Call(cls, arguments, is_instance=True, is_from_base=bool(arguments))
     if isinstance(callee, Global) and callee.name.startswith("dill."):
         # How dill spells what pickle has opcodes for.
         match callee.name.rpartition(".")[2], args:

@@ -37,6 +37,8 @@ class Call:
     items: list[Any] = field(default_factory=list)
     # Keys and values in turn.
     entries: list[Any] = field(default_factory=list)
+    # True when its one argument is its value as a built-in base class, as protocols 0 and 1 have it.
+    is_from_base: bool = False
 
     @property
     def name(self) -> str:

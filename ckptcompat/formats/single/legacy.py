@@ -28,6 +28,7 @@ def read(candidate: Candidate) -> Checkpoint:
     reader.log.note_trailing(candidate.source.size - layout.end)
     checkpoint = reader.checkpoint("legacy", [fingerprints.LEGACY_STREAM])
     checkpoint.evidence += reader.evidence
+    checkpoint.end = layout.end
     if isinstance(origin := fields_of(layout.system.root).get(_ORIGIN_KEY), str):
         checkpoint.origin_record = origin.encode(errors="replace")
     return checkpoint

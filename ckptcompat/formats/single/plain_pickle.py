@@ -42,6 +42,7 @@ def read(candidate: Candidate) -> Checkpoint:
     reader.log.note_trailing(source.size - stream.tell())
     checkpoint = reader.checkpoint("pickle")
     checkpoint.evidence += reader.evidence
+    checkpoint.end = stream.tell()
     return checkpoint
 
 

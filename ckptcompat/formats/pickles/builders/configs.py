@@ -27,6 +27,11 @@ _ATTRIBUTE_DICT = re.compile(
 _BOOKKEEPING = "__immutable__", "__deprecated_keys__", "__renamed_keys__", "__new_allowed__", "_box_config"
 
 
+def wraps_its_values(name: str) -> bool:
+    """Whether the class is a config whose values are not simply its fields or its entries."""
+    return any(pattern.fullmatch(name) for pattern in (_OMEGACONF, _ML_COLLECTIONS, _MM_CONFIG))
+
+
 def build(reader: ReadContext, call: Call, path: TreePath) -> Any:
     """The values of a config, or None if the record is something else."""
     fields = fields_of(call.state)

@@ -37,6 +37,11 @@ def _fields(record: Any) -> dict[str, Any]:
     return fields_of(record.state) if isinstance(record, Call) else {}
 
 
+def state_of(module: Call) -> Call:
+    """The record of a module's fields, however it pickled them."""
+    return dict_record(_fields(module))
+
+
 def as_module(
     cls: Any, entries: dict[str, Any], children: dict[str, Call], others: dict[str, Any] | None = None
 ) -> Call:

@@ -24,6 +24,10 @@ def builder_for(call: Call) -> Builder | None:
     return None
 
 
+def is_optimizer(call: Call) -> bool:
+    return builder_for(call) is _optimizer
+
+
 def _is_group(group: Any) -> bool:
     parameters = fields_of(group).get("params")
     return is_named_dict(group) and isinstance(parameters, list) and all(map(is_tensor, parameters))

@@ -39,7 +39,7 @@ def or_object(build: Builder) -> Builder:
     return build_or_keep
 
 
-def _pairs(call: Call, arguments: tuple[Any, ...]) -> list[tuple[Any, Any]]:
+def entries_of(call: Call, arguments: tuple[Any, ...]) -> list[tuple[Any, Any]]:
     """The entries of a dict, with those among the `arguments` of its constructor."""
     match arguments:
         case ():
@@ -52,7 +52,7 @@ def _pairs(call: Call, arguments: tuple[Any, ...]) -> list[tuple[Any, Any]]:
 
 
 def _dict(reader: ReadContext, call: Call, path: TreePath) -> dict[Any, Any]:
-    return reader.convert_pairs(_pairs(call, call.args), path)
+    return reader.convert_pairs(entries_of(call, call.args), path)
 
 
 def _ordered_dict(reader: ReadContext, call: Call, path: TreePath) -> OrderedDict[Any, Any]:
@@ -71,13 +71,13 @@ def _counter(reader: ReadContext, call: Call, path: TreePath) -> Counter[Any]:
 
 
 def _default_dict(reader: ReadContext, call: Call, path: TreePath) -> dict[Any, Any]:
-    pairs = _pairs(call, call.args[1:])
+    pairs = entries_of(call, call.args[1:])
     reader.note(conversions.PLAIN, "turned a defaultdict into a dict", path)
     reader.set_aside.append(((*path, "default_factory"), call.args[:1]))
     return reader.convert_pairs(pairs, path)
 
 
-def _members(call: Call) -> list[Any]:
+def members_of(call: Call) -> list[Any]:
     match call.args:
         case ([*listed], *_):
             return listed + call.items
@@ -87,7 +87,7 @@ def _members(call: Call) -> list[Any]:
 
 
 def _set(reader: ReadContext, call: Call, path: TreePath) -> set[Any]:
-    reader.spend(len(members := _members(call)))
+    reader.spend(len(members := members_of(call)))
     if call.name.endswith("frozenset"):
         reader.note(conversions.PLAIN, "turned a frozenset into a set", path)
     hashes: dict[int, int] = {}
@@ -100,7 +100,7 @@ def _set(reader: ReadContext, call: Call, path: TreePath) -> set[Any]:
 
 
 def _list(reader: ReadContext, call: Call, path: TreePath) -> list[Any]:
-    members = _members(call)
+    members = members_of(call)
     reader.note(conversions.PLAIN, f"turned a {call.name.rpartition('.')[2]} into a list", path)
     return reader.convert_items(members, path)
 

@@ -90,7 +90,7 @@ def view(reader: ReadContext, layout: Any, path: TreePath, dtype: DType | None =
 
     storage.owner = storage.owner or dotted(path)
     if stored.location != "cpu":
-        reader.note_move(stored.location, path)
+        reader.note_move(storage, stored.location, path)
     if stored.view:
         reader.evidence[fingerprints.STORAGE_SLICE] = None
     if not all(shape):
