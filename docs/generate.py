@@ -17,6 +17,8 @@ import typer.main
 
 import ckptcompat
 from ckptcompat.cli.app import app
+from ckptcompat.models.layers.classes import MOVES
+from ckptcompat.models.layers.history import HISTORY
 from ckptcompat.zoo.manifest.entries import Entry
 
 DOCS = Path(__file__).resolve().parent
@@ -176,6 +178,25 @@ def steps() -> str:
     return table(("Id", "Grade", "Change"), rows)
 
 
+def layer_history() -> str:
+    rows = [
+        (
+            step.release,
+            f"`{step.id}`",
+            ", ".join(cls.__name__.lstrip("_") for cls in step.classes),
+            step.summary,
+        )
+        for step in HISTORY
+    ]
+    return table(("Before", "Id", "Layers and their subclasses", "What they get"), rows)
+
+
+def layer_moves() -> str:
+    return table(
+        ("Before", "Name in the file", "Today"), ((r, f"`{old}`", f"`{new}`") for r, old, new in MOVES)
+    )
+
+
 def include(path: str) -> str:
     """A Python file of the repository, whole."""
     return f"```python\n# {path}\n{(DOCS.parent / path).read_text(encoding='utf-8')}```"
@@ -183,7 +204,18 @@ def include(path: str) -> str:
 
 SECTIONS = {
     section.__name__: section
-    for section in (command, function, keywords, reports, manifest, rules, steps, include)
+    for section in (
+        command,
+        function,
+        keywords,
+        reports,
+        manifest,
+        rules,
+        steps,
+        include,
+        layer_history,
+        layer_moves,
+    )
 }
 
 

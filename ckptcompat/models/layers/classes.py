@@ -4,8 +4,6 @@ import re
 from typing import NamedTuple
 
 from torch import nn
-from torch.ao import quantization
-from torch.ao.nn import intrinsic, quantized
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from torch.optim.swa_utils import AveragedModel
@@ -36,14 +34,20 @@ MOVES = (
     ),
 )
 
-# Models that are written to be quantized hold these while they still compute in floating point.
-_BEFORE_QUANTIZING = (
-    *(quantization.QuantStub, quantization.DeQuantStub, quantization.QuantWrapper, quantized.FloatFunctional),
-    *vars(intrinsic).values(),
-)
+
+def _before_quantizing() -> tuple[object, ...]:
+    """What a model that is written to be quantized holds while it still computes in floating point."""
+    try:
+        from torch.ao.nn import intrinsic, quantized
+        from torch.ao.quantization import DeQuantStub, QuantStub, QuantWrapper
+    except ImportError:  # torch has deprecated them.
+        return ()
+    return QuantStub, DeQuantStub, QuantWrapper, quantized.FloatFunctional, *vars(intrinsic).values()
+
+
 _LAYERS: dict[str, type[nn.Module]] = {
     f"{cls.__module__}.{cls.__name__}": cls
-    for cls in (*vars(nn).values(), *_BEFORE_QUANTIZING, NonDynamicallyQuantizableLinear, AveragedModel)
+    for cls in (*vars(nn).values(), *_before_quantizing(), NonDynamicallyQuantizableLinear, AveragedModel)
     if isinstance(cls, type) and issubclass(cls, nn.Module) and not issubclass(cls, LazyModuleMixin)
 }
 _BASES = frozenset(base for cls in _LAYERS.values() for base in cls.__mro__)

@@ -27,31 +27,28 @@ def check_fields(cls: type[nn.Module], fields: Mapping[str, Any]) -> None:
     if not all(isinstance(key, str) for name in REGISTRIES for key in fields[name]):
         raise damaged(f"a member of a {cls.__name__} has no name")
     is_caller = issubclass(cls, _CALLERS) or cls.__module__.startswith("torch.")
+    bases = [base for base in cls.__mro__ if base.__module__.startswith("torch.")]
     for name, value in fields.items():
-        if callable(value) and _is_machinery(cls, name):
+        # Authors do keep their own values under public names such as `type` and `train`.
+        is_method = any(callable(vars(base).get(name)) for base in bases)
+        if callable(value) and (_is_special(name) or (is_method and name.startswith("_"))):
             raise _refused(cls, f"replaces its method {name!r}")
-        may_be_called = is_caller or name in (*REGISTRIES, *HOOK_TABLES, "forward")
-        if may_be_called and name != "qconfig" and any(isinstance(item, type) for item in _members(value)):
+        may_be_called = is_caller or is_method or name in (*REGISTRIES, *HOOK_TABLES)
+        if may_be_called and any(isinstance(item, type) for item in _members(value)):
             raise _refused(cls, f"holds a class in {name!r}, where torch could call it")
-    # `copy` and `pickle` look such names up on the instance, and so among its children too.
-    for name, child in fields["_modules"].items():
-        if child is not None and _is_special(name):
-            raise _refused(cls, f"has a child named {name!r}")
+    if special := [name for registry in REGISTRIES for name in fields[registry] if _is_special(name)]:
+        raise _refused(cls, f"has a member named {special[0]!r}")
 
 
 def _is_special(name: str) -> bool:
-    return name.startswith("__") and name.endswith("__")
-
-
-def _is_machinery(cls: type[nn.Module], name: str) -> bool:
-    """Whether torch or Python calls it just to move, copy or save the layer, or on the way to `forward`."""
-    bases = (base for base in cls.__mro__ if base.__module__.startswith("torch."))
-    is_method = any(callable(vars(base).get(name)) for base in bases)
-    return _is_special(name) or (is_method and name != "forward")
+    """`copy` and `pickle` look such names up on the instance. `__orig_class__` is only typing's note."""
+    return name.startswith("__") and name.endswith("__") and name != "__orig_class__"
 
 
 def _members(value: Any) -> Iterator[Any]:
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+    items = (
+        value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+    )
     for item in items:
         while isinstance(item, _WrappedHook):
             item = item.hook

@@ -28,7 +28,7 @@ def restore(module: nn.Module, fields: Mapping[str, Any], origin: Origin) -> lis
     The changes have no `path`, since a layer does not know its place. Their `keys` name fields.
 
     It refuses a class in a place that torch calls (a hook, a child, `activation`, `forward`), and anything
-    callable that would shadow another of torch's methods. Other callables stay in those places, and torch
+    callable that would shadow a private or special method. Other callables stay in those places, and torch
     will call them: so the caller hands over only harmless functions, and stand-ins that are not classes.
     """
     cls = type(module)
@@ -76,4 +76,6 @@ def _lacking(layer: PickledLayer) -> Iterator[Change]:
     declared = getattr(layer.cls, "__constants__", ()) if layer.cls.__module__.startswith("torch.") else ()
     if absent := tuple(name for name in declared if name not in layer):
         message = f"a {layer.cls.__name__} lacks settings that this torch has, and may fail to run"
-        yield Change("layer/unknown-form", Grade.UNDECIDED, message, keys=absent, hint="Set them on the layer.")
+        yield Change(
+            "layer/unknown-form", Grade.UNDECIDED, message, keys=absent, hint="Set them on the layer."
+        )

@@ -371,6 +371,8 @@ class Rebuilder:
         return value
 
     def _absent(self, name: str, advice: str = "") -> Absent:
+        if refusal := layers.refusal(name):
+            return Absent(name, f"{refusal.cause}. {refusal.next_step}")
         is_function = name.rpartition(".")[2].lstrip("_")[:1].islower()
         return Absent(name, advice or (_NO_FUNCTIONS if is_function else self._advice))
 

@@ -19,8 +19,12 @@ def instance_statistics(layer: PickledLayer) -> Outcome | None:
         message = "an InstanceNorm with use_running_stats now uses its statistics only in eval mode"
         return Outcome(keys, Grade.LOSSY, message, "Keep that layer in eval mode while you train.")
     if is_first:
-        message = "an InstanceNorm from 0.1.12 uses its running statistics in eval mode, as inside a model then"
-        return Outcome(keys, Grade.ASSUMED, message, "Its own eval() did nothing: for that, call its train().")
+        message = (
+            "an InstanceNorm from 0.1.12 uses its running statistics in eval mode, as inside a model then"
+        )
+        return Outcome(
+            keys, Grade.ASSUMED, message, "Its own eval() did nothing: for that, call its train()."
+        )
     return Outcome(keys) if layer.has_own_forward else _drop_statistics(layer)
 
 
@@ -42,7 +46,9 @@ def untracked(layer: PickledLayer) -> Outcome | None:
         return None
     if layer.has_own_forward:
         message = f"torch ignored the statistics of an untracked {layer.cls.__name__}, and now uses them"
-        return Outcome(_STATISTICS, Grade.UNDECIDED, message, "Set them to None, unless its forward reads them.")
+        return Outcome(
+            _STATISTICS, Grade.UNDECIDED, message, "Set them to None, unless its forward reads them."
+        )
     return _drop_statistics(layer)
 
 

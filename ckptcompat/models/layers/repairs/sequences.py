@@ -12,7 +12,9 @@ _RNN_CACHES = "dropout_state", "_data_ptrs", "_param_buf_size", "all_weights"
 
 def switches(layer: PickledLayer) -> Outcome:
     """`bias`, `batch_first` and `bidirectional` given as 0 or 1 become bools."""
-    keys = tuple(key for key in ("bias", "batch_first", "bidirectional") if type(layer.fields.get(key)) is int)
+    keys = tuple(
+        key for key in ("bias", "batch_first", "bidirectional") if type(layer.fields.get(key)) is int
+    )
     layer.fields.update({key: bool(layer.fields[key]) for key in keys})
     return Outcome(keys)
 

@@ -13,7 +13,9 @@ def upsample_mode(layer: PickledLayer) -> Outcome | None:
         return None
     if layer.get("size") == (None, None):
         layer.fields["size"] = None
-    return Outcome(layer.add(mode="bilinear" if issubclass(layer.cls, nn.UpsamplingBilinear2d) else "nearest"))
+    return Outcome(
+        layer.add(mode="bilinear" if issubclass(layer.cls, nn.UpsamplingBilinear2d) else "nearest")
+    )
 
 
 def align_corners(layer: PickledLayer) -> Outcome:
@@ -50,7 +52,9 @@ def padding_mode(layer: PickledLayer) -> Outcome | None:
         return Outcome(keys)
     if layer.has_own_forward:
         message = f"torch padded with zeros whatever the padding_mode, but {layer.cls.__name__} may not have"
-        return Outcome(("padding_mode",), Grade.UNDECIDED, message, "Set it to 'zeros' if torch did the padding.")
+        return Outcome(
+            ("padding_mode",), Grade.UNDECIDED, message, "Set it to 'zeros' if torch did the padding."
+        )
     layer.fields["padding_mode"] = "zeros"
     return Outcome((*keys, "padding_mode"))
 
@@ -78,7 +82,9 @@ def dropout_2d(layer: PickledLayer) -> Outcome | None:
     """Undecided if 1.11 may have written it, the one release that took a 3-D input for a single sample."""
     if layer.predates("1.8") or not layer.predates("1.12") or not layer.file_allows("1.11"):
         return None
-    message = "if torch 1.11 wrote it, this Dropout2d dropped whole slices of axis 0 of a 3-D input in training"
+    message = (
+        "if torch 1.11 wrote it, this Dropout2d dropped whole slices of axis 0 of a 3-D input in training"
+    )
     return Outcome(("p",), Grade.UNDECIDED, message, "If so, give it a batch axis. 4-D inputs are as before.")
 
 

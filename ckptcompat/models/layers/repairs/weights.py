@@ -18,7 +18,9 @@ from ckptcompat.transforms.torch_history.spectral_norm import rescaled, solve_v
 
 def parameters(layer: PickledLayer) -> Outcome:
     """Parameters, which 0.4.0 saved as plain tensors, are Parameters again."""
-    plain = {name: value for name, value in layer.fields["_parameters"].items() if type(value) is torch.Tensor}
+    plain = {
+        name: value for name, value in layer.fields["_parameters"].items() if type(value) is torch.Tensor
+    }
     for tensor in plain.values():
         tensor.__class__ = nn.Parameter  # In place, since other layers and an optimizer may hold it too.
     return Outcome(tuple(plain))
