@@ -4,7 +4,6 @@ These are not rule files: those edit keys and tensors of a state dict, and every
 """
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -98,8 +97,3 @@ HISTORY = (
     _repaired("any", "devices", containers.devices, nn.DataParallel),
     _repaired("any", "distributed", containers.distributed, nn.DataParallel),
 )
-
-
-@cache
-def steps_for(cls: type[nn.Module]) -> tuple[Step, ...]:
-    return tuple(step for step in HISTORY if issubclass(cls, step.classes))

@@ -11,7 +11,7 @@ from ckptcompat.core.errors import CheckpointError, damaged
 from ckptcompat.core.reports import Change, Grade, Origin
 from ckptcompat.models.layers.classes import check_class
 from ckptcompat.models.layers.guards import HOOK_TABLES, check_fields
-from ckptcompat.models.layers.history import steps_for
+from ckptcompat.models.layers.history import HISTORY
 from ckptcompat.models.layers.pickled import REGISTRIES, PickledLayer
 
 # Handles of the writing process. No release computes anything with them that it would not without.
@@ -65,8 +65,8 @@ def _renumber_hooks(state: dict[str, Any]) -> None:
 
 
 def _upgrade(layer: PickledLayer) -> Iterator[Change]:
-    for step in steps_for(layer.cls):
-        if (outcome := step.apply(layer)) and outcome.keys:
+    for step in HISTORY:
+        if issubclass(layer.cls, step.classes) and (outcome := step.apply(layer)) and outcome.keys:
             message = outcome.message or f"brought {layer.cls.__name__} up to torch {step.release}"
             yield Change(step.id, outcome.grade, message, keys=outcome.keys, hint=outcome.hint)
 

@@ -42,7 +42,9 @@ def restored(layer, **fields):
 )
 def test_the_set_of_classes_is_closed(name):
     before = set(sys.modules)
-    assert layer_class(name) is None and hook(name, {}) is None and set(sys.modules) == before
+    assert layer_class(name) is None
+    assert hook(name, {}) is None
+    assert set(sys.modules) == before
 
 
 @pytest.mark.parametrize(

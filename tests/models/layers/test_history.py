@@ -60,6 +60,30 @@ def test_bilinear_upsampling_aligned_corners(layer, release, absent, present):
     assert not notes
 
 
+@pytest.mark.filterwarnings("ignore:Implicit dimension")
+@pytest.mark.parametrize(
+    ("layer", "absent", "inputs"),
+    [
+        (nn.Embedding(3, 2), ["sparse"], "labels"),
+        (nn.EmbeddingBag(3, 2), ["sparse"], "bags"),
+        (nn.CrossEntropyLoss(), ["ignore_index", "reduction"], "flat labels"),
+        (nn.AvgPool3d(2), ["padding", "ceil_mode", "count_include_pad"], "volume"),
+        (nn.LogSoftmax(), ["dim"], "flat"),
+        (nn.ZeroPad2d(1), ["value"], "volume"),
+        (nn.PoissonNLLLoss(log_input=False, eps=0), ["eps"], "flat flat"),
+        (nn.PairwiseDistance(keepdim=True), ["keepdim"], "flat flat"),
+        (nn.BCEWithLogitsLoss(), ["pos_weight"], "flat flat"),
+        (nn.AlphaDropout(0), ["inplace"], "flat"),
+    ],
+)
+def test_a_setting_that_came_before_1_0(layer, absent, inputs):
+    values = {"flat": torch.rand(2, 3), "volume": torch.rand(1, 3, 3, 3), "labels": torch.tensor([0, 2])}
+    given = [(values | {"bags": torch.tensor([[0, 2]])})[name] for name in inputs.split()]
+    old, notes = aged(layer, "0.1.12", *absent)
+    assert (repr(old), notes) == (repr(layer), {})
+    assert torch.equal(old(*given), layer(*given))
+
+
 def test_nearest_upsampling_has_no_corners_to_align():
     old, _ = aged(nn.Upsample(scale_factor=2), "0.3.1", "align_corners", "recompute_scale_factor")
     assert old(torch.tensor([[[0.0, 3.0]]])).tolist() == [[[0, 0, 3, 3]]]
@@ -67,7 +91,8 @@ def test_nearest_upsampling_has_no_corners_to_align():
 
 def test_an_old_fractional_scale_in_a_newer_file_is_an_assumption():
     old, notes = aged(nn.Upsample(scale_factor=1.5), "1.4", "recompute_scale_factor", written_by="1.6")
-    assert old.recompute_scale_factor and notes == {"layer/scale-factor": "assumed"}
+    assert old.recompute_scale_factor
+    assert notes == {"layer/scale-factor": "assumed"}
 
 
 @pytest.mark.parametrize(
@@ -107,10 +132,12 @@ class Padded(nn.Conv1d):
 def test_an_author_s_forward_keeps_the_fields_that_it_may_read():
     frozen, x = with_statistics(Frozen(3)), torch.randn(2, 3, 3)
     old, notes = aged(frozen, "1.4", track_running_stats=False)
-    assert torch.equal(old(x), frozen(x)) and notes == {"layer/batch-norm-untracked": "undecided"}
+    assert torch.equal(old(x), frozen(x))
+    assert notes == {"layer/batch-norm-untracked": "undecided"}
     padded = Padded(3, 1, 3, padding_mode="reflect")
     old, notes = aged(padded, "1.4", "_reversed_padding_repeated_twice")
-    assert torch.equal(old(x), padded(x)) and notes == {"layer/padding-mode": "undecided"}
+    assert torch.equal(old(x), padded(x))
+    assert notes == {"layer/padding-mode": "undecided"}
 
 
 def test_release_1_5_0_padded_the_other_axis():
@@ -192,7 +219,9 @@ def test_lists_and_dicts_of_parameters():
 def test_plain_tensors_become_parameters_and_stay_tied():
     weight = torch.ones(2, 2, requires_grad=True)
     old, _ = aged(nn.Linear(2, 2), "0.4.0", _parameters={"weight": weight, "bias": None})
-    assert old.weight is weight and type(weight) is nn.Parameter and weight.requires_grad
+    assert old.weight is weight
+    assert type(weight) is nn.Parameter
+    assert weight.requires_grad
 
 
 def test_names_with_dots():
@@ -202,7 +231,8 @@ def test_names_with_dots():
     assert list(old.named_children()) == [("fc1", first), ("fc2", second)]
     assert notes == {"layer/dotted-names": "assumed"}
     old, notes = aged(nn.Sequential(), "0.3.1", _modules={"fc.1": first, "fc1": second})
-    assert list(old) == [first, second] and notes == {"layer/dotted-names": "undecided"}
+    assert list(old) == [first, second]
+    assert notes == {"layer/dotted-names": "undecided"}
 
 
 @pytest.mark.parametrize(("dim", "saved"), [(None, None), (2, -1), (None, -1), (0, 0)])
@@ -228,9 +258,8 @@ def test_spectral_norm_without_v(was_stepped):
     old, notes = aged(layer, "0.4.1", **fields)
     old.load_state_dict(old.state_dict())
     close(old(x), x @ weight.T)
-    assert old.weight_orig is original and notes == (
-        {"layer/spectral-norm-v": "lossy"} if was_stepped else {}
-    )
+    assert old.weight_orig is original
+    assert notes == ({"layer/spectral-norm-v": "lossy"} if was_stepped else {})
     matrix = original.detach()
     v = F.normalize(u @ matrix, dim=0)
     close(old.train()(x), x @ matrix.T / (matrix @ v).norm())

@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import ckptcompat
+
 from fixtures import write_layers
 from tests.support.helpers import FIXTURES
 

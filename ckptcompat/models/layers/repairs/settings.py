@@ -63,7 +63,8 @@ def reduction(layer: PickledLayer) -> Outcome | None:
     """The `reduction` that `size_average` and `reduce` meant. `'elementwise_mean'` becomes `'mean'`."""
     if "reduction" not in layer:
         meant = legacy_get_string(layer.get("size_average"), layer.get("reduce"), emit_warning=False)
-        return Outcome(layer.add(reduction=meant)) if layer.predates("1.0") else None
+        is_old = layer.predates("1.0") or "size_average" in layer
+        return Outcome(layer.add(reduction=meant)) if is_old else None
     if layer.get("reduction") != "elementwise_mean" or layer.has_own_forward:
         return None
     layer.fields["reduction"] = "mean"
