@@ -96,6 +96,14 @@ ROWS = {
             "ckptcompat, into a bfloat16 model": (*WORK, "library-into-model", "zip", "bfloat16"),
         },
     ),
+    "torch-load": Row(
+        {"zip": (128, 2 * GIB, "zip"), "legacy": (128, 2 * GIB, "legacy")},
+        {
+            f"{name}, {source}": (*WORK, workload, source)
+            for source in ("zip", "legacy")
+            for name, workload in (("torch.load", "torch-load"), ("ckptcompat.torch_load", "library-load"))
+        },
+    ),
     "arithmetic": Row(
         {"normed": (128, 2 * GIB, "normed")},
         {

@@ -49,6 +49,18 @@ def with_library(path: str) -> None:
     ckptcompat.migrate(path, "out/x.pth")
 
 
+def torch_load(path: str) -> None:
+    import torch
+
+    torch.load(path, weights_only=True)
+
+
+def library_load(path: str) -> None:
+    import ckptcompat
+
+    ckptcompat.torch_load(path)
+
+
 def model(_: str, dtype: str = "float32"):
     import torch
 
@@ -82,6 +94,8 @@ if __name__ == "__main__":
         "pt-safe-loader": with_pt_safe_loader,
         "copy": bare_copy,
         "library": with_library,
+        "torch-load": torch_load,
+        "library-load": library_load,
         "model": model,
         "torch-into-model": torch_into_model,
         "library-into-model": library_into_model,

@@ -16,6 +16,7 @@ from typing import Any, ClassVar
 
 from ckptcompat.core import limits
 from ckptcompat.core.dtypes import DType
+from ckptcompat.core.errors import damaged
 
 Shape = tuple[int, ...]
 TreePath = tuple[Any, ...]
@@ -40,6 +41,15 @@ class Storage(ABC):
         """Raise if the bytes are damaged, and keep none of them."""
         for _ in self.chunks():
             pass
+
+    def read_into(self, buffer: memoryview) -> None:
+        """Put all the bytes into a buffer of that size."""
+        position = 0
+        for chunk in self.chunks():
+            if position + len(chunk) > self.nbytes:
+                raise damaged(f"the data of {self.owner} is longer than its index says")
+            buffer[position : position + len(chunk)] = chunk
+            position += len(chunk)
 
     def part(self, start: int, length: int) -> Iterator[bytes]:
         """Like `chunks`, for a range of the bytes."""

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import array
 import io
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -23,6 +24,8 @@ class ByteSource:
     fetch: Callable[[int, int], bytes]
     size: int
     start: int = 0
+    # For a file on disk: gives its descriptor, which is good until another file is read.
+    descriptor: Callable[[], int] | None = None
 
     @classmethod
     def of_bytes(cls, data: bytes) -> ByteSource:
@@ -37,7 +40,7 @@ class ByteSource:
             raise damaged("it refers to bytes before its start")
         if offset + length > self.size:
             raise truncated(f"it lacks at least the last {offset + length - self.size:,} bytes of its data")
-        return ByteSource(self.fetch, length, self.start + offset)
+        return ByteSource(self.fetch, length, self.start + offset, self.descriptor)
 
     def read_at(self, offset: int, length: int) -> bytes:
         is_inside = 0 <= offset <= offset + length <= self.size
@@ -49,6 +52,18 @@ class ByteSource:
     def chunks(self) -> Iterator[bytes]:
         for offset in range(0, self.size, CHUNK_BYTES):
             yield self.read_at(offset, min(CHUNK_BYTES, self.size - offset))
+
+    def read_into(self, buffer: memoryview) -> Generator[memoryview, None, None]:
+        """Fill a buffer of this size, and yield each piece of it in order, as soon as it is there."""
+        offsets = range(0, self.size, CHUNK_BYTES)
+        if self.descriptor and self.size >= CHUNK_BYTES and hasattr(os, "preadv"):
+            from ckptcompat.files.direct import read_pieces
+
+            yield from read_pieces(self.descriptor(), self.start, buffer)
+            return
+        for offset, chunk in zip(offsets, self.chunks(), strict=True):
+            (piece := buffer[offset : offset + len(chunk)])[:] = chunk
+            yield piece
 
     def stream(self) -> IO[bytes]:
         return io.BufferedReader(_Stream(self))
@@ -86,6 +101,10 @@ class FileStorage(Storage):
 
     def chunks(self) -> Iterator[bytes]:
         return self.source.chunks()
+
+    def read_into(self, buffer: memoryview) -> None:
+        for _ in self.source.read_into(buffer):
+            pass
 
     def check(self) -> None:
         """Nothing to do: it has no checksum, and its length is checked already."""

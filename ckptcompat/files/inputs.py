@@ -1,5 +1,6 @@
 """Opens the files that one checkpoint is read from, and closes them together."""
 
+import io
 import os
 import stat
 import tempfile
@@ -47,7 +48,8 @@ class InputFiles(ExitStack):
             self._seen.append(status := path.stat())
             if not stat.S_ISREG(status.st_mode):
                 return self.adopt(self.enter_context(path.open("rb")))
-        return ByteSource(partial(self._fetch, os.fspath(path), status), status.st_size)
+        opened = partial(self._opened, os.fspath(path), status)
+        return ByteSource(lambda *span: _read(opened(), *span), status.st_size, 0, lambda: opened().fileno())
 
     def open_inside(self, folder: Path, name: str) -> ByteSource:
         """Open a file that a checkpoint names. The name cannot lead outside the checkpoint's folder."""
@@ -77,7 +79,10 @@ class InputFiles(ExitStack):
             if modules.isdisjoint(_REWINDING):
                 with suppress(Exception):  # Not all can find their end.
                     file.seek(0, os.SEEK_END)
-                    return ByteSource(partial(_read, file), max(file.tell() - start, 0), start)
+                    # Only of a plain file are the bytes behind the descriptor those of the stream.
+                    is_plain = [*map(type, layers)] in ([io.FileIO], [io.BufferedReader, io.FileIO])
+                    size, descriptor = max(file.tell() - start, 0), file.fileno if is_plain else None
+                    return ByteSource(partial(_read, file), size, start, descriptor)
                 _put_back(file, start)
         return self.spool(iter(partial(_read, file, None, CHUNK_BYTES), b""))
 
@@ -103,14 +108,14 @@ class InputFiles(ExitStack):
         while len(self._open) > keep:
             self._open.pop(next(iter(self._open))).close()
 
-    def _fetch(self, path: str, status: os.stat_result, offset: int, length: int) -> bytes:
+    def _opened(self, path: str, status: os.stat_result) -> IO[bytes]:
         if (file := self._open.get(path)) is None:
             self.release(keep=_MOST_OPEN - 1)
             with errors_name_file(path), as_unreadable():
                 file = self._open[path] = Path(path).open("rb")  # noqa: SIM115
                 _require_same(os.fstat(file.fileno()), status)
             self._fetched[path] = status
-        return _read(file, offset, length)
+        return file
 
 
 @contextmanager

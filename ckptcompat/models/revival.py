@@ -29,6 +29,7 @@ from ckptcompat.formats.pickles.builders.python import attributes_of
 from ckptcompat.formats.pickles.records import Call, name_of, pairs_of
 from ckptcompat.models import standard_values
 from ckptcompat.models.describe import state_of
+from ckptcompat.models.rebuilding.instances import has_own_pickling
 from ckptcompat.tensors.bridge import Materializer
 
 # In place of a live value, where the live object has none.
@@ -232,15 +233,11 @@ def _is_class_of(name: str, live: object) -> bool:
     return live is not _ABSENT and name.rpartition(".")[2] == type(live).__name__
 
 
-def _has_own_pickling(kind: Any) -> bool:
-    return kind.__reduce__ is not object.__reduce__ or kind.__reduce_ex__ is not object.__reduce_ex__
-
-
 def _passes_for_an_enum(live: object) -> bool:
     """Whether reading may have left a bare number of such an object."""
     kind = type(live)
     is_number = isinstance(live, (int, float, tuple, *_DATA))
-    return not is_number and _has_own_pickling(kind) and may_be_enum(f"{kind.__module__}.{kind.__name__}")
+    return not is_number and has_own_pickling(kind) and may_be_enum(f"{kind.__module__}.{kind.__name__}")
 
 
 def _member(kind: type[enum.Enum], record: Call, part: Any) -> enum.Enum:
@@ -263,7 +260,7 @@ def _instance(record: Call, live: Any, part: Any) -> Any:
         fields = zip(names, record.state, strict=True)
         (value := kind.__new__(kind)).__setstate__([part(x, getattr(live, name), name) for name, x in fields])
         return value
-    if record.args or record.kwargs or _has_own_pickling(kind) or hasattr(kind, "__setstate__"):
+    if record.args or record.kwargs or has_own_pickling(kind) or hasattr(kind, "__setstate__"):
         raise TypeError
     value = kind.__new__(kind)
     for key, field in attributes_of(record.state):

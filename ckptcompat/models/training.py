@@ -46,15 +46,15 @@ class Training:
             }
             groups = [[keys.get(id(p), "") for p in group["params"]] for group in self.optimizer.param_groups]
             names = [group.get("param_names", []) for group in self.optimizer.param_groups]
-            optimizer = OptimizerSpec(_classes(self.optimizer), groups, names, self.select_optimizer)
+            optimizer = OptimizerSpec(class_names(self.optimizer), groups, names, self.select_optimizer)
         return TrainingSpec(optimizer, None if self.scheduler is None else _scheduler_spec(self.scheduler))
 
 
 def _scheduler_spec(scheduler: object) -> SchedulerSpec:
     return SchedulerSpec(
-        _classes(scheduler), tuple(map(_scheduler_spec, getattr(scheduler, "_schedulers", ())))
+        class_names(scheduler), tuple(map(_scheduler_spec, getattr(scheduler, "_schedulers", ())))
     )
 
 
-def _classes(value: object) -> tuple[str, ...]:
+def class_names(value: object) -> tuple[str, ...]:
     return tuple(f"{cls.__module__}.{cls.__qualname__}" for cls in type(value).__mro__)

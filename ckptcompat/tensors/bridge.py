@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
@@ -28,7 +27,7 @@ from ckptcompat.core.tree import (
     TreeCopier,
     TreePath,
 )
-from ckptcompat.tensors.memory import is_ordinary, storage_id
+from ckptcompat.tensors.memory import is_ordinary, storage_id, writable
 
 # Moves a storage that has been read to its device, given the tag that it was saved with.
 Place = Callable[[torch.UntypedStorage, str], torch.UntypedStorage]
@@ -208,13 +207,7 @@ class Materializer:
             except RuntimeError as error:
                 cause = f"there is not enough memory for the {storage.nbytes:,} bytes of {storage.owner}"
                 raise UnreadableError(cause, "Use a larger machine; `migrate` alone needs little.") from error
-            position = 0
-            for chunk in storage.chunks():
-                if position + len(chunk) > storage.nbytes:
-                    raise damaged(f"the data of {storage.owner} is longer than its index says")
-                # Not through `Tensor.numpy()`, which would forbid resizing the storage for good.
-                ctypes.memmove(data.data_ptr() + position, chunk, len(chunk))
-                position += len(chunk)
+            storage.read_into(writable(data))
             self._storages[storage] = self._place(data.untyped_storage(), storage.location)
         return self._storages[storage]
 

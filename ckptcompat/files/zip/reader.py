@@ -3,7 +3,7 @@
 import struct
 import zlib
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
@@ -127,6 +127,16 @@ class ZipRecord(Storage):
                 return iter((data,))
         return self._checked_chunks()
 
+    def read_into(self, buffer: memoryview) -> None:
+        if self.is_compressed or self.nbytes <= _SMALL:
+            Storage.read_into(self, buffer)
+            return
+        crc = 0
+        with closing(self._stored().read_into(buffer)) as pieces:
+            for piece in pieces:
+                crc = crc32(piece, crc)
+        self._require(crc)
+
     def check(self) -> None:
         if not self._is_checked:
             Storage.check(self)  # `super()` does not work in a dataclass with slots.
@@ -152,6 +162,9 @@ class ZipRecord(Storage):
         for chunk in _inflate(chunks, self.nbytes, self._name) if self.is_compressed else chunks:
             crc = crc32(chunk, crc)
             yield chunk
+        self._require(crc)
+
+    def _require(self, crc: int) -> None:
         if self.body.has_crcs and crc != self.crc:
             raise damaged(f"{self._name} fails its CRC check")
         self._is_checked = True

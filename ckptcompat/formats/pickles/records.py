@@ -94,6 +94,14 @@ def name_of(callee: Any) -> str:
     return "<unnamed>"
 
 
+def full_name(record: Any) -> str:
+    """Like `name_of`, also for a method or a class within a class, which pickle reaches by `getattr`."""
+    match record:
+        case Call(Global("builtins.getattr"), (owner, str(name))):
+            return f"{full_name(owner)}.{name[:100]}"
+    return name_of(record)
+
+
 def pairs_of(mapping: Any) -> list[tuple[Any, Any]]:
     """The entries of a dict or OrderedDict record; none for anything else."""
     if not isinstance(mapping, Call):

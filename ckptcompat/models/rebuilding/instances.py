@@ -2,7 +2,7 @@
 
 import enum
 import inspect
-from collections.abc import Callable, Mapping
+from collections import OrderedDict
 from types import MemberDescriptorType
 from typing import Any
 
@@ -16,8 +16,10 @@ def has_own_pickling(cls: Any) -> bool:
     return cls.__reduce__ is not object.__reduce__ or cls.__reduce_ex__ is not object.__reduce_ex__
 
 
-def may_make(cls: type, record: Call) -> bool:
+def may_make(cls: Any, record: Call) -> bool:
     """Whether pickling an instance can give this record. If not, the file is trying to call the class."""
+    if cls.__reduce__ is OrderedDict.__reduce__:  # Python 2 gives it its entries.
+        return [*map(type, record.args)] in ([], [list])
     if has_own_pickling(cls):
         return True
     takes_arguments = issubclass(cls, _BASES) or any(hasattr(cls, f"__getnewargs{x}__") for x in ("", "_ex"))
@@ -56,14 +58,3 @@ def set_state(value: Any, state: Any) -> None:
         if not isinstance(slot := inspect.getattr_static(type(value), name, None), MemberDescriptorType):
             raise TypeError(f"it has no slot {name!r}")
         slot.__set__(value, field)
-
-
-def overrides(cls: type, fields: Mapping[Any, Any]) -> list[str]:
-    """The fields that would be called in place of a method, by torch, `copy` or the class itself."""
-    is_method: Callable[[Any], bool] = inspect.isroutine
-    return [
-        name
-        for name, field in fields.items()
-        if isinstance(name, str) and callable(field)
-        if name.startswith("__") or is_method(inspect.getattr_static(cls, name, None))
-    ]

@@ -58,8 +58,17 @@ def _of(owner: object, names: str, *homes: str) -> dict[str, Any]:
 
 _RANKED = " ".join(f"{name}{rank}d" for name in _BY_RANK.split() for rank in (1, 2, 3))
 _NATIVE = "torch", "torch._C._VariableFunctions", "torch._C._VariableFunctionsClass"
+# Some schedulers keep one of their own methods in a field.
+_CURVES = """
+    _triangular_scale_fn _triangular2_scale_fn _exp_range_scale_fn _annealing_cos _annealing_linear
+    _cosine_anneal _linear_anneal
+"""
+SCHEDULER_METHODS = frozenset(_CURVES.split())
 
 FUNCTIONS = {
+    **_of(optim.lr_scheduler.CyclicLR, _CURVES, "torch.optim.lr_scheduler.CyclicLR"),
+    **_of(optim.lr_scheduler.OneCycleLR, _CURVES, "torch.optim.lr_scheduler.OneCycleLR"),
+    **_of(optim.swa_utils.SWALR, _CURVES, "torch.optim.swa_utils.SWALR"),
     **_of(functional, f"{_FUNCTIONAL} {_RANKED}", "torch.nn.functional"),
     **_of(torch._C._nn, f"{_FUNCTIONAL} {_RANKED}", "torch._C._nn"),
     **_of(torch, f"{_ON_TENSORS} {_RANKED}", *_NATIVE),
@@ -74,6 +83,7 @@ TYPES = {
     **_of(collections, "Counter OrderedDict defaultdict deque", "collections"),
     **_of(np, f"{_NUMPY_TYPES} ndarray", "numpy"),
     **_of(torch, "Tensor FloatTensor DoubleTensor HalfTensor LongTensor IntTensor ByteTensor", "torch"),
+    "torch.nn.parameter.Parameter": torch.nn.Parameter,
     "builtins.Ellipsis": ...,
 }
 
@@ -83,12 +93,6 @@ PLAIN_CLASSES = {
     **_of(types, "SimpleNamespace", "types"),
     **_of(collections, "ChainMap UserDict UserList", "collections"),
     **_of(uuid, "UUID", "uuid"),
-}
-
-# CyclicLR and OneCycleLR have kept one of their own methods in a field.
-SCHEDULER_METHODS = {
-    *("_triangular_scale_fn", "_triangular2_scale_fn", "_exp_range_scale_fn"),
-    *("_annealing_cos", "_annealing_linear"),
 }
 
 # By their bare names, since torch has moved them between its modules.
@@ -102,7 +106,3 @@ _TRAINING = {
 def training_class(name: str) -> type | None:
     """One of torch's own optimizers or schedulers."""
     return _TRAINING.get(name[name.rfind(".") :]) if name.startswith("torch.optim.") else None
-
-
-def nested(members: tuple[torch.Tensor, ...], is_jagged: bool) -> torch.Tensor:
-    return torch.nested.nested_tensor([*members], layout=torch.jagged if is_jagged else torch.strided)

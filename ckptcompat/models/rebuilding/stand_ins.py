@@ -27,6 +27,17 @@ class Inert:
         name, next_step = self.__absent__
         raise IncompatibleError(f"{name} cannot be called, since the file's code is never run", next_step)
 
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        """Copied or saved again, it keeps the name of what it stands for."""
+        items = list.__iter__(self) if isinstance(self, list) else None
+        entries = iter(dict.items(self)) if isinstance(self, dict) else None
+        fields = (
+            torch.optim.Optimizer.__getstate__(self)
+            if isinstance(self, torch.optim.Optimizer)
+            else vars(self)
+        )
+        return blank, (type(self), *self.__absent__), dict(fields) or None, items, entries
+
     def _lacks(self, field: str) -> AttributeError:
         if field.startswith("__"):
             return AttributeError(field)
@@ -95,9 +106,6 @@ class ModuleStandIn(Inert, nn.Module):
     def __getitem__(self, key: int | str) -> Any:
         return getattr(self, key) if isinstance(key, str) else [*self._modules.values()][key]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return blank, (type(self), self.__absent__), self.__getstate__()
-
     def _get_name(self) -> str:
         return self._title()
 
@@ -108,14 +116,11 @@ class OptimizerStandIn(Inert, torch.optim.Optimizer):
     __slots__ = ("__absent__",)
     step = Inert.__call__
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return blank, (type(self), self.__absent__), self.__getstate__()
 
-
-def blank(kind: type[Any], absent: Absent) -> Any:
+def blank(kind: type[Any], name: str, next_step: str) -> Any:
     """A stand-in of this kind, still without its fields."""
     value = kind.__new__(kind)
-    object.__setattr__(value, "__absent__", absent)
+    object.__setattr__(value, "__absent__", Absent(name, next_step))
     return value
 
 
@@ -127,6 +132,6 @@ def of_config(tree: Any, absent: Absent, made: dict[int, Any]) -> Any:
         if isinstance(tree, list):
             made[id(tree)] = [of_config(item, absent, made) for item in tree]
         else:
-            made[id(tree)] = config = blank(DictStandIn, absent)
+            made[id(tree)] = config = blank(DictStandIn, *absent)
             dict.update(config, {key: of_config(item, absent, made) for key, item in tree.items()})
     return made[id(tree)]

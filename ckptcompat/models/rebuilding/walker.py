@@ -3,8 +3,8 @@
 import enum
 import functools
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from ckptcompat.core import conversions, limits
 from ckptcompat.core.conversions import Conversion
 from ckptcompat.core.errors import CheckpointError, IncompatibleError, UsageError, damaged
-from ckptcompat.core.reports import Change
+from ckptcompat.core.reports import Change, Origin
 from ckptcompat.core.text import describe_exception, dotted
 from ckptcompat.core.tree import Tensor, TorchValue, TreePath
 from ckptcompat.engine import steps
@@ -27,12 +27,13 @@ from ckptcompat.formats.pickles.records import (
     Global,
     PersistentId,
     fields_of,
+    full_name,
     label,
     name_of,
     pairs_of,
 )
 from ckptcompat.models import layers, standard_values
-from ckptcompat.models.rebuilding import instances, known, stand_ins, training
+from ckptcompat.models.rebuilding import disarming, instances, known, stand_ins, training
 from ckptcompat.models.rebuilding.stand_ins import Absent, StandIn
 from ckptcompat.models.rebuilding.trust import Trusted
 from ckptcompat.tensors.bridge import Materializer
@@ -49,6 +50,7 @@ _AS_READ = {
 }
 _DICTS = {"builtins.dict": dict, "collections.OrderedDict": OrderedDict, "collections.Counter": Counter}
 _UNFIT = *MALFORMED, ArithmeticError, RuntimeError
+_SAVED_STAND_IN = f"{stand_ins.__name__}.{stand_ins.blank.__name__}"
 _NO_FUNCTIONS = "No function comes from a file: put your own in its place."
 
 
@@ -71,17 +73,16 @@ class Rebuilder:
         self._notes: dict[Change, dict[str, None]] = {}
         self._class_named = functools.cache(self._find_class)
         self._bytes = set(map(id, reader.saved.python2_ascii if settings.encoding == "bytes" else ()))
-        # They are finished last, when the layers have settled their parameters.
-        self._training: list[tuple[Any, dict[str, Any], TreePath]] = []
+        # The ids of the caller's classes that the file has named as values.
+        self._callers: set[int] = set()
+        self._contested: set[str] = set()
+        self._objects: list[tuple[Any, TreePath]] = []
 
     def root(self) -> Any:
         value = self.value(self._reader.saved.root, ())
-        for holder, fields, path in sorted(self._training, key=lambda x: not isinstance(x[0], Optimizer)):
-            restore = (
-                training.restore_optimizer if isinstance(holder, Optimizer) else training.restore_scheduler
-            )
-            with _restoring(type(holder).__name__, path):
-                self._report(restore(holder, fields, self._settings.provenance), path)
+        # Again, since a container in a cycle is filled after the object that holds it.
+        for made, path in self._objects:
+            self._disarmed(type(made), getattr(made, "__dict__", {}), path)
         return value
 
     def changes(self) -> list[Change]:
@@ -152,7 +153,8 @@ class Rebuilder:
                 continue
             parts = [key]
             for part in parts:
-                if isinstance(part, tuple) and len(parts := parts.__iadd__(part)) > limits.KEY_PARTS:
+                parts += part if isinstance(part, tuple) else ()
+                if len(parts) > limits.KEY_PARTS:
                     raise limits.exceeded("parts in a key", limits.KEY_PARTS)
             hashes[code := hash(key)] += 1
             if hashes[code] > limits.COLLIDING_KEYS:
@@ -207,23 +209,42 @@ class Rebuilder:
     # Names.
 
     def _find_class(self, name: str) -> type | None:
-        own = layers.layer_class(name) or known.training_class(name) or known.PLAIN_CLASSES.get(name)
-        return own or self._settings.trusted(name)
+        if own := _own_class(name):
+            return own
+        cls = self._settings.trusted(name)
+        return None if cls is None or self._is_contested(name, cls) else cls
+
+    def _is_contested(self, name: str, cls: type) -> bool:
+        """Whether only its bare name leads to the class, and another class in the file has that name too."""
+        bare, trusted = name.rpartition(".")[2], self._settings.trusted
+        if name == f"{cls.__module__}.{cls.__qualname__}":
+            return False
+        rivals = (x for x in self._reader.saved.names if x != name and x.endswith(f".{bare}"))
+        with suppress(UsageError):
+            if any(not _own_class(x) and trusted(x) is cls for x in rivals) and trusted(f"?.{bare}") is cls:
+                self._contested.add(name)
+        return name in self._contested
 
     def _named(self, name: str, path: TreePath) -> Any:
         if name in torch_objects.CONSTANTS:
             return self._tensors.tree(TorchValue(name))
-        found = known.FUNCTIONS.get(name) or known.TYPES.get(name) or self._class_named(name)
-        return self._stand_in(StandIn, name, path) if found is None else found
+        if (found := known.FUNCTIONS.get(name) or known.TYPES.get(name)) is not None:
+            return found
+        if (cls := self._class_named(name)) is None:
+            return self._stand_in(StandIn, name, path)
+        if not _own_class(name):
+            self._callers.add(id(cls))
+        return cls
 
     def _member(self, owner: Any, name: str, path: TreePath) -> Any:
         """What `getattr` would give, which is how pickle refers to methods and to classes within classes."""
         if isinstance(owner, Call) and owner.name != "builtins.getattr":
             holder = self.value(owner, path)
-            if isinstance(holder, training.SCHEDULERS) and name in known.SCHEDULER_METHODS:
-                return training.method(holder, name)
+            is_curve = isinstance(holder, training.SCHEDULERS) and name in known.SCHEDULER_METHODS
+            if is_curve and hasattr(holder, name):
+                return getattr(holder, name)
             return self._stand_in(StandIn, f"{owner.name}.{name[:100]}", path, _NO_FUNCTIONS)
-        cls = self._class_named(outer := _full_name(owner))
+        cls = self._class_named(outer := full_name(owner))
         if cls and issubclass(cls, enum.Enum) and name in cls.__members__:
             return cls[name]
         return self._named(f"{outer}.{name[:100]}", path)
@@ -231,7 +252,7 @@ class Rebuilder:
     def _partial(self, call: Call, path: TreePath) -> Any:
         """With arguments of the file's choice, only torch's own functions and layers are harmless."""
         function, args, keywords, _ = call.state or (call.args[0], call.args[1:], None, None)
-        if (name := _full_name(function)) not in known.FUNCTIONS and not layers.layer_class(name):
+        if (name := full_name(function)) not in known.FUNCTIONS and not layers.layer_class(name):
             return self._unknown(call, path)
         function, args, keywords = (self.value(part, path) for part in (function, args, keywords))
         if any(map(callable, [*args, *(keywords or {}).values()])):
@@ -244,7 +265,9 @@ class Rebuilder:
         lazy = self._reader.convert(call, path)
         if isinstance(lazy, tuple) and all(isinstance(part, Tensor) for part in lazy):
             is_jagged = tensors.JAGGED in (call.name, name_of(call.args[0]))
-            return known.nested(self._tensors.tree(lazy), is_jagged)
+            layout = torch.jagged if is_jagged else torch.strided
+            with suppress(RuntimeError):  # Not every jagged one can be made from its members.
+                return torch.nested.nested_tensor([*self._tensors.tree(lazy)], layout=layout)
         if not isinstance(lazy, Tensor):
             return self._unknown(call, path)
         value, state = self._tensors.tensor(lazy), None
@@ -280,11 +303,13 @@ class Rebuilder:
         match name, call.args:
             case "builtins.getattr", (owner, str(member)):
                 return self._member(owner, member, path)
+            case _ if name == _SAVED_STAND_IN:
+                return self._saved_again(call, path)
             case "functools.partial", _:
                 return self._partial(call, path)
         if name in tensors.BUILDERS:
             return self._storage(call, path)
-        if cls := self._class_named(_full_name(call.callee)):
+        if cls := self._class_named(full_name(call.callee)):
             if instances.may_make(cls, call):
                 return self._instance(cls, call, path)
             return self._unknown(
@@ -303,28 +328,34 @@ class Rebuilder:
                 return self._tensors.tree(value)
         return self._unknown(call, path)
 
-    def _fields(self, cls: type, state: Any, path: TreePath) -> dict[Any, Any]:
+    def _saved_again(self, call: Call, path: TreePath) -> Any:
+        """A stand-in that a program has saved, which is read as what it stood for."""
+        _, name, _ = call.args
+        if call.state is None and not (call.items or call.entries):
+            return self._named(name[:300], path)
+        call.callee, call.args, call.is_instance = Global(name[:300]), (), True
+        has_arguments = "__args__" in fields_of(call.state)
+        return self._unknown(call, path) if has_arguments else self._call(call, path)
+
+    def _fields(self, cls: type, state: Any, path: TreePath, is_torchs: bool = False) -> dict[Any, Any]:
         pairs = python.attributes_of(state)
         self._reader.spend(len(pairs) // 4)
-        # Names are text whatever the encoding. `_backend` is a registry of 0.x, of no use today.
+        # Names are text whatever the encoding.
+        records = training.current_fields(cls, {str(k): item for k, item in pairs if isinstance(k, str)})
+        if issubclass(cls, nn.Module):
+            records.pop("_backend", None)  # The registry of functions in 0.x.
         fields = {
-            str(name): self.value(item, path if name == "_modules" else (*path, label(name)))
-            for name, item in pairs
-            if isinstance(name, str) and (name != "_backend" or not issubclass(cls, nn.Module))
+            name: self.value(item, path if name == "_modules" else (*path, label(name)))
+            for name, item in records.items()
         }
-        return self._disarmed(cls, fields, path)
+        return self._disarmed(cls, fields, path, is_torchs)
 
-    def _disarmed(self, cls: type, fields: dict[Any, Any], path: TreePath) -> dict[Any, Any]:
-        """Put a stand-in wherever the file would have a class called: for a method, or as a hook."""
-        places = [(fields, name, (name,)) for name in instances.overrides(cls, fields)]
-        for name, hooks in fields.items():
-            if isinstance(name, str) and name.endswith("_hooks") and isinstance(hooks, dict):
-                self._reader.spend(len(hooks) // 4)
-                places += [(hooks, key, (name,)) for key, hook in hooks.items() if isinstance(hook, type)]
-        for holder, key, place in places:
-            if not isinstance(target := holder[key], stand_ins.Inert):
-                name = target.__name__ if isinstance(target, type) else f"the file's {place[0]}"
-                holder[key] = self._stand_in(StandIn, name, (*path, *place), _NO_FUNCTIONS)
+    def _disarmed(
+        self, cls: type, fields: dict[Any, Any], path: TreePath, is_torchs: bool = False
+    ) -> dict[Any, Any]:
+        for field, holder, key in [*disarming.triggers(cls, fields, self._callers, is_torchs)]:
+            name = holder[key].__name__ if isinstance(holder[key], type) else f"the file's {field}"
+            holder[key] = self._stand_in(StandIn, name, (*path, field), _NO_FUNCTIONS)
         return fields
 
     def _instance(self, cls: type, call: Call, path: TreePath) -> Any:
@@ -333,8 +364,11 @@ class Rebuilder:
             return done[1]
         with _restoring(call.name, path):
             value = self._keep(call, instances.make(cls, call, args, kwargs))
+        if isinstance(value, enum.Enum):  # It belongs to the whole program, so the file must not change it.
+            return value
         if isinstance(value, tuple):
             self._bounded(value)
+        self._objects.append((value, path))
         items = self._items(call.items, path)
         entries = self._pairs(list(zip(call.entries[::2], call.entries[1::2], strict=True)), path)
         with _restoring(call.name, path):
@@ -345,12 +379,10 @@ class Rebuilder:
 
     def _fill(self, value: Any, call: Call, path: TreePath) -> None:
         cls, has_fields = type(value), bool(fields_of(call.state))
-        if isinstance(value, (Optimizer, *training.SCHEDULERS)) and has_fields:
-            self._training.append((value, self._fields(cls, call.state, path), path))
-        elif isinstance(value, nn.Module) and has_fields:
+        if has_fields and (restore := _restorer(value)):
             fields = self._fields(cls, call.state, path)
             with _restoring(call.name, path):
-                self._report(layers.restore(value, fields, self._settings.provenance.age), path)
+                self._report(restore(value, fields, self._settings.provenance.age), path)
         else:
             state = self.value(call.state, path)
             for part in state if type(state) is tuple else [state]:
@@ -366,12 +398,16 @@ class Rebuilder:
         return f"If you trust its code, pass the class with {self._settings.option}."
 
     def _stand_in(self, kind: type, name: str, path: TreePath, advice: str = "") -> Any:
-        value = stand_ins.blank(kind, self._absent(name, advice))
+        value = stand_ins.blank(kind, *self._absent(name, advice))
         self._announce(value, path)
         return value
 
     def _absent(self, name: str, advice: str = "") -> Absent:
         is_function = name.rpartition(".")[2].lstrip("_")[:1].islower()
+        if name in self._contested:
+            advice = (
+                f"The file has two classes of that name. Give {self._settings.option} the full name of each."
+            )
         return Absent(name, advice or (_NO_FUNCTIONS if is_function else self._advice))
 
     def _announce(self, value: stand_ins.Inert, path: TreePath) -> None:
@@ -379,24 +415,21 @@ class Rebuilder:
         self._note(steps.STAND_IN, f"gave a stand-in for {name}", path, advice)
 
     def _unknown(self, call: Call, path: TreePath, advice: str = "") -> Any:
-        absent = self._absent(name := _full_name(call.callee), advice)
+        absent = self._absent(name := full_name(call.callee), advice)
         if configs.wraps_its_values(name):
             self._note(steps.STAND_IN, f"gave a stand-in for {name}", path, absent.next_step)
             return stand_ins.of_config(self._tensors.tree(self._reader.convert(call, path)), absent, {})
-        if modules.is_module(self._reader, call):
-            value = self._keep(call, stand_ins.blank(stand_ins.ModuleStandIn, absent))
-            self._announce(value, path)
-            self._fill(value, Call(call.callee, state=modules.state_of(call)), path)
-            return value
-        if optimizers.is_optimizer(call):
-            value = self._keep(call, stand_ins.blank(stand_ins.OptimizerStandIn, absent))
-            self._announce(value, path)
-            self._fill(value, call, path)
+        is_module = modules.is_module(self._reader, call)
+        if is_module or optimizers.is_optimizer(call):
+            shape = stand_ins.ModuleStandIn if is_module else stand_ins.OptimizerStandIn
+            self._objects.append((value := self._keep(call, self._stand_in(shape, name, path, advice)), path))
+            self._fill(value, Call(call.callee, state=modules.state_of(call)) if is_module else call, path)
             return value
         kind = stand_ins.DictStandIn if call.entries else stand_ins.ListStandIn if call.items else StandIn
-        value = self._keep(call, stand_ins.blank(kind, absent))
-        fields = self._fields(kind, None if call.state is call else call.state, path)
-        if name.startswith("torch.") and not advice:
+        value = self._keep(call, stand_ins.blank(kind, *absent))
+        is_torchs = name.startswith("torch.")
+        fields = self._fields(kind, None if call.state is call else call.state, path, is_torchs)
+        if is_torchs and not advice:
             with _restoring(name, path):
                 if (hook := layers.hook(name, fields)) is not None:
                     return self._keep(call, hook)
@@ -421,8 +454,8 @@ class ScriptRebuilder(Rebuilder):
     def _absent(self, name: str, advice: str = "") -> Absent:
         return Absent("a TorchScript module", "If you trust the file, run it with torch.jit.load.")
 
-    def _fields(self, cls: type, state: Any, path: TreePath) -> dict[Any, Any]:
-        fields = super()._fields(cls, state, path)
+    def _fields(self, cls: type, state: Any, path: TreePath, is_torchs: bool = False) -> dict[Any, Any]:
+        fields = super()._fields(cls, state, path, is_torchs)
         if cls is stand_ins.ModuleStandIn:
             # Reading lists them together, since early archives do not tell them apart.
             entries, fields["_parameters"] = fields["_parameters"], {}
@@ -434,12 +467,16 @@ class ScriptRebuilder(Rebuilder):
         return fields
 
 
-def _full_name(record: Any) -> str:
-    """Like `name_of`, also for a class within a class, which protocol 2 reaches by `getattr`."""
-    match record:
-        case Call(Global("builtins.getattr"), (owner, str(name))):
-            return f"{_full_name(owner)}.{name[:100]}"
-    return name_of(record)
+def _restorer(value: object) -> Callable[[Any, dict[str, Any], Origin], list[Change]] | None:
+    if isinstance(value, nn.Module):
+        return layers.restore
+    if isinstance(value, Optimizer):
+        return training.restore_optimizer
+    return training.restore_scheduler if isinstance(value, training.SCHEDULERS) else None
+
+
+def _own_class(name: str) -> type | None:
+    return layers.layer_class(name) or known.training_class(name) or known.PLAIN_CLASSES.get(name)
 
 
 @contextmanager
