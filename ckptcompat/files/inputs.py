@@ -4,7 +4,7 @@ import io
 import os
 import stat
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path, PurePosixPath, PureWindowsPath
@@ -116,6 +116,14 @@ class InputFiles(ExitStack):
                 _require_same(os.fstat(file.fileno()), status)
             self._fetched[path] = status
         return file
+
+
+def source_name(source: object) -> str:
+    """What messages call a path, a stream or a mapping."""
+    if isinstance(source, str | os.PathLike):
+        return str(os.fspath(source))
+    name = None if isinstance(source, Mapping) else getattr(source, "name", None)
+    return name if isinstance(name, str) and name else f"<{type(source).__name__}>"
 
 
 @contextmanager

@@ -20,10 +20,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ckptcompat.core import limits
 from ckptcompat.core.model_spec import LAZY_NAMES
 from ckptcompat.formats.pickles.builders.numpy import ARRAY_NAMES, SCALAR_NAME, code_of
 from ckptcompat.formats.pickles.builders.python import PATH_NAMES
-from ckptcompat.formats.pickles.records import Call, name_of
+from ckptcompat.formats.pickles.records import Call, bytes_of, fields_of, name_of
+from ckptcompat.formats.pickles.storages import checked_shape
 
 
 class Saved(NamedTuple):
@@ -43,6 +45,11 @@ def _name(kind: type) -> str:
 _FACTORIES = {
     _name(k): k for k in (int, float, bool, str, list, dict, set, tuple, Counter, OrderedDict, deque)
 }
+_ARRAY_CLASSES = {
+    **dict.fromkeys(("numpy.ndarray", "numpy.memmap"), np.ndarray),
+    **dict.fromkeys(("numpy.recarray", "numpy.rec.recarray"), np.recarray),
+    "numpy.matrix": np.matrix,
+}
 _BIT_GENERATORS = {
     name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 }
@@ -57,31 +64,58 @@ def _default_dict(saved: Saved) -> defaultdict[Any, Any]:
 
 
 def _dtype(record: Any) -> np.dtype[Any]:
-    if not re.fullmatch(r"[<>][biufcUSO]\d{1,4}", code := code_of(record)):
+    """Through NumPy's constructor, since `__setstate__` would take the file's word for what is a pointer."""
+    if name_of(record.callee) != "numpy.dtype":
+        raise TypeError
+    code, (_, _, inner, names, fields, size, _, _, *more) = code_of(record), record.state
+    if inner is not None:
+        return np.dtype((_dtype(inner[0]), checked_shape(inner[1])))
+    if names is not None:
+        layout = [fields_of(fields)[name] for name in names[: limits.KEY_PARTS]]
+        formats, offsets = [_dtype(field[0]) for field in layout], [field[1] for field in layout]
+        return np.dtype({"names": [*names], "formats": formats, "offsets": offsets, "itemsize": size})
+    if code[1:] in ("M8", "m8"):
+        unit, steps, *_ = more[0][1]
+        code += f"[{int(steps)}{bytes_of(unit).decode()}]".replace("[1generic]", "")
+    if not re.fullmatch(r"[<>]([biufcUSOV]\d{1,8}|[Mm]8(\[\w+])?)", code):
         raise TypeError
     return np.dtype(code).newbyteorder("=") if np.dtype(code).isnative else np.dtype(code)
 
 
 def _array(saved: Saved) -> Any:
+    cls, axes = "numpy.ndarray", None
     if saved.record.state:
-        *_, shape, record, _, data = saved.record.state
+        *_, shape, record, is_fortran, data = saved.record.state
+        cls, order = name_of(saved.record.args[0]), "F" if is_fortran else "C"
     else:  # Protocol 5.
-        data, record, shape, *_ = saved.record.args
-    dtype, values = _dtype(record), saved.plain()
-    if isinstance(values, torch.Tensor):
-        array = values.numpy().astype(dtype)
-        return np.asmatrix(array) if name_of(saved.record.args[0]) == "numpy.matrix" else array
-    if isinstance(values, dict):
-        raise TypeError
-    return (np.fromiter(saved.part(data), object) if dtype.hasobject else np.array(values, dtype)).reshape(
-        shape
-    )
+        data, record, shape, order, *rest = saved.record.args
+        order, axes = ("C", rest[0]) if order == "K" else (order, None)
+    dtype, shape = _dtype(record), checked_shape(shape)
+    if dtype.hasobject:  # They are listed in row order, whatever the array's own.
+        limits.check_expansion(len(data), len(data) * dtype.itemsize, "an array")
+        array = np.fromiter(saved.part(data), dtype).reshape(shape)
+        array = np.asfortranarray(array) if order == "F" else array
+    else:
+        array = np.frombuffer(bytes_of(data), dtype).reshape(shape, order=order)
+        # As NumPy does, which unpickles into the machine's byte order.
+        array = array.astype(dtype.newbyteorder("=") if saved.record.state and not dtype.names else dtype)
+    return (array if axes is None else array.transpose(axes)).view(_ARRAY_CLASSES[cls])
 
 
 def _scalar(saved: Saved) -> Any:
-    if isinstance(value := saved.plain(), dict):
-        raise TypeError
-    return _dtype(saved.record.args[0]).type(value)
+    dtype, data = _dtype(saved.record.args[0]), bytes_of(saved.record.args[1])
+    (value,) = np.frombuffer(data, dtype).copy() if dtype.itemsize else [dtype.type()]
+    return value
+
+
+def _moment(kind: type) -> Callable[[Saved], Any]:
+    """A date or time is saved as bytes, which Python 2 did not tell from text."""
+    return lambda saved: kind(bytes_of(saved.record.args[0]), *saved.part(saved.record.args[1:]))
+
+
+def _lazy(saved: Saved) -> Any:
+    kind = torch.nn.UninitializedBuffer if "Buffer" in saved.record.name else torch.nn.UninitializedParameter
+    return kind(*map(bool, saved.record.args[:1]))
 
 
 def _path(saved: Saved) -> pathlib.PurePath:
@@ -123,8 +157,7 @@ def _random_state(saved: Saved) -> np.random.RandomState:
     return value
 
 
-_OF_ARGUMENTS = range, slice, decimal.Decimal, fractions.Fraction
-_OF_TIME = datetime.datetime, datetime.date, datetime.time, datetime.timedelta, datetime.timezone
+_OF_ARGUMENTS = range, slice, decimal.Decimal, fractions.Fraction, datetime.timedelta, datetime.timezone
 
 BUILDERS: dict[str, Callable[[Saved], Any]] = {
     "collections.deque": lambda saved: deque(saved.plain(), *saved.record.args[1:2]),
@@ -133,9 +166,10 @@ BUILDERS: dict[str, Callable[[Saved], Any]] = {
     "argparse.Namespace": lambda saved: argparse.Namespace(**saved.plain()),
     "types.SimpleNamespace": lambda saved: types.SimpleNamespace(**saved.plain()),
     "torch.torch_version.TorchVersion": lambda saved: torch.torch_version.TorchVersion(saved.plain()),
-    **{_name(kind): _from_arguments(kind) for kind in (*_OF_ARGUMENTS, *_OF_TIME)},
+    **{_name(kind): _from_arguments(kind) for kind in _OF_ARGUMENTS},
+    **{_name(kind): _moment(kind) for kind in (datetime.datetime, datetime.date, datetime.time)},
     **{_name(kind): _from_state(kind) for kind in (io.BytesIO, random.Random, torch.Generator)},
-    **dict.fromkeys(LAZY_NAMES, lambda _: torch.nn.UninitializedParameter()),
+    **dict.fromkeys(LAZY_NAMES, _lazy),
     **dict.fromkeys(PATH_NAMES, _path),
     **dict.fromkeys(ARRAY_NAMES, _array),
     SCALAR_NAME: _scalar,

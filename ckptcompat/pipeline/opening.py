@@ -19,7 +19,7 @@ from ckptcompat.core.training_spec import TrainingSpec
 from ckptcompat.core.tree import Select, StoredTensor, Tensor, tensors_in
 from ckptcompat.engine.plan import Plan, plan
 from ckptcompat.engine.settings import PlanSettings
-from ckptcompat.files.inputs import InputFiles
+from ckptcompat.files.inputs import InputFiles, source_name
 from ckptcompat.formats import registry
 from ckptcompat.formats.candidate import MemberChoice
 from ckptcompat.formats.reading import read_checkpoint
@@ -132,13 +132,6 @@ def _through_a_file(mapping: Mapping[Any, Any], files: InputFiles) -> Checkpoint
         raise UsageError(cause, "Take that value out of the mapping.") from error
     file.seek(0)
     return replace(read_checkpoint(file, files), container="mapping", evidence=[])
-
-
-def source_name(source: Source) -> str:
-    if isinstance(source, str | os.PathLike):
-        return os.fspath(source)
-    name = None if isinstance(source, Mapping) else getattr(source, "name", None)
-    return name if isinstance(name, str) and name else f"<{type(source).__name__}>"
 
 
 def _total_bytes(tensors: list[Tensor]) -> int:

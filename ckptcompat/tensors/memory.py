@@ -20,7 +20,7 @@ def writable(data: torch.Tensor) -> memoryview:
     """The bytes of a new CPU tensor that is about to be filled. Keep the tensor for as long as the view."""
     start, nbytes = data.data_ptr(), data.nbytes
     if nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        # Faults on small pages cost more than the reading. Only whole huge ones are asked for, so none is wasted.
+        # Faults on small pages cost more than the reading. Only whole huge ones, so that none is wasted.
         first, last = -(-start // _HUGE_PAGE) * _HUGE_PAGE, (start + nbytes) // _HUGE_PAGE * _HUGE_PAGE
         ctypes.CDLL(None).madvise(ctypes.c_void_p(first), ctypes.c_size_t(last - first), mmap.MADV_HUGEPAGE)
     # Not through `Tensor.numpy()`, which would forbid resizing the storage for good.

@@ -122,7 +122,7 @@ _kept: ContextVar[list[Interpreter] | None] = ContextVar("kept", default=None)
 
 @contextmanager
 def kept() -> Iterator[list[Interpreter]]:
-    """Gather the reader of each pickle that is read meanwhile, with its records. They are dropped otherwise."""
+    """Gather the reader of each pickle that is read meanwhile, whose records are otherwise dropped."""
     token = _kept.set(readers := list[Interpreter]())
     try:
         yield readers

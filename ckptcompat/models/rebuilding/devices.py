@@ -1,4 +1,4 @@
-"""Puts each storage where `map_location` says, as `torch.load` does, or on the CPU if that device is absent."""
+"""Puts each storage where `torch.load` would, or on the CPU if that device is absent."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

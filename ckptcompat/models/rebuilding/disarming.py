@@ -5,12 +5,14 @@ from collections.abc import Container, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from torch import nn, optim
+from torch import Tensor, nn, optim
 
 from ckptcompat.models.rebuilding.stand_ins import Inert
 
 # They call nothing that a field holds, except for hooks and children.
 _BARE_BASES = nn.Module, optim.Optimizer, optim.lr_scheduler.LRScheduler
+# NumPy and torch read memory at the address that such an attribute gives.
+_ADDRESSES = "__array_interface__", "__cuda_array_interface__"
 
 
 class Trigger(NamedTuple):
@@ -31,10 +33,16 @@ def triggers(
     for name, value in fields.items():
         if not isinstance(name, str):
             continue
-        if callable(value):
-            is_called = id(value) in callers and (is_torchs or name == "_compiled_call_impl")
-            if not isinstance(value, Inert) and (is_called or _is_method(cls, name)):
+        if callable(value) or name in _ADDRESSES:
+            if not isinstance(value, Inert) and (
+                _is_method(cls, name) or (is_torchs and id(value) in callers)
+            ):
                 yield Trigger(name, fields, name)
+        elif name in ("_parameters", "_buffers") and isinstance(value, dict):  # They are attributes too.
+            others = (key for key, x in dict.items(value) if not isinstance(x, Tensor | Inert | None))
+            yield from (
+                Trigger(name, value, key) for key in others if isinstance(key, str) and key[:2] == "__"
+            )
         elif isinstance(value, dict | list) and (is_torchs or name.endswith(("_hooks", "_modules"))):
             members = dict.items(value) if isinstance(value, dict) else enumerate(value)
             yield from (Trigger(name, value, key) for key, member in members if id(member) in callers)

@@ -1,4 +1,4 @@
-"""Makes and fills instances of trusted classes as pickle does, and no further than an honest pickle could ask."""
+"""Makes and fills instances of trusted classes as pickle does, as far as an honest pickle could ask."""
 
 import enum
 import inspect

@@ -5,25 +5,30 @@ import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from ckptcompat.core import limits
+from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.core.errors import UnreadableError, errors_name_file
 from ckptcompat.core.parts import find_parts
 from ckptcompat.core.reports import Change, Grade
-from ckptcompat.engine.provenance import Provenance
-from ckptcompat.files.inputs import FileSource, InputFiles
+from ckptcompat.files.inputs import FileSource, InputFiles, source_name
 from ckptcompat.formats.pickles import interpreter
+from ckptcompat.formats.pickles.context import ReadContext
 from ckptcompat.formats.reading import read_checkpoint
 from ckptcompat.models.rebuilding.devices import MapLocation, Placer
 from ckptcompat.models.rebuilding.trust import Trusted
-from ckptcompat.models.rebuilding.walker import Rebuilder, ScriptRebuilder, Settings
-from ckptcompat.pipeline.opening import source_name
+from ckptcompat.models.rebuilding.values import NeedsObjects, TextCodec, ValueRebuilder
 from ckptcompat.tensors.ambient import torch_defaults
 from ckptcompat.tensors.bridge import Materializer
 
+if TYPE_CHECKING:
+    from ckptcompat.engine.provenance import Provenance
+
 # The containers that are one pickle. The others hold plain data, which the tree has already.
-_REBUILDERS = dict.fromkeys(("zip", "legacy", "tar", "pickle"), Rebuilder) | {"torchscript": ScriptRebuilder}
+_PICKLED = "zip", "legacy", "tar", "pickle", "torchscript"
 
 
 @dataclass(frozen=True)
@@ -31,9 +36,14 @@ class Rebuilt:
     value: Any
     # What messages call the file.
     source: str
-    provenance: Provenance
     # Of every grade. Those that are not exact are to be announced.
     changes: tuple[Change, ...]
+    _checkpoint: Checkpoint
+
+    @cached_property
+    def provenance(self) -> "Provenance":
+        with errors_name_file(self.source):
+            return _dated(self._checkpoint)
 
 
 # Each is also what `torch.load` raises in that case, since scripts catch those.
@@ -72,12 +82,10 @@ def rebuild(
     with _as_torch_fails(source), errors_name_file(name), InputFiles() as files, torch_defaults():
         with interpreter.kept() as readers:
             checkpoint = read_checkpoint(source, files, opens_bytes=False)
-        provenance = Provenance.of(checkpoint, find_parts(checkpoint.root))
-        tensors = Materializer(placer)
+        tensors, codec = Materializer(placer), TextCodec(encoding, errors)
         try:
-            if kind := _REBUILDERS.get(checkpoint.container):
-                walker = kind(readers[0], tensors, Settings(trusted, option, provenance, encoding, errors))
-                value, changes = walker.root(), walker.changes()
+            if checkpoint.container in _PICKLED:
+                value, changes = _from_records(checkpoint, readers[0], tensors, codec, trusted, option)
             else:
                 value = tensors.tree(checkpoint.root)
                 changes = [change for change in checkpoint.conversions if change.grade is not Grade.EXACT]
@@ -90,7 +98,36 @@ def rebuild(
                 source.seek(0, os.SEEK_END)
             else:
                 source.seek(source.tell() + checkpoint.end)
-    return Rebuilt(value, name, provenance, (*placer.changes(), *changes))
+    return Rebuilt(value, name, (*placer.changes(), *changes), checkpoint)
+
+
+def _from_records(
+    checkpoint: Checkpoint,
+    reader: ReadContext,
+    tensors: Materializer,
+    codec: TextCodec,
+    trusted: Trusted,
+    option: str,
+) -> tuple[Any, list[Change]]:
+    rebuilder = ValueRebuilder(reader, tensors, codec)
+    with suppress(NeedsObjects):
+        return rebuilder.root(), rebuilder.changes()
+    from ckptcompat.models.rebuilding import naming, objects
+
+    is_script = checkpoint.container == "torchscript"
+    names = (naming.ScriptNames if is_script else naming.Names)(trusted, reader.saved.names, option)
+    # The tensors that have been read are not read again.
+    kind = objects.ScriptRebuilder if is_script else objects.ObjectRebuilder
+    rebuilder = kind(reader, tensors, codec, names, _dated(checkpoint).age)
+    return rebuilder.root(), rebuilder.changes()
+
+
+def _dated(checkpoint: Checkpoint) -> "Provenance":
+    from ckptcompat.engine.provenance import (
+        Provenance,  # It brings the rules, which plain weights do not need.
+    )
+
+    return Provenance.of(checkpoint, find_parts(checkpoint.root))
 
 
 @contextmanager
@@ -112,7 +149,7 @@ def _as_torch_fails(source: FileSource) -> Iterator[None]:
 def _is_empty(source: FileSource) -> bool:
     with suppress(Exception):
         if isinstance(source, str | os.PathLike):
-            return os.path.isfile(source) and not os.path.getsize(source)
+            return Path(source).is_file() and not Path(source).stat().st_size
         position, is_empty = source.tell(), not source.read(1)
         source.seek(position)
         return is_empty

@@ -1,4 +1,4 @@
-"""Brings a pickled optimizer or scheduler up to today's torch, by the rules that migrate their state dicts."""
+"""Brings a pickled optimizer or scheduler up to today's torch, by the rules for their state dicts."""
 
 import inspect
 from collections import defaultdict
@@ -69,9 +69,9 @@ def current_fields(cls: type, records: dict[str, Any]) -> dict[str, Any]:
     """The records of its fields, without the functions that were fields once and are methods today."""
     if issubclass(cls, lr_scheduler.ReduceLROnPlateau):
         records.pop("is_better", None)
-    if issubclass(cls, lr_scheduler.CyclicLR) and (function := records.pop("scale_fn", None)) is not None:
-        if full_name(function).rpartition(".")[2] not in known.SCHEDULER_METHODS:
-            records["_scale_fn_custom"] = function
+    function = records.pop("scale_fn", None) if issubclass(cls, lr_scheduler.CyclicLR) else None
+    if function is not None and full_name(function).rpartition(".")[2] not in known.SCHEDULER_METHODS:
+        records["_scale_fn_custom"] = function
     return records
 
 
