@@ -27,6 +27,8 @@ with atheris.instrument_imports(include=["ckptcompat"]):
     import ckptcompat.formats.pickles.builders.configs
     import ckptcompat.formats.pickles.builders.enums
     import ckptcompat.formats.pickles.joblib
+    import ckptcompat.models.rebuilding.loading
+    import ckptcompat.models.rebuilding.objects
     from ckptcompat.cli.views import content_views
 
 
@@ -43,11 +45,23 @@ def exercise(source, folder):
         ckptcompat.migrate(source, folder / "new.safetensors")
 
 
+def exercise_live(source):
+    """`torch_load` must refuse or rebuild, and neither it nor the use of its result may call the bait."""
+    from bait import CLASSES, use, watched
+
+    with watched(), suppress(ckptcompat.CheckpointError):
+        use(ckptcompat.torch_load(source, classes=CLASSES))
+
+
 def attempt(target, findings, data):
+    from targets import Objects
+
     with TemporaryDirectory() as inputs, TemporaryDirectory() as outputs:
         source = target.place(data, Path(inputs))
         try:
-            exercise(source, Path(outputs))
+            exercise_live(source)
+            if not isinstance(target, Objects):
+                exercise(source, Path(outputs))
         except Exception as error:
             frame = traceback.extract_tb(error.__traceback__)[-1]
             finding = findings / f"{type(error).__name__}-{Path(frame.filename).stem}-{frame.lineno}"

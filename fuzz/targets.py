@@ -13,6 +13,7 @@ from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import bait
 import dill
 import torch
 from safetensors.torch import save as as_safetensors
@@ -174,4 +175,15 @@ class Distributed:
         yield from (pickle.dumps(metadata, protocol) for protocol in (0, 2, 4))
 
 
-TARGETS = {cls.__name__.lower(): cls() for cls in (Pickles, Streams, Zips, Safetensors, Distributed)}
+class Objects:
+    """Whole models, optimizers and trusted classes, for `torch_load` alone."""
+
+    place = staticmethod(as_file)
+
+    def seeds(self):
+        for value in (*bait.values(), *samples.values()):
+            yield from (saved(value, legacy=True, pickle_protocol=protocol) for protocol in (2, 4))
+        yield from written_by_libraries("*.pkl")
+
+
+TARGETS = {cls.__name__.lower(): cls() for cls in (Objects, Pickles, Streams, Zips, Safetensors, Distributed)}

@@ -11,6 +11,8 @@ from ckptcompat.models.rebuilding.trust import Classes, trusting
 if TYPE_CHECKING:
     from ckptcompat.models.rebuilding.devices import MapLocation
 
+_PICKLE_ARGUMENTS = "encoding", "errors", "fix_imports", "buffers"
+
 
 def torch_load(
     f: FileSource,
@@ -30,6 +32,8 @@ def torch_load(
     """
     from ckptcompat.models.rebuilding.loading import rebuild
 
+    if unknown := pickle_load_args.keys() - _PICKLE_ARGUMENTS:
+        raise TypeError(f"torch_load() got an unexpected keyword argument {min(unknown)!r}")
     rebuilt = rebuild(f, map_location, trusted=trusting(classes), **pickle_load_args)
     if notable := [str(change) for change in rebuilt.changes if change.grade is not Grade.EXACT]:
         warnings.warn("\n  ".join([f"{rebuilt.source}:", *notable]), MigrationWarning, stacklevel=2)

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 from ckptcompat.core.errors import UnreadableError, truncated
 
-# A huge page, so that two threads seldom wait for the same one.
 _PIECE_BYTES = 2 << 20
 _THREADS = 4
 

@@ -71,9 +71,11 @@ def _dtype(record: Any) -> np.dtype[Any]:
     if inner is not None:
         return np.dtype((_dtype(inner[0]), checked_shape(inner[1])))
     if names is not None:
-        layout = [fields_of(fields)[name] for name in names[: limits.KEY_PARTS]]
+        layout = [*map(fields_of(fields).__getitem__, names)]
         formats, offsets = [_dtype(field[0]) for field in layout], [field[1] for field in layout]
-        return np.dtype({"names": [*names], "formats": formats, "offsets": offsets, "itemsize": size})
+        titles = [field[2] if field[2:] and isinstance(field[2], str) else None for field in layout]
+        parts: Any = {"names": [*names], "formats": formats, "offsets": offsets, "titles": titles}
+        return np.dtype(parts | {"itemsize": size})
     if code[1:] in ("M8", "m8"):
         unit, steps, *_ = more[0][1]
         code += f"[{int(steps)}{bytes_of(unit).decode()}]".replace("[1generic]", "")

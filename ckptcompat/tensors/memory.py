@@ -1,8 +1,6 @@
 """Which memory live tensors lie in, and whether they share it."""
 
 import ctypes
-import mmap
-import sys
 from bisect import bisect_left
 from collections.abc import Hashable, Iterable, Iterator
 from itertools import accumulate
@@ -11,22 +9,12 @@ import torch
 
 from ckptcompat.core.storage import Span, span_of
 
-_HUGE_PAGE = 2 << 20
-# One type for all lengths, since ctypes takes long to make each.
-_AnyLength = ctypes.c_char * sys.maxsize
-
 
 def writable(data: torch.Tensor) -> memoryview:
-    """The bytes of a new CPU tensor that is about to be filled. Keep the tensor for as long as the view."""
-    start, nbytes = data.data_ptr(), data.nbytes
-    if nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        # Faults on small pages cost more than the reading. Only whole huge ones, so that none is wasted.
-        first, last = -(-start // _HUGE_PAGE) * _HUGE_PAGE, (start + nbytes) // _HUGE_PAGE * _HUGE_PAGE
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(first), ctypes.c_size_t(last - first), mmap.MADV_HUGEPAGE)
+    """The bytes of a CPU tensor that is about to be filled. Keep the tensor for as long as the view."""
     # Not through `Tensor.numpy()`, which would forbid resizing the storage for good.
-    return (
-        memoryview(_AnyLength.from_address(start)).cast("B")[:nbytes] if nbytes else memoryview(bytearray())
-    )
+    memory = (ctypes.c_char * data.nbytes).from_address(data.data_ptr()) if data.nbytes else bytearray()
+    return memoryview(memory).cast("B")
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:

@@ -52,8 +52,10 @@ class ObjectRebuilder(ValueRebuilder):
 
     def _object(self, call: Call, path: TreePath) -> Any:
         match call.name, call.args:
-            case "builtins.getattr", (owner, str(member)):
+            case "builtins.getattr" | "dill._dill._get_attr", (owner, str(member)):
                 return self._member(owner, member, path)
+            case "torch.backends.cudnn.rnn.Unserializable", _:  # A handle that an old RNN saved as nothing.
+                return None
             case "functools.partial", _:
                 return self._partial(call, path)
             case name, (_, str(saved), _) if name == _SAVED_STAND_IN:
