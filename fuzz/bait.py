@@ -62,6 +62,7 @@ def values():
     for value in (
         [model, model.export],
         [optimizer, scheduler],
+        [model, argparse.Namespace(to=Bait, detach=Bait, float=Bait, is_floating_point=Bait)],
         nn.Sequential(*layers),
         [Mode.FAST, Config(a=1), Point(1, 2), argparse.Namespace(a=torch.tanh), Bait.__new__(Bait)],
         [np.zeros(1, [("a", "O"), ("b", "M8[s]")]), np.random.default_rng(0), np.float16(1), random.Random],

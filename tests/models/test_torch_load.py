@@ -96,6 +96,7 @@ def odd_values():
     yield [np.array([{"a": 1}, None]), np.rec.fromrecords([(1, 2.0)], names="a,b"), np.str_(""), np.float32]
     yield [np.zeros(2, [("a", "O"), ("b", "f4", (2,))]), np.dtype("f2"), 1 << 3000, Ellipsis]
     yield [torch.nn.functional.gelu, torch.nn.functional.leaky_relu, torch.tanh, nn.BatchNorm2d, torch.Tensor]
+    yield [torch.ones(2, 2).max(0), torch.amp.GradScaler("cpu"), type(None)]
     yield from samples.values()
 
 

@@ -203,7 +203,7 @@ def test_the_stand_in_of_a_module_has_its_weights_and_children_and_does_not_run(
 
 
 def test_stand_ins_can_be_copied_and_saved_again_without_losing_their_class():
-    value = [Net(), Settings(0.1), config(a=1), History([1]), Settings]
+    value = [Net(), Settings(0.1), config(a=1), History([1]), Frozen]
     again = saved(copy.deepcopy(loose(value)))
     assert_alike(loose(again, CLASSES), value)
 
@@ -332,6 +332,10 @@ def bound():
     return with_fields(model := Net(), forward=model.export)
 
 
+def duck():
+    return argparse.Namespace(softmax=Maker, is_floating_point=Maker)
+
+
 def hooked_in_a_cycle():
     hooks = collections.OrderedDict()
     hooks[0], hooks[1] = with_fields(Net(), _forward_pre_hooks=hooks), Maker
@@ -345,7 +349,9 @@ ATTEMPTS = {
     "method": bound,
     "hook": lambda: with_fields(Net(), _forward_pre_hooks={0: Maker}),
     "partial": lambda: with_fields(Net(), fc=functools.partial(Maker, 1)),
-    "key of max": lambda: with_fields(Net(), fc=functools.partial(max, key=Maker)),
+    "duck": lambda: with_fields(Net(), fc=functools.partial(torch.nn.functional.softmax, duck(), 0)),
+    "duck made earlier": lambda: {"first": (x := duck()), 0: [with_fields(Net(), _buffers={"b": x})]},
+    "factory": lambda: As(optim.SGD, state={}, param_groups=[collections.defaultdict(Maker)]),
     "child": lambda: with_fields(nn.Sequential(), _modules={"0": Maker}),
     "compiled": lambda: with_fields(Net(), _compiled_call_impl=Maker),
     "copy": lambda: argparse.Namespace(__deepcopy__=Maker),
@@ -359,12 +365,19 @@ ATTEMPTS = {
 @pytest.mark.parametrize("name", ATTEMPTS)
 def test_a_file_has_nothing_called(name):
     data = saved(ATTEMPTS[name]())
-    for use in (lambda x: x("made"), copy.deepcopy, lambda x: x[0][0]("made")):
+    for use in (lambda x: x("made"), copy.deepcopy, lambda x: x[0][0].float()("made")):
         try:
             use(loose(data, [Maker, *CLASSES]))
         except (CheckpointError, TypeError, LookupError, AttributeError, NotImplementedError):
             continue
     assert not Path("made").exists()
+
+
+def test_a_trusted_class_is_a_value_only_where_torch_does_not_get_it():
+    loaded = exact([argparse.Namespace(cls=Net), collections.defaultdict(History), Net()], *CLASSES)
+    assert (loaded[0].cls, loaded[1].default_factory) == (Net, History)
+    with pytest.warns(MigrationWarning, match="the class Settings: kind"):
+        torch_load(io.BytesIO(saved(with_fields(Net(), kind=Settings))), classes=CLASSES)
 
 
 def test_a_file_cannot_point_numpy_at_an_address():

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import optim
+from torch.amp import grad_scaler
 from torch.nn import functional
 
 _FUNCTIONAL = """
@@ -74,16 +75,18 @@ FUNCTIONS = {
     **_of(torch, f"{_ON_TENSORS} {_RANKED}", *_NATIVE),
     **_of(torch.nn.init, _INITIALISERS, "torch.nn.init"),
     **_of(operator, "add sub mul truediv neg matmul lt le gt ge eq ne", "operator", "_operator"),
-    **_of(builtins, "abs max min", "builtins"),
+    **_of(grad_scaler, "_refresh_per_optimizer_state", grad_scaler.__name__),
+    **_of(builtins, "abs", "builtins"),
 }
 
-# As values, such as the factory of a defaultdict. A file never gets to call one.
+# As values, such as the factory of a defaultdict. They build a value from their arguments, and no more.
 TYPES = {
     **_of(builtins, "bool int float complex str bytes list tuple dict set frozenset object", "builtins"),
     **_of(collections, "Counter OrderedDict defaultdict deque", "collections"),
-    **_of(np, f"{_NUMPY_TYPES} ndarray", "numpy"),
+    **_of(np, _NUMPY_TYPES, "numpy"),
     **_of(torch, "Tensor FloatTensor DoubleTensor HalfTensor LongTensor IntTensor ByteTensor", "torch"),
     "torch.nn.parameter.Parameter": torch.nn.Parameter,
+    "typing.Any": Any,
     "builtins.Ellipsis": ...,
 }
 
@@ -93,6 +96,8 @@ PLAIN_CLASSES = {
     **_of(types, "SimpleNamespace", "types"),
     **_of(collections, "ChainMap UserDict UserList", "collections"),
     **_of(uuid, "UUID", "uuid"),
+    **_of(grad_scaler, "GradScaler", grad_scaler.__name__),
+    **{f"torch.return_types.{cls.__name__}": cls for cls in torch.return_types.all_return_types},
 }
 
 # By their bare names, since torch has moved them between its modules.

@@ -17,9 +17,18 @@ from ckptcompat.core.reports import Change, Origin
 from ckptcompat.core.text import describe_exception, dotted
 from ckptcompat.core.tree import TreePath
 from ckptcompat.engine import steps
-from ckptcompat.formats.pickles.builders import configs, modules, optimizers, python, torch_objects
+from ckptcompat.formats.pickles.builders import configs, modules, optimizers, python, tensors, torch_objects
 from ckptcompat.formats.pickles.context import MALFORMED, ReadContext
-from ckptcompat.formats.pickles.records import DICT, Call, Global, fields_of, full_name, label, pairs_of
+from ckptcompat.formats.pickles.records import (
+    DICT,
+    DICT_NAMES,
+    Call,
+    Global,
+    fields_of,
+    full_name,
+    label,
+    pairs_of,
+)
 from ckptcompat.models import layers, standard_values
 from ckptcompat.models.rebuilding import disarming, instances, known, stand_ins, training
 from ckptcompat.models.rebuilding.naming import NO_FUNCTIONS, Names
@@ -44,11 +53,39 @@ class ObjectRebuilder(ValueRebuilder):
 
     def root(self) -> Any:
         value = super().root()
-        # Again, since a container in a cycle is filled after the object that holds it.
+        # Again, since an entry may have become an attribute, and a cycle fills a dict after its holder.
         for made, path in self._made:
             if isinstance(fields := getattr(made, "__dict__", None), dict):
                 self._disarmed(type(made), fields, path)
         return value
+
+    def _build(self, record: Any, path: TreePath) -> Any:
+        value = super()._build(record, path)
+        if id(value) in self._names.callers and id(record) in self._within_reach:
+            # torch calls attributes of whatever it is given, so no depth is safe.
+            next_step = "torch could call a class in that place. Put it there yourself, if the code needs it."
+            return self._stand_in(StandIn, Absent(f"the class {value.__name__}", next_step), path)
+        return value
+
+    @functools.cached_property
+    def _within_reach(self) -> set[int]:
+        """The records that the code of torch or NumPy gets to see."""
+        return disarming.records_within(self._reader.saved.root, self._goes_to_a_library)
+
+    def _goes_to_a_library(self, call: Call) -> bool:
+        if cls := self._names.class_of(name := full_name(call.callee)):
+            return any(base.__module__.startswith("torch") for base in cls.__mro__)
+        if name in (*DICT_NAMES, "collections.Counter"):
+            return call.state is not None  # The `_metadata` of a state dict.
+        is_known = (
+            name.startswith(("torch.", "functools.", _SAVED_STAND_IN)) or name in standard_values.BUILDERS
+        )
+        return (
+            is_known
+            or tensors.is_tensor(call)
+            or modules.is_module(self._reader, call)
+            or optimizers.is_optimizer(call)
+        )
 
     def _object(self, call: Call, path: TreePath) -> Any:
         match call.name, call.args:
@@ -56,6 +93,8 @@ class ObjectRebuilder(ValueRebuilder):
                 return self._member(owner, member, path)
             case "torch.backends.cudnn.rnn.Unserializable", _:  # A handle that an old RNN saved as nothing.
                 return None
+            case "builtins.type", (None,):
+                return type(None)
             case "functools.partial", _:
                 return self._partial(call, path)
             case name, (_, str(saved), _) if name == _SAVED_STAND_IN:
@@ -129,7 +168,7 @@ class ObjectRebuilder(ValueRebuilder):
     def _set_attributes(self, value: Any, state: Any, path: TreePath) -> None:
         vars(value).update(self._fields(type(value), state, path))
 
-    def _fields(self, cls: type, state: Any, path: TreePath, is_torchs: bool = False) -> dict[str, Any]:
+    def _fields(self, cls: type, state: Any, path: TreePath) -> dict[str, Any]:
         self._reader.spend(len(pairs := python.attributes_of(state)) // 4)
         # Names are text whatever the encoding.
         records = training.current_fields(cls, {str(k): item for k, item in pairs if isinstance(k, str)})
@@ -143,10 +182,10 @@ class ObjectRebuilder(ValueRebuilder):
             name: self._value(item, path if name == "_modules" else (*path, label(name)))
             for name, item in records.items()
         }
-        return self._disarmed(cls, fields, path, is_torchs)
+        return self._disarmed(cls, fields, path)
 
-    def _disarmed(self, cls: type, fields: dict[Any, Any], path: TreePath, is_torchs: bool = False) -> Any:
-        for field, holder, key in [*disarming.triggers(cls, fields, self._names.callers, is_torchs)]:
+    def _disarmed(self, cls: type, fields: dict[Any, Any], path: TreePath) -> Any:
+        for field, holder, key in [*disarming.triggers(cls, fields)]:
             name = holder[key].__name__ if isinstance(holder[key], type) else f"the file's {field}"
             holder[key] = self._stand_in(StandIn, Absent(name, NO_FUNCTIONS), (*path, field))
         return fields
@@ -223,9 +262,9 @@ class ObjectRebuilder(ValueRebuilder):
             case (Call() as initial,) if initial.callee == DICT and not (entries or call.items):
                 entries, args = pairs_of(initial), ()
         kind = DictStandIn if entries else ListStandIn if call.items else StandIn
-        value, is_torchs = self._keep(call, stand_ins.blank(kind, *absent)), call.name.startswith("torch.")
-        fields = self._fields(kind, None if call.state is call else call.state, path, is_torchs)
-        if is_torchs:
+        value = self._keep(call, stand_ins.blank(kind, *absent))
+        fields = self._fields(kind, None if call.state is call else call.state, path)
+        if call.name.startswith("torch."):
             with _restoring(call.name, path):
                 if (hook := layers.hook(call.name, fields)) is not None:
                     return self._keep(call, hook)
@@ -242,8 +281,8 @@ class ObjectRebuilder(ValueRebuilder):
 
 
 class ScriptRebuilder(ObjectRebuilder):
-    def _fields(self, cls: type, state: Any, path: TreePath, is_torchs: bool = False) -> dict[str, Any]:
-        fields = super()._fields(cls, state, path, is_torchs)
+    def _fields(self, cls: type, state: Any, path: TreePath) -> dict[str, Any]:
+        fields = super()._fields(cls, state, path)
         if cls is ModuleStandIn:
             # Reading lists parameters, buffers and packed weights together, as early archives do.
             entries, fields["_parameters"] = fields["_parameters"], {}
