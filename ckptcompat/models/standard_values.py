@@ -74,8 +74,9 @@ def _dtype(record: Any) -> np.dtype[Any]:
         layout = [*map(fields_of(fields).__getitem__, names)]
         formats, offsets = [_dtype(field[0]) for field in layout], [field[1] for field in layout]
         titles = [field[2] if field[2:] and isinstance(field[2], str) else None for field in layout]
-        parts: Any = {"names": [*names], "formats": formats, "offsets": offsets, "titles": titles}
-        return np.dtype(parts | {"itemsize": size})
+        return np.dtype(
+            {"names": [*names], "formats": formats, "offsets": offsets, "titles": titles, "itemsize": size}
+        )
     if code[1:] in ("M8", "m8"):
         unit, steps, *_ = more[0][1]
         code += f"[{int(steps)}{bytes_of(unit).decode()}]".replace("[1generic]", "")
@@ -85,6 +86,7 @@ def _dtype(record: Any) -> np.dtype[Any]:
 
 
 def _array(saved: Saved) -> Any:
+    order: Any
     cls, axes = "numpy.ndarray", None
     if saved.record.state:
         *_, shape, record, is_fortran, data = saved.record.state
@@ -98,9 +100,7 @@ def _array(saved: Saved) -> Any:
         array = np.fromiter(saved.part(data), dtype).reshape(shape)
         array = np.asfortranarray(array) if order == "F" else array
     else:
-        array = np.frombuffer(bytes_of(data), dtype).reshape(shape, order=order)
-        # As NumPy does, which unpickles into the machine's byte order.
-        array = array.astype(dtype.newbyteorder("=") if saved.record.state and not dtype.names else dtype)
+        array = np.frombuffer(bytes_of(data), dtype).reshape(shape, order=order).copy("K")
     return (array if axes is None else array.transpose(axes)).view(_ARRAY_CLASSES[cls])
 
 
@@ -116,7 +116,7 @@ def _moment(kind: type) -> Callable[[Saved], Any]:
 
 
 def _lazy(saved: Saved) -> Any:
-    kind = torch.nn.UninitializedBuffer if "Buffer" in saved.record.name else torch.nn.UninitializedParameter
+    kind: Any = getattr(torch.nn, saved.record.name.rpartition(".")[2])
     return kind(*map(bool, saved.record.args[:1]))
 
 

@@ -24,7 +24,7 @@ class Placer:
     def __call__(self, storage: torch.UntypedStorage, tag: str) -> torch.UntypedStorage:
         if callable(self._map):
             if (placed := self._map(storage, tag)) is not None:
-                return placed._untyped_storage if isinstance(placed, torch.TypedStorage) else placed  # type: ignore[no-any-return]
+                return placed._untyped_storage if isinstance(placed, torch.TypedStorage) else placed
         elif self._map is not None:
             tag = self._map.get(tag, tag) if isinstance(self._map, Mapping) else str(self._map)
         if tag.partition(":")[0] == "cpu":

@@ -121,7 +121,10 @@ class ObjectRebuilder(ValueRebuilder):
             raise
         except _UNFIT:
             return self._unknown(call, path, Absent(call.name, "This form of it cannot be rebuilt."))
-        self._reader.spend(value.nbytes // 8 if isinstance(value, np.ndarray) else 0)
+        if isinstance(value, np.ndarray):
+            self._reader.spend(value.nbytes // 8)
+            if call.state and value.dtype.byteorder in "<>":  # NumPy unpickles into the machine's order.
+                value = value.astype(value.dtype.newbyteorder("="))
         self._made.append((value, path))
         return value
 
@@ -184,7 +187,7 @@ class ObjectRebuilder(ValueRebuilder):
         }
         return self._disarmed(cls, fields, path)
 
-    def _disarmed(self, cls: type, fields: dict[Any, Any], path: TreePath) -> Any:
+    def _disarmed(self, cls: type, fields: dict[Any, Any], path: TreePath) -> dict[Any, Any]:
         for field, holder, key in [*disarming.triggers(cls, fields)]:
             name = holder[key].__name__ if isinstance(holder[key], type) else f"the file's {field}"
             holder[key] = self._stand_in(StandIn, Absent(name, NO_FUNCTIONS), (*path, field))

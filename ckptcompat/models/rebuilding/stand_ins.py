@@ -117,7 +117,7 @@ class OptimizerStandIn(Inert, torch.optim.Optimizer):
     step = Inert.__call__
 
 
-def blank(kind: type[Any], name: str, next_step: str) -> Any:
+def blank(kind: Any, name: str, next_step: str) -> Any:
     """A stand-in of this kind, still without its fields."""
     value = kind.__new__(kind)
     object.__setattr__(value, "__absent__", Absent(name, next_step))
