@@ -286,10 +286,13 @@ class As:
 
 
 def test_an_optimizer_and_a_scheduler_in_the_form_of_old_releases_go_on():
-    model = nn.Linear(2, 2)
+    model = nn.Linear(2, 1)
     optimizer = optim.Adam(model.parameters(), 0.01)
     advance(model, optimizer, scheduler := schedulers.MultiStepLR(optimizer, [4]))
-    state = {key: entry | {"step": 3} for key, entry in optimizer.state.items()}
+    state = {
+        key: {k: v.flatten() for k, v in entry.items()} | {"step": 3}
+        for key, entry in optimizer.state.items()
+    }
     group = {key: optimizer.param_groups[0][key] for key in ("params", "lr", "betas", "eps", "initial_lr")}
     old = As(optim.Adam, state=state, param_groups=[group])
     fields = {"milestones": [4], "gamma": 0.1, "base_lrs": [0.01], "last_epoch": 3}

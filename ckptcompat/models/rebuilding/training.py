@@ -9,6 +9,7 @@ import torch
 from torch.optim import LBFGS, Optimizer, lr_scheduler
 
 from ckptcompat.core import releases
+from ckptcompat.core.optimizer_kinds import KINDS
 from ckptcompat.core.options.groups import RuleOptions
 from ckptcompat.core.parts import find_parts
 from ckptcompat.core.reports import Change, Grade, Origin
@@ -22,6 +23,7 @@ from ckptcompat.models.training import class_names
 from ckptcompat.tensors.bridge import Materializer, borrow
 
 SCHEDULERS = lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau
+_MOMENTS = {name for kind in KINDS for name in kind.moments}
 
 
 def restore_optimizer(optimizer: Optimizer, fields: dict[str, Any], origin: Origin) -> list[Change]:
@@ -46,6 +48,9 @@ def restore_optimizer(optimizer: Optimizer, fields: dict[str, Any], origin: Orig
         message = "its state names parameters by memory address, so it starts anew"
         changes.append(Change(steps.RESET.id, Grade.LOSSY, message))
 
+    for parameter, entry in state.items():
+        if isinstance(parameter, torch.Tensor) and isinstance(entry, dict):
+            _fit_moments(entry, parameter)
     # Before 1.0 only the groups were saved.
     defaults = fields.setdefault("defaults", {k: v for k, v in groups[0].items() if k != "params"})
     for name, default in _options_of(type(optimizer)).items():
@@ -56,6 +61,15 @@ def restore_optimizer(optimizer: Optimizer, fields: dict[str, Any], origin: Orig
     if isinstance(optimizer, LBFGS):  # torch leaves these out of the pickle.
         vars(optimizer).update(_params=groups[0]["params"], _numel_cache=None)
     return changes
+
+
+def _fit_moments(entry: dict[Any, Any], parameter: torch.Tensor) -> None:
+    """Before 0.4 a moment had the gradient's shape, which could lack the parameter's axes of length 1."""
+    for name in _MOMENTS & entry.keys():
+        moment = entry[name]
+        is_other = isinstance(moment, torch.Tensor) and moment.shape != parameter.shape
+        if is_other and moment.squeeze().shape == parameter.squeeze().shape:
+            entry[name] = moment.reshape(parameter.shape)
 
 
 def _options_of(cls: type) -> dict[str, Any]:
