@@ -70,6 +70,7 @@ class Pickles:
             yield from (pickle.dumps(value, protocol) for protocol in (0, 2, 5))
         yield dill.dumps({"f": lambda x: x, "cls": type("Local", (), {})(), "array": samples.np.ones(2)})
         yield from written_by_libraries("*.pkl", "plain.joblib")
+        yield samples.numpy_file(samples.np.save, {"a.w": samples.np.ones(2), "b": {"c": 1}})
         for data in written_by_libraries("configs.pt", "interpolations.pt"):
             with zipfile.ZipFile(io.BytesIO(data)) as archive:
                 yield archive.read(next(name for name in archive.namelist() if name.endswith("data.pkl")))
@@ -113,6 +114,9 @@ class Zips:
             with zipfile.ZipFile(io.BytesIO(data)) as archive:
                 yield listed({name: archive.read(name) for name in archive.namelist() if "debug" not in name})
         yield saved({"inner": saved({"a.weight": torch.ones(1)})}, pickle_protocol=4)
+        arrays = samples.numpy_archive()
+        with zipfile.ZipFile(io.BytesIO(arrays)) as archive:
+            yield from (arrays, listed({name: archive.read(name) for name in archive.namelist()}))
         yield from (own, listed(samples.early_torchscript()))
         yield samples.archived(samples.early_torchscript(), zipfile.ZIP_DEFLATED)
         yield samples.archived({"a/model.pth": saved(torch.ones(1)), "notes": b"text"}, zipfile.ZIP_DEFLATED)

@@ -81,7 +81,9 @@ def migrate_one(
         with output.written(root, provenance.encode(), progress) as staged:
             if options.verify and plan.selected:
                 where = () if extract else plan.selected.path
-                report = replace(report, verification=migrate_with_model.verified(staged, where, options))
+                saved = opened.checkpoint.recorded.get(id(plan.selected.node))
+                verification = migrate_with_model.verified(staged, where, options, saved)
+                report = replace(report, verification=verification)
         assert output.path is not None
         backup = str(output.backup) if output.backup else None
         return replace(report, destination=str(output.path.with_name(staged.name)), backup=backup)

@@ -6,7 +6,9 @@ from typing import Any
 
 from ckptcompat.core.errors import VerificationError
 from ckptcompat.core.options.groups import DEFAULT_TIMEOUT, CheckOptions, MigrateOptions
-from ckptcompat.core.reports import VerificationReport
+from ckptcompat.core.recorded import RecordedModel, name_of
+from ckptcompat.core.reports import Finding, Verdict, VerificationReport
+from ckptcompat.core.text import summarize_keys
 from ckptcompat.core.tree import TreePath
 from ckptcompat.engine.plan import Plan
 from ckptcompat.engine.rules.loading import builtin_rules
@@ -46,7 +48,9 @@ def fitted_plan(
     return plan, found
 
 
-def verified(staged: Path, where: TreePath, options: MigrateOptions) -> VerificationReport:
+def verified(
+    staged: Path, where: TreePath, options: MigrateOptions, saved: RecordedModel | None
+) -> VerificationReport:
     """Verify the written file, and raise unless it passes. The user's rules have done their work in it."""
     assert options.model is not None
     keywords: dict[str, Any] = options.values_of(CheckOptions) | {
@@ -57,6 +61,14 @@ def verified(staged: Path, where: TreePath, options: MigrateOptions) -> Verifica
     }
     result = run_verification(VerifyCall(options.model, staged, **keywords))
     result = replace(result, migration=None)  # That of the temporary file.
+    layers = saved.layers().items() if saved else ()
+    if lost := [
+        name_of(path, way) for path, layer in layers for way, x in layer.tensors.items() if not x.is_alias
+    ]:
+        message = f"the output lacks the pickled model's {summarize_keys(lost)}, which no state dict holds"
+        fix = "Give the original file to load_state_dict, which restores them."
+        finding = Finding("lost-attribute", tuple(lost), message, Verdict.WARN, fix=fix)
+        result = replace(result, findings=(*result.findings, finding))
     if result.exit_code:
         outcome = "failed verification" if result.exit_code == 1 else "could not be verified"
         reasons = "; ".join(finding.message for finding in result.findings)

@@ -1,13 +1,15 @@
 """`record`: runs a model under an old interpreter, and stores what it computes."""
 
 import os
+import warnings
 from pathlib import Path
 
 from ckptcompat.api.signatures import public
-from ckptcompat.core.errors import UsageError
+from ckptcompat.core.errors import MigrationWarning, UsageError
 from ckptcompat.core.options.groups import RecordOptions
 from ckptcompat.core.options.kinds import PathName
 from ckptcompat.core.reports import RecordingReport
+from ckptcompat.core.text import summarize_keys
 from ckptcompat.files import atomic
 from ckptcompat.pipeline.opening import Source, open_source
 
@@ -39,6 +41,11 @@ def record(call: RecordCall) -> RecordingReport:
         if opened.files.includes(Path(os.path.realpath(path))):  # It may lead through a missing folder.
             raise UsageError("the output would replace the input", "Name another output.")
         atomic.check_destination(path, call.overwrite)
-        job.add_weights(opened.checkpoint.root, select)
+        job.add_weights(opened.checkpoint, select)
     summary = job.record(path, call, opened.name)
+    if lost := summary["lost_attributes"]:
+        message = (
+            f"recorded without the pickled model's {summarize_keys(lost)}, which the model has no place for"
+        )
+        warnings.warn(f"{opened.name}: {message}", MigrationWarning, stacklevel=3)
     return RecordingReport(opened.name, factory, os.fspath(path), **summary)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ckptcompat.core.recorded import RecordedModel
 from ckptcompat.core.reports import Change, EmbeddedSource, Evidence, Layer
 
 
@@ -23,6 +24,8 @@ class Checkpoint:
     # Every name that an ordinary unpickler would have imported.
     names: set[str] = field(default_factory=set)
     layers: list[Layer] = field(default_factory=list)
+    # The pickled models, by the id of the state dict that each became.
+    recorded: dict[int, RecordedModel] = field(default_factory=dict)
     sources: list[EmbeddedSource] = field(default_factory=list)
     # Whether it came out of an archive or was compressed.
     is_packed: bool = False
@@ -39,5 +42,6 @@ class Checkpoint:
 
         self.conversions += [replace(x, keys=below(*x.keys or [""])) for x in inner.conversions]
         self.layers += [replace(layer, path=below(layer.path)[0]) for layer in inner.layers]
+        self.recorded |= inner.recorded
         self.sources += inner.sources
         self.names |= inner.names

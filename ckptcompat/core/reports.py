@@ -244,3 +244,5 @@ class RecordingReport(Record):
     # How many calls of layers, and how many parameters' gradients, it holds.
     layers: int
     parameter_gradients: int
+    # The plain tensors of a pickled model that could not be restored, so that the model ran with its own.
+    lost_attributes: tuple[str, ...] = ()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -43,6 +43,8 @@ class PlanSettings(NamedTuple):
     form: str | None = None
     # The steps that ask a library, less those that are turned off.
     libraries: frozenset[str] = steps.LIBRARY_IDS
+    # Lets a live load add what a pickled model holds outside its state dict, once the keys are the model's.
+    complete: Callable[[DictDraft, PlanSettings], None] | None = None
 
     @classmethod
     def parse(cls, to: Version, options: RuleOptions | None = None, form: str | None = None) -> PlanSettings:

@@ -44,6 +44,18 @@ ALL = (
     OBJECT := Step(
         "load/object", Grade.LOSSY, "A live object keeps its own value where the saved one cannot be rebuilt"
     ),
+    ATTRIBUTE := Step(
+        "load/attribute", Grade.EXACT, "A pickled model's plain tensors go to the model's attributes"
+    ),
+    MOVED_ATTRIBUTE := Step(
+        "load/moved-attribute", Grade.EXACT, "A plain tensor fills a buffer of its name, and the reverse"
+    ),
+    LOST_ATTRIBUTE := Step(
+        "load/lost-attribute", Grade.LOSSY, "Plain tensors that have no place in the model are named"
+    ),
+    SETTING := Step(
+        "load/setting", Grade.UNDECIDED, "Layers that differ from those of a pickled model are flagged"
+    ),
     CAST := Step("load/cast", Grade.LOSSY, "Loading casts to the model's dtype, and refuses an overflow"),
     META := Step("load/meta", Grade.UNDECIDED, "Meta tensors that the file cannot fill are named"),
 )

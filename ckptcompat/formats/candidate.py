@@ -30,9 +30,10 @@ class Confidence(IntEnum):
     """How sure a container is that a file or folder is one of its own."""
 
     NONE = 0
-    POSSIBLE = 1  # Other things look the same.
-    LIKELY = 2  # It bears the container's own mark.
-    CERTAIN = 3  # A complete folder. It is read even if a model.safetensors lies in it.
+    FAINT = 1  # Most such files are no checkpoints, so any other beside it comes first.
+    POSSIBLE = 2  # Other things look the same.
+    LIKELY = 3  # It bears the container's own mark.
+    CERTAIN = 4  # A complete folder. It is read even if a model.safetensors lies in it.
 
 
 @dataclass

@@ -34,7 +34,6 @@ _KINDS = (
     (rb"\x08\x01\x12|\n.{1,3}\n.{1,100}\x12.(Placeholder|Const|NoOp)", "a TensorFlow graph", _ORIGINAL),
     (rb"model_checkpoint_path:", "a list of TensorFlow checkpoints", _ORIGINAL),
     (rb"\x08[\x02-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]", "an ONNX model", _ORIGINAL),
-    (rb"\x93NUMPY", "a NumPy array", NOT_PYTORCH),
 )
 # Zips of torch's that hold a program, by a record. Their sample inputs would pass for a checkpoint.
 _PROGRAMS = {

@@ -64,7 +64,7 @@ def _open_bytes(checkpoint: Checkpoint, files: InputFiles, select: MemberChoice)
 
     def read(data: bytes) -> Checkpoint | None:
         candidate = _candidate(ByteSource.of_bytes(data), files)
-        if inner := registry.read(replace(candidate, outer_size=counts.stored)):
+        if inner := registry.read(replace(candidate, outer_size=counts.stored), Confidence.POSSIBLE):
             flat_shards.refuse_if_partial(inner.root)
         return inner
 

@@ -8,7 +8,15 @@ from ckptcompat.files import packing
 from ckptcompat.formats.candidate import Candidate, Clues, Confidence
 from ckptcompat.formats.flat_shards import refuse_zero, zero_confidence
 from ckptcompat.formats.multi import dcp, huggingface
-from ckptcompat.formats.single import legacy, plain_pickle, safetensors, torch_tar, torch_zip, torchscript
+from ckptcompat.formats.single import (
+    legacy,
+    numpy_files,
+    plain_pickle,
+    safetensors,
+    torch_tar,
+    torch_zip,
+    torchscript,
+)
 
 
 class Container(NamedTuple):
@@ -57,6 +65,8 @@ CONTAINERS = (
         is_current=True,
         is_safetensors=True,
     ),
+    Container("npy", "NumPy file", numpy_files.npy_confidence, numpy_files.read_npy),
+    Container("npz", "NumPy archive", numpy_files.npz_confidence, numpy_files.read_npz),
     Container("torchscript", "TorchScript archive", torch_zip.confidence, torchscript.read),
     Container(
         "zip", "zip container", torch_zip.confidence, torch_zip.read, torch_zip.SUFFIXES, is_current=True
@@ -75,11 +85,13 @@ def label_of(container: str) -> str:
 
 def confidence(clues: Clues) -> Confidence:
     """How likely it is that this is a checkpoint of any container, packed or not."""
+    if faint := numpy_files.npz_confidence(clues):  # Its start is also that of torch's zips.
+        return faint
     least = Confidence.POSSIBLE if packing.kind_of(clues.head) else Confidence.NONE
     return max(least, *(container.confidence(clues) for container in CONTAINERS))
 
 
-def read(candidate: Candidate, least: Confidence = Confidence.POSSIBLE) -> Checkpoint | None:
+def read(candidate: Candidate, least: Confidence = Confidence.FAINT) -> Checkpoint | None:
     """Read it as the first container that is confident enough and whose reader takes it."""
     for container in CONTAINERS:
         if container.confidence(candidate) >= least and (checkpoint := container.read(candidate)):

@@ -24,6 +24,7 @@ from ckptcompat.engine.settings import PlanSettings
 from ckptcompat.models import aliases, hooks, meta, streaming
 from ckptcompat.models.describe import describe, state_of
 from ckptcompat.models.received import received
+from ckptcompat.models.recorded.planning import Recovered, Recovery
 from ckptcompat.models.resume import Resumption
 from ckptcompat.models.revival import Reviver
 from ckptcompat.models.training import Training as Training
@@ -48,6 +49,7 @@ class PreparedLoad:
     handled_by_model: set[str]
     on_meta: list[torch.Tensor]
     direct: list[streaming.Transfer]
+    recovered: Recovered
 
     def install(self) -> None:
         # An override of `load_state_dict` may itself call ckptcompat, which must not call it back forever.
@@ -60,6 +62,8 @@ class PreparedLoad:
             meta.allocate(self.model, self.on_meta, next(optimizers, None))
             streaming.carry_out(self.direct)
             result = load(self.state, **({"strict": False} if is_partial else {}))
+            for assignment in self.recovered.assignments:
+                assignment.carry_out()
             for holder, state in self.training:
                 holder.load_state_dict(state)
         except PartialLoadError:
@@ -99,6 +103,8 @@ def prepare(
     hooks.end_any_dry_load()
     training.check()
     described, live, borrowed = describe(model), training.describe(model), _borrowed(opened)
+    recovery = Recovery(opened.checkpoint.recorded, model)
+    settings = settings._replace(complete=recovery.complete)
     plan = opened.plan(
         settings, described, select, strict=strict, weights_only=training == Training(), live=live
     )
@@ -110,6 +116,7 @@ def prepare(
     _refuse_shards(model, fit.matched)
     changes = check_values(fit.matched, model, _read_once, selected.name)
     reader = Materializer()
+    recovered = recovery.read(selected, report.changes, reader)
     assert opened.originals is not None
     reviver = Reviver(opened.originals, reader, [*model.modules(), *training.holders])
     resumed = Resumption(plan, training, live, reviver)
@@ -130,6 +137,8 @@ def prepare(
         vars(state)["_metadata"] = _loadable_metadata(reader.tree(selected.metadata))
 
     on_meta, left, untied = meta.tensors_to_allocate(model, [*fit.matched, *fit.by_hooks])
+    restored = {assignment.name for assignment in recovered.assignments}
+    left = [name for name in left if name not in restored]
     if untied:
         message = "these get memory of their own, although they share it on the meta device"
         hint = "Tie them again after loading, or build the model on a real device."
@@ -138,11 +147,13 @@ def prepare(
         message = "the file cannot fill these, so they stay on the meta device"
         hint = "Make them anew before you run the model, or build it on a real device."
         changes.append(Change(steps.META.id, Grade.UNDECIDED, message, keys=tuple(left), hint=hint))
-    earlier = received(report.changes, selected.name, [*map(dotted, resumed.paths)])
+    earlier = received(recovered.changes, selected.name, [*map(dotted, resumed.paths)])
     report = replace(report, changes=(*earlier, *changes, *resumed.changes, *reviver.changes()))
     result = LoadReport([*fit.missing, *fit.waived], fit.unexpected, report)
     handled = {*fit.by_hooks, *_converted(selected, spec)}
-    return PreparedLoad(model, state, resumed.states, result, handled, on_meta, list(direct.values()))
+    return PreparedLoad(
+        model, state, resumed.states, result, handled, on_meta, list(direct.values()), recovered
+    )
 
 
 def _borrowed(opened: OpenCheckpoint) -> list[torch.Tensor]:

@@ -60,6 +60,7 @@ CHECKS = {
     check.name: check
     for check in (
         CheckSpec("weights", "checks.weights:check", None, "migrated"),
+        CheckSpec("settings", "checks.settings:check", "weights", "migrated", _without_checkpoint),
         CheckSpec("forward", "checks.forward_backward:check_forward", "weights", "finite"),
         CheckSpec("backward", "checks.forward_backward:check_backward", "forward", "gradients"),
         CheckSpec("reference", "reference.match:check", "forward", "reference", _without_reference),

@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from ckptcompat.core.errors import CheckpointError, UsageError
+from ckptcompat.core.reports import Finding
 from ckptcompat.core.text import describe_exception
 from ckptcompat.engine.settings import PlanSettings
 from ckptcompat.models.load import PreparedLoad, Training, installed_release, prepare
@@ -55,6 +56,8 @@ class ModelUnderTest:
         model_args = {name: unpickled(value) for name, value in (call.model_args or {}).items()}
         self._builder = Builder(call.factory, model_args)
         self.reference = None if call.reference is None else Reference.read(call.reference)
+        # Once it is loaded: how its layers differ from those that the file records, if it records any.
+        self.differences: list[Finding] | None = None
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -111,6 +114,7 @@ class ModelUnderTest:
             with open_source(self.source, select, for_live=True) as opened:
                 prepared = prepare(model, opened, select, True, settings, training, streams=False)
             prepared.install()
+        self.differences = prepared.recovered.differences
         return prepared
 
     def fresh(self, *, training: bool = False, model: nn.Module | None = None) -> nn.Module:

@@ -54,6 +54,8 @@ class Reference:
     parameter_grads: dict[str, Sample]
     events: list[LayerEvent]
     release: Version | None
+    # The plain tensors of the pickled model that the recorded run went without.
+    lost: tuple[str, ...] = ()
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> Reference:
@@ -68,7 +70,8 @@ class Reference:
             parameter_grads = samples_from(about.get("parameter_grads", {}), archive)
             events = events_from(about.get("events", []), archive)
             release = releases.of_version(about["torch"]) if "torch" in about else None
-            return cls(arguments, outputs, gradients, parameter_grads, events, release)
+            lost = tuple(map(str, about.get("lost", ())))
+            return cls(arguments, outputs, gradients, parameter_grads, events, release, lost)
 
     def paired(self, outputs: Tensors) -> Tensors:
         """Pair the outputs with the recorded ones: by name, or by order if a tuple has become a dict."""

@@ -44,7 +44,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
         (b"\0\0\x06\x08\x01" + bytes(40) + bytes.fromhex("57fb808b247547db"), "TensorFlow checkpoint"),
         (archived({"config.json": b"{}", "model.weights.h5": b"\x89HDF"}), "Keras"),
         (b"\x80\x02cjoblib.numpy_pickle\nNumpyArrayWrapper\n)\x81\x0f\xff\xff", "joblib"),
-        (b"\x93NUMPY\x01\0", "NumPy array"),
+        (samples.numpy_file(samples.np.save, [1.0]), "one NumPy array"),
         (b"\x28\xb5\x2f\xfdq\0", "zstd"),
         (gzip.compress(b"<html>"), "HTML page"),
         (b"(c) 2019 the authors\n", "not a PyTorch checkpoint"),
@@ -74,15 +74,17 @@ def sample(name):
         "whole model": lambda: saved(samples.trained(), legacy=True),
         "gzip": lambda: gzip.compress(saved(state, legacy=True)),
         "bz2": lambda: bz2.compress(saved(state)),
+        "npy": lambda: samples.numpy_file(samples.np.save, {"w": samples.np.ones(3)}),
+        "npz": samples.numpy_archive,
         "xz": lambda: lzma.compress(saved(state)),
         "tar archive": lambda: tarred({"weights": saved(state)}),
         "zip archive": lambda: archived({"weights": saved(state)}, zipfile.ZIP_DEFLATED),
     }[name]()
 
 
-CHECKSUMMED = ["torchscript", "early torchscript", "gzip", "bz2", "xz", "tar archive", "zip archive"]
+CHECKSUMMED = ["npz", "torchscript", "early torchscript", "gzip", "bz2", "xz", "tar archive", "zip archive"]
 EVERY_FORMAT = pytest.mark.parametrize(
-    "name", ["tar", "pickle", "safetensors", "special tensors", "whole model", *CHECKSUMMED]
+    "name", ["tar", "npy", "pickle", "safetensors", "special tensors", "whole model", *CHECKSUMMED]
 )
 
 

@@ -114,3 +114,13 @@ def early_torchscript():
         "m/attributes.pkl": b"\x80\x02](c__main__\nTensorID\nq\x00)\x81K\x01be.",
         "m/model.json": model.encode(),
     }
+
+
+def numpy_file(save, *values, **named):
+    save(file := io.BytesIO(), *values, **named)
+    return file.getvalue()
+
+
+def numpy_archive():
+    columns = np.asfortranarray(np.arange(6, dtype=">f4").reshape(2, 3))
+    return numpy_file(np.savez_compressed, w=columns, names=np.array(["a", "bc"]), more={"b": np.ones(2)})

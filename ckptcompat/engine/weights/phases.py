@@ -54,6 +54,8 @@ def rewrite_weights(
 
     # Only now are the keys the model's, so that its ties and its order can be applied to them.
     if draft.model:
+        if settings.complete:
+            settings.complete(draft, settings)
         _restore_ties(draft, draft.model)
         if owned:
             libraries.excuse(draft, owned, settings)

@@ -23,7 +23,7 @@ from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.rules.rule import Rule
 from ckptcompat.engine.settings import PlanSettings
 
-_WRAPPER_CLASSES = frozenset({"DataParallel", "DistributedDataParallel", "OptimizedModule", "AveragedModel"})
+WRAPPER_CLASSES = frozenset({"DataParallel", "DistributedDataParallel", "OptimizedModule", "AveragedModel"})
 _DEEPEST = 100
 _ALL_LAYERS = re.compile(r".*\.", re.DOTALL)
 
@@ -218,7 +218,7 @@ class _Aligner:
             yield _Alignment(0, {file.path: model.path}).include(self._remove(file, file_wrapper, model))
         if model_wrapper and model_wrapper != file_wrapper:
             # Around a real child the model may compute more than the file's author did.
-            is_wrapper = bool(self.spec.layer(model.path).classes & _WRAPPER_CLASSES)
+            is_wrapper = bool(self.spec.layer(model.path).classes & WRAPPER_CLASSES)
             step = _Step(model_wrapper, file, is_removal=False, is_certain=is_wrapper)
             yield _Alignment(steps=[step]).include(self.align(file, model.children[model_wrapper]))
 

@@ -8,6 +8,7 @@ from typing import Any
 from ckptcompat.core import conversions, limits, originals, tally
 from ckptcompat.core.conversions import Conversion, ConversionLog
 from ckptcompat.core.errors import UnreadableError, damaged
+from ckptcompat.core.recorded import RecordedModel
 from ckptcompat.core.reports import Evidence, Layer
 from ckptcompat.core.text import dotted
 from ckptcompat.core.tree import Storage, StoredTensor, Tensor, TorchValue, TreePath
@@ -36,6 +37,7 @@ class ReadContext(ABC):
         self.saved, self.storage_for, self.log = saved, storage_for, log or ConversionLog()
         self.evidence: dict[Evidence, None] = {}
         self.layers: list[Layer] = []
+        self.recorded: dict[int, RecordedModel] = {}
         self.embedded: dict[Call, tuple[StorageId, Storage]] = {}
         # Records that have no place in the tree. Tensors that only they hold are named as lost.
         self.set_aside: list[tuple[TreePath, Any]] = []

@@ -56,6 +56,7 @@ class Interpreter(ReadContext):
             and [*map(type, reference.value)] == [str, Global, str, str]
         ]
         checkpoint = Checkpoint(root, container, dated, self.log.changes(), has_nested=self.has_nested)
+        checkpoint.recorded = self.recorded
         return replace(checkpoint, names=self.saved.names, layers=self.layers, sources=sources)
 
     def _build(self, record: Any, path: TreePath) -> Any:

@@ -9,7 +9,7 @@ from ckptcompat.core.storage import CHUNK_BYTES
 from ckptcompat.files import packing
 from ckptcompat.formats.candidate import Candidate, Clues, Confidence
 from ckptcompat.formats.pickles.interpreter import Interpreter
-from ckptcompat.formats.pickles.parser import parse
+from ckptcompat.formats.pickles.parser import ParsedPickle, parse
 from ckptcompat.formats.pickles.records import Call, Global
 
 # Protocols 0 and 1 have no header, so these are the ways in which they start a container or an object.
@@ -32,17 +32,22 @@ def read(candidate: Candidate) -> Checkpoint:
         if b"NumpyArrayWrapper" in source.read_at(0, min(stream.tell(), source.size, CHUNK_BYTES)):
             raise UnreadableError(f"{error.cause} (joblib wrote it)", error.next_step) from None
         raise
+    reader = interpreter_for(saved)
+    reader.log.note_trailing(source.size - stream.tell())
+    checkpoint = reader.checkpoint("pickle")
+    checkpoint.evidence += reader.evidence
+    return checkpoint
+
+
+def interpreter_for(saved: ParsedPickle) -> Interpreter:
+    """For a pickle that has no storages beside it."""
     for reference in saved.persistent_ids:
         match reference.value:
             case ("storage" | "module", *_):
                 continue
         # It is the author's own, and only their `persistent_load` knows what it stands for.
         reference.target = Call(Global("persistent_load"), (reference.value,))
-    reader = Interpreter(saved, _no_storages)
-    reader.log.note_trailing(source.size - stream.tell())
-    checkpoint = reader.checkpoint("pickle")
-    checkpoint.evidence += reader.evidence
-    return checkpoint
+    return Interpreter(saved, _no_storages)
 
 
 def _no_storages(_: object) -> NoReturn:

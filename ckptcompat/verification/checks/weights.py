@@ -9,6 +9,7 @@ from ckptcompat.core.errors import IncompatibleError, PartialLoadError
 from ckptcompat.core.options import spell
 from ckptcompat.core.reports import Finding
 from ckptcompat.core.text import count, summarize_keys
+from ckptcompat.engine import steps
 from ckptcompat.models.describe import state_of
 from ckptcompat.models.load import PreparedLoad
 from ckptcompat.tensors.blocks import equal_elements
@@ -51,7 +52,10 @@ def _load(tested: ModelUnderTest, model: nn.Module, report: ReportBuilder) -> bo
     with tested.devices.paused():
         _check_loaded(model, prepared, report)
     for change in prepared.report.changes:
-        if not change.applied:
+        if change.rule == steps.LOST_ATTRIBUTE.id:
+            message = f"{change.message}: {summarize_keys(change.keys)}"
+            report.warn("lost-attribute", change.keys, message, fix=change.hint)
+        elif not change.applied and change.rule != steps.SETTING.id:  # That has a check of its own.
             report.warn("undecided-change", change.keys, str(change))
     report.migration = prepared.report.migration
     return True
@@ -67,6 +71,7 @@ def _check_loaded(model: nn.Module, prepared: PreparedLoad, report: ReportBuilde
         report.failed("weights", "not-loaded", altered, message)
 
     saved = {tie_of(value) for value in state.values()}
+    restored = [assignment.name for assignment in prepared.recovered.assignments]
     if unsaved := [name for name, parameter in model.named_parameters() if tie_of(parameter) not in saved]:
         message = f"not in the model's state dict, so still as it was built: {summarize_keys(unsaved)}"
         report.warn("unsaved-parameter", unsaved, message)
@@ -74,7 +79,9 @@ def _check_loaded(model: nn.Module, prepared: PreparedLoad, report: ReportBuilde
         names = list(dict.fromkeys(hidden))
         message = f"{summarize_keys(names)} holds weights that are not registered, so no file can set them"
         report.warn("unsaved-parameter", names, message, fix="Hold layers in nn.ModuleList or nn.ModuleDict.")
-    transient = [name for name, buffer in model.named_buffers() if tie_of(buffer) not in saved]
+    transient = [
+        n for n, buffer in model.named_buffers() if tie_of(buffer) not in saved and n not in restored
+    ]
     detail = f"{count(len(from_file) + len(converted), 'tensor')} loaded"
     if waived := prepared.report.missing_keys:
         detail += f"; not in the file, so still as built: {summarize_keys(waived)}"
@@ -82,6 +89,8 @@ def _check_loaded(model: nn.Module, prepared: PreparedLoad, report: ReportBuilde
         detail += ", none missing or left over"
     if converted:
         detail += f"; the model's own hooks fill {summarize_keys(sorted(converted))}"
+    if restored:
+        detail += f"; restored the attributes {summarize_keys(restored)}"
     if transient:
         detail += f"; the model makes {summarize_keys(transient)} itself"
     report.passed("weights", detail)

@@ -28,6 +28,10 @@ def check(tested: ModelUnderTest, report: ReportBuilder, _: object) -> None:
     assert tested.reference is not None
     run, recorded = ReferenceComparer(tested).run(), list(tested.reference.outputs)
     report.layers = run.layers
+    if lost := tested.reference.lost:
+        message = f"the reference was recorded without the pickled model's {summarize_keys(lost)}"
+        fix = "Unless they are caches, give the model tensors of these names and shapes. Then record again."
+        report.warn("lost-attribute", lost, message, fix=fix)
     if run.error:
         tested.note_error(run.error)
         report.add(

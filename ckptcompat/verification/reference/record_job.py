@@ -13,10 +13,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.core.errors import IncompatibleError, RecordingError, UsageError
 from ckptcompat.core.options import spell
 from ckptcompat.core.options.groups import RecordOptions
 from ckptcompat.core.parts import find_parts
+from ckptcompat.core.recorded import RecordedModel, name_of
 from ckptcompat.core.selection import choice, locate
 from ckptcompat.core.text import dotted, summarize_keys
 from ckptcompat.core.tree import Select
@@ -56,8 +58,9 @@ class RecordJob:
         self.fields |= {"args": {"tuple": outlines.args}, "kwargs": {"dict": list(outlines.kwargs.items())}}
         self.fields |= {"shapes": self.shapes, "given": list(self.arrays)}
 
-    def add_weights(self, root: Any, select: Select | None) -> None:
+    def add_weights(self, checkpoint: Checkpoint, select: Select | None) -> None:
         """Add every state dict that could be meant, since only the old model can tell which fits."""
+        root = checkpoint.root
         contents, reader = find_parts(root), Materializer()
         entries, obstacles = [], []
         for path, node in contents.state_dicts if select is None else [locate(root, select, contents)]:
@@ -70,6 +73,7 @@ class RecordJob:
             versions = metadata and list(metadata.items())
             entries.append(
                 {"path": dotted(path), "choice": choice(path), "tensors": tensors, "metadata": versions}
+                | self._attributes(checkpoint.recorded.get(id(node)), reader)
             )
         if not entries:
             cause = "it holds no state dict"
@@ -94,7 +98,28 @@ class RecordJob:
             with staged.open("r+b") as file:
                 os.fsync(file.fileno())
             atomic.publish([staged], path.parent, options.overwrite, [])
-        return result | {"arrays": tuple(result["arrays"])}
+        return result | {
+            "arrays": tuple(result["arrays"]),
+            "lost_attributes": tuple(result["lost_attributes"]),
+        }
+
+    def _attributes(self, saved: RecordedModel | None, reader: Materializer) -> dict[str, Any]:
+        """The plain tensors of a pickled model, and the names of those that cannot be handed over."""
+        if saved is None:
+            return {"attributes": None, "lost": []}
+        items, lost = [], []
+        for path, layer in saved.layers().items():
+            lost += (name_of(path, (name,)) for name in layer.unsearched)
+            for steps, value in layer.tensors.items():
+                if value.is_alias:
+                    continue
+                if not _is_plain(tensor := reader.tensor(value.tensor)):
+                    lost.append(name_of(path, steps))
+                    continue
+                array = self._add(f"attribute.{len(self.arrays)}", tensor)
+                place = {"name": name_of(path, steps), "layer": path, "steps": steps}
+                items.append(place | {"array": array, "is_array": value.is_array})
+        return {"attributes": items, "lost": lost}
 
     def _add(self, name: str, tensor: torch.Tensor) -> str:
         self.arrays[name] = to_array(tensor)

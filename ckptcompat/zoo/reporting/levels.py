@@ -126,14 +126,16 @@ def _of_model(entry: Entry, report: ReportBuilder, changes: tuple[Change, ...]) 
     for level in dict.fromkeys(spec.level for spec in CHECKS.values()):
         specs = [spec for spec in CHECKS.values() if spec.level == level]
         asked = [spec for spec in specs if not spec.skipped_because(call)] or specs[:1]
+        # Most files record no settings, which takes nothing from their level.
+        asked = [spec for spec in asked if spec.name != "settings" or report.has_failed(spec.name)]
         yield _of_checks(level, [checks[spec.name] for spec in asked], report)
     weights = checks["weights"]
     if report.migration and not any(finding.kind == "not-loaded" for finding in report.findings):
         yield _as_is(changes)
         # Values that are not finite fail the weights check, but belong to another level.
-        yield Check(
-            "migrated", "passed", weights.detail if weights.status == "passed" else "every tensor loaded"
-        )
+        detail = weights.detail if weights.status == "passed" else "every tensor loaded"
+        if not report.has_failed("settings"):
+            yield Check("migrated", "passed", detail)
     elif weights.status == "failed" and not report.broke_down:
         yield replace(weights, name="as-is")
     if bad_values := _of_values(report.findings):

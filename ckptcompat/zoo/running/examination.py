@@ -13,6 +13,7 @@ from ckptcompat.core.errors import CheckpointError, IncompatibleError, Unreadabl
 from ckptcompat.core.options.groups import RuleOptions
 from ckptcompat.core.reports import Finding, MigrationReport, Verdict, verdict_of
 from ckptcompat.core.text import count
+from ckptcompat.engine import steps
 from ckptcompat.formats.registry import label_of
 from ckptcompat.models.sources.factory import build
 from ckptcompat.verification.runner import MODULES, Runner, breakdown
@@ -85,6 +86,9 @@ class Examination(Confinement):
             has_failed = verdict_of(verification.findings) in (Verdict.FAIL, Verdict.INCONCLUSIVE)
         else:
             has_failed = verdict_of(progress.data_findings) is Verdict.FAIL
+        loaded = verification.migration.changes if verification and verification.migration else ()
+        if (has_failed or not output) and any(change.rule == steps.MOVED_ATTRIBUTE.id for change in loaded):
+            return  # Only a live model takes these, so `migrate` would refuse a file that nobody asked for.
         needs_gpu = bool(verification and verification.traits.needs_gpu)
         report = self._step(
             "migrate", "while migrating the file", _migrate, None if has_failed else output, needs_gpu

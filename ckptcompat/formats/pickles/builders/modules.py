@@ -2,13 +2,16 @@
 
 from collections import OrderedDict
 from collections.abc import Iterator
+from functools import cache, partial
 from typing import Any
 
 from ckptcompat.core import conversions, limits
+from ckptcompat.core.recorded import RecordedModel
 from ckptcompat.core.reports import Layer
 from ckptcompat.core.text import dotted
 from ckptcompat.core.tree import TreePath
 from ckptcompat.formats.pickles.context import ReadContext
+from ckptcompat.formats.pickles.recorded_layers import LayerRecord, recorded_layers
 from ckptcompat.formats.pickles.records import Call, Global, dict_record, fields_of, is_named_dict, pairs_of
 from ckptcompat.formats.pickles.storages import is_size
 
@@ -49,7 +52,9 @@ def as_module(
 def build_state_dict(reader: ReadContext, call: Call, path: TreePath) -> OrderedDict[str, Any]:
     reader.note(conversions.MODULE, f"kept only the state dict of {call.name}", path)
     versions: OrderedDict[str, Any] = OrderedDict()
-    state = OrderedDict(reader.convert_pairs(_entries(reader, call, path, "", (), versions), path))
+    layers: dict[str, LayerRecord] = {}
+    state = OrderedDict(reader.convert_pairs(_entries(reader, call, path, "", (), versions, layers), path))
+    reader.recorded[id(state)] = RecordedModel(state, cache(partial(recorded_layers, reader, layers, state)))
     if versions:
         vars(state)["_metadata"] = versions
     return state
@@ -62,6 +67,7 @@ def _entries(
     prefix: str,
     parents: tuple[Call, ...],
     versions: dict[str, Any],
+    layers: dict[str, LayerRecord],
 ) -> Iterator[tuple[str, Any]]:
     if len(parents) > limits.NESTING:
         raise limits.too_deep()
@@ -85,6 +91,8 @@ def _entries(
             fields[name] = record
         elif record is not None:
             yield prefix + name, record
+    saved = [name for name in entries if not (isinstance(transient, set) and name in transient)]
+    layers[prefix.removesuffix(".")] = LayerRecord(module, fields, saved, list(children))
     reader.set_aside += [
         ((*path, prefix + name), record)
         for name, record in fields.items()
@@ -97,7 +105,9 @@ def _entries(
                     conversions.LEFT_OUT, "left out a layer that holds itself", (*path, prefix + name)
                 )
             else:
-                yield from _entries(reader, child, path, f"{prefix}{name}.", (*parents, module), versions)
+                yield from _entries(
+                    reader, child, path, f"{prefix}{name}.", (*parents, module), versions, layers
+                )
         elif convolution := _quantized_convolution(child):
             yield from ((f"{prefix}{name}.{leaf}", record) for leaf, record in convolution.items())
         elif child is not None:  # It pickles itself in a way of its own, so all of that is kept.

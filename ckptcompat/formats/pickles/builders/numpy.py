@@ -20,12 +20,12 @@ _NUMBERS = {f"{name[0]}{DTYPES[name].itemsize}": DTYPES[name] for name in STRUCT
 _AS_PYTHONS = "bool", "int64", "float64", "complex128"
 
 
-class _Element(NamedTuple):
+class Element(NamedTuple):
     code: str
     is_big_endian: bool
 
     @classmethod
-    def parse(cls, record: Any) -> "_Element":
+    def parse(cls, record: Any) -> "Element":
         match record:
             case Call(Global("numpy.dtype"), (str(code), *_), state=(_, str(order), *_)):
                 return cls(code, order == ">")
@@ -52,12 +52,12 @@ class _Element(NamedTuple):
 
 
 def code_of(dtype: Any) -> str:
-    element = _Element.parse(dtype)
+    element = Element.parse(dtype)
     return (">" if element.is_big_endian else "<") + element.code
 
 
 def _scalar(reader: ReadContext, call: Call, path: TreePath) -> Any:
-    element = _Element.parse(call.args[0])
+    element = Element.parse(call.args[0])
     if not (element.dtype or element.is_text):
         return build_object(reader, call, path)
     kind = "number" if element.dtype else "string"
@@ -79,7 +79,7 @@ def _array(reader: ReadContext, call: Call, path: TreePath) -> Any:
             fortran = False
         case _:
             return build_object(reader, call, path)
-    element, shape = _Element.parse(dtype), checked_shape(shape)
+    element, shape = Element.parse(dtype), checked_shape(shape)
     stride = contiguous_stride(shape[::-1])[::-1] if fortran else contiguous_stride(shape)
     if axes is not None:
         if sorted(axes) != list(range(len(shape))):
@@ -118,7 +118,7 @@ def _nest(values: list[Any], shape: Shape, stride: Shape, start: int) -> Any:
 
 
 def _dtype(reader: ReadContext, call: Call, path: TreePath) -> Any:
-    if dtype := _Element.parse(call).dtype:
+    if dtype := Element.parse(call).dtype:
         reader.note(conversions.PLAIN, "turned a NumPy dtype into its name", path)
         return dtype.name
     return build_object(reader, call, path)

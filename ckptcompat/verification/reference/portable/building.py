@@ -6,6 +6,7 @@ from collections import OrderedDict
 
 import torch
 
+from . import attributes
 from .failures import RecorderError, described
 from .values import rebuilt, to_tensor
 
@@ -38,23 +39,62 @@ def _import_file(path):
 
 
 def load(model, state_dicts, arrays):
-    """Load the only state dict that the old release's own `load_state_dict` takes, and return its path."""
+    """Load the only state dict that the old release's own `load_state_dict` takes.
+
+    Return its path, and the names of the pickled model's plain tensors that the model has no place for.
+    """
     fitting, reasons = [], []
     for entry in state_dicts:
-        state = _state(entry, arrays, model.state_dict())
+        state, plain = _change_sides(model, entry, _state(entry, arrays, model.state_dict()), arrays)
         try:
             model.load_state_dict(state)
-            fitting.append((entry, state))
+            fitting.append((entry, state, plain))
         except Exception as error:
             reasons.append((entry["path"] and entry["path"] + ": ") + described(error))
     if len(fitting) > 1:
-        next_step = "Name one: " + " or ".join(entry["choice"] for entry, _ in fitting)
+        next_step = "Name one: " + " or ".join(entry["choice"] for entry, _, _ in fitting)
         raise RecorderError("usage", "several state dicts fit the model", next_step)
     if not fitting:
         cause = "it does not fit the model under torch %s (%s)" % (torch.__version__, "; ".join(reasons[:3]))
         raise RecorderError("incompatible", cause, "Record with the original file, model code and release.")
-    model.load_state_dict(fitting[0][1])
-    return fitting[0][0]["path"]
+    entry, state, plain = fitting[0]
+    model.load_state_dict(state)
+    layers, lost = _layers(model), list(entry["lost"])
+    for item, array in plain:
+        homes = layers.get(_bare(item["layer"]), ())
+        if not any(attributes.restore(home, item["steps"], array, item["is_array"]) for home in homes):
+            lost.append(item["name"])
+    return entry["path"], lost
+
+
+def _layers(model, path=""):
+    """By bare name, a module before its wrappers."""
+    found = {}
+    for name, child in model._modules.items():
+        for key, layers in _layers(child, path + "." + name).items() if child is not None else ():
+            found.setdefault(key, []).extend(layers)
+    found.setdefault(_bare(path), []).append(model)
+    return found
+
+
+def _change_sides(model, entry, state, arrays):
+    """The state dict and the plain tensors, with each where this model keeps it."""
+    if entry["attributes"] is None:
+        return state, []
+    own, layers, plain = model.state_dict(), _layers(model), []
+    missing = {_bare(key): key for key in own if key not in state}
+    for item in entry["attributes"]:
+        if _bare(item["name"]) in missing:
+            state[missing[_bare(item["name"])]] = to_tensor(arrays[item["array"]])
+        else:
+            plain.append((item, arrays[item["array"]]))
+    for key, name in entry["tensors"]:
+        layer, _, leaf = key.rpartition(".")
+        held = [attributes.value_at(home, leaf) for home in layers.get(_bare(layer), ())]
+        if key in state and key not in own and any(map(attributes.is_tensor, held)):
+            del state[key]
+            plain.append(({"name": key, "layer": layer, "steps": [leaf], "is_array": False}, arrays[name]))
+    return state, plain
 
 
 def _bare(key):

@@ -32,7 +32,7 @@ def record(job, folder):
         advice = "Check the shape and dtype of the input."
         return attempt("run", "the model", advice, _run, fresh()[0], job, arrays, with_input_grads, seed)
 
-    model, selected = fresh()
+    model, (selected, lost) = fresh()
     dtype = values.floating_dtype(model)
     for name in job["given"]:  # As `verify` will cast them.
         arrays[name] = arrays[name].astype(dtype) if arrays[name].dtype.kind == "f" else arrays[name]
@@ -45,11 +45,14 @@ def record(job, folder):
 
     versions = {"torch": str(torch.__version__), "python": platform.python_version()}
     about.update(versions, args=job["args"], kwargs=job["kwargs"])
+    if lost:
+        about["lost"] = lost
     text = json.dumps(about, sort_keys=True).encode("ascii").decode("ascii")
     np.savez_compressed(os.path.join(folder, "reference.npz"), format_version=FORMAT, about=text, **recorded)
     return dict(
         versions,
         selected=selected,
+        lost_attributes=lost,
         arrays=[name for name in recorded if not name.startswith("sample.")],
         layers=sum(event["side"] == "output" for event in about["events"]),
         parameter_gradients=len(about["parameter_grads"]),

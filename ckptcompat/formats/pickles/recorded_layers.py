@@ -1,0 +1,133 @@
+"""Finds the plain tensors and the settings among the fields of a pickled model's layers."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from ckptcompat.core import conversions, limits
+from ckptcompat.core.recorded import Function, PlainValue, RecordedLayer, Steps
+from ckptcompat.core.tree import Tensor, tensors_in
+from ckptcompat.formats.pickles.builders.numpy import ARRAY_NAMES, SCALAR_NAME
+from ckptcompat.formats.pickles.builders.tensors import is_tensor
+from ckptcompat.formats.pickles.context import ReadContext
+from ckptcompat.formats.pickles.records import Call, Global, PersistentId, fields_of, pairs_of
+
+# How torch's hooks and an RNN name what they make a weight from.
+_SOURCES = ("_orig",), ("_g", "_v")
+_RNN_COPIES = "_flat_weights", "_flat_weight_refs", "_all_weights"
+_REGISTRIES = "_parameters", "_buffers", "_modules"
+_LONGEST_SETTING = 64
+# A helper may be shared within an attribute, but a web of them must not take exponential time.
+_MOST_VISITS = 16
+_NO_SETTING = object()
+
+
+class LayerRecord(NamedTuple):
+    module: Call
+    # Without the registries, and with the buffers that are not persistent.
+    fields: dict[str, Any]
+    entries: list[str]
+    children: list[str]
+
+
+def recorded_layers(
+    reader: ReadContext, records: dict[str, LayerRecord], state: dict[str, Any]
+) -> dict[str, RecordedLayer]:
+    search = _Search(reader, {id(record.module) for record in records.values()}, state)
+    log, reader.log = reader.log, conversions.ConversionLog()  # None of this changes the tree.
+    try:
+        return {path: search.layer(record) for path, record in records.items()}
+    finally:
+        reader.log = log
+
+
+class _Search:
+    def __init__(self, reader: ReadContext, registered: set[int], state: dict[str, Any]) -> None:
+        self._reader, self._registered = reader, registered
+        self._saved = {tensor.identity for tensor in tensors_in(state)}
+        self._visits: Counter[int] = Counter()
+
+    def layer(self, record: LayerRecord) -> RecordedLayer:
+        layer = RecordedLayer(record.module.name, record.children)
+        if layer.type.startswith("torch.") and ".quantized." in layer.type:
+            return layer  # Its state dict has what it computes with.
+        entries = set(record.entries)
+        for name, value in record.fields.items():
+            if name in _RNN_COPIES or any(all(name + end in entries for end in ends) for ends in _SOURCES):
+                layer.derived.append(name)
+            elif name not in entries:
+                self._visits.clear()
+                if not self._visit(layer, (name,), value, ()):
+                    layer.unsearched.append(name)
+        return layer
+
+    def _visit(self, layer: RecordedLayer, steps: Steps, record: Any, above: tuple[int, ...]) -> bool:
+        """Return whether all of it was searched."""
+        if (setting := self._setting(record, 2)) is not _NO_SETTING:
+            layer.settings[steps] = setting
+            return True
+        is_array = isinstance(record, Call) and record.name in ARRAY_NAMES
+        if is_array or is_tensor(record):
+            if isinstance(tensor := self._reader.convert(record, ()), Tensor):
+                layer.tensors[steps] = PlainValue(tensor, is_array, tensor.identity in self._saved)
+            return is_array or isinstance(tensor, Tensor)
+        if id(record) in self._registered or id(record) in above or _is_machinery(steps[-1], record):
+            return True
+        members = list(_members(record))
+        if len(members) > _LONGEST_SETTING:  # Such as a vocabulary.
+            held = [pair for pair in members if not isinstance(pair[1], str | int | float | None)]
+        else:
+            held = members
+        if not self._reader.affords(len(members) + len(steps)) or len(steps) > limits.NESTING:
+            return False
+        self._visits[id(record)] += 1
+        if self._visits[id(record)] > _MOST_VISITS:
+            return not held
+        found = [self._visit(layer, (*steps, key), member, (*above, id(record))) for key, member in held]
+        return all(found)
+
+    def _setting(self, record: Any, depth: int) -> Any:
+        match record:
+            case int() if record.bit_length() > 64:
+                return _NO_SETTING
+            case None | int() | float() | str():
+                return record
+            case Global(name) | Call(Global("builtins.getattr"), (Global(), str(name))):
+                return Function(name.rpartition(".")[2])
+            case Call(Global(name)) if name == SCALAR_NAME:
+                number = self._reader.convert(record, ())
+                return number if isinstance(number, int | float) else _NO_SETTING
+            case [*items] | Call(Global("torch.Size"), ([*items],)) if (
+                depth and len(items) <= _LONGEST_SETTING
+            ):
+                if self._reader.affords(len(items)):
+                    values = tuple(self._setting(item, depth - 1) for item in items)
+                    return _NO_SETTING if _NO_SETTING in values else values
+        return _NO_SETTING
+
+
+def _is_machinery(name: str | int, record: Any) -> bool:
+    """Whether it is a table of hooks or an optimizer, whose tensors are not the model's."""
+    if isinstance(name, str) and name.startswith("_") and name.endswith("_hooks"):
+        return True
+    return isinstance(record, Call) and {"param_groups", "state"} <= fields_of(record.state).keys()
+
+
+def _members(record: Any) -> Iterable[tuple[str | int, Any]]:
+    if isinstance(record, list | tuple):
+        yield from enumerate(record)
+    if not isinstance(record, Call):
+        return
+    states = record.state if isinstance(record.state, tuple) else [record.state]  # With `__slots__`, two.
+    fields = {name: value for state in states for name, value in fields_of(state).items()}
+    if fields.keys() >= {*_REGISTRIES}:  # A layer that its holder never registered.
+        for registry in _REGISTRIES:
+            fields |= fields_of(fields.pop(registry, None))
+    pairs = pairs_of(record)
+    for index, (key, value) in enumerate(pairs):
+        is_plain = isinstance(key, str) or (isinstance(key, int) and key.bit_length() <= 64)
+        yield key if is_plain else f"<key {index}>", value
+    yield from fields.items()
+    yield from enumerate(record.items or (() if pairs else record.args))
+    if not fields and isinstance(record.state, Call | PersistentId | list | tuple):
+        yield "__state__", record.state
