@@ -31,7 +31,7 @@ class RecordedLayer:
     # The dotted name of its class.
     type: str
     children: list[str]
-    # Numbers, text, None, functions, and short tuples of these.
+    # Numbers, text, None, functions, and tuples of these.
     settings: dict[Steps, Any] = field(default_factory=dict)
     tensors: dict[Steps, PlainValue] = field(default_factory=dict)
     # The attributes that the layer computes anew from its state dict.

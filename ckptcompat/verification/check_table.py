@@ -34,6 +34,8 @@ class CheckSpec:
     skipped_because: Callable[[VerifyCall], str] = lambda _: ""
     # False if the runner starts processes of their own for it.
     is_on_one_device: bool = True
+    # False if it applies to few files, and so is in a report only where it has a result.
+    is_always_listed: bool = True
 
     @property
     def target(self) -> str:
@@ -60,7 +62,7 @@ CHECKS = {
     check.name: check
     for check in (
         CheckSpec("weights", "checks.weights:check", None, "migrated"),
-        CheckSpec("settings", "checks.settings:check", "weights", "migrated", _without_checkpoint),
+        CheckSpec("settings", "checks.settings:check", "weights", "migrated", is_always_listed=False),
         CheckSpec("forward", "checks.forward_backward:check_forward", "weights", "finite"),
         CheckSpec("backward", "checks.forward_backward:check_backward", "forward", "gradients"),
         CheckSpec("reference", "reference.match:check", "forward", "reference", _without_reference),

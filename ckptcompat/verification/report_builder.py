@@ -64,8 +64,9 @@ class ReportBuilder:
         return vars(self) | {"on_begin": None}
 
     def finished(self) -> VerificationReport:
+        names = (name for name, spec in CHECKS.items() if spec.is_always_listed or name in self._checks)
         checks = (
-            self._checks.get(name, Check(name, "not run", "an earlier check stopped it")) for name in CHECKS
+            self._checks.get(name, Check(name, "not run", "an earlier check stopped it")) for name in names
         )
         devices = tuple(dict.fromkeys(self.devices))
         return VerificationReport(

@@ -79,7 +79,7 @@ def test_they_follow_renames_and_prefixes():
     report = load(new, old, rename=["norm=scaler", "bounds.0=low"], drop=["moments", "gains", "bounds.1"])
     assert (new.scaler.mean.tolist(), new.low.tolist()) == ([0, 1, 2, 3], [1, 1])
     assert not lost(report)
-    assert all(change.applied for change in report.changes)
+    assert not [str(change) for change in report.changes if not change.applied]
 
 
 def test_each_attribute_gets_memory_of_its_own_and_a_trained_one_stays_the_same_object():
@@ -120,6 +120,31 @@ def test_what_has_no_place_is_named_and_left_alone():
         report = load(new, old)
     assert lost(report) == {"cache", "mask", "gone", "big"}
     assert (new.cache.tolist(), new.mask, hasattr(new, "gone"), new.big.item()) == ([0], None, False, 0)
+
+
+class Shift:
+    def __init__(self, by):
+        self.by = by
+
+    def __call__(self, _, inputs):
+        return inputs[0] - self.by
+
+
+def test_the_tensor_of_a_hook_is_named_and_those_of_an_optimizer_are_not_restored():
+    old, new = nn.Linear(4, 2), nn.Linear(4, 2)
+    for model in (old, new):
+        model.register_forward_pre_hook(Shift(torch.ones(4)))
+        model.optimizer = torch.optim.Adam(model.parameters())
+    old(X).sum().backward()
+    old.optimizer.step()
+    assert named(load(new, old), "load/lost-attribute") == {"_forward_pre_hooks.<hook 0>.by"}
+
+
+def test_a_web_of_shared_helpers_is_named_in_place_of_being_searched():
+    web = [torch.ones(1)]
+    for _ in range(40):
+        web = [web, web]
+    assert "web" in lost(load(holding(fc=nn.Linear(1, 1)), holding(fc=nn.Linear(1, 1), web=web)))
 
 
 def test_a_file_reaches_nothing_outside_the_model(monkeypatch):
@@ -165,9 +190,7 @@ def test_a_reference_that_lacks_one_never_passes_in_silence():
     with pytest.warns(MigrationWarning, match=r"norm\.mean"):
         made = ckptcompat.record(FACTORY, "old.pth", "a.npz", python=sys.executable, inputs=[X], **options)
     assert made.lost_attributes == ("norm.mean",)
-    migration = ckptcompat.migrate(
-        "old.pth", "new.pth", model=FACTORY, verify=True, inputs=[X], devices="cpu", **options
-    )
+    migration = ckptcompat.migrate("old.pth", "new.pth", model=FACTORY, verify=True, inputs=[X], **options)
     reports = [verified(Policy, name, reference="a.npz", **options) for name in ("old.pth", "new.pth")]
     for report in (*reports, migration.verification):
         assert report.verdict == "warn"
@@ -187,7 +210,7 @@ def test_a_zoo_restores_them_and_compares_settings():
         "model_args = {kept = 'buffer'}\n"
         f"[[model]]\nname = 'b'\ncheckpoint = 'other.pth'\nfactory = '{FACTORY}'\ninputs = ['3x4']\n"
     )
-    good, bad = ckptcompat.run_zoo("zoo.toml").models
+    good, bad = ckptcompat.check_zoo("zoo.toml").models
     assert (good.findings, [finding.kind for finding in bad.findings]) == ((), ["layer-mismatch"])
     statuses = [{level.name: level.status for level in row.levels}["migrated"] for row in (good, bad)]
     assert statuses == ["passed", "failed"]

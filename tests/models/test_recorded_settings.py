@@ -82,6 +82,7 @@ DIFFERENT = {
     "axis from the end": lambda: (nn.Softmax(1), nn.Softmax(-1), "1.dim", "warn"),
     "author's function": lambda: (Own(act=functional.relu), Own(act=functional.gelu), "1.act", "warn"),
     "author's number": lambda: (Own(scale=2.0), Own(scale=1), "1.scale", "warn"),
+    "author's list": lambda: (Own(_std=[0.5] * 99), Own(_std=torch.ones(99)), "1._std", "warn"),
     "author's class": lambda: (Own(), nn.SiLU(), "1", "warn"),
 }
 

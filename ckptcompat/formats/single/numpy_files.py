@@ -142,6 +142,9 @@ def _tensor(record: Storage, header: _Header, element: Element) -> StoredTensor:
 def _interpreter(data: bytes, header: _Header, outer_size: int) -> Interpreter:
     if header.descr.endswith("O"):
         return interpreter_for(parse(io.BytesIO(data), len(data), outer_size))
+    text = re.fullmatch(r".([US])([0-9]{1,9})", header.descr)
+    if not text or len(data) != math.prod(header.shape) * int(text[2]) * (4 if text[1] == "U" else 1):
+        raise damaged("an array of text has another length than its header says")
     # Text, spelled as the pickle of the same array would be.
     dtype = Call(Global("numpy.dtype"), (header.descr[1:],), state=(3, header.descr[0]))
     order = "F" if header.is_fortran else "C"

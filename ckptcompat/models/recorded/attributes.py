@@ -25,6 +25,8 @@ from ckptcompat.tensors.bridge import Materializer, has_plain_shape
 from ckptcompat.tensors.memory import is_ordinary, storage_id
 from ckptcompat.transforms.edit import Edit
 
+_SHARED = "the model's attributes share memory with its state dict", ""
+
 
 class _Route(NamedTuple):
     """A value of the file, and the place in the live model that has its name."""
@@ -79,10 +81,8 @@ class Attributes:
         assignments, rounded = [], []
         for route in self._routes:
             held = route.held
-            if isinstance(held, torch.Tensor) and is_ordinary(held) and storage_id(held) in weights:
-                if not route.value.is_alias:
-                    self._lose(route.name, "the model's attribute shares memory with its state dict")
-            elif obstacle := _obstacle(route):
+            is_weight = isinstance(held, torch.Tensor) and is_ordinary(held) and storage_id(held) in weights
+            if obstacle := _obstacle(route) or (_SHARED if is_weight else None):
                 if not route.value.is_alias:
                     self._lose(route.name, *obstacle)
             else:
@@ -152,7 +152,8 @@ class Attributes:
         edit, staying = Edit(draft.view(), {}), []
         for route in self._routes:
             key, tensor = route.target, route.value.tensor
-            if key in draft.model.entries and key not in draft.entries and key not in edit.written:
+            if draft.model.takes(key, tensor) and key not in draft.entries and key not in edit.written:
+                self._pairing.settings.mark_used(steps.ALLOW_MISSING.id, [key], draft)
                 edit.put(key, replace(tensor, requires_grad=False))
             else:
                 staying.append(route)

@@ -19,7 +19,7 @@ class Pairing:
     def __init__(
         self, saved: dict[str, RecordedLayer], model: nn.Module, draft: DictDraft, settings: PlanSettings
     ) -> None:
-        self.saved, self._draft, self._settings = saved, draft, settings
+        self.saved, self._draft, self.settings = saved, draft, settings
         self._segments, self._hidden = settings.rules.wrappers, settings.rules.hidden_wrappers
         # By the paths that keys have. A hidden wrapper comes before its module, which replaces it.
         self.live = {self.visible(path): layer for path, layer in model.named_modules(remove_duplicate=False)}
@@ -54,7 +54,7 @@ class Pairing:
         return found
 
     def is_dropped(self, *names: str) -> bool:
-        options = self._settings.options_for(steps.DROP.id)
+        options = self.settings.options_for(steps.DROP.id)
         spellings = [spelling for name in names for spelling in (name, self._bare(name))]
         naming = [option for option in options if any(map(option.where.covers, spellings))]
         self._draft.used.update(naming)
@@ -62,7 +62,7 @@ class Pairing:
 
     def renamed(self, name: str) -> Iterator[str]:
         """What the user's renames make of a name."""
-        for option in self._settings.options_for(steps.RENAME.id):
+        for option in self.settings.options_for(steps.RENAME.id):
             if (new := self._replaced(option, name)) is not None:
                 self._draft.used.add(option)
                 yield new

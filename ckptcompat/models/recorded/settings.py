@@ -17,6 +17,7 @@ from ckptcompat.core.recorded import Function, RecordedLayer, name_of
 from ckptcompat.core.reports import Finding, Verdict
 from ckptcompat.models.recorded.pairing import Pairing
 from ckptcompat.models.recorded.places import ABSENT, value_at
+from ckptcompat.tensors.memory import is_ordinary
 
 # Classes that compute alike, given equal settings.
 _KINDS = {
@@ -42,7 +43,7 @@ _CONTAINERS = (
 )
 # These choose an implementation, or the keys and shapes of the weights show them.
 _IGNORED = re.compile(
-    r"_.*|training|inplace|enable_nested_tensor|mask_check|sparse|bias|(elementwise_)?affine|device\w*|dtype"
+    r"training|inplace|enable_nested_tensor|mask_check|sparse|bias|(elementwise_)?affine|device\w*|dtype"
     r"|(in.?|out|num)_(features|channels)|num_embeddings|embedding_dim|(input|hidden)_size|[kv]dim"
 )
 _TRAINING_ONLY = "momentum", "dropout", "padding_idx", "scale_grad_by_freq"
@@ -51,6 +52,7 @@ _RUN_OPTIONS = "args", "opt", "opts", "config", "cfg", "hparams", "generation_co
 # What None stands for.
 _DEFAULTS = {"align_corners": False, "recompute_scale_factor": False}
 _WORD = re.compile(r"(?!cpu|cuda|mps)[A-Za-z_]\w{0,30}")
+_MOST_COMPARED = 100_000
 _FIX = "Build the model as the file records it."
 
 
@@ -134,7 +136,8 @@ def _torch_base(live: nn.Module) -> type:
 
 
 def _live_kind(live: nn.Module) -> str:
-    return "" if (base := _torch_base(live)) is nn.Module else _kind(base.__name__)
+    base = _torch_base(live)
+    return "" if base is nn.Module and type(live) is not base else _kind(base.__name__)
 
 
 def _of_layer(path: str, saved: RecordedLayer, live: nn.Module) -> Iterator[Finding]:
@@ -142,7 +145,7 @@ def _of_layer(path: str, saved: RecordedLayer, live: nn.Module) -> Iterator[Find
     if before in _CONTAINERS or now in _CONTAINERS:
         yield from _of_settings(path, saved, live, is_standard=False, is_sure=False)
         return
-    own_class = parametrize.type_before_parametrizations(live)  # type: ignore[no-untyped-call]
+    own_class = parametrize.type_before_parametrizations(live)
     old_name, new_name = leaf_of(saved.type), own_class.__name__
     is_torchs = bool(before) and own_class is _torch_base(live)
     is_sure = is_torchs and not (_INERT.fullmatch(before) and _INERT.fullmatch(now))
@@ -162,7 +165,9 @@ def _of_settings(
 ) -> Iterator[Finding]:
     for way, value in saved.settings.items():
         name = str(way[0])
-        if name in _RUN_OPTIONS or name.startswith("_") or _IGNORED.fullmatch(str(way[-1])):
+        if name.lstrip("_") in _RUN_OPTIONS or _IGNORED.fullmatch(str(way[-1])):
+            continue
+        if any(str(step).startswith("_") for step in way) and not _is_statistic(value):
             continue
         if is_standard and name not in _arguments(leaf_of(saved.type)):
             continue
@@ -207,8 +212,10 @@ def _arguments(name: str) -> frozenset[str]:
 def _setting(held: Any) -> Any:
     """A live value as the file would record it, or `ABSENT` if it is no setting."""
     if isinstance(held, np.generic | np.ndarray | torch.Tensor):
-        is_number = math.prod(held.shape) == 1 and not getattr(held, "is_meta", False)
-        held = held.item() if is_number else ABSENT
+        is_plain = not isinstance(held, torch.Tensor) or (
+            is_ordinary(held) and not (held.is_meta or held.is_quantized)
+        )
+        held = held.tolist() if is_plain and math.prod(held.shape) <= _MOST_COMPARED else ABSENT
     if isinstance(held, list | tuple):
         items = tuple(ABSENT if item is held else _setting(item) for item in held)
         return ABSENT if any(item is ABSENT for item in items) else items
@@ -217,6 +224,11 @@ def _setting(held: Any) -> Any:
     if inspect.isroutine(held) or inspect.isclass(held):
         return Function(held.__name__) if held.__name__.isidentifier() else ABSENT
     return held if isinstance(held, int | float | str | None) else ABSENT
+
+
+def _is_statistic(value: Any) -> bool:
+    """A private attribute is bookkeeping, unless it looks like a mean or a scale."""
+    return any(map(_is_statistic, value)) if isinstance(value, tuple) else isinstance(value, float)
 
 
 def _is_comparable(*values: Any) -> bool:

@@ -8,7 +8,6 @@ from ckptcompat.verification.report_builder import ReportBuilder
 
 def check(tested: ModelUnderTest, report: ReportBuilder, model: nn.Module) -> None:
     if tested.differences is None:
-        report.skipped("settings", "only a pickled model records its layers")
         return
     for finding in tested.differences:
         report.add("settings", finding)

@@ -107,7 +107,8 @@ class RecordJob:
         """The plain tensors of a pickled model, and the names of those that cannot be handed over."""
         if saved is None:
             return {"attributes": None, "lost": []}
-        items, lost = [], []
+        items = []
+        lost: list[str] = []
         for path, layer in saved.layers().items():
             lost += (name_of(path, (name,)) for name in layer.unsearched)
             for steps, value in layer.tensors.items():

@@ -124,10 +124,8 @@ def _of_model(entry: Entry, report: ReportBuilder, changes: tuple[Change, ...]) 
     """Give each level the status of its checks. A later one for the same level replaces it."""
     checks, call = {check.name: check for check in report.finished().checks}, entry.verify_call()
     for level in dict.fromkeys(spec.level for spec in CHECKS.values()):
-        specs = [spec for spec in CHECKS.values() if spec.level == level]
+        specs = [spec for spec in CHECKS.values() if spec.level == level and spec.name in checks]
         asked = [spec for spec in specs if not spec.skipped_because(call)] or specs[:1]
-        # Most files record no settings, which takes nothing from their level.
-        asked = [spec for spec in asked if spec.name != "settings" or report.has_failed(spec.name)]
         yield _of_checks(level, [checks[spec.name] for spec in asked], report)
     weights = checks["weights"]
     if report.migration and not any(finding.kind == "not-loaded" for finding in report.findings):

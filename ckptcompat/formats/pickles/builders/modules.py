@@ -10,8 +10,8 @@ from ckptcompat.core.recorded import RecordedModel
 from ckptcompat.core.reports import Layer
 from ckptcompat.core.text import dotted
 from ckptcompat.core.tree import TreePath
+from ckptcompat.formats.pickles.builders.recorded_layers import LayerRecord, recorded_layers
 from ckptcompat.formats.pickles.context import ReadContext
-from ckptcompat.formats.pickles.recorded_layers import LayerRecord, recorded_layers
 from ckptcompat.formats.pickles.records import Call, Global, dict_record, fields_of, is_named_dict, pairs_of
 from ckptcompat.formats.pickles.storages import is_size
 

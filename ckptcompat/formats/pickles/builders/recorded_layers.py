@@ -10,13 +10,13 @@ from ckptcompat.core.tree import Tensor, tensors_in
 from ckptcompat.formats.pickles.builders.numpy import ARRAY_NAMES, SCALAR_NAME
 from ckptcompat.formats.pickles.builders.tensors import is_tensor
 from ckptcompat.formats.pickles.context import ReadContext
-from ckptcompat.formats.pickles.records import Call, Global, PersistentId, fields_of, pairs_of
+from ckptcompat.formats.pickles.records import Call, Global, PersistentId, fields_of, is_named_dict, pairs_of
 
-# How torch's hooks and an RNN name what they make a weight from.
-_SOURCES = ("_orig",), ("_g", "_v")
+# What a weight is made from: by weight norm, by torch's and the common copied spectral norm, and by pruning.
+_SOURCES = ("_g", "_v"), ("_orig", "_u"), ("_bar", "_u"), ("_orig", "_mask")
 _RNN_COPIES = "_flat_weights", "_flat_weight_refs", "_all_weights"
 _REGISTRIES = "_parameters", "_buffers", "_modules"
-_LONGEST_SETTING = 64
+_MOST_SETTINGS = 64
 # A helper may be shared within an attribute, but a web of them must not take exponential time.
 _MOST_VISITS = 16
 _NO_SETTING = object()
@@ -71,10 +71,12 @@ class _Search:
             if isinstance(tensor := self._reader.convert(record, ()), Tensor):
                 layer.tensors[steps] = PlainValue(tensor, is_array, tensor.identity in self._saved)
             return is_array or isinstance(tensor, Tensor)
-        if id(record) in self._registered or id(record) in above or _is_machinery(steps[-1], record):
+        if id(record) in self._registered or id(record) in above or _is_machinery(record):
             return True
         members = list(_members(record))
-        if len(members) > _LONGEST_SETTING:  # Such as a vocabulary.
+        if str(steps[-1]).endswith("_hooks"):  # Their ids would lead to other hooks in another process.
+            members = [(f"<hook {index}>", hook) for index, (_, hook) in enumerate(members)]
+        if len(members) > _MOST_SETTINGS:  # Such as a vocabulary.
             held = [pair for pair in members if not isinstance(pair[1], str | int | float | None)]
         else:
             held = members
@@ -97,20 +99,27 @@ class _Search:
             case Call(Global(name)) if name == SCALAR_NAME:
                 number = self._reader.convert(record, ())
                 return number if isinstance(number, int | float) else _NO_SETTING
-            case [*items] | Call(Global("torch.Size"), ([*items],)) if (
-                depth and len(items) <= _LONGEST_SETTING
-            ):
-                if self._reader.affords(len(items)):
-                    values = tuple(self._setting(item, depth - 1) for item in items)
-                    return _NO_SETTING if _NO_SETTING in values else values
+            case [*items] | Call(Global("torch.Size"), ([*items],)) if depth:
+                values = []
+                for item in items:
+                    if (
+                        not self._reader.affords(1)
+                        or (value := self._setting(item, depth - 1)) is _NO_SETTING
+                    ):
+                        return _NO_SETTING
+                    values.append(value)
+                return tuple(values)
         return _NO_SETTING
 
 
-def _is_machinery(name: str | int, record: Any) -> bool:
-    """Whether it is a table of hooks or an optimizer, whose tensors are not the model's."""
-    if isinstance(name, str) and name.startswith("_") and name.endswith("_hooks"):
-        return True
-    return isinstance(record, Call) and {"param_groups", "state"} <= fields_of(record.state).keys()
+def _is_machinery(record: Any) -> bool:
+    """Whether it is a pruning method or an optimizer, on whose tensors no output depends."""
+    if not isinstance(record, Call):
+        return False
+    return (
+        record.name.startswith("torch.nn.utils.prune.")
+        or {"param_groups", "state"} <= fields_of(record.state).keys()
+    )
 
 
 def _members(record: Any) -> Iterable[tuple[str | int, Any]]:
@@ -118,7 +127,8 @@ def _members(record: Any) -> Iterable[tuple[str | int, Any]]:
         yield from enumerate(record)
     if not isinstance(record, Call):
         return
-    states = record.state if isinstance(record.state, tuple) else [record.state]  # With `__slots__`, two.
+    has_slots = isinstance(record.state, tuple) and len(record.state) == 2 and is_named_dict(record.state[1])
+    states = record.state if has_slots else [record.state]
     fields = {name: value for state in states for name, value in fields_of(state).items()}
     if fields.keys() >= {*_REGISTRIES}:  # A layer that its holder never registered.
         for registry in _REGISTRIES:
