@@ -209,15 +209,15 @@ def _arguments(name: str) -> frozenset[str]:
     return frozenset(argument for init in inits for argument in inspect.signature(init).parameters)
 
 
-def _setting(held: Any) -> Any:
+def _setting(held: Any, depth: int = 2) -> Any:
     """A live value as the file would record it, or `ABSENT` if it is no setting."""
     if isinstance(held, np.generic | np.ndarray | torch.Tensor):
         is_plain = not isinstance(held, torch.Tensor) or (
             is_ordinary(held) and not (held.is_meta or held.is_quantized)
         )
         held = held.tolist() if is_plain and math.prod(held.shape) <= _MOST_COMPARED else ABSENT
-    if isinstance(held, list | tuple):
-        items = tuple(ABSENT if item is held else _setting(item) for item in held)
+    if isinstance(held, list | tuple) and depth:
+        items = tuple(_setting(item, depth - 1) for item in held)
         return ABSENT if any(item is ABSENT for item in items) else items
     if isinstance(held, nn.Module):
         return Function(type(held).__name__)

@@ -2,14 +2,16 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ckptcompat.core import conversions, limits
+from ckptcompat.core.errors import UnreadableError
 from ckptcompat.core.recorded import Function, PlainValue, RecordedLayer, Steps
 from ckptcompat.core.tree import Tensor, tensors_in
 from ckptcompat.formats.pickles.builders.numpy import ARRAY_NAMES, SCALAR_NAME
 from ckptcompat.formats.pickles.builders.tensors import is_tensor
-from ckptcompat.formats.pickles.context import ReadContext
+from ckptcompat.formats.pickles.context import MALFORMED, ReadContext
 from ckptcompat.formats.pickles.records import Call, Global, PersistentId, fields_of, is_named_dict, pairs_of
 
 # What a weight is made from: by weight norm, by torch's and the common copied spectral norm, and by pruning.
@@ -57,8 +59,10 @@ class _Search:
                 layer.derived.append(name)
             elif name not in entries:
                 self._visits.clear()
-                if not self._visit(layer, (name,), value, ()):
-                    layer.unsearched.append(name)
+                with suppress(UnreadableError, *MALFORMED):  # The weights do not depend on it.
+                    if self._visit(layer, (name,), value, ()):
+                        continue
+                layer.unsearched.append(name)
         return layer
 
     def _visit(self, layer: RecordedLayer, steps: Steps, record: Any, above: tuple[int, ...]) -> bool:
