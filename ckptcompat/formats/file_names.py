@@ -30,13 +30,15 @@ def suggests_checkpoint(name: str) -> bool:
 def without_format(name: str) -> str:
     """Cut off an end that would be untrue of a file that `torch.save` wrote."""
     return re.sub(
-        rf"((?i:(\.tar|\.zip)?{_COMPRESSED}|\.t[gx]z|\.tbz2?|\.zip)|{_INDEX}|{_SAFETENSORS})$", "", name
+        rf"((?i:(\.tar|\.zip|\.np[yz])?{_COMPRESSED}|\.t[gx]z|\.tbz2?|\.zip|\.np[yz])|{_INDEX}|{_SAFETENSORS})$",
+        "",
+        name,
     )
 
 
 def without_suffixes(name: str) -> str:
     """Cut off every suffix that checkpoints and their packing have."""
-    return re.sub(rf"(?i)({_SINGLE}|{_ARCHIVE}|{_COMPRESSED}|\.(bin|pkl|index|json))+$", "", name)
+    return re.sub(rf"(?i)({_SINGLE}|{_ARCHIVE}|{_COMPRESSED}|\.(bin|pkl|np[yz]|index|json))+$", "", name)
 
 
 def names_folder(given: PathName) -> bool:

@@ -121,6 +121,11 @@ def test_an_npz_is_read_in_pieces():
     assert peak < 16 << 20
 
 
+def test_an_output_is_not_named_as_a_file_of_numpy():
+    np.savez("a.npz", w=GRID)
+    assert Path(ckptcompat.migrate("a.npz", "out/").destination).name == "a.pth"
+
+
 def test_arrays_beside_a_checkpoint_are_not_taken_for_one():
     Path("in").mkdir()
     np.savez("in/model.npz", input=GRID, output=GRID)

@@ -1,5 +1,6 @@
 """The commands `verify` and `record`."""
 
+import warnings
 from typing import Annotated, Any
 
 import typer
@@ -43,5 +44,6 @@ def record(
 ) -> None:
     """Run a model under its old PyTorch, and store what each layer computes, for verify --reference."""
     with console.working("Recording"):
+        warnings.simplefilter("ignore", ckptcompat.MigrationWarning)  # The report says the same.
         report = ckptcompat.record(model, source, destination, **keywords)
     console.finish(report, verify_views.recording(report), 0)

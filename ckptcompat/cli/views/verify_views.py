@@ -66,5 +66,7 @@ def recording(report: RecordingReport) -> Iterator[Line]:
     yield Line(
         f"{summarize_keys(report.arrays)}; {count(report.layers, 'layer output')}; {gradients}", label="  "
     )
+    if lost := summarize_keys(report.lost_attributes):
+        yield Line(f"without the pickled model's {lost}, which the model has no place for", "yellow", "  ")
     yield Line()
     yield Line(f"Wrote {report.destination}. Pass it to verify as --reference.", "bold green")
