@@ -13,6 +13,7 @@ from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import bait
 import dill
 import torch
 from safetensors.torch import save as as_safetensors
@@ -70,6 +71,7 @@ class Pickles:
             yield from (pickle.dumps(value, protocol) for protocol in (0, 2, 5))
         yield dill.dumps({"f": lambda x: x, "cls": type("Local", (), {})(), "array": samples.np.ones(2)})
         yield from written_by_libraries("*.pkl", "plain.joblib")
+        yield samples.numpy_file(samples.np.save, {"a.w": samples.np.ones(2), "b": {"c": 1}})
         for data in written_by_libraries("configs.pt", "interpolations.pt"):
             with zipfile.ZipFile(io.BytesIO(data)) as archive:
                 yield archive.read(next(name for name in archive.namelist() if name.endswith("data.pkl")))
@@ -113,6 +115,9 @@ class Zips:
             with zipfile.ZipFile(io.BytesIO(data)) as archive:
                 yield listed({name: archive.read(name) for name in archive.namelist() if "debug" not in name})
         yield saved({"inner": saved({"a.weight": torch.ones(1)})}, pickle_protocol=4)
+        arrays = samples.numpy_archive()
+        with zipfile.ZipFile(io.BytesIO(arrays)) as archive:
+            yield from (arrays, listed({name: archive.read(name) for name in archive.namelist()}))
         yield from (own, listed(samples.early_torchscript()))
         yield samples.archived(samples.early_torchscript(), zipfile.ZIP_DEFLATED)
         yield samples.archived({"a/model.pth": saved(torch.ones(1)), "notes": b"text"}, zipfile.ZIP_DEFLATED)
@@ -174,4 +179,15 @@ class Distributed:
         yield from (pickle.dumps(metadata, protocol) for protocol in (0, 2, 4))
 
 
-TARGETS = {cls.__name__.lower(): cls() for cls in (Pickles, Streams, Zips, Safetensors, Distributed)}
+class Objects:
+    """Whole models, optimizers and trusted classes, for `torch_load` alone."""
+
+    place = staticmethod(as_file)
+
+    def seeds(self):
+        for value in (*bait.values(), *samples.values()):
+            yield from (saved(value, legacy=True, pickle_protocol=protocol) for protocol in (2, 4))
+        yield from written_by_libraries("*.pkl")
+
+
+TARGETS = {cls.__name__.lower(): cls() for cls in (Objects, Pickles, Streams, Zips, Safetensors, Distributed)}

@@ -19,7 +19,7 @@ from ckptcompat.core.training_spec import TrainingSpec
 from ckptcompat.core.tree import Select, StoredTensor, Tensor, tensors_in
 from ckptcompat.engine.plan import Plan, plan
 from ckptcompat.engine.settings import PlanSettings
-from ckptcompat.files.inputs import InputFiles
+from ckptcompat.files.inputs import InputFiles, source_name
 from ckptcompat.formats import registry
 from ckptcompat.formats.candidate import MemberChoice
 from ckptcompat.formats.reading import read_checkpoint
@@ -34,7 +34,7 @@ class OpenCheckpoint:
         self, source: Source, checkpoint: Checkpoint, files: InputFiles, kept: originals.Originals | None
     ) -> None:
         self.originals = kept
-        self.name, self.checkpoint, self.files = _name_of(source), checkpoint, files
+        self.name, self.checkpoint, self.files = source_name(source), checkpoint, files
         self.path = Path(source) if isinstance(source, str | os.PathLike) else None
         self.container = registry.BY_ID[checkpoint.container]
         self._tensors = list(tensors_in(checkpoint.root))  # Before any rule changes them.
@@ -93,7 +93,7 @@ def open_source(
     `select` chooses among the checkpoints of an archive: give `plan` the same.
     `as_file` reads a mapping as if it were saved. `for_live` remembers what each plain value was in the file.
     """
-    with errors_name_file(_name_of(source)), InputFiles() as files:
+    with errors_name_file(source_name(source)), InputFiles() as files:
         try:
             with originals.remembered() if for_live else nullcontext() as kept:
                 checkpoint = _read(source, files, select, as_file)
@@ -132,13 +132,6 @@ def _through_a_file(mapping: Mapping[Any, Any], files: InputFiles) -> Checkpoint
         raise UsageError(cause, "Take that value out of the mapping.") from error
     file.seek(0)
     return replace(read_checkpoint(file, files), container="mapping", evidence=[])
-
-
-def _name_of(source: Source) -> str:
-    if isinstance(source, str | os.PathLike):
-        return os.fspath(source)
-    name = None if isinstance(source, Mapping) else getattr(source, "name", None)
-    return name if isinstance(name, str) and name else f"<{type(source).__name__}>"
 
 
 def _total_bytes(tensors: list[Tensor]) -> int:

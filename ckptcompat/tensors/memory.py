@@ -1,5 +1,6 @@
 """Which memory live tensors lie in, and whether they share it."""
 
+import ctypes
 from bisect import bisect_left
 from collections.abc import Hashable, Iterable, Iterator
 from itertools import accumulate
@@ -7,6 +8,13 @@ from itertools import accumulate
 import torch
 
 from ckptcompat.core.storage import Span, span_of
+
+
+def writable(data: torch.Tensor) -> memoryview:
+    """The bytes of a CPU tensor that is about to be filled. Keep the tensor for as long as the view."""
+    # Not through `Tensor.numpy()`, which would forbid resizing the storage for good.
+    memory = (ctypes.c_char * data.nbytes).from_address(data.data_ptr()) if data.nbytes else bytearray()
+    return memoryview(memory).cast("B")
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:

@@ -37,6 +37,8 @@ class Call:
     items: list[Any] = field(default_factory=list)
     # Keys and values in turn.
     entries: list[Any] = field(default_factory=list)
+    # True when its one argument is its value as a built-in base class, as protocols 0 and 1 have it.
+    is_from_base: bool = False
 
     @property
     def name(self) -> str:
@@ -90,6 +92,14 @@ def name_of(callee: Any) -> str:
         case Call(Global(maker), (_, str(name), *_)) if _DILL_TYPE.fullmatch(maker):
             return f"<dill>.{name[:300]}"
     return "<unnamed>"
+
+
+def full_name(record: Any) -> str:
+    """Like `name_of`, also for a method or a class within a class, which pickle reaches by `getattr`."""
+    match record:
+        case Call(Global("builtins.getattr"), (owner, str(name))):
+            return f"{full_name(owner)}.{name[:100]}"
+    return name_of(record)
 
 
 def pairs_of(mapping: Any) -> list[tuple[Any, Any]]:
