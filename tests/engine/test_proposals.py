@@ -230,3 +230,127 @@ def test_no_key_is_sent_through_a_place_of_another_shape():
     sizes["3.3"] = sizes["2.2"]
     expected = trained(model := net(sizes))
     follow(model, saved(expected, (r"\d", lambda m: str(int(m[0]) + 1))), expected)
+
+
+def moves(error):
+    """The proposal without its comments."""
+    return (error.proposal or "").partition("format = 1")[2]
+
+
+@pytest.mark.parametrize("name", ["{0}_{1}", "{1}_{0}"])
+def test_bare_matrices_go_where_their_biases_go(name):
+    expected = trained(model := net({"widen": nn.Linear(3, 7), "narrow": nn.Linear(7, 3)}))
+    state = {}
+    for layer, word in (("widen", "first"), ("narrow", "last")):
+        state[name.format("W", word)] = expected[f"{layer}.weight"].T
+        state[name.format("b", word)] = expected[f"{layer}.bias"]
+    follow(model, saved(state), expected)
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize("names", [("W_enc", "W_dec"), ("enc.kernel", "dec.kernel")])
+def test_matrices_that_may_lie_either_way_go_by_their_names(names, is_transposed):
+    expected = trained(model := net({"encoder": (3, 7), "decoder": (7, 3)}))
+    values = (value.T if is_transposed else value for value in expected.values())
+    follow(model, saved(dict(zip(names, values, strict=True))), expected)
+
+
+@pytest.mark.parametrize(
+    "names", [("a.kernel", "b.kernel"), ("there", "back"), ("lin1.weight", "lin2.weight")]
+)
+def test_shapes_alone_do_not_pair_matrices_that_may_be_transposed(names):
+    model = net({"fc1": (3, 7), "fc2": (7, 3)})
+    error = refusal(model, saved({name: x.T for name, x in zip(names, trained(model).values(), strict=True)}))
+    assert error.proposal is None
+    assert all(text in error.next_step for text in (*names, "search"))
+
+
+@pytest.mark.parametrize("name", ["projection", "dense.kernel"])
+def test_a_lone_square_matrix_that_may_be_transposed_is_left_out(name):
+    error = refusal(net({"head": (4, 4)}), {name: torch.randn(4, 4)})
+    assert error.proposal is None
+    assert f"orientation of {name} is in doubt" in error.next_step
+
+
+@pytest.mark.parametrize(
+    ("word", "is_backwards", "is_sorted"),
+    [("rise", False, False), ("rise", True, False), ("rise", True, True), ("dec", False, True)],
+)
+def test_numbers_do_not_pair_a_stack_against_its_order(word, is_backwards, is_sorted):
+    sides = ["enc1", "enc2", f"{word}3", f"{word}2", f"{word}1"], ["enc.0", "enc.1", "x.0", "x.1", "x.2"]
+    old, new = (
+        net({name: nn.Linear(4, 4) for name in names}) for names in sides[:: -1 if is_backwards else 1]
+    )
+    state = saved(trained(old)) if is_sorted else trained(old)
+    error = refusal(new, state)
+    assert "enc" in moves(error)
+    assert word not in moves(error)
+    assert f"{word}3" in error.next_step.partition("nothing is proposed")[2]
+
+
+def test_a_decoder_that_only_numbers_pair_is_marked():
+    expected = trained(
+        model := net({f"{name}_blocks.{i}": (4, 4) for name in ("down", "up") for i in range(3)})
+    )
+    error = follow(model, saved(expected, ("_blocks", "")), expected)
+    assert re.search(r"Only their numbers pair up\.[^,]*, and .* the other way", error.next_step)
+    assert moves(error).count("the other way") == 1
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_layers_that_exchanged_names_are_not_taken_for_transposed_ones(bias):
+    def build(*names):
+        return net(
+            {name: nn.Linear(*x, bias) for name, x in zip(names, [(3, 7), (3, 7), (7, 3)], strict=True)}
+        )
+
+    error = refusal(build("w1", "w3", "w2"), trained(build("w1", "w2", "w3")))
+    assert error.proposal is None
+    assert "exchanged names" in error.next_step
+
+
+def test_a_file_whose_matrices_are_all_transposed_has_exchanged_no_names():
+    expected = trained(model := net({"a.mix": (3, 9), "b.widen": (3, 7), "b.narrow": (7, 3)}))
+    follow(model, {key: value.T for key, value in expected.items()}, expected)
+
+
+@pytest.mark.parametrize(
+    ("whole", "parts"),
+    [
+        ("gate_up_proj", "gate_proj up_proj"),
+        ("q_k_v", "q k v"),
+        ("kqv", "k q v"),
+        ("to_vk", "to_v to_k"),
+        ("w12", "w1 w2"),
+        ("w13", "w1 w3"),
+    ],
+)
+def test_parts_lie_in_the_order_of_the_fused_name(whole, parts):
+    apart = net({f"{i}.{part}": nn.Linear(3, 4) for i in range(2) for part in sorted(parts.split())})
+    fused = net({f"{i}.{whole}": nn.Linear(3, 4 * len(parts.split())) for i in range(2)})
+    pieces = trained(apart)
+    joined = {x: torch.cat([pieces[x.replace(whole, y)] for y in parts.split()]) for x in fused.state_dict()}
+    follow(apart, joined, pieces)
+    follow(fused, pieces, joined)
+
+
+def test_order_does_not_pair_projections_that_are_listed_out_of_turn():
+    state = trained(net({name: nn.Linear(4, 4) for name in "mza"}))
+    assert refusal(net({f"{x}_proj": nn.Linear(4, 4) for x in "kvq"}), state).proposal is None
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_the_rotary_permutation_is_named(step):
+    old, new = (net(dict.fromkeys(x.split(), (4, 4))) for x in ("wq wk wv", "q_proj k_proj v_proj")[::step])
+    error = refusal(new, trained(old))
+    assert "rotary" in error.next_step
+    assert moves(error).count("rotary") == 2
+
+
+def test_the_guides_rule_gives_the_rotary_permutation():
+    guide = (Path(__file__).parents[2] / "docs/guides/pair-keys.md").read_text()
+    Path("rotary.toml").write_text(re.search(r"```toml\n(.*?)```", guide, re.DOTALL)[1])
+    model, weight = net({"layers.0.q_proj": (64, 64)}), torch.randn(64, 64)
+    ckptcompat.load_state_dict(model, {"layers.0.wq.weight": weight}, rules="rotary.toml")
+    halves = [half for head in weight.chunk(4) for half in (head[0::2], head[1::2])]
+    assert torch.equal(model.state_dict()["layers.0.q_proj.weight"], torch.cat(halves))

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from collections import OrderedDict
 from pathlib import Path
 
 import numpy as np
@@ -335,3 +336,101 @@ def test_a_kernel_whose_name_fits_is_not_in_doubt_because_the_input_is_small(lay
 
     expected = prepared(build, (2, 2, 1, 1), layers=layers)
     assert_finds(expected, {key.replace("2.", "fc."): value for key, value in expected.items()}, build)
+
+
+class Gated(nn.Module):
+    """`names` are those of the gate, of the layer that it gates and of the last. The first two may be one."""
+
+    def __init__(self, names, bias):
+        super().__init__()
+        *self.first, self.last = names.split()
+        for name in self.first:
+            self.add_module(name, nn.Linear(6, 20 // len(self.first), bias))
+        self.add_module(self.last, nn.Linear(10, 6, bias))
+
+    def forward(self, x):
+        gate, value = torch.cat([getattr(self, name)(x) for name in self.first], -1).chunk(2, -1)
+        return x + getattr(self, self.last)(gate.sigmoid() * value)
+
+
+@pytest.mark.parametrize("layers", [False, True])
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("w1 w2 w3", "w1 w3 w2"),
+        ("w1 w2 w3", "w1 value w2"),
+        ("gate_up_proj down", "gate_proj up_proj down"),
+        ("gate_proj up_proj down", "gate_up_proj down"),
+        ("w12 w3", "w1 w2 w3"),
+    ],
+)
+def test_gated_layers_that_exchanged_names_or_were_fused(old, new, bias, layers):
+    def build(names):
+        return nn.Sequential(*(Gated(names, bias) for _ in range(3)))
+
+    state = prepared(lambda: build(old), layers=layers)
+    model = build(new)
+    assert grades(searched(state, model)) == {"exact"}
+    model.load_state_dict(torch.load("b.pth"))
+    reference = np.load("r.npz")
+    torch.testing.assert_close(model(torch.tensor(reference["input"])), torch.tensor(reference["output"]))
+
+
+def shrinking():
+    return nn.Sequential(nn.Conv2d(2, 4, 3), nn.Tanh(), nn.Conv2d(4, 5, 3, padding=1))
+
+
+@pytest.mark.parametrize("layers", [False, True])
+@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (2, 3, 1, 0)])
+def test_a_kernel_on_one_pixel_lies_as_the_others_do(axes, layers):
+    expected = prepared(shrinking, (4, 2, 3, 3), layers=layers)
+    state = nameless({key: x.permute(axes) if x.dim() == 4 else x for key, x in expected.items()})
+    assert grades(assert_finds(expected, state, shrinking)) == {"exact", "assumed"}
+
+
+@pytest.mark.parametrize("layers", [False, True])
+def test_a_kernel_on_one_pixel_is_not_left_as_it_is_if_the_others_are_turned(layers):
+    expected = prepared(shrinking, (4, 2, 3, 3), layers=layers)
+    state = nameless({key: x.mT if x.dim() == 4 else x for key, x in expected.items()})
+    assert "orientations of 2.weight apart" in refusal("search-ambiguous", state, shrinking).cause
+
+
+@pytest.mark.parametrize("layers", [False, True])
+def test_kernels_that_all_see_one_pixel_need_a_larger_input(layers):
+    state = nameless(expected := prepared(lambda: shrinking()[2:], (4, 4, 1, 1), layers=layers))
+    assert "Record a larger input" in refusal("search-ambiguous", state, shrinking()[2:]).next_step
+    (model := shrinking()[2:]).load_state_dict(expected)
+    write_reference(model, torch.randn(4, 4, 2, 2), layers=layers)
+    assert grades(assert_finds(expected, state, shrinking()[2:])) == {"exact"}
+
+
+class Stepped(nn.Module):
+    def __init__(self, depth, has_cells):
+        super().__init__()
+        self.cells = nn.ModuleList(nn.LSTMCell(6, 6) for _ in range(depth * has_cells))
+        self.rnn = None if has_cells else nn.LSTM(6, 6, depth)
+
+    def forward(self, x):
+        for cell in self.cells:
+            state = None
+            x = torch.stack([(state := cell(step, state))[0] for step in x])
+        return x if self.rnn is None else self.rnn(x)[0]
+
+
+@pytest.mark.parametrize("layers", [False, True])
+@pytest.mark.parametrize("depth", [1, 2])
+def test_names_settle_biases_that_are_only_ever_added(depth, layers):
+    state = prepared(lambda: Stepped(depth, False), (4, 3, 6), layers=layers)
+    expected = {re.sub(r"rnn\.(.+)_l(\d)", r"cells.\2.\1", key): value for key, value in state.items()}
+    assert_finds(expected, state, Stepped(depth, True))
+
+
+@pytest.mark.parametrize("layers", [False, True])
+def test_a_refusal_names_the_rotary_permutation(layers):
+    def build():
+        return nn.Sequential(OrderedDict(q_proj=nn.Linear(6, 8, bias=False)))
+
+    weight = prepared(build, layers=layers)["q_proj.weight"]
+    state = {"wq.weight": weight.view(2, 2, 2, 6).transpose(1, 2).reshape(8, 6)}
+    assert "rotary" in refusal("search-no-match", state, build).next_step

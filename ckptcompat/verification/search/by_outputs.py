@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from ckptcompat.verification.arguments import outputs_in
 from ckptcompat.verification.search.bench import Bench, attempt
-from ckptcompat.verification.search.puzzle import Assignment, Slot, digest
+from ckptcompat.verification.search.puzzle import Assignment, Choice, Slot, digest
 from ckptcompat.verification.search.recorded import Recorded
-from ckptcompat.verification.search.spaces import Spaces, turned, unturned
+from ckptcompat.verification.search.spaces import Spaces, departures, turned, unturned
 
 # Passes of the whole model.
 BUDGET = 50_000
@@ -21,8 +21,8 @@ _FEW = 1000
 @dataclass
 class Answer:
     assignment: Assignment
-    # The slots that hold other values in another assignment that matches.
-    rivalled: set[Slot] = field(default_factory=set)
+    # What gives a slot other values in another assignment that matches.
+    rivals: dict[Slot, set[Choice]] = field(default_factory=dict)
     # The slots on which nothing in the reference depends.
     unseen: set[Slot] = field(default_factory=set)
 
@@ -46,7 +46,8 @@ class ByOutputs:
         if carried[0] and not answers:  # A layer may have matched in a way that the model does not mean.
             return self._completed({}, start)
         for other in answers[1:]:
-            answers[0].rivalled |= other.rivalled | self._differing(answers[0].assignment, other.assignment)
+            for rival in (other.assignment, *({slot: x} for slot, own in other.rivals.items() for x in own)):
+                self._add_rival(answers[0], rival)
         return answers[0] if answers else None
 
     def _completed(self, known: Assignment, preferred: Assignment) -> Answer | None:
@@ -60,20 +61,22 @@ class ByOutputs:
                 break
         else:
             return None
-        hit, answer = hits[0], Answer(known | hits[0])
+        hit = min(hits, key=lambda trial: departures(trial, start))
+        answer = Answer(known | hit)
         self.bench.install(hit)
         for slot in slots:
             with self.bench.disturbed(slot):
                 answer.unseen.update([slot] if self.matches({}) else [])
-        for other in hits[1:]:
-            answer.rivalled |= self._differing(hit, other)
+        for other in hits:
+            self._add_rival(answer, other)
         # Where names and outputs agree on a tensor, no other is tried in its place.
         agreed = {x for x in slots if [*map(self.puzzle.source, x.likely)] == [hit[x].source]} - answer.unseen
         for change in spaces.neighbours(
             hit, spaces.domain(lambda x: x.likely if x in agreed else x.candidates)
         ):
-            if not change.keys() <= answer.rivalled and self.matches(hit | change):
-                answer.rivalled |= self._differing(hit, change)
+            is_known = all(choice in answer.rivals.get(slot, ()) for slot, choice in change.items())
+            if not is_known and self.matches(hit | change):
+                self._add_rival(answer, change)
         return answer
 
     def _spaces(self, spaces: Spaces, start: Assignment) -> Iterator[list[Assignment] | None]:
@@ -99,8 +102,10 @@ class ByOutputs:
     def _left(self) -> int:
         return self._budget - self.passes
 
-    def _differing(self, one: Assignment, other: Assignment) -> set[Slot]:
+    def _add_rival(self, answer: Answer, other: Assignment) -> None:
         def values(slot: Slot, assignment: Assignment) -> object:
             return digest(self.puzzle.values(slot, assignment[slot]).values())
 
-        return {x for x in other if one[x] != other[x] and values(x, one) != values(x, other)}
+        for slot, choice in other.items():
+            if choice != answer.assignment[slot] and values(slot, answer.assignment) != values(slot, other):
+                answer.rivals.setdefault(slot, set()).add(choice)

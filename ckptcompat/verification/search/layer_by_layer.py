@@ -18,7 +18,7 @@ from ckptcompat.verification.search.bench import Bench, attempt
 from ckptcompat.verification.search.outline import Station, stations
 from ckptcompat.verification.search.puzzle import Assignment, Slot, digest
 from ckptcompat.verification.search.recorded import Recorded
-from ckptcompat.verification.search.spaces import Domain, Spaces, unturned
+from ckptcompat.verification.search.spaces import Domain, Spaces, departures, unturned
 
 # For one tensor: the slots that are decided at once, and the assignments in one set.
 _MOST_SLOTS = 24
@@ -99,7 +99,8 @@ class LayerByLayer:
             return [] if target({}) is None else [{}]
         for domain, space in self._spaces(spaces, start, arguments, compute):
             if hits := [(place, x) for x in space or () if (place := target(x)) is not None]:
-                return self._distinct(sorted(hits, key=lambda hit: hit[0]), spaces, domain, target)
+                hits.sort(key=lambda hit: (hit[0], departures(hit[1], start)))
+                return self._distinct(hits, spaces, domain, target)
         return []
 
     def _spaces(

@@ -12,8 +12,9 @@ from ckptcompat.core.keys import leaf_of
 from ckptcompat.core.reports import Origin
 from ckptcompat.core.tree import Tensor
 from ckptcompat.engine.draft import DictDraft
-from ckptcompat.engine.fitting.proposal import matching, rule_text, words
+from ckptcompat.engine.fitting.proposal import advice, matching, rule_text, words
 from ckptcompat.engine.fitting.proposal.axes import Axes, Pair
+from ckptcompat.engine.fitting.proposal.exchanges import exchanges
 from ckptcompat.engine.fitting.proposal.groups import Group, grouped
 from ckptcompat.engine.fitting.proposal.items import Item, with_unnamed_fusions
 from ckptcompat.engine.fitting.search import FitAttempt
@@ -68,9 +69,15 @@ class Puzzle:
         found = matching.match(self.draft, self.fit, items._replace(old=old, new=new))
         pairs = {pair.new: pair for pair in (*found.pairs, *found.unoriented)}
         likely = {item: [pair.old] for item, pair in pairs.items()}
-        likely |= {item: list(group.old) for group in (*found.open, *found.ordered) for item in group.new}
-        sizes = grouped(Group(tuple(old), tuple(new)), lambda item: item.likeness)
-        groups = [*(group for size in sizes for group in _by_role(size)), *items.fitting]
+        unsure = *found.open, *found.contested, *found.ordered, *found.exchanged
+        likely |= {item: list(group.old) for group in unsure for item in group.new}
+        # Sentences on what is not tried.
+        self.untried = list(advice.row_orders(found.pairs))
+        loose = {x for group in exchanges(Group(tuple(old), tuple(new)), items.fitting) for x in group.old}
+        freed = [group for group in items.fitting if group.old[0] in loose]
+        pool = Group((*old, *(x.old[0] for x in freed)), (*new, *(x.new[0] for x in freed)))
+        groups = [group for size in grouped(pool, lambda item: item.likeness) for group in _by_role(size)]
+        groups += [group for group in items.fitting if group.old[0] not in loose]
         self._ways: dict[tuple[Item, Item], list[tuple[Axes, tuple[int, ...]]]] = {}
         self._sources: dict[Item, Source] = {}
         self._groups = {item: group for group in groups for item in group.old}

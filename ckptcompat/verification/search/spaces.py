@@ -24,6 +24,10 @@ def turned(choices: list[Choice]) -> list[Choice]:
     return [choice for choice in choices if choice.axes == (1, 0)] or unturned(choices)
 
 
+def departures(assignment: Assignment, start: Assignment) -> int:
+    return sum(choice != start[slot] for slot, choice in assignment.items())
+
+
 @dataclass
 class Spaces:
     puzzle: Puzzle

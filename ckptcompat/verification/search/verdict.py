@@ -23,6 +23,7 @@ from ckptcompat.verification.search.layer_by_layer import LayerByLayer
 from ckptcompat.verification.search.puzzle import Assignment, Puzzle, Slot
 from ckptcompat.verification.search.recorded import Recorded
 from ckptcompat.verification.search.spaces import Spaces
+from ckptcompat.verification.search.ties import settled_ties
 
 _FOUND = "Found by a search. With these changes the model's outputs match the reference."
 _PARTIAL = "What a search settled. The keys that it left open are not here."
@@ -66,10 +67,16 @@ def search(puzzle: Puzzle, model: nn.Module, options: MigrateOptions) -> Found:
             step = (
                 f"Raise {spell('timeout')}, or record a smaller input. {'' if reference.events else _RECORD}"
             )
-            raise _refusal("search-budget", cause, step, _open(puzzle, layers.carried[0])) from None
+            error = _refusal("search-budget", cause, step, _open(puzzle, layers.carried[0]))
+            raise _with_untried(error, puzzle) from None
     if answer is None:
-        raise _no_answer(puzzle, layers, outputs, bool(reference.events))
+        raise _with_untried(_no_answer(puzzle, layers, outputs, bool(reference.events)), puzzle)
     return _judged(answer, puzzle, layers.cut_short)
+
+
+def _with_untried(error: IncompatibleError, puzzle: Puzzle) -> IncompatibleError:
+    error.next_step = " ".join([error.next_step, *puzzle.untried])
+    return error
 
 
 def _require_recorded(outputs: Tensors, reference: Reference) -> None:
@@ -81,7 +88,7 @@ def _require_recorded(outputs: Tensors, reference: Reference) -> None:
 
 
 def _judged(answer: Answer, puzzle: Puzzle, cut_short: set[Slot]) -> Found:
-    chosen, doubted = answer.assignment, answer.rivalled | answer.unseen
+    chosen, doubted = answer.assignment, answer.rivals.keys() | answer.unseen
     remarks = dict.fromkeys(cut_short, _IN_CALL_ORDER)
     proved = {slot: choice for slot, choice in chosen.items() if slot not in doubted}
     # A key that fits as it is stays so, unless the search has shown that such keys are not to be trusted.
@@ -92,12 +99,13 @@ def _judged(answer: Answer, puzzle: Puzzle, cut_short: set[Slot]) -> Found:
         doubted -= given
     _follow_layers(puzzle, chosen, proved, doubted & answer.unseen, remarks)
     doubted -= {slot for slot, remark in remarks.items() if remark == _WITH_ITS_LAYER}
+    ties = {slot: remark for slot, remark in settled_ties(puzzle, answer, proved).items() if slot in doubted}
+    remarks |= ties
+    doubted -= ties.keys()
     if doubted:
         settled = {slot: choice for slot, choice in chosen.items() if slot not in doubted}
         cases = rule_text.cases(puzzle.pairs(settled, remarks), puzzle.draft)
-        raise _several(
-            puzzle, doubted, answer.unseen, rule_text.rule_file(cases, _PARTIAL) if cases else None
-        )
+        raise _several(puzzle, doubted, answer, rule_text.rule_file(cases, _PARTIAL) if cases else None)
     cases = rule_text.cases(puzzle.pairs(chosen, remarks), puzzle.draft)
     values = {key: value for slot, x in chosen.items() for key, value in puzzle.values(slot, x).items()}
     return Found(rule_text.rule_file(cases, _FOUND, is_proved=True) if cases else None, values)
@@ -121,15 +129,16 @@ def _follow_layers(
             chosen[slot], remarks[slot] = mates[0], _WITH_ITS_LAYER
 
 
-def _several(
-    puzzle: Puzzle, doubted: set[Slot], unseen: set[Slot], proposal: str | None
-) -> IncompatibleError:
-    slots, reasons = [slot for slot in puzzle.slots if slot in doubted], []
+def _several(puzzle: Puzzle, doubted: set[Slot], answer: Answer, proposal: str | None) -> IncompatibleError:
+    slots, unseen, reasons = [slot for slot in puzzle.slots if slot in doubted], answer.unseen, []
     if names := _names(slot for slot in slots if slot not in unseen):
         reasons.append(f"it cannot tell the pairings or orientations of {names} apart")
     if names := _names(slot for slot in slots if slot in unseen):
         reasons.append(f"its outputs do not depend on {names}")
     step = f"Pair those keys with {spell('rename')} or a rule, or record a larger input or more outputs."
+    are_paired = (x.source is answer.assignment[s].source for s in slots for x in answer.rivals.get(s, ()))
+    if unseen.isdisjoint(slots) and all(are_paired):
+        step = "Only their orientation is open. Record a larger input, on which it makes a difference."
     step += " The proposal holds what was settled." if proposal else ""
     cause = f"several pairings match the reference: {', and '.join(reasons)}"
     return _refusal("search-ambiguous", cause, step, slots, proposal)

@@ -22,7 +22,7 @@ class Shown(Enum):
     BY_SHAPE = auto()
     BY_SIBLINGS = auto()
     BY_NOTHING = auto()
-    # Some siblings are transposed and some are not.
+    # Some siblings are transposed and some are not, or only one side may be meant for `x @ W`.
     BOTH_WAYS = auto()
 
 
@@ -55,7 +55,8 @@ class Pair:
 
     @property
     def changes(self) -> bool:
-        return bool(self.axes or self.order) or self.new_shape is not None or self.old.name != self.new.name
+        old, new = ([part.name for part in item.parts or [item]] for item in (self.old, self.new))
+        return bool(self.axes or self.order) or self.new_shape is not None or old != new
 
     @property
     def ways(self) -> tuple[Axes, ...]:
@@ -104,12 +105,20 @@ def orient(pairs: list[Pair], model: ModelSpec) -> None:
         if len(ways[pair]) == 1:
             continue
         telling = (allowed[x] for x in own if x in allowed and not allowed[x].issuperset(ways[pair]))
-        if (nearest := next(telling, None)) is None:
+        nearest = next(telling, None)
+        if nearest is None and _is_square(pair, ways[pair]) and _is_weight(pair.old) != _is_weight(pair.new):
+            pair.shown = Shown.BOTH_WAYS
+        elif nearest is None:
             pair.shown = Shown.BY_NOTHING if pair.axes or len(ways[pair][-1]) == 2 else Shown.BY_SHAPE
         elif agreed := [way for way in ways[pair] if way in nearest]:
             pair.axes, pair.shown = agreed[0], Shown.BY_SIBLINGS
         else:
             pair.shown = Shown.BOTH_WAYS
+
+
+def _is_weight(item: Item) -> bool:
+    """Whether it has the name that torch gives. A `kernel` or a bare `W` mostly lies the other way."""
+    return "weight" in leaf_of(item.name)
 
 
 def _is_square(pair: Pair, ways: tuple[Axes, ...]) -> bool:

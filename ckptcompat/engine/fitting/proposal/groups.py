@@ -5,12 +5,12 @@ nothing, so what cannot be told apart stays together. No pair of items is ever s
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from functools import lru_cache, partial
 from itertools import chain, pairwise
 from typing import NamedTuple
 
-from ckptcompat.core.keys import is_below
+from ckptcompat.core.keys import is_below, leaf_of
 from ckptcompat.engine.fitting.proposal import words
 from ckptcompat.engine.fitting.proposal.items import Item
 
@@ -39,6 +39,15 @@ class Company(NamedTuple):
     places: Traits
 
 
+class Refined(NamedTuple):
+    pairs: list[Group]
+    # Those in which nothing tells the items apart, and those in which two things do, differently.
+    open: list[Group]
+    contested: list[Group]
+    # The file's items in decoders that only their numbers pair.
+    counted: set[Item]
+
+
 def grouped(group: Group, label: Callable[[Item], Hashable]) -> list[Group]:
     sides: dict[Hashable, tuple[list[Item], list[Item]]] = defaultdict(lambda: ([], []))
     for side, items in enumerate(group):
@@ -47,32 +56,36 @@ def grouped(group: Group, label: Callable[[Item], Hashable]) -> list[Group]:
     return [Group(tuple(old), tuple(new)) for old, new in sides.values()]
 
 
-def refine(groups: list[Group], fitting: list[Group]) -> tuple[list[Group], list[Group]]:
-    """The pairs, and the groups that stay open. The pairs in `fitting` are known, and show the way."""
+def refine(groups: list[Group], fitting: list[Group], positions: Mapping[Item, int]) -> Refined:
+    """The pairs in `fitting` are known, and show the way. A file that lost its order has no `positions`."""
     refinement = _Refinement(groups, fitting)
     named, numbered = refinement.run(by_numbers=False), refinement.run(by_numbers=True)
     pairs = [group for group in numbered if group.is_pair]
     reversed_, torn = set(_out_of_order(pairs)), set(_torn(pairs))
     doubted = [g for g in named if torn.intersection(g.old) or (not g.is_pair and reversed_ & {*g.old})]
-    reopened = {item for group in doubted for item in group.old}
+    against, counted = _by_numbers_alone(pairs, {g.old[0] for g in named if g.is_pair}, positions)
+    contested = [group for group in named if against.intersection(group.old)]
+    reopened = {item for group in (*doubted, *contested) for item in group.old}
     kept = [group for group in numbered if group.old[0] not in reopened]
-    return [g for g in kept if g.is_pair], [*(g for g in kept if not g.is_pair), *doubted]
+    still_open = [*(g for g in kept if not g.is_pair), *(g for g in doubted if against.isdisjoint(g.old))]
+    return Refined([g for g in kept if g.is_pair], still_open, contested + refinement.contested, counted)
 
 
 class _Refinement:
     def __init__(self, groups: list[Group], fitting: list[Group]) -> None:
         self.groups, self.fitting = [group for group in groups if all(group)], fitting
+        self.contested: list[Group] = []
         # The groups that a way has been tried on. They only shrink, so an item and the sizes name one.
         self._tried: set[tuple[Way, Item, int, int]] = set()
         self._by_names: tuple[Way | Company, ...] = (
             _by_role,
             partial(_by_traits, lambda item: [item.role or item.name.rpartition(".")[2]]),
-            Company(lambda item: [item.layer]),
+            Company(lambda item: [item.unit]),
             _by_words,
             partial(_if_all_agree, lambda item: item.layer.rpartition(".")[2].lstrip("0123456789")),
-            partial(_by_traits, lambda item: [item.shape]),
+            self._by_shape,
             Company(lambda item: item.places),
-            partial(_by_traits, lambda item: _abbreviations(item.template)),
+            _by_abbreviations,
         )
         self._by_numbers: tuple[Way, ...] = (
             partial(_if_all_agree, _named_numbers),
@@ -101,6 +114,19 @@ class _Refinement:
         self.groups = [group for outcome in outcomes for group in outcome if all(group)]
         return any(len(outcome) > 1 for outcome in outcomes)
 
+    def _by_shape(self, group: Group) -> list[Group]:
+        """Matrices of `[8, 20]` and `[20, 8]` fit as well crosswise, if one side is meant for `x @ W`."""
+        found = _by_traits(lambda item: [item.shape], group)
+        if not (found[1:] and _fits_transposed(group)):
+            return found
+        if not _are_stored_alike(group):
+            return [group]
+        for way in (_by_abbreviations, _by_rank):
+            if any(_fits_transposed(x) and _shapes(x.old) != _shapes(x.new) for x in way(group)):
+                self.contested.append(group)
+                return []
+        return found
+
     def _by_company(self, places: Traits) -> Way:
         company: dict[Item, list[int]] = {}
         everything = [*self.groups, *self.fitting]
@@ -126,6 +152,24 @@ def _names(template: str) -> frozenset[str]:
 @lru_cache(maxsize=4096)
 def _abbreviations(template: str) -> frozenset[str]:
     return frozenset(short for segment in template.split(".") for short in words.abbreviations(segment))
+
+
+def _by_abbreviations(group: Group) -> list[Group]:
+    return _by_traits(lambda item: _abbreviations(item.template), group)
+
+
+def _shapes(items: Iterable[Item], step: int = 1) -> Counter[Hashable]:
+    return Counter((item.shape or ())[::step] for item in items)
+
+
+def _fits_transposed(group: Group) -> bool:
+    return all(item.is_oblong for item in group.old) and _shapes(group.old, -1) == _shapes(group.new)
+
+
+def _are_stored_alike(group: Group) -> bool:
+    """Not if one side has bare parameters, each with a name of its own, or another framework's kernels."""
+    old, new = ({leaf_of(item.name).lower() for item in side} for side in group)
+    return old == new or (len(old) == len(new) == 1 and {"kernel", "w"}.isdisjoint(old | new))
 
 
 def _by_role(group: Group) -> list[Group]:
@@ -210,15 +254,47 @@ def _is_absurd(old: Item, new: Item) -> bool:
     return (len(roles) > 1 and all(roles)) or (len(parts) > 1 and (all(parts) or is_fused))
 
 
-def _out_of_order(pairs: list[Group]) -> Iterator[Item]:
-    """The items of a stack that shapes show to be counted in another order, as some decoders are."""
+def _stacks(pairs: list[Group]) -> Iterator[list[tuple[Item, Item]]]:
+    """The pairs that differ only in their numbers, in the order of the file's, unless names confirm those."""
     families: dict[tuple[str, str], list[tuple[Item, Item]]] = defaultdict(list)
     for (old,), (new,) in pairs:
         families[old.template, new.template].append((old, new))
     for family in families.values():
         family.sort(key=lambda pair: pair[0].numbers)
-        if all(_named_numbers(old) == _named_numbers(new) for old, new in family):
-            continue
+        if any(_named_numbers(old) != _named_numbers(new) for old, new in family):
+            yield family
+
+
+def _by_numbers_alone(
+    pairs: list[Group], named: set[Item], positions: Mapping[Item, int]
+) -> tuple[set[Item], set[Item]]:
+    """Of the items that only numbers pair: those that are not to be proposed, and those to warn of.
+
+    Decoders are counted in the order of their calls, or by the level of the encoder that they mirror.
+    """
+    against, counted = set[Item](), set[Item]()
+    for family in _stacks(pairs):
+        unnamed = [old for old, _ in family if old not in named]
+        has_order = family[0][0] in positions
+        is_renumbered = any(old.numbers != new.numbers for old, new in family)
+        built = [positions[new] for _, new in sorted(family, key=lambda two: positions.get(two[0], 0))]
+        if built != sorted(built) and (has_order or is_renumbered):
+            against.update(unnamed)
+        elif len(unnamed) == len(family) and _is_renamed_decoder(family):
+            (against if is_renumbered and not has_order else counted).update(unnamed)
+    return against, counted
+
+
+def _is_renamed_decoder(family: list[tuple[Item, Item]]) -> bool:
+    old, new = (
+        {words.decoder_stage(item.name) for item in side} - {None} for side in zip(*family, strict=True)
+    )
+    return max(len(old), len(new)) > 1 and {x[0] for x in old if x} != {x[0] for x in new if x}
+
+
+def _out_of_order(pairs: list[Group]) -> Iterator[Item]:
+    """The items of a stack that shapes show to be counted in another order, as some decoders are."""
+    for family in _stacks(pairs):
         if any(first.numbers > second.numbers for (_, first), (_, second) in pairwise(family)):
             yield from (old for old, _ in family)
 

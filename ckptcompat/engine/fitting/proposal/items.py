@@ -33,7 +33,7 @@ class Item:
 
     def __post_init__(self) -> None:
         self.layer, self.template = layer_of(self.name), words.template(self.name)
-        self.role = words.role(self.name)
+        self.role, self.unit = words.role(self.name), words.unit(self.name)
 
     @cached_property
     def likeness(self) -> Hashable:
@@ -50,6 +50,10 @@ class Item:
     def places(self) -> tuple[str, ...]:
         """The layers above it, the kinds of those layers, and its segments."""
         return *layers_above(self.name), *_kinds(self.template)
+
+    @property
+    def is_oblong(self) -> bool:
+        return self.shape is not None and len(self.shape) == len({*self.shape} - {1}) == 2
 
     @property
     def is_plain(self) -> bool:
@@ -91,7 +95,7 @@ def with_fusions(old: list[Item], new: list[Item]) -> tuple[list[Item], list[Ite
     """Join q, k and v and their like into one item, where the other side has a fused tensor to spare."""
     fused: dict[tuple[str, ...], set[Hashable]] = {}
     for item in (*old, *new):
-        if len(parts := words.parts(item.name)) == len(set(parts)) > 1 and item.is_plain:
+        if len(parts := _parts(item)) == len(set(parts)) > 1 and item.is_plain:
             fused.setdefault(parts, set()).add(item.likeness)
     for parts in sorted(fused, key=len, reverse=True):
         old, new = _both_joined(old, new, parts, fused[parts])
@@ -115,7 +119,7 @@ def _both_joined(
 def _joined(items: list[Item], parts: tuple[str, ...], wanted: set[Hashable]) -> list[Item]:
     groups: dict[str, dict[str, Item]] = {}
     for item in items:
-        if item.shape and item.is_plain and len(own := words.parts(item.name)) == 1 and own[0] in parts:
+        if item.shape and item.is_plain and len(own := _parts(item)) == 1 and own[0] in parts:
             groups.setdefault(_fused_name(item.name, own[0], parts), {})[own[0]] = item
     wholes: dict[Item, Item] = {}
     for name, group in groups.items():
@@ -129,8 +133,14 @@ def _joined(items: list[Item], parts: tuple[str, ...], wanted: set[Hashable]) ->
     return list(dict.fromkeys(wholes.get(item, item) for item in items))
 
 
+def _parts(item: Item) -> tuple[str, ...]:
+    return words.parts(item.name) or words.numbered_parts(item.name)
+
+
 def _fused_name(name: str, part: str, parts: tuple[str, ...]) -> str:
     segments = name.split(".")
+    if part.isdecimal():
+        return ".".join([*segments[:-2], segments[-2].replace(part, "".join(parts)), segments[-1]])
     index = -1 if part in words.words(segments[-1]) else -2
     spelled = ("_".join(parts) if word == part else word for word in words.words(segments[index]))
     segments[index] = "_".join([*spelled, *words.NUMBER.findall(segments[index])])

@@ -12,6 +12,7 @@ from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.fitting.fit import Fit
 from ckptcompat.engine.fitting.proposal import words
 from ckptcompat.engine.fitting.proposal.axes import Pair, Shown, orient
+from ckptcompat.engine.fitting.proposal.exchanges import exchanges, not_just_transposed
 from ckptcompat.engine.fitting.proposal.groups import Group, grouped, refine
 from ckptcompat.engine.fitting.proposal.items import (
     COUNTER,
@@ -24,16 +25,22 @@ from ckptcompat.engine.fitting.proposal.items import (
 )
 
 BY_ORDER = "Others have the same shapes: paired by their order only."
+BY_NUMBERS = "Paired by their numbers only, and a decoder's may run the other way."
+ROTARY = "With rotary embeddings, the rows of each head may need another order."
 
 
 @dataclass
 class Matching:
     # What is proposed, with the keys that fit as they are.
     pairs: list[Pair]
-    # Paired, but not proposed, since their siblings disagree about the order of their axes.
+    # Paired, but not proposed, since the order of their axes is in doubt.
     unoriented: list[Pair]
     # Those among which several pairings are equally good.
     open: list[Group]
+    # Those that names, shapes, numbers and order would not all pair alike.
+    contested: list[Group]
+    # Those that may have taken each other's names.
+    exchanged: list[Group]
     # The groups that were paired by their order.
     ordered: list[Group]
     homed: frozenset[str]
@@ -64,23 +71,46 @@ def match(draft: DictDraft, fit: Fit, items: Sides) -> Matching:
     model, (old, new, fitting) = draft.model, items
     assert model is not None
     sizes = [_untied(x, model) for x in grouped(Group(tuple(old), tuple(new)), lambda item: item.likeness)]
-    paired, still_open = refine(sizes, fitting)
-    ordered = _in_order(still_open, [*paired, *fitting], draft, model)
-    still_open = [group for group in still_open if not ordered or not _is_even(group)]
-    pairs = [Pair(group.old[0], group.new[0]) for group in (*paired, *fitting)]
+    has_order = _keeps_order(draft.node)
+    positions = _positions([*new, *(group.new[0] for group in fitting)], model.entries)
+    if has_order:
+        positions |= _positions([*old, *(group.old[0] for group in fitting)], draft.entries)
+    paired, still_open, contested, counted = refine(sizes, fitting, positions)
+    ordered = _in_order(still_open, [*paired, *fitting], positions) if has_order else []
+    settled = set(ordered)
+    still_open = [group for group in still_open if group not in settled]
+    pairs = [Pair(x, y, remark=BY_NUMBERS if x in counted else "") for (x,), (y,) in (*paired, *fitting)]
     pairs += [Pair(*two, remark=BY_ORDER) for group in ordered for two in zip(*group, strict=True)]
+    for pair in filter(is_rotary, pairs):
+        pair.remark = ROTARY
+    exchanged = not_just_transposed(exchanges(Group(tuple(old), tuple(new)), fitting), fitting, model)
+    in_doubt = {item for group in exchanged for side in group for item in side}
+    pairs = [pair for pair in pairs if in_doubt.isdisjoint((pair.old, pair.new))]
     # In a layer of another size, a shape that looks transposed is a coincidence.
     resized = {pair.new.layer for pair in pairs if not pair.ways and pair.new.name in fit.mismatched}
     pairs = [x for x in pairs if x.ways and not (x.new.layer in resized and x.new.name in fit.mismatched)]
     orient(pairs, model)
 
     moved = [item for x in pairs if x.changes for item in (x.old, x.new)]
-    homed = {*keys_of(moved), *keys_of(item for group in still_open for side in group for item in side)}
+    waiting = (item for group in (*still_open, *contested, *exchanged) for side in group for item in side)
+    homed = {*keys_of(moved), *keys_of(waiting)}
     ties = {model.entries[key].tie for key in homed if key in model.entries} - {None}
     homed.update(key for key in fit.missing if model.entries[key].tie in ties)
     unoriented = [pair for pair in pairs if pair.shown is Shown.BOTH_WAYS]
     pairs = [pair for pair in pairs if pair.shown is not Shown.BOTH_WAYS]
-    return Matching(pairs, unoriented, still_open, ordered, frozenset(homed))
+    return Matching(pairs, unoriented, still_open, contested, exchanged, ordered, frozenset(homed))
+
+
+def is_rotary(pair: Pair) -> bool:
+    """Whether it goes between Meta's name for queries or keys and that of transformers."""
+    old, new = ({leaf_of(part.layer) for part in item.parts or [item]} for item in (pair.old, pair.new))
+    meta, transformers = {"wq", "wk", "wqkv"}, {"q_proj", "k_proj", "qkv_proj"}
+    return bool((old & meta and new & transformers) or (new & meta and old & transformers))
+
+
+def _positions(items: list[Item], keys: Iterable[object]) -> dict[Item, int]:
+    indices = {key: index for index, key in enumerate(keys)}
+    return {item: indices[item.keys[0]] for item in items}
 
 
 def _keys(draft: DictDraft, fit: Fit, model: ModelSpec) -> tuple[list[str], list[str], list[str]]:
@@ -132,14 +162,17 @@ def _is_even(group: Group) -> bool:
     return len(group.old) == len(group.new) > 1
 
 
-def _in_order(groups: list[Group], pairs: list[Group], draft: DictDraft, model: ModelSpec) -> list[Group]:
-    """The groups that their order pairs: the file has kept its order, and the other pairs follow it."""
-    even = list(filter(_is_even, groups))
-    if not even or not _keeps_order(draft.node):
-        return []
-    saved, built = ({key: index for index, key in enumerate(keys)} for keys in (draft.entries, model.entries))
+def _is_out_of_turn(items: Iterable[Item]) -> bool:
+    """Some models list k, v and then q. That shows nothing of a side that does not name them."""
+    named = "".join(dict.fromkeys(x for item in items for x in words.parts(item.name) if len(x) == 1))
+    return named not in "qkv"
+
+
+def _in_order(groups: list[Group], pairs: list[Group], positions: dict[Item, int]) -> list[Group]:
+    """The groups that the order of the file pairs, if the other pairs follow it."""
+    even = [group for group in groups if _is_even(group) and not any(map(_is_out_of_turn, group))]
     twos = (two for group in (*even, *pairs) for two in zip(*group, strict=True))
-    places = sorted((saved[old.keys[0]], built[new.keys[0]], new.layer) for old, new in twos)
+    places = sorted((positions[old], positions[new], new.layer) for old, new in twos)
     layers = [next(members)[1] for _, members in groupby(places, key=lambda place: place[2])]
     return even if 10 * _descents(layers, int) < len(layers) else []
 

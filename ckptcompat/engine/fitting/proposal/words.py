@@ -2,8 +2,9 @@
 
 import re
 from functools import lru_cache
+from itertools import permutations
 
-from ckptcompat.core.keys import leaf_of
+from ckptcompat.core.keys import join, layer_of, leaf_of
 
 NUMBER = re.compile(r"(?<![0-9])([0-9]{1,18})(?![0-9])")
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
@@ -39,8 +40,17 @@ _WORDS = _by_first(
 )
 # The norm after attention is the one before the MLP, and not the attention's own.
 _PHRASES = {"post attn": "mlp", "feed forward": "mlp", "layer norm": "norm", "batch norm": "norm"}
-_FUSED = {"qkv": "q k v", "wqkv": "q k v", "kv": "k v", "qk": "q k", "in proj": "q k v", "c attn": "q k v"}
+_FUSED = {"in proj": "q k v", "c attn": "q k v"} | {
+    start + "".join(order): " ".join(order)
+    for start in ("", "w")
+    for order in (*permutations("qkv"), *permutations("qkv", 2))
+}
 PARTS = frozenset({"q", "k", "v", "gate", "up"})
+_NUMBERED_PARTS = re.compile(r"w(12|13|[123])")
+_BARE = re.compile(
+    r"(?:w|weight|kernel|b|bias)(?:_|(?=\d))(.+)|(.+)_(?:w|weight|kernel|b|bias)", re.IGNORECASE
+)
+_DECODER = re.compile(r"(?:^|\.)((?:up|dec)[a-z_]*)\.?([0-9]{1,18})", re.IGNORECASE)
 
 
 @lru_cache(maxsize=4096)
@@ -69,6 +79,24 @@ def parts(key: str) -> tuple[str, ...]:
     """The projections that the end of a key names: one for `q_proj.weight`, three for `qkv.weight`."""
     named = (tuple(word for word in words(segment) if word in PARTS) for segment in key.split(".")[:-3:-1])
     return next(filter(None, named), ())
+
+
+def numbered_parts(key: str) -> tuple[str, ...]:
+    """The same for a gated MLP whose layers have numbers: one for `w1.weight`, two for `w12.weight`."""
+    found = _NUMBERED_PARTS.fullmatch(leaf_of(layer_of(key)))
+    return tuple(found[1]) if found else ()
+
+
+def unit(key: str) -> str:
+    """Its layer, or the one that bare parameters such as `W_in` and `b_in` stand for."""
+    found = _BARE.fullmatch(leaf_of(key))
+    return join(layer_of(key), found[1] or found[2]) if found else layer_of(key)
+
+
+def decoder_stage(key: str) -> tuple[str, int] | None:
+    """The name and number of the decoder's stage that it lies in, as `up.2` or `dec3`."""
+    found = _DECODER.search(key)
+    return (found[1], int(found[2])) if found else None
 
 
 def template(key: str) -> str:
