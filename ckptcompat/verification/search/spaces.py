@@ -24,8 +24,10 @@ def turned(choices: list[Choice]) -> list[Choice]:
     return [choice for choice in choices if choice.axes == (1, 0)] or unturned(choices)
 
 
-def departures(assignment: Assignment, start: Assignment) -> int:
-    return sum(choice != start[slot] for slot, choice in assignment.items())
+def departures(assignment: Assignment, start: Assignment) -> tuple[int, int]:
+    """How many of its choices go against what names suggest, and how many differ from the start."""
+    unlikely = sum({*choice.source.items}.isdisjoint(slot.likely) for slot, choice in assignment.items())
+    return unlikely, sum(choice != start[slot] for slot, choice in assignment.items())
 
 
 @dataclass

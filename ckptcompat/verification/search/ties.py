@@ -13,22 +13,21 @@ def settled_ties(puzzle: Puzzle, answer: Answer, proved: Assignment) -> dict[Slo
     """The slots whose choice stands although it has rivals, each with the reason."""
     found = {}
     for slot in answer.rivals.keys() - answer.unseen:
-        if _is_named_best(puzzle, answer, slot):
+        if _is_named_best(answer, slot):
             found[slot] = _BY_NAME
         elif _lies_as_siblings(puzzle, answer, slot, proved):
             found[slot] = _AS_SIBLINGS
     return found
 
 
-def _is_named_best(puzzle: Puzzle, answer: Answer, slot: Slot) -> bool:
+def _is_named_best(answer: Answer, slot: Slot) -> bool:
     """As for the two biases of an LSTM, which are only ever added."""
 
     def shared(old: Item) -> int:
         return len({*words.words(old.name)} & {*words.words(slot.item.name)})
 
-    if [*map(puzzle.source, slot.likely)] != [answer.assignment[slot].source]:
-        return False
-    return all(shared(old) < shared(slot.likely[0]) for x in answer.rivals[slot] for old in x.source.items)
+    best = max((shared(old) for old in answer.assignment[slot].source.items if old in slot.likely), default=0)
+    return all(shared(old) < best for rival in answer.rivals[slot] for old in rival.source.items)
 
 
 def _lies_as_siblings(puzzle: Puzzle, answer: Answer, slot: Slot, proved: Assignment) -> bool:
