@@ -307,6 +307,7 @@ def test_layers_that_exchanged_names_are_not_taken_for_transposed_ones(bias):
     error = refusal(build("w1", "w3", "w2"), trained(build("w1", "w2", "w3")))
     assert error.proposal is None
     assert "exchanged names" in error.next_step
+    assert "transpose" not in error.next_step
 
 
 def test_a_file_whose_matrices_are_all_transposed_has_exchanged_no_names():

@@ -37,7 +37,7 @@ def advise(draft: DictDraft, fit: Fit, model: ModelSpec) -> tuple[list[str], str
             causes.append(cause)
             fit = _without(fit, cause.keys)
     proposal = propose(draft, fit)
-    causes += shapes.rearranged(draft, fit, model)
+    causes += shapes.rearranged(draft, _without(fit, proposal.exchanged), model)
     fit = _without(fit, {*proposal.homed, *(key for cause in causes for key in cause.keys)})
     steps = []
     if all(change.applied for change in draft.changes):  # Otherwise the answer to a question comes first.
