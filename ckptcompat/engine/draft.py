@@ -112,6 +112,11 @@ class DictDraft:
             if edit.metadata_updates and (self.metadata is not None or edit.needs_metadata):
                 self._update_metadata(edit)
 
+    def take_over(self, entries: dict[Any, Any], lineages: dict[str, Lineage]) -> None:
+        """Accept entries that were made from the node elsewhere."""
+        self._rebuild(list(entries), entries.values(), entries)
+        self._lineages = dict(lineages)
+
     def order_like(self, model: ModelSpec) -> None:
         """Put the tensors that rules made or moved where the model has them, within their layer."""
         position = {key: index for index, key in enumerate(model.entries)}

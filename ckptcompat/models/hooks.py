@@ -18,6 +18,7 @@ from ckptcompat.core.errors import UnreadableError
 from ckptcompat.core.model_spec import DryLoadResult
 from ckptcompat.core.storage import alone
 from ckptcompat.core.tree import Tensor, TreeCopier
+from ckptcompat.models.bypass import unpatched
 from ckptcompat.tensors.bridge import Materializer, is_lazy, torch_dtype
 
 _SMALL = 4096
@@ -41,7 +42,8 @@ def dry_load(model: nn.Module, entries: Mapping[str, Any], metadata: Any) -> Dry
     """Load into a stand-in for the model. None if that cannot be made, or refuses the state dict."""
     token = _is_trying.set(True)
     try:
-        return _try_loading(model, entries, metadata)
+        with unpatched():
+            return _try_loading(model, entries, metadata)
     finally:
         _is_trying.reset(token)
 

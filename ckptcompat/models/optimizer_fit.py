@@ -17,7 +17,6 @@ from ckptcompat.core.text import dotted, summarize_keys
 from ckptcompat.core.training_spec import OptimizerSpec
 from ckptcompat.core.tree import Shape, Tensor, containers
 from ckptcompat.engine import steps
-from ckptcompat.engine.plan import Plan
 from ckptcompat.tensors.bridge import is_lazy
 from ckptcompat.tensors.casts import grade_of_cast
 
@@ -27,16 +26,16 @@ _NO_OPTIONS = {"params", "param_names"} | kinds.SCHEDULER_OPTIONS
 class OptimizerFit:
     """Judges the saved states of a plan for one live optimizer."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, spec: OptimizerSpec, plan: Plan) -> None:
-        self.optimizer, self.changes, self.name = optimizer, plan.changes, type(optimizer).__name__
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, spec: OptimizerSpec, changes: list[Change], weights: dict[str, Any]
+    ) -> None:
+        self.optimizer, self.changes, self.name = optimizer, changes, type(optimizer).__name__
         self.is_torchs = spec.classes[0].startswith("torch.optim.")
         self.defaults: dict[str, Any] = getattr(optimizer, "defaults", {})
         self.parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self.keys = [key for group in spec.groups for key in group]
         # A lazy layer takes its shape from the file.
-        filled = (
-            {k: v.shape for k, v in plan.fit.matched.items() if isinstance(v, Tensor)} if plan.fit else {}
-        )
+        filled = {key: value.shape for key, value in weights.items() if isinstance(value, Tensor)}
         self.shapes: list[Shape | None] = [
             filled.get(key) if is_lazy(parameter) else tuple(parameter.shape)
             for key, parameter in zip(self.keys, self.parameters, strict=True)

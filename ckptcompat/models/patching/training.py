@@ -1,0 +1,243 @@
+"""The `load_state_dict` of optimizers and schedulers under the patch."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ckptcompat.core import originals
+from ckptcompat.core.errors import IncompatibleError
+from ckptcompat.core.parts import CheckpointParts, find_parts, is_optimizer
+from ckptcompat.core.reports import Change, Finding, Grade
+from ckptcompat.core.text import dotted
+from ckptcompat.core.tree import TreePath
+from ckptcompat.engine import steps
+from ckptcompat.engine.optimizers.following import follow_parameters
+from ckptcompat.engine.optimizers.rules import rewrite_training
+from ckptcompat.models.bypass import unpatched
+from ckptcompat.models.describe import describe
+from ckptcompat.models.optimizer_fit import OptimizerFit
+from ckptcompat.models.patching.files import SavedFile, fingerprint
+from ckptcompat.models.patching.session import Load, Session, dated, own_work
+from ckptcompat.models.patching.trail import Trail
+from ckptcompat.models.patching.weights import WeightLoads, layout_of, own_shapes
+from ckptcompat.models.revival import Reviver
+from ckptcompat.models.training import Training
+from ckptcompat.tensors.bridge import Materializer, borrow
+
+Owner = tuple[nn.Module, Trail]
+# An override, a wrapper or a chain passes on a state that is migrated already.
+_loading: ContextVar[tuple[bool, ...]] = ContextVar("loading", default=())
+
+
+class _Unfollowable(IncompatibleError, ValueError):
+    """Torch raises ValueError for a state that does not fit, and programs catch that."""
+
+
+class _Early(NamedTuple):
+    """An optimizer that got its state before its model had got the weights beside that state."""
+
+    file: SavedFile
+    path: TreePath
+    # The fingerprint of its state right after the load.
+    mark: Hashable
+    # If its state has followed a guess at the weights: the file's keys for each of its parameters.
+    guess: list[tuple[str, ...]] | None
+
+
+@dataclass
+class _Verdict:
+    migrated: Mapping[Any, Any] | None = None
+    changes: list[Change] = field(default_factory=list)
+    has_moved: bool = False
+    objection: str = ""
+
+
+class TrainingLoads:
+    def __init__(self, session: Session, weights: WeightLoads) -> None:
+        self._session, self._weights = session, weights
+        self._early: Any = WeakIdKeyDictionary()
+
+    def load(self, holder: Any, state: Mapping[Any, Any], load: Load) -> Any:
+        is_for_optimizer = isinstance(holder, Optimizer)
+        if is_for_optimizer in _loading.get() or (is_for_optimizer and not is_optimizer(dict(state))):
+            return load(state)
+        token = _loading.set((*_loading.get(), is_for_optimizer))
+        try:
+            return (self._optimizer if is_for_optimizer else self._scheduler)(holder, state, load)
+        finally:
+            _loading.reset(token)
+
+    def catch_up(self, model: nn.Module) -> None:
+        """Have the optimizers that were loaded before this model follow its weights now."""
+        if not (self._early and (last := self._weights.last.get(model)) and last.trail):
+            return
+        for optimizer, early in [*self._early.items()]:
+            if _ids(optimizer).isdisjoint(map(id, model.parameters())):
+                continue
+            owners = self._loaded_owners(optimizer, early.file)
+            if not any(owner is model for owner, _ in owners):
+                continue
+            del self._early[optimizer]
+            if fingerprint(state := optimizer.state_dict()) != early.mark:  # It has trained since.
+                continue
+            if early.guess is None:
+                verdict = self._judge(optimizer, state, (early.file, early.path), owners, with_rules=False)
+                self._session.announce(early.file.name, verdict.changes)
+                if verdict.migrated is not None:
+                    with unpatched():
+                        optimizer.load_state_dict(dict(verdict.migrated))
+            elif early.guess != _origins(optimizer, owners):
+                cause = "the optimizer's state was arranged for other weights than the model has now got"
+                raise _refusal(cause, "Load the model before the optimizer.", early.file)
+
+    def _optimizer(self, optimizer: Optimizer, state: Mapping[Any, Any], load: Load) -> Any:
+        found = self._session.files.state_of(state)
+        if not found and _has_every_option(optimizer, state):
+            return load(state)
+        owners = self._loaded_owners(optimizer, found[0]) if found else []
+        is_settled = bool(found and owners) and all(t.saved in found[0].weights for _, t in owners)  # type: ignore[index]
+        if found and not owners:
+            owners = self._foreseen_owner(optimizer, found[0])
+        verdict = self._judge(optimizer, state, found, owners, with_rules=True)
+        name, before = found[0].name if found else type(optimizer).__name__, optimizer.param_groups
+        self._session.announce(name, verdict.changes)
+        result = load(state if verdict.migrated is None else verdict.migrated)
+        if not verdict.objection:  # Options that the class has gained, and does not fill in itself.
+            for old, group in zip(before, optimizer.param_groups, strict=False):
+                gained = getattr(optimizer, "defaults", {}).keys() & old.keys() - group.keys()
+                group.update({option: old[option] for option in gained})
+        self._early.pop(optimizer, None)
+        if found and not is_settled and type(optimizer).state_dict is Optimizer.state_dict:
+            guess = _origins(optimizer, owners) if verdict.has_moved else None
+            self._early[optimizer] = _Early(*found, fingerprint(optimizer.state_dict()), guess)
+        return result
+
+    def _loaded_owners(self, optimizer: Optimizer, file: SavedFile) -> list[Owner]:
+        """The models that hold its parameters, each with the trail of the weights that go with its state."""
+        wanted, owners = _ids(optimizer), []
+        # Weights and optimizer may have a file each. Then only a whole load can be the one that is meant.
+        is_alone = all(2 * len(saved.tensors) < len(wanted) for saved in file.weights)
+        for model, last in sorted(self._weights.last.items(), key=lambda item: -item[1].number):
+            held = wanted.intersection(map(id, model.parameters()))
+            if not (held and last.trail and last.layout == layout_of(own_shapes(model))):
+                continue
+            keys = (key for key, _ in model.named_parameters())
+            if last.trail.saved.file is file or (is_alone and all(map(last.trail.is_from_file, keys))):
+                owners.append((model, last.trail))
+                wanted = wanted - held
+        if len({trail.saved for _, trail in owners}) < len(owners):  # One state dict, loaded in pieces.
+            return []
+        if wanted and any(len(trail.saved.tensors) > len(trail.entries) for _, trail in owners):
+            return []  # A part of a model, whose other parts are still to come.
+        places = {id(p): place for place, p in enumerate(_parameters(optimizer))}
+        return sorted(owners, key=lambda x: min(places.get(id(p), len(places)) for p in x[0].parameters()))
+
+    def _foreseen_owner(self, optimizer: Optimizer, file: SavedFile) -> list[Owner]:
+        """An optimizer does not know its model, so look among all for the smallest that the file fits."""
+        if not (file.weights and (wanted := _ids(optimizer))):
+            return []
+        holders = []
+        for module in (x for x in gc.get_objects() if issubclass(type(x), nn.Module)):
+            with suppress(AttributeError):  # Its constructor may have failed.
+                if wanted <= (held := set(map(id, module.parameters()))):
+                    holders.append((len(held), module))
+        for _, model in sorted(holders, key=lambda holder: holder[0]):
+            if trail := self._weights.foresee(model, file.weights):
+                return [(model, trail)]
+        return []
+
+    def _judge(
+        self,
+        optimizer: Optimizer,
+        state: Mapping[Any, Any],
+        found: tuple[SavedFile, TreePath] | None,
+        owners: list[Owner],
+        with_rules: bool,
+    ) -> _Verdict:
+        settings, path = self._session.settings, found[1] if found else ()
+        with own_work(), originals.remembered() as kept:
+            checkpoint = borrow({**state, "state": dict(state["state"])})
+            if not is_optimizer(node := checkpoint.root):
+                return _Verdict()
+            age = (found[0].provenance if found else dated(checkpoint)).age
+            drafts = [trail.draft(describe(model)) for model, trail in owners]
+            parts = CheckpointParts([(draft.path, draft.node) for draft in drafts], [(path, node)])
+            # The program has said whose state it is.
+            live = Training(optimizer, select_optimizer=path).describe(owners[0][0] if owners else nn.Module())
+            assert live.optimizer is not None
+            changes = follow_parameters(parts, drafts, settings.rules.wrappers, live.optimizer)
+            has_moved = any(change.applied for change in changes) and not _is_same(node, state)
+            if with_rules:
+                changes += rewrite_training(parts, age, settings, set(), live)
+            objection = OptimizerFit(optimizer, live.optimizer, changes, {}).objection((path, node))
+            doubts = [c for c in changes if c.rule == steps.ORDER.id and not c.applied]
+            # Where torch would have refused the weights, nobody counts on what it does with the moments.
+            if doubts and found and any(c.applied for _, trail in owners for c in trail.changes):
+                next_step = f"{doubts[0].hint} Or start with a new optimizer.".lstrip()
+                raise _refusal(f"no saved state fits the optimizer: {doubts[0].message}", next_step, found[0])
+            if objection and not doubts and _sizes(node["param_groups"]) == _sizes(optimizer.param_groups):
+                message = f"this may not be the state of this {type(optimizer).__name__}: {objection}"
+                changes.append(Change(steps.CLASS.id, Grade.UNDECIDED, message, dotted(path)))
+            if not any(change.applied for change in changes):
+                return _Verdict(None, changes, objection=objection)
+            migrated = Reviver(kept, Materializer(), []).state(node, {}, path)
+            return _Verdict(migrated, changes, has_moved, objection)
+
+    def _scheduler(self, scheduler: Any, state: Mapping[Any, Any], load: Load) -> Any:
+        found = self._session.files.state_of(state)
+        live = vars(scheduler)
+        if not found and all(type(state.get(k)) is type(v) for k, v in live.items() if k != "optimizer"):
+            return load(state)
+        with own_work(), originals.remembered() as kept:
+            checkpoint, path = borrow(state), found[1] if found else ()
+            parts = find_parts(checkpoint.root)
+            age = (found[0].provenance if found else dated(checkpoint)).age
+            spec = Training(scheduler=scheduler).describe(nn.Module())
+            changes = rewrite_training(parts, age, self._session.settings, set(), spec)
+            if any(change.applied for change in changes):
+                state = Reviver(kept, Materializer(), []).state(checkpoint.root, {}, path)
+        self._session.announce(found[0].name if found else type(scheduler).__name__, changes)
+        return load(state)
+
+
+def _parameters(optimizer: Optimizer) -> Iterator[Any]:
+    return (parameter for group in optimizer.param_groups for parameter in group["params"])
+
+
+def _ids(optimizer: Optimizer) -> set[int]:
+    return set(map(id, _parameters(optimizer)))
+
+
+def _sizes(groups: list[dict[str, Any]]) -> list[int]:
+    return [len(group["params"]) for group in groups]
+
+
+def _has_every_option(optimizer: Optimizer, state: Mapping[Any, Any]) -> bool:
+    """Whether its groups are as today's class writes them."""
+    options = getattr(optimizer, "defaults", {}).keys()
+    return all(options <= group.keys() for group in state["param_groups"])
+
+
+def _is_same(node: dict[Any, Any], state: Mapping[Any, Any]) -> bool:
+    return fingerprint(Materializer().tree(node)) == fingerprint(state)
+
+
+def _origins(optimizer: Optimizer, owners: list[Owner]) -> list[tuple[str, ...]]:
+    named = ((trail, *pair) for model, trail in owners for pair in model.named_parameters())
+    found = {id(p): trail.lineages[key].origins for trail, key, p in named if key in trail.lineages}
+    return [found.get(id(parameter), ()) for parameter in _parameters(optimizer)]
+
+
+def _refusal(cause: str, next_step: str, file: SavedFile) -> IncompatibleError:
+    error = _Unfollowable(cause, next_step, [Finding("optimizer-mismatch", (), cause)])
+    error.file = file.name
+    return error

@@ -1,0 +1,256 @@
+"""`Module.load_state_dict` under the patch. Torch does the loading, and judges what it is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import count
+from typing import Any, NamedTuple
+
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ckptcompat.core.errors import IncompatibleError
+from ckptcompat.core.keys import layer_of, leaf_of
+from ckptcompat.core.model_spec import ModelSpec
+from ckptcompat.core.options import spell
+from ckptcompat.core.reports import Change, Finding, Grade
+from ckptcompat.core.text import summarize_keys
+from ckptcompat.core.tree import TreePath
+from ckptcompat.engine import steps
+from ckptcompat.engine.draft import DictDraft
+from ckptcompat.engine.fitting.fit import Fit
+from ckptcompat.engine.fitting.mismatch import flag_left_out, mismatch_error
+from ckptcompat.engine.fitting.search import FitAttempt, Fitter
+from ckptcompat.engine.provenance import Provenance
+from ckptcompat.models import aliases
+from ckptcompat.models.describe import describe, state_of
+from ckptcompat.models.patching.files import SavedWeights, samples, shape_of
+from ckptcompat.models.patching.session import Load, Session, dated, own_work
+from ckptcompat.models.patching.trail import Trail, with_saved_metadata
+from ckptcompat.models.values import check_values
+from ckptcompat.tensors.bridge import Materializer, borrow
+
+Shapes = dict[str, tuple[int, ...] | None]
+
+
+class LastLoad(NamedTuple):
+    """What a model was last given."""
+
+    number: int
+    # Of the model's keys and shapes at that time.
+    layout: int
+    # Of the whole call, if there was nothing to change. The same call again needs no second look.
+    call: int | None
+    trail: Trail | None
+
+
+@dataclass
+class _Verdict:
+    # None if torch is to get the caller's own dict.
+    migrated: Mapping[str, Any] | None = None
+    changes: list[Change] = field(default_factory=list)
+    trail: Trail | None = None
+    # The closest that the rules came, if that does not fit.
+    misfit: FitAttempt | None = None
+
+
+class WeightLoads:
+    def __init__(self, session: Session) -> None:
+        self._session, self._numbers = session, count()
+        self.last: Any = WeakIdKeyDictionary()
+
+    def load(self, model: nn.Module, state: Mapping[str, Any], strict: bool, load: Load) -> Any:
+        own, given = own_shapes(model), {key: shape_of(value) for key, value in state.items()}
+        is_named = all(isinstance(key, str) for key in given)
+        found = self._session.files.weights_of(state) if is_named else None
+        name, layout = found[0].file.name if found else type(model).__name__, layout_of(own)
+        call = hash((layout, *given.items(), bool(strict), found and (found[0], *found[1].values())))
+        last, verdict = self.last.get(model), _Verdict()
+        if last and last.call == call:
+            verdict.trail = last.trail
+        elif is_named and (found or not _fits(own, given, state, strict)):
+            verdict = self._judge(model, state, strict, found)
+        self._session.announce(name, verdict.changes)
+        try:
+            result = load(state if verdict.migrated is None else verdict.migrated)
+        except RuntimeError as error:
+            if diagnosis := _diagnosis(verdict):
+                error.add_note(f"ckptcompat: {name}: {diagnosis}")
+            raise
+        is_empty = not strict and result.missing_keys and given.keys() <= {*result.unexpected_keys}
+        if is_empty and verdict.migrated is None and not self._session.allows_empty_load:
+            raise self._nothing_loaded(state, result.missing_keys, verdict, name)
+        if found or verdict.misfit or given.keys() >= own.keys() or not last:
+            settled = call if verdict.migrated is None else None
+            self.last[model] = LastLoad(next(self._numbers), layout, settled, verdict.trail)
+        return result
+
+    def through_override(self, model: nn.Module, state: Mapping[str, Any], load: Load) -> Any:
+        """A model that copies the values itself may expect the old keys, so it gets those first."""
+        own, given = own_shapes(model), {key: shape_of(value) for key, value in state.items()}
+        if not all(isinstance(key, str) for key in given) or _fits(own, given, state, strict=False):
+            return load(state)
+        found = self._session.files.weights_of(state)
+        verdict = self._judge(model, state, True, found)
+        if (migrated := verdict.migrated) is None:
+            return load(state)
+
+        def held() -> list[object]:
+            live = state_of(model)
+            return [*samples({key: live.get(key) for key in migrated})]
+
+        before = held()
+        try:
+            result = load(state)
+        except (KeyError, RuntimeError):
+            pass
+        else:
+            if held() != before or before == [*samples(migrated)]:
+                return result
+        self._session.announce(found[0].file.name if found else type(model).__name__, verdict.changes)
+        result = load(migrated)
+        self.last[model] = LastLoad(next(self._numbers), layout_of(own), None, verdict.trail)
+        return result
+
+    def foresee(self, model: nn.Module, candidates: list[SavedWeights]) -> Trail | None:
+        """The trail that one of these will leave if the program loads it into the model as it is."""
+        for saved in candidates:
+            verdict = self._judge(model, saved.restored(), True, (saved, {key: key for key in saved.tensors}))
+            if verdict.trail and not verdict.misfit:
+                return verdict.trail
+        return None
+
+    def _judge(
+        self,
+        model: nn.Module,
+        state: Mapping[str, Any],
+        strict: bool,
+        found: tuple[SavedWeights, dict[str, str]] | None,
+    ) -> _Verdict:
+        # Its `state_dict` gathers the weights from all ranks, which need not all be here.
+        if any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()):
+            return _Verdict()
+        try:
+            with own_work():
+                checkpoint = borrow(state)
+                if not found:
+                    return self._verdict(model, (), checkpoint.root, dated(checkpoint), strict)[0]
+                saved, node = found[0], with_saved_metadata(checkpoint.root, *found)
+                verdict, draft = self._verdict(model, saved.path, node, saved.file.provenance, strict)
+                return replace(verdict, trail=Trail.of(draft, *found))
+        except Exception:  # A model that cannot be described, or rules that refuse, leave it to torch.
+            return _Verdict()
+
+    def _verdict(
+        self, model: nn.Module, path: TreePath, node: dict[str, Any], provenance: Provenance, strict: bool
+    ) -> tuple[_Verdict, DictDraft]:
+        spec, settings = describe(model), self._session.settings
+        untouched = DictDraft(path, node, spec)
+        plain = Fit.of(untouched, spec, settings)
+
+        def closest(spec: ModelSpec) -> FitAttempt:
+            return Fitter(provenance, settings, spec).closest([(path, node)])[0]
+
+        # Trying the model's own hooks runs them once more, so that waits until a rule has something to do.
+        attempt = closest(replace(spec, dry_load=None))
+        if spec.hooked and _is_gain(attempt, plain, strict):
+            if plain.through_hooks(untouched, spec).is_exact:
+                return _Verdict(), untouched
+            attempt = closest(spec)
+        draft, fit = attempt.draft, attempt.fit
+        is_loadable = fit.is_exact if strict else fit.is_loadable
+        if is_loadable and fit.unexpected:
+            flag_left_out(draft, fit)
+        if not (is_loadable and _is_gain(attempt, plain, strict)):
+            questions = [change for change in draft.changes if is_loadable and not change.applied]
+            changes = [*questions, *_value_changes(plain, model, draft.name)]
+            return _Verdict(None, changes, misfit=None if is_loadable else attempt), untouched
+
+        result = DictDraft(path, {})
+        result.entries, result.metadata = draft.entries, draft.metadata
+        migrated = Materializer().tree(result.commit())
+        migrated.update(aliases.safe_copies(model, fit.matched))
+        return _Verdict(migrated, [*draft.changes, *_value_changes(fit, model, draft.name)]), draft
+
+    def _nothing_loaded(
+        self, state: Mapping[str, Any], missing: list[str], verdict: _Verdict, name: str
+    ) -> IncompatibleError:
+        keys = summarize_keys(map(str, state)) if state else "no keys"
+        cause = f"strict=False loaded nothing: the dict has {keys}, and the model {summarize_keys(missing)}"
+        with self._session.spelling():
+            way_out = f"If that is intended, add {spell(allow_empty_load=True)}."
+        next_step = "\n".join(filter(None, (state and _diagnosis(verdict), way_out)))
+        error = IncompatibleError(cause, next_step, [Finding("missing-keys", tuple(missing), cause)])
+        error.file = name
+        return error
+
+
+def own_shapes(model: nn.Module) -> Shapes:
+    """The keys that torch's loader looks for. Unlike `state_dict`, it is quick and runs no hook."""
+
+    def walk(module: nn.Module, prefix: str) -> Iterator[tuple[str, Any]]:
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None and name not in module._non_persistent_buffers_set:
+                yield prefix + name, shape_of(tensor)
+        if type(module).set_extra_state is not nn.Module.set_extra_state:
+            yield f"{prefix}_extra_state", None
+        for name, child in module._modules.items():
+            if child is not None:
+                yield from walk(child, f"{prefix}{name}.")
+
+    return dict(walk(model, ""))
+
+
+def layout_of(shapes: Shapes) -> int:
+    return hash(tuple(shapes.items()))
+
+
+def _fits(own: Shapes, given: Shapes, state: Mapping[str, Any], strict: bool) -> bool:
+    """Whether torch takes every entry, and asks for no other."""
+    if not all(key in own and own[key] in (None, shape) for key, shape in given.items()):
+        return False
+    metadata = getattr(state, "_metadata", None)
+    return not strict or all(_is_supplied(key, metadata) for key in own.keys() - given.keys())
+
+
+def _is_supplied(key: str, metadata: Any) -> bool:
+    """Whether torch itself makes up for this key, with the value that the model has."""
+    version = (metadata or {}).get(layer_of(key), {}).get("version", 1)
+    return leaf_of(key) == "num_batches_tracked" and version < 2
+
+
+def _is_gain(attempt: FitAttempt, plain: Fit, strict: bool) -> bool:
+    """Whether the rules' result loads where the dict as it is would fail, or would leave weights out."""
+    draft, origins = attempt.draft, attempt.origins
+    if not any(change.applied for change in draft.changes):
+        return False
+    if plain.is_exact or plain.mismatched:
+        return bool(plain.mismatched)
+    if strict:
+        metadata = getattr(draft.node, "_metadata", None)
+        return bool(plain.unexpected) or not all(_is_supplied(key, metadata) for key in plain.missing)
+    if not all(key in origins.get(key, ()) for key in plain.matched):
+        return False
+    placed = {origin for found in origins.values() for origin in found}
+    # Torch raises for the statistics of an old InstanceNorm even so.
+    is_lossy = any(change.grade is Grade.LOSSY for change in draft.changes)
+    return is_lossy or not placed.isdisjoint(plain.unexpected)
+
+
+def _value_changes(fit: Fit, model: nn.Module, path: str) -> list[Change]:
+    """What torch does to the values without a word. A program may count on it, so none is refused."""
+    try:
+        changes = check_values(fit.matched, model, lambda tensor: Materializer().tensor(tensor), path)
+    except IncompatibleError as error:
+        faults = (finding for finding in error.findings if finding.kind != "layout-mismatch")
+        return [Change(steps.CAST.id, Grade.LOSSY, finding.message, path) for finding in faults]
+    return [change for change in changes if change.grade is not Grade.EXACT]
+
+
+def _diagnosis(verdict: _Verdict) -> str:
+    if verdict.misfit is None:
+        return ""
+    with own_work():
+        error = mismatch_error(verdict.misfit.draft, verdict.misfit.fit, 1)
+    return f"{error.cause}\n{error.next_step}".rstrip()
