@@ -40,8 +40,10 @@ if TYPE_CHECKING:
     from ckptcompat.api.load import load, load_state_dict, migrate_state_dict
     from ckptcompat.api.migrate import migrate
     from ckptcompat.api.migrate_all import BatchReport, Refusal, migrate_all
+    from ckptcompat.api.patch_torch import patch_torch
     from ckptcompat.api.record import record
     from ckptcompat.api.rules import RuleInfo, rules
+    from ckptcompat.api.run import run
     from ckptcompat.api.torch_load import torch_load
     from ckptcompat.api.unused_parameters import find_unused_parameters, keep_unused_gradients_none
     from ckptcompat.api.verify import verify
@@ -99,8 +101,10 @@ __all__ = [
     "migrate",
     "migrate_all",
     "migrate_state_dict",
+    "patch_torch",
     "record",
     "rules",
+    "run",
     "torch_load",
     "verify",
 ]
@@ -113,6 +117,8 @@ _HOMES = {
     "api.inspect": ("CodeName", "InspectionReport", "Part", "TensorInfo", "inspect"),
     "api.load": ("load", "load_state_dict", "migrate_state_dict"),
     "api.migrate": ("migrate",),
+    "api.patch_torch": ("patch_torch",),
+    "api.run": ("run",),
     "api.record": ("record",),
     "api.torch_load": ("torch_load",),
     "api.unused_parameters": ("find_unused_parameters", "keep_unused_gradients_none"),

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import ckptcompat
-from ckptcompat.cli.commands import contents, migrate, rules, verify, zoo
+from ckptcompat.cli.commands import contents, migrate, rules, run, verify, zoo
 
 app = typer.Typer(
     help="Open old PyTorch checkpoints without running their code, migrate them, and verify the result.",
@@ -25,6 +25,8 @@ for command in (
     rules.rules,
 ):
     app.command()(command)
+# Whatever follows the script is the script's own.
+app.command(context_settings={"allow_interspersed_args": False})(run.run)
 
 
 def _print_version(is_wanted: bool) -> None:

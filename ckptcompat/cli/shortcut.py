@@ -11,9 +11,9 @@ from typing import Any
 
 import ckptcompat
 from ckptcompat.cli.console import Console
-from ckptcompat.cli.spelling import as_flags
 from ckptcompat.cli.views import migrate_views
 from ckptcompat.core.options.declaration import spelled_by
+from ckptcompat.core.options.flags import as_flags
 from ckptcompat.core.options.groups import Destination, MigrateOptions
 
 # Those that take one word or none.

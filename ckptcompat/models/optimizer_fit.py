@@ -27,7 +27,11 @@ class OptimizerFit:
     """Judges the saved states of a plan for one live optimizer."""
 
     def __init__(
-        self, optimizer: torch.optim.Optimizer, spec: OptimizerSpec, changes: list[Change], weights: dict[str, Any]
+        self,
+        optimizer: torch.optim.Optimizer,
+        spec: OptimizerSpec,
+        changes: list[Change],
+        weights: dict[str, Any],
     ) -> None:
         self.optimizer, self.changes, self.name = optimizer, changes, type(optimizer).__name__
         self.is_torchs = spec.classes[0].startswith("torch.optim.")

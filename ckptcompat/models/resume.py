@@ -43,7 +43,9 @@ class Resumption:
             )
             self._take(optimizer, found[0], self._reviver.state(found[1], live, found[0]))
             return found
-        fit = OptimizerFit(optimizer, spec, self._plan.changes, self._plan.fit.matched if self._plan.fit else {})
+        fit = OptimizerFit(
+            optimizer, spec, self._plan.changes, self._plan.fit.matched if self._plan.fit else {}
+        )
         found = self._pick("optimizer", _selected(self._plan.parts.optimizers, spec.select), fit.objection)
         self.changes += fit.assumptions(found)
         self._take(optimizer, found[0], state := self._optimizer_state(optimizer, *found))

@@ -13,6 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
+from ckptcompat.core.environment import outside_run
+
 # On macOS the system's own libraries do not survive a fork.
 CAN_FORK = sys.platform == "linux"
 
@@ -67,7 +69,13 @@ def interpreter(*arguments: str, output: IO[bytes] | None = None) -> subprocess.
     with Path(output.name if output else os.devnull).open("ab") as sink:
         # In a session of its own: on Ctrl-C the caller ends it, along with what it started.
         return subprocess.Popen(
-            command, bufsize=0, stdin=subprocess.PIPE, stdout=sink, stderr=sink, start_new_session=True
+            command,
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=sink,
+            stderr=sink,
+            start_new_session=True,
+            env=outside_run(),
         )
 
 

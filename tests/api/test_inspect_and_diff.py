@@ -12,8 +12,8 @@ from safetensors.torch import save as as_safetensors
 
 import ckptcompat
 from ckptcompat import Layer, Rename, UnreadableError
-from ckptcompat.cli.spelling import as_flags
 from ckptcompat.core.options.declaration import spelled_by
+from ckptcompat.core.options.flags import as_flags
 
 from fixtures import models
 from tests.support import samples

@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 
 import ckptcompat
 from ckptcompat import UsageError
-from ckptcompat.cli.spelling import as_flags
 from ckptcompat.core.options import spell
 from ckptcompat.core.options.declaration import Option, spelled_by
+from ckptcompat.core.options.flags import as_flags
 from ckptcompat.core.options.groups import MigrateOptions, RuleOptions
 from ckptcompat.zoo.manifest.keys import as_keys
 

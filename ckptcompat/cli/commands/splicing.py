@@ -9,24 +9,25 @@ from typing import Annotated, Any
 import typer
 
 from ckptcompat.cli.console import Console
-from ckptcompat.cli.spelling import as_flags
 from ckptcompat.core.options.declaration import Option, Options, spelled_by
+from ckptcompat.core.options.flags import as_flags
 
 Command = Callable[..., None]
 
 _JSON = Annotated[bool, typer.Option("--json", help="Print one JSON document instead of text.")]
 
 
-def command(*groups: type[Options]) -> Callable[[Command], Command]:
+def command(*groups: type[Options], has_report: bool = True) -> Callable[[Command], Command]:
     """Make a command of `function(console, <its own typer parameters>, **keywords)`.
 
-    It gains `--json` and the options of the groups, which arrive in `keywords` as the library takes them.
+    It gains the options of the groups, which arrive in `keywords` as the library takes them, and `--json`
+    for its report.
     """
     declared = {name: option for group in groups for name, option in group.declared().items()}
 
     def decorate(function: Command) -> Command:
         @wraps(function)
-        def run(as_json: bool, **values: Any) -> None:
+        def run(as_json: bool = False, **values: Any) -> None:
             values |= {name: option.from_command_line(values[name]) for name, option in declared.items()}
             with spelled_by(as_flags):
                 function(Console(function.__name__, as_json), **values)
@@ -35,8 +36,11 @@ def command(*groups: type[Options]) -> Callable[[Command], Command]:
         parameters = [
             *(parameter for parameter in own if parameter.kind is not parameter.VAR_KEYWORD),
             *map(_parameter, declared.values()),
-            inspect.Parameter("as_json", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=_JSON),
         ]
+        if has_report:
+            parameters.append(
+                inspect.Parameter("as_json", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=_JSON)
+            )
         vars(run)["__signature__"] = inspect.Signature(parameters)
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return run

@@ -226,3 +226,18 @@ class InspectOptions(Options):
     """The options of `inspect`."""
 
     check_data: kinds.Flag = kinds.Flag("Read every tensor, to check CRCs and look for NaN.")
+
+
+class PatchOptions(Options):
+    """What `patch_torch` and `run` share."""
+
+    allow_empty_load: kinds.Flag = kinds.Flag("Let load_state_dict(strict=False) load nothing at all.")
+
+
+class RunOptions(PatchOptions):
+    """The options of `run`."""
+
+    module: kinds.Flag = kinds.Flag("The program is a module, as for python -m.", "-m")
+    classes: kinds.Texts = kinds.Texts(
+        "Also trust this class: package.module:Class or path/to/file.py:Class.", "--class", metavar="SPEC"
+    )

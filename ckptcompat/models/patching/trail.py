@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from os.path import commonprefix
 from typing import Any
 
 from ckptcompat.core.keys import layer_of
 from ckptcompat.core.model_spec import ModelSpec
 from ckptcompat.core.reports import Change
 from ckptcompat.engine.draft import DictDraft
+from ckptcompat.engine.optimizers.owners import nearness
 from ckptcompat.models.patching.files import SavedWeights, hollow
 from ckptcompat.transforms.lineage import NEW, Lineage
 
@@ -74,7 +74,7 @@ def with_saved_metadata(node: dict[str, Any], saved: SavedWeights, names: dict[s
 def _namesakes(keys: list[str], saved: SavedWeights, names: dict[str, str]) -> dict[str, str]:
     """The file's keys for these, if the program gave them the prefix that it gave to the first of `names`."""
     new, old = (key.split(".") for key in next(iter(names.items()), ("", "")))
-    shared = len(commonprefix([new[::-1], old[::-1]]))
+    shared = nearness((*new[::-1],), (*old[::-1],))
     added, removed = ("".join(f"{x}." for x in key[: len(key) - shared]) for key in (new, old))
     found = {key: removed + key.removeprefix(added) for key in keys if key.startswith(added)}
     free = saved.tensors.keys() - names.values()

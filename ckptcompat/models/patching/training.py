@@ -29,6 +29,8 @@ from ckptcompat.models.patching.files import SavedFile, fingerprint
 from ckptcompat.models.patching.session import Load, Session, dated, own_work
 from ckptcompat.models.patching.trail import Trail
 from ckptcompat.models.patching.weights import WeightLoads, layout_of, own_shapes
+from ckptcompat.models.rebuilding.known import SCHEDULER_METHODS
+from ckptcompat.models.rebuilding.stand_ins import Inert
 from ckptcompat.models.revival import Reviver
 from ckptcompat.models.training import Training
 from ckptcompat.tensors.bridge import Materializer, borrow
@@ -104,7 +106,7 @@ class TrainingLoads:
         if not found and _has_every_option(optimizer, state):
             return load(state)
         owners = self._loaded_owners(optimizer, found[0]) if found else []
-        is_settled = bool(found and owners) and all(t.saved in found[0].weights for _, t in owners)  # type: ignore[index]
+        is_settled = found and owners and all(trail.saved.file is found[0] for _, trail in owners)
         if found and not owners:
             owners = self._foreseen_owner(optimizer, found[0])
         verdict = self._judge(optimizer, state, found, owners, with_rules=True)
@@ -172,7 +174,9 @@ class TrainingLoads:
             drafts = [trail.draft(describe(model)) for model, trail in owners]
             parts = CheckpointParts([(draft.path, draft.node) for draft in drafts], [(path, node)])
             # The program has said whose state it is.
-            live = Training(optimizer, select_optimizer=path).describe(owners[0][0] if owners else nn.Module())
+            live = Training(optimizer, select_optimizer=path).describe(
+                owners[0][0] if owners else nn.Module()
+            )
             assert live.optimizer is not None
             changes = follow_parameters(parts, drafts, settings.rules.wrappers, live.optimizer)
             has_moved = any(change.applied for change in changes) and not _is_same(node, state)
@@ -198,15 +202,35 @@ class TrainingLoads:
         if not found and all(type(state.get(k)) is type(v) for k, v in live.items() if k != "optimizer"):
             return load(state)
         with own_work(), originals.remembered() as kept:
-            checkpoint, path = borrow(state), found[1] if found else ()
+            checkpoint, path = borrow(_with_named_functions(state)), found[1] if found else ()
             parts = find_parts(checkpoint.root)
             age = (found[0].provenance if found else dated(checkpoint)).age
             spec = Training(scheduler=scheduler).describe(nn.Module())
             changes = rewrite_training(parts, age, self._session.settings, set(), spec)
             if any(change.applied for change in changes):
                 state = Reviver(kept, Materializer(), []).state(checkpoint.root, {}, path)
+        # A stand-in would replace a field or hide a method, and fail only at the next step.
+        if inert := [
+            k for k, v in state.items() if isinstance(v, Inert) and callable(getattr(scheduler, k, None))
+        ]:
+            state = {key: value for key, value in state.items() if key not in inert}
+            message = "kept the live function, which may not be the one that was saved"
+            changes.append(Change(steps.OBJECT.id, Grade.ASSUMED, message, dotted(path), tuple(inert)))
         self._session.announce(found[0].name if found else type(scheduler).__name__, changes)
         return load(state)
+
+
+def _with_named_functions(state: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Rules know a saved curve by its dotted name, which is how a file that is read as data gives it."""
+    named = dict(state)
+    for key in named.keys() & {"scale_fn", "anneal_func"}:
+        if isinstance(value := named[key], Inert):
+            named[key] = value.__absent__.name
+        elif getattr(value, "__name__", None) in SCHEDULER_METHODS:
+            named[key] = f"{value.__module__}.{value.__qualname__}"
+    if isinstance(members := named.get("_schedulers"), list):
+        named["_schedulers"] = [_with_named_functions(x) if isinstance(x, Mapping) else x for x in members]
+    return named
 
 
 def _parameters(optimizer: Optimizer) -> Iterator[Any]:

@@ -138,7 +138,8 @@ def users_code(doing: str, next_step: str) -> Iterator[None]:
 
 def _form(role: str) -> str:
     if role != "factory":
-        return "Write package.module:function or path/to/file.py:function."
+        name = "Class" if role == "class" else "function"
+        return f"Write package.module:{name} or path/to/file.py:{name}."
     return (
         f"Write package.module:factory or path/to/file.py:factory; {spell('model_args')} gives it arguments."
     )

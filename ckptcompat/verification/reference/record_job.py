@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ckptcompat.core.environment import outside_run
 from ckptcompat.core.errors import IncompatibleError, RecordingError, UsageError
 from ckptcompat.core.options import spell
 from ckptcompat.core.options.groups import RecordOptions
@@ -128,7 +129,7 @@ def _run_recorder(command: Sequence[str], folder: Path, timeout: float | None) -
             (folder / _PACKAGE / file.name).write_bytes(file.read_bytes())
     (folder / "record.py").write_text(_SCRIPT)
     argv = [*command, str(folder / "record.py")]
-    env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONDONTWRITEBYTECODE": "1"}
+    env = outside_run() | {"CUDA_VISIBLE_DEVICES": "", "PYTHONDONTWRITEBYTECODE": "1"}
     try:
         process = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=2, env=env, start_new_session=True)
     except OSError as error:
