@@ -11,7 +11,7 @@ from ckptcompat.core.errors import CheckpointError, damaged
 from ckptcompat.core.reports import Change, Grade, Origin
 from ckptcompat.models.layers.classes import check_class
 from ckptcompat.models.layers.guards import HOOK_TABLES, check_fields
-from ckptcompat.models.layers.history import steps_for
+from ckptcompat.models.layers.history import HISTORY
 from ckptcompat.models.layers.pickled import REGISTRIES, PickledLayer
 
 # Handles of the writing process. No release computes anything with them that it would not without.
@@ -28,7 +28,7 @@ def restore(module: nn.Module, fields: Mapping[str, Any], origin: Origin) -> lis
     The changes have no `path`, since a layer does not know its place. Their `keys` name fields.
 
     It refuses a class in a place that torch calls (a hook, a child, `activation`, `forward`), and anything
-    callable that would shadow another of torch's methods. Other callables stay in those places, and torch
+    callable that would shadow a private or special method. Other callables stay in those places, and torch
     will call them: so the caller hands over only harmless functions, and stand-ins that are not classes.
     """
     cls = type(module)
@@ -65,8 +65,8 @@ def _renumber_hooks(state: dict[str, Any]) -> None:
 
 
 def _upgrade(layer: PickledLayer) -> Iterator[Change]:
-    for step in steps_for(layer.cls):
-        if (outcome := step.apply(layer)) and outcome.keys:
+    for step in HISTORY:
+        if issubclass(layer.cls, step.classes) and (outcome := step.apply(layer)) and outcome.keys:
             message = outcome.message or f"brought {layer.cls.__name__} up to torch {step.release}"
             yield Change(step.id, outcome.grade, message, keys=outcome.keys, hint=outcome.hint)
 
@@ -76,4 +76,6 @@ def _lacking(layer: PickledLayer) -> Iterator[Change]:
     declared = getattr(layer.cls, "__constants__", ()) if layer.cls.__module__.startswith("torch.") else ()
     if absent := tuple(name for name in declared if name not in layer):
         message = f"a {layer.cls.__name__} lacks settings that this torch has, and may fail to run"
-        yield Change("layer/unknown-form", Grade.UNDECIDED, message, keys=absent, hint="Set them on the layer.")
+        yield Change(
+            "layer/unknown-form", Grade.UNDECIDED, message, keys=absent, hint="Set them on the layer."
+        )
