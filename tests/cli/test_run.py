@@ -1,6 +1,7 @@
 """`ckptcompat run`, judged by what Python itself does with the same program."""
 
 import argparse
+import functools
 import os
 import signal
 import socket
@@ -65,7 +66,8 @@ def test_a_program_sees_what_python_would_show_it(target, end):
         class Own: pass
         atexit.register(print, "at exit")
         print(__name__, __file__, __spec__ and __spec__.name, sys.argv, sys.path, sys.flags, input())
-        print(gc.get_threshold(), signal.getsignal(signal.SIGTERM), pickle.dumps(Own()), sys.stdout, flush=True)
+        print(gc.get_threshold(), signal.getsignal(signal.SIGTERM), pickle.dumps(Own()))
+        print(sys.stdout, flush=True)
         {end}
         """,
     )
@@ -160,13 +162,17 @@ def find(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(folder)
     before = set(sys.modules)
 
+    @functools.cache
+    def program(*specs):
+        return ProgramClasses(folder, specs, find.said.append)
+
     def find(name, *specs):
-        return ProgramClasses(folder, specs, find.said.append).find(name)
+        return program(*specs).find(name)
 
     find.said = []
     yield find
     for name in sys.modules.keys() - before:
-        if name.startswith(("_ckptcompat_", "zoo_", "nets")):
+        if name.startswith(("_ckptcompat_", "zoo_", "nets", "env")):
             del sys.modules[name]
 
 
@@ -207,7 +213,9 @@ def test_of_a_file_that_works_only_the_definitions_run(find, name):
     assert "zoo_train" not in sys.modules
 
 
-@pytest.mark.parametrize("change", ["SCALE = compute()", "for _ in range(2): SCALE += 1", "SCALE = args.scale"])
+@pytest.mark.parametrize(
+    "change", ["SCALE = compute()", "for _ in range(2): SCALE += 1", "SCALE = args.scale"]
+)
 def test_a_global_that_the_script_works_out_is_not_guessed(find, change):
     write("app/zoo_train.py", OWN, f"args = parse()\n{change}\n")
     with pytest.raises(NameError, match="SCALE"):
@@ -215,7 +223,8 @@ def test_a_global_that_the_script_works_out_is_not_guessed(find, change):
 
 
 @pytest.mark.parametrize(
-    "place", ["outside/zoo_a.py", "app/env/lib/zoo_a.py", "app/.hidden/zoo_a.py", "app/site-packages/zoo_a.py"]
+    "place",
+    ["outside/zoo_a.py", "app/env/lib/zoo_a.py", "app/.hidden/zoo_a.py", "app/site-packages/zoo_a.py"],
 )
 def test_other_places_are_not_searched(find, place):
     write(place, OWN)
@@ -227,7 +236,9 @@ def test_other_places_are_not_searched(find, place):
 
 
 def test_only_a_class_at_the_top_level_counts(find):
-    write("app/zoo_a.py", MARK, "def Own(): pass\ndef f():\n    class Own: pass\nfrom subprocess import Popen")
+    write(
+        "app/zoo_a.py", MARK, "def Own(): pass\ndef f():\n    class Own: pass\nfrom subprocess import Popen"
+    )
     write("app/zoo_b.py", "print 'class Own'")
     assert [find(name) for name in ("zoo_a.Own", "zoo_a.Popen", "subprocess.Popen")] == [None] * 3
     assert not Path("ran").exists()

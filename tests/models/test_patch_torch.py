@@ -37,11 +37,6 @@ REBUILDS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def net():
     return nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 2))
 
@@ -87,7 +82,9 @@ def test_old_training_resumes_in_any_order(name, factory, optimizer_class, order
     with patch_torch():
         saved = torch.load(fixture(name), map_location="cpu")
         saved["state_dict"] = REBUILDS[rebuild](saved["state_dict"])
-        for holder, key in [(model, "state_dict"), (optimizer, "optimizer"), (scheduler, "scheduler")][::order]:
+        for holder, key in [(model, "state_dict"), (optimizer, "optimizer"), (scheduler, "scheduler")][
+            ::order
+        ]:
             if holder is not None:
                 holder.load_state_dict(saved[key])
         optimizer.load_state_dict(optimizer.state_dict())  # As accelerate does. It must not move again.
@@ -149,8 +146,10 @@ def test_a_layer_that_the_program_leaves_out_keeps_its_moments_as_in_torch():
     assert_same(moments(model, optimizer), moments(old, old_optimizer))
 
 
-def test_a_model_that_is_loaded_in_pieces():
-    old, model = (nn.ModuleList([layers("a", "b"), layers("c")]) for _ in range(2))
+@quiet
+@pytest.mark.parametrize("today", ["ab", "ba"])
+def test_a_model_that_is_loaded_in_pieces(today):
+    old, model = (nn.ModuleList([layers(*names), layers("c")]) for names in ("ab", today))
     old_optimizer, optimizer = trained(old), Adam(model.parameters())
     with patch_torch():
         weights, state = reloaded([old.state_dict(), old_optimizer.state_dict()])
@@ -410,7 +409,9 @@ def test_it_holds_in_other_threads_and_for_the_hub(tmp_path):
     found = []
 
     def fetch():
-        found.append(torch.hub.load_state_dict_from_url((tmp_path / "a.pth").as_uri(), "hub", weights_only=True))
+        found.append(
+            torch.hub.load_state_dict_from_url((tmp_path / "a.pth").as_uri(), "hub", weights_only=True)
+        )
 
     with patch_torch():
         (thread := threading.Thread(target=fetch)).start()

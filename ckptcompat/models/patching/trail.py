@@ -25,6 +25,8 @@ class Trail:
     entries: dict[str, Any]
     lineages: dict[str, Lineage]
     changes: list[Change]
+    # The program gave the model only some of the saved entries.
+    is_piece: bool = False
 
     @classmethod
     def of(cls, draft: DictDraft, saved: SavedWeights, names: dict[str, str]) -> Trail:
@@ -32,14 +34,14 @@ class Trail:
         assert draft.model is not None
         entries = hollow(draft.entries)
         names = names | _namesakes([key for key in draft.node if key not in names], saved, names)
-        lineages = {key: _renamed(draft.lineage(key), names) for key in entries}
+        lineages = {key: renamed(draft.lineage(key), names) for key in entries}
         # A layer that the program left out is still the one that the optimizer has in that place.
         direct = {key: lineage.origins[0] for key, lineage in lineages.items() if lineage.is_direct}
         absent = [key for key in draft.model.entries if key not in entries]
         for key, old in _namesakes(absent, saved, direct).items():
             if old not in names.values() and draft.model.takes(key, saved.node[old]):
-                entries[key], lineages[key] = saved.node[old], Lineage.of_key(old)
-        return cls(saved, entries, lineages, draft.changes)
+                entries[key], lineages[key], names[key] = saved.node[old], Lineage.of_key(old), old
+        return cls(saved, entries, lineages, draft.changes, len(names) < len(saved.tensors))
 
     def is_from_file(self, key: str) -> bool:
         return bool(self.lineages.get(key, NEW).origins)
@@ -81,7 +83,7 @@ def _namesakes(keys: list[str], saved: SavedWeights, names: dict[str, str]) -> d
     return {key: old for key, old in found.items() if old in free}
 
 
-def _renamed(lineage: Lineage, names: Mapping[str, str]) -> Lineage:
+def renamed(lineage: Lineage, names: Mapping[str, str]) -> Lineage:
     if not all(origin in names for origin in lineage.origins):
         return NEW
     old, carry = {origin: names[origin] for origin in lineage.origins}, lineage.carry

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import gc
-from collections.abc import Hashable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -23,19 +21,24 @@ from ckptcompat.engine import steps
 from ckptcompat.engine.optimizers.following import follow_parameters
 from ckptcompat.engine.optimizers.rules import rewrite_training
 from ckptcompat.models.bypass import unpatched
-from ckptcompat.models.describe import describe
 from ckptcompat.models.optimizer_fit import OptimizerFit
-from ckptcompat.models.patching.files import SavedFile, fingerprint
+from ckptcompat.models.patching.files import SavedFile, fingerprint, samples
+from ckptcompat.models.patching.owners import (
+    Owner,
+    as_one,
+    foreseen_owners,
+    loaded_owners,
+    origins,
+    parameters_of,
+)
 from ckptcompat.models.patching.session import Load, Session, dated, own_work
-from ckptcompat.models.patching.trail import Trail
-from ckptcompat.models.patching.weights import WeightLoads, layout_of, own_shapes
+from ckptcompat.models.patching.weights import WeightLoads
 from ckptcompat.models.rebuilding.known import SCHEDULER_METHODS
 from ckptcompat.models.rebuilding.stand_ins import Inert
 from ckptcompat.models.revival import Reviver
 from ckptcompat.models.training import Training
 from ckptcompat.tensors.bridge import Materializer, borrow
 
-Owner = tuple[nn.Module, Trail]
 # An override, a wrapper or a chain passes on a state that is migrated already.
 _loading: ContextVar[tuple[bool, ...]] = ContextVar("loading", default=())
 
@@ -45,14 +48,14 @@ class _Unfollowable(IncompatibleError, ValueError):
 
 
 class _Early(NamedTuple):
-    """An optimizer that got its state before its model had got the weights beside that state."""
+    """An optimizer that got its state from a file, and whose models may get their weights only later."""
 
     file: SavedFile
     path: TreePath
-    # The fingerprint of its state right after the load.
-    mark: Hashable
-    # If its state has followed a guess at the weights: the file's keys for each of its parameters.
-    guess: list[tuple[str, ...]] | None
+    # Samples of its state right after the load.
+    mark: str
+    # For the parameters whose state has moved already, the keys in the file that it has followed.
+    followed: dict[int, tuple[str, ...]]
 
 
 @dataclass
@@ -83,32 +86,38 @@ class TrainingLoads:
         if not (self._early and (last := self._weights.last.get(model)) and last.trail):
             return
         for optimizer, early in [*self._early.items()]:
-            if _ids(optimizer).isdisjoint(map(id, model.parameters())):
-                continue
-            owners = self._loaded_owners(optimizer, early.file)
+            owners = loaded_owners(optimizer, early.file, self._weights)
             if not any(owner is model for owner, _ in owners):
                 continue
-            del self._early[optimizer]
-            if fingerprint(state := optimizer.state_dict()) != early.mark:  # It has trained since.
+            if _mark(optimizer) != early.mark:  # It has trained since.
+                del self._early[optimizer]
                 continue
-            if early.guess is None:
-                verdict = self._judge(optimizer, state, (early.file, early.path), owners, with_rules=False)
+            if any(early.followed.get(number, keys) != keys for number, keys in origins(owners).items()):
+                del self._early[optimizer]
+                cause = "the optimizer's state was arranged for other weights than the model has now got"
+                change = Change(steps.ORDER.id, Grade.UNDECIDED, cause, hint="Load the optimizer last.")
+                if last.trail.saved.file is early.file:
+                    raise _refusal(cause, change.hint, early.file)
+                self._session.announce(early.file.name, [change])
+            elif waiting := [owner for owner in owners if early.followed.keys().isdisjoint(origins([owner]))]:
+                state = optimizer.state_dict()
+                verdict = self._judge(optimizer, state, (early.file, early.path), waiting, with_rules=False)
                 self._session.announce(early.file.name, verdict.changes)
                 if verdict.migrated is not None:
                     with unpatched():
                         optimizer.load_state_dict(dict(verdict.migrated))
-            elif early.guess != _origins(optimizer, owners):
-                cause = "the optimizer's state was arranged for other weights than the model has now got"
-                raise _refusal(cause, "Load the model before the optimizer.", early.file)
+                    followed, mark = early.followed | origins(waiting), _mark(optimizer)
+                    self._early[optimizer] = early._replace(mark=mark, followed=followed)
 
     def _optimizer(self, optimizer: Optimizer, state: Mapping[Any, Any], load: Load) -> Any:
         found = self._session.files.state_of(state)
         if not found and _has_every_option(optimizer, state):
             return load(state)
-        owners = self._loaded_owners(optimizer, found[0]) if found else []
-        is_settled = found and owners and all(trail.saved.file is found[0] for _, trail in owners)
+        owners = loaded_owners(optimizer, found[0], self._weights) if found else []
+        from_its_file = [owner for owner in owners if found and owner[1].saved.file is found[0]]
+        is_settled = origins(from_its_file).keys() >= parameters_of(optimizer).keys()
         if found and not owners:
-            owners = self._foreseen_owner(optimizer, found[0])
+            owners = foreseen_owners(optimizer, found[0], self._weights)
         verdict = self._judge(optimizer, state, found, owners, with_rules=True)
         name, before = found[0].name if found else type(optimizer).__name__, optimizer.param_groups
         self._session.announce(name, verdict.changes)
@@ -117,45 +126,12 @@ class TrainingLoads:
             for old, group in zip(before, optimizer.param_groups, strict=False):
                 gained = getattr(optimizer, "defaults", {}).keys() & old.keys() - group.keys()
                 group.update({option: old[option] for option in gained})
-        self._early.pop(optimizer, None)
-        if found and not is_settled and type(optimizer).state_dict is Optimizer.state_dict:
-            guess = _origins(optimizer, owners) if verdict.has_moved else None
-            self._early[optimizer] = _Early(*found, fingerprint(optimizer.state_dict()), guess)
+        if found and not is_settled:
+            followed = origins(owners) if verdict.has_moved else {}
+            self._early[optimizer] = _Early(*found, _mark(optimizer), followed)
+        elif found:
+            self._early.pop(optimizer, None)
         return result
-
-    def _loaded_owners(self, optimizer: Optimizer, file: SavedFile) -> list[Owner]:
-        """The models that hold its parameters, each with the trail of the weights that go with its state."""
-        wanted, owners = _ids(optimizer), []
-        # Weights and optimizer may have a file each. Then only a whole load can be the one that is meant.
-        is_alone = all(2 * len(saved.tensors) < len(wanted) for saved in file.weights)
-        for model, last in sorted(self._weights.last.items(), key=lambda item: -item[1].number):
-            held = wanted.intersection(map(id, model.parameters()))
-            if not (held and last.trail and last.layout == layout_of(own_shapes(model))):
-                continue
-            keys = (key for key, _ in model.named_parameters())
-            if last.trail.saved.file is file or (is_alone and all(map(last.trail.is_from_file, keys))):
-                owners.append((model, last.trail))
-                wanted = wanted - held
-        if len({trail.saved for _, trail in owners}) < len(owners):  # One state dict, loaded in pieces.
-            return []
-        if wanted and any(len(trail.saved.tensors) > len(trail.entries) for _, trail in owners):
-            return []  # A part of a model, whose other parts are still to come.
-        places = {id(p): place for place, p in enumerate(_parameters(optimizer))}
-        return sorted(owners, key=lambda x: min(places.get(id(p), len(places)) for p in x[0].parameters()))
-
-    def _foreseen_owner(self, optimizer: Optimizer, file: SavedFile) -> list[Owner]:
-        """An optimizer does not know its model, so look among all for the smallest that the file fits."""
-        if not (file.weights and (wanted := _ids(optimizer))):
-            return []
-        holders = []
-        for module in (x for x in gc.get_objects() if issubclass(type(x), nn.Module)):
-            with suppress(AttributeError):  # Its constructor may have failed.
-                if wanted <= (held := set(map(id, module.parameters()))):
-                    holders.append((len(held), module))
-        for _, model in sorted(holders, key=lambda holder: holder[0]):
-            if trail := self._weights.foresee(model, file.weights):
-                return [(model, trail)]
-        return []
 
     def _judge(
         self,
@@ -167,16 +143,14 @@ class TrainingLoads:
     ) -> _Verdict:
         settings, path = self._session.settings, found[1] if found else ()
         with own_work(), originals.remembered() as kept:
-            checkpoint = borrow({**state, "state": dict(state["state"])})
+            checkpoint = borrow({**state, "state": dict(state.get("state", {}))})
             if not is_optimizer(node := checkpoint.root):
                 return _Verdict()
             age = (found[0].provenance if found else dated(checkpoint)).age
-            drafts = [trail.draft(describe(model)) for model, trail in owners]
+            model, *drafts = as_one(optimizer, owners) if owners else (nn.Module(),)
             parts = CheckpointParts([(draft.path, draft.node) for draft in drafts], [(path, node)])
             # The program has said whose state it is.
-            live = Training(optimizer, select_optimizer=path).describe(
-                owners[0][0] if owners else nn.Module()
-            )
+            live = Training(optimizer, select_optimizer=path).describe(model)
             assert live.optimizer is not None
             changes = follow_parameters(parts, drafts, settings.rules.wrappers, live.optimizer)
             has_moved = any(change.applied for change in changes) and not _is_same(node, state)
@@ -233,12 +207,10 @@ def _with_named_functions(state: Mapping[Any, Any]) -> dict[Any, Any]:
     return named
 
 
-def _parameters(optimizer: Optimizer) -> Iterator[Any]:
-    return (parameter for group in optimizer.param_groups for parameter in group["params"])
-
-
-def _ids(optimizer: Optimizer) -> set[int]:
-    return set(map(id, _parameters(optimizer)))
+def _mark(optimizer: Optimizer) -> str:
+    """It changes with each step. Not from `state_dict`, which runs hooks and may wait for other ranks."""
+    kept = (optimizer.state.get(parameter) for parameter in parameters_of(optimizer).values())
+    return repr([[*samples(entry)] for entry in kept if isinstance(entry, Mapping)])
 
 
 def _sizes(groups: list[dict[str, Any]]) -> list[int]:
@@ -253,12 +225,6 @@ def _has_every_option(optimizer: Optimizer, state: Mapping[Any, Any]) -> bool:
 
 def _is_same(node: dict[Any, Any], state: Mapping[Any, Any]) -> bool:
     return fingerprint(Materializer().tree(node)) == fingerprint(state)
-
-
-def _origins(optimizer: Optimizer, owners: list[Owner]) -> list[tuple[str, ...]]:
-    named = ((trail, *pair) for model, trail in owners for pair in model.named_parameters())
-    found = {id(p): trail.lineages[key].origins for trail, key, p in named if key in trail.lineages}
-    return [found.get(id(parameter), ()) for parameter in _parameters(optimizer)]
 
 
 def _refusal(cause: str, next_step: str, file: SavedFile) -> IncompatibleError:

@@ -14,9 +14,9 @@ from ckptcompat.core.errors import IncompatibleError
 from ckptcompat.core.keys import layer_of, leaf_of
 from ckptcompat.core.model_spec import ModelSpec
 from ckptcompat.core.options import spell
+from ckptcompat.core.parts import DictAt
 from ckptcompat.core.reports import Change, Finding, Grade
 from ckptcompat.core.text import summarize_keys
-from ckptcompat.core.tree import TreePath
 from ckptcompat.engine import steps
 from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.fitting.fit import Fit
@@ -61,7 +61,7 @@ class WeightLoads:
         self.last: Any = WeakIdKeyDictionary()
 
     def load(self, model: nn.Module, state: Mapping[str, Any], strict: bool, load: Load) -> Any:
-        own, given = own_shapes(model), {key: shape_of(value) for key, value in state.items()}
+        own, given = own_shapes(model), _shapes(state)
         is_named = all(isinstance(key, str) for key in given)
         found = self._session.files.weights_of(state) if is_named else None
         name, layout = found[0].file.name if found else type(model).__name__, layout_of(own)
@@ -88,7 +88,7 @@ class WeightLoads:
 
     def through_override(self, model: nn.Module, state: Mapping[str, Any], load: Load) -> Any:
         """A model that copies the values itself may expect the old keys, so it gets those first."""
-        own, given = own_shapes(model), {key: shape_of(value) for key, value in state.items()}
+        own, given = own_shapes(model), _shapes(state)
         if not all(isinstance(key, str) for key in given) or _fits(own, given, state, strict=False):
             return load(state)
         found = self._session.files.weights_of(state)
@@ -134,27 +134,29 @@ class WeightLoads:
         try:
             with own_work():
                 checkpoint = borrow(state)
+                fits = _fits(own_shapes(model), _shapes(state), state, strict)
                 if not found:
-                    return self._verdict(model, (), checkpoint.root, dated(checkpoint), strict)[0]
+                    return self._verdict(model, ((), checkpoint.root), dated(checkpoint), strict, fits)[0]
                 saved, node = found[0], with_saved_metadata(checkpoint.root, *found)
-                verdict, draft = self._verdict(model, saved.path, node, saved.file.provenance, strict)
+                verdict, draft = self._verdict(model, (saved.path, node), saved.file.provenance, strict, fits)
                 return replace(verdict, trail=Trail.of(draft, *found))
         except Exception:  # A model that cannot be described, or rules that refuse, leave it to torch.
             return _Verdict()
 
     def _verdict(
-        self, model: nn.Module, path: TreePath, node: dict[str, Any], provenance: Provenance, strict: bool
+        self, model: nn.Module, given: DictAt, provenance: Provenance, strict: bool, fits: bool
     ) -> tuple[_Verdict, DictDraft]:
+        """Also gives the draft of what torch is to get. `fits` says that torch takes it as it is."""
         spec, settings = describe(model), self._session.settings
-        untouched = DictDraft(path, node, spec)
+        untouched = DictDraft(*given, spec)
         plain = Fit.of(untouched, spec, settings)
 
         def closest(spec: ModelSpec) -> FitAttempt:
-            return Fitter(provenance, settings, spec).closest([(path, node)])[0]
+            return Fitter(provenance, settings, spec).closest([given])[0]
 
         # Trying the model's own hooks runs them once more, so that waits until a rule has something to do.
         attempt = closest(replace(spec, dry_load=None))
-        if spec.hooked and _is_gain(attempt, plain, strict):
+        if spec.hooked and not fits and _is_gain(attempt, plain, strict):
             if plain.through_hooks(untouched, spec).is_exact:
                 return _Verdict(), untouched
             attempt = closest(spec)
@@ -162,12 +164,12 @@ class WeightLoads:
         is_loadable = fit.is_exact if strict else fit.is_loadable
         if is_loadable and fit.unexpected:
             flag_left_out(draft, fit)
-        if not (is_loadable and _is_gain(attempt, plain, strict)):
+        if fits or not (is_loadable and _is_gain(attempt, plain, strict)):
             questions = [change for change in draft.changes if is_loadable and not change.applied]
             changes = [*questions, *_value_changes(plain, model, draft.name)]
             return _Verdict(None, changes, misfit=None if is_loadable else attempt), untouched
 
-        result = DictDraft(path, {})
+        result = DictDraft(draft.path, {})
         result.entries, result.metadata = draft.entries, draft.metadata
         migrated = Materializer().tree(result.commit())
         migrated.update(aliases.safe_copies(model, fit.matched))
@@ -202,6 +204,10 @@ def own_shapes(model: nn.Module) -> Shapes:
     return dict(walk(model, ""))
 
 
+def _shapes(state: Mapping[str, Any]) -> Shapes:
+    return {key: shape_of(value) for key, value in state.items()}
+
+
 def layout_of(shapes: Shapes) -> int:
     return hash(tuple(shapes.items()))
 
@@ -225,11 +231,8 @@ def _is_gain(attempt: FitAttempt, plain: Fit, strict: bool) -> bool:
     draft, origins = attempt.draft, attempt.origins
     if not any(change.applied for change in draft.changes):
         return False
-    if plain.is_exact or plain.mismatched:
-        return bool(plain.mismatched)
-    if strict:
-        metadata = getattr(draft.node, "_metadata", None)
-        return bool(plain.unexpected) or not all(_is_supplied(key, metadata) for key in plain.missing)
+    if strict or plain.mismatched:
+        return not plain.is_exact
     if not all(key in origins.get(key, ()) for key in plain.matched):
         return False
     placed = {origin for found in origins.values() for origin in found}

@@ -15,7 +15,7 @@ from ckptcompat.core.options.flags import as_flags
 from ckptcompat.core.text import describe_exception
 from ckptcompat.engine.optimizers.owners import nearness
 from ckptcompat.models.patching.patch import subclasses
-from ckptcompat.models.programs.definitions import SourceFile
+from ckptcompat.models.programs.definitions import EXCERPT, SourceFile
 from ckptcompat.models.programs.folder import Folder
 from ckptcompat.models.rebuilding.trust import Trusted, trusting
 from ckptcompat.models.sources.factory import Spec, resolve
@@ -41,9 +41,12 @@ class ProgramClasses:
         if self._is_installed(module):  # A class of the same name is then another one.
             return None
         imported = {kind for kind in self._in_reach() if kind.__name__ == bare}
+        imported = {kind for kind in imported if not kind.__module__.startswith(EXCERPT)}
         # A class that was defined anew leaves the old one behind until that is collected.
         kinds = {f"{x.__module__}.{bare}": x for x in imported if _lookup(f"{x.__module__}.{bare}") is x}
         files = {f"{file.module}.{bare}": file for file in self._folder.all_defining(bare)}
+        # What was imported for an earlier name is no sign of what the program means.
+        kinds = {home: x for home, x in kinds.items() if not (home in files and files[home].was_run_by_us)}
         return self._moved(name, kinds, files)
 
     def _moved(self, name: str, kinds: dict[str, type], files: dict[str, SourceFile]) -> type | None:

@@ -4,17 +4,21 @@ A training script often has no `__main__` guard. Importing it would train, and o
 """
 
 import ast
+import copy
 import importlib
 import importlib.util
 import symtable
 import sys
 import warnings
 from collections.abc import Iterator
+from contextlib import nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+# How the name of a module starts that holds only some definitions of a file.
+EXCERPT = "_ckptcompat_"
 _DEFINITIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
 _IMPORTS = ast.Import, ast.ImportFrom
 # By the last part of their names, the calls with which files make their constants.
@@ -32,6 +36,7 @@ class SourceFile:
         parts = path.relative_to(root).with_suffix("").parts
         self._package = ".".join(parts[:-1])
         self.module = self._package if parts[-1] == "__init__" and self._package else ".".join(parts)
+        self.was_run_by_us = False
         self._excerpt: ModuleType | None = None
         self._done: set[ast.stmt] = set()
 
@@ -49,6 +54,7 @@ class SourceFile:
             # Its neighbours are found as they were when it ran as a script.
             added = [folder for folder in {str(self._root), str(self.path.parent)} if folder not in sys.path]
             sys.path += added
+            self.was_run_by_us |= module is None
             try:
                 is_whole = module is None and self._is_importable() and all(map(_is_passive, self._body))
                 module = importlib.import_module(self.module) if is_whole else self._run_for(name)
@@ -69,7 +75,7 @@ class SourceFile:
     def _body(self) -> list[ast.stmt]:
         try:
             with warnings.catch_warnings(action="ignore"):
-                return ast.parse(self._source, str(self.path)).body
+                return [*_with_single_imports(ast.parse(self._source, str(self.path)).body)]
         except (RecursionError, SyntaxError, ValueError):  # It may be for Python 2.
             return []
 
@@ -96,14 +102,16 @@ class SourceFile:
     def _run_for(self, name: str) -> ModuleType:
         if self._excerpt is None:
             # Under a name of its own, so that a later import of the file still runs all of it.
-            self._excerpt = ModuleType(f"_ckptcompat_{self.module.replace('.', '_')}")
+            self._excerpt = ModuleType(EXCERPT + self.module.replace(".", "_"))
             vars(self._excerpt).update(__file__=str(self.path), __package__=self._package)
             sys.modules[self._excerpt.__name__] = self._excerpt
-        if statements := [statement for statement in self._needed_by(name) if statement not in self._done]:
-            futures = [x for x in self._body if isinstance(x, ast.ImportFrom) and x.module == "__future__"]
-            code = compile(ast.Module([*futures, *statements], []), self.path, "exec", dont_inherit=True)
-            exec(code, vars(self._excerpt))
-            self._done.update(statements)
+        futures = [x for x in self._body if isinstance(x, ast.ImportFrom) and x.module == "__future__"]
+        for statement in (x for x in self._needed_by(name) if x not in self._done):
+            code = compile(ast.Module([*futures, statement], []), self.path, "exec", dont_inherit=True)
+            # A library that is not installed may be needed only to train.
+            with suppress(ImportError) if isinstance(statement, _IMPORTS) else nullcontext():
+                exec(code, vars(self._excerpt))
+            self._done.add(statement)
         return self._excerpt
 
     def _needed_by(self, name: str) -> list[ast.stmt]:
@@ -140,6 +148,16 @@ class SourceFile:
 
         add(name)
         return [statement for statement in self._body if statement in needed]
+
+
+def _with_single_imports(body: list[ast.stmt]) -> Iterator[ast.stmt]:
+    for statement in body:
+        if isinstance(statement, _IMPORTS):
+            for alias in statement.names:
+                (single := copy.copy(statement)).names = [alias]
+                yield single
+        else:
+            yield statement
 
 
 def _is_passive(statement: ast.stmt) -> bool:
