@@ -1,5 +1,6 @@
 """`patch_torch`, which migrates for code that nobody edits."""
 
+import os
 import warnings
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -12,10 +13,11 @@ from ckptcompat.core.errors import MigrationWarning
 from ckptcompat.core.options.declaration import as_keywords
 from ckptcompat.core.options.groups import PatchOptions
 from ckptcompat.core.reports import Change, Grade
-from ckptcompat.models.patching.patch import Patch, applied
+from ckptcompat.models.patching.patch import applied
+from ckptcompat.models.patching.request import Patch
 from ckptcompat.models.rebuilding.trust import Classes, trusting
 
-_NOT_THE_CALLER = tuple(f"{Path(folder)}/" for folder in (Path(__file__).parents[1], *torch.__path__))
+_NOT_THE_CALLER = f"{Path(__file__).parents[1]}{os.sep}", f"{Path(torch.__file__).parent}{os.sep}"
 
 
 def patch_torch(classes: Classes = (), *, allow_empty_load: bool = False) -> AbstractContextManager[None]:

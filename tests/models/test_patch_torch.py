@@ -444,3 +444,48 @@ def test_our_own_calls_and_torchs_go_past_it():
         ckptcompat.load_state_dict(model, fixture(name), optimizer=optimizer)
         assert_same(pickle.loads(pickle.dumps(model.state_dict())), model.state_dict())
     assert_resumes_as_recorded(model, optimizer, None, name)
+
+
+def test_rounding_to_the_models_dtype_needs_no_word():
+    old, model = nn.Linear(3, 3), nn.Linear(3, 3).half()
+    with patch_torch():
+        model.load_state_dict(reloaded(old.state_dict()))
+    assert torch.equal(model.weight, old.weight.half())
+
+
+@quiet
+def test_the_statistics_of_an_old_instance_norm_go_without_strict_too():
+    model = models.style_net()
+    with patch_torch():
+        model.load_state_dict(torch.load(fixture("0.3.1/instance_norm_affine")), strict=False)
+    assert_computes_as_recorded(model, "0.3.1/instance_norm_affine")
+
+
+def test_the_state_of_another_scheduler_loads_with_a_warning():
+    optimizer = SGD(net().parameters(), lr=1.0)
+    saved, live = lr_scheduler.StepLR(optimizer, 3), lr_scheduler.CosineAnnealingLR(optimizer, 5)
+    with patch_torch(), pytest.warns(MigrationWarning, match="state of this CosineAnnealingLR"):
+        live.load_state_dict(reloaded(saved.state_dict()))
+    assert live.step_size == 3
+
+
+@quiet
+def test_an_optimizer_that_was_loaded_first_for_other_names_is_refused():
+    old, model = layers("a", "b"), layers("b", "a")
+    with patch_torch():
+        weights, state = reloaded([old.state_dict(), trained(old).state_dict()])
+        (optimizer := Adam(model.parameters())).load_state_dict(state)
+        with pytest.raises(ValueError, match="Load the optimizer last"):
+            model.load_state_dict({{"a": "b", "b": "a"}[k[0]] + k[1:]: v for k, v in weights.items()})
+    assert optimizer.state
+
+
+def test_later_weights_leave_an_optimizer_that_has_trained():
+    model = layers("a", "b")
+    optimizer = trained(model)
+    with patch_torch():
+        optimizer.load_state_dict(reloaded(optimizer.state_dict()))
+        optimizer.step()
+        before = copy.deepcopy(moments(model, optimizer))
+        model.load_state_dict(reloaded(layers("b", "a").state_dict()))
+    assert_same(moments(model, optimizer), before)

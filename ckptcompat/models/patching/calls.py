@@ -8,12 +8,13 @@ import torch
 from torch import nn
 
 from ckptcompat.core.options import spell
-from ckptcompat.models.bypass import unpatched
-from ckptcompat.models.patching.patch import Patch
+from ckptcompat.models.patching.request import Patch
 from ckptcompat.models.patching.session import Load, Session
 from ckptcompat.models.patching.training import TrainingLoads
 from ckptcompat.models.patching.weights import WeightLoads
 from ckptcompat.models.rebuilding.loading import rebuild
+
+_REBUILT_ANYWAY = "torch", "numpy", "builtins", "collections"
 
 
 class Calls:
@@ -34,8 +35,7 @@ class Calls:
     ) -> Any:
         with self._session.spelling():
             option = spell("classes").strip("`")
-        with unpatched():
-            rebuilt = rebuild(f, map_location, trusted=self._trusted, option=option, **pickle_load_args)
+        rebuilt = rebuild(f, map_location, trusted=self._trusted, option=option, **pickle_load_args)
         self._session.announce(rebuilt.source, rebuilt.changes)
         if isinstance(rebuilt.value, dict | list | tuple):
             with suppress(LookupError, RecursionError, TypeError):  # Then its parts are of no known age.
@@ -59,6 +59,3 @@ def _declared_safe(name: str) -> type | None:
         if is_foreign and name in (alias or [f"{kind.__module__}.{kind.__qualname__}"]):
             return kind  # type: ignore[no-any-return]
     return None
-
-
-_REBUILT_ANYWAY = "torch", "numpy", "builtins", "collections"

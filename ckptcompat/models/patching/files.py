@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ckptcompat.core.parts import find_parts
+from ckptcompat.core.parts import find_parts, is_optimizer
 from ckptcompat.core.tree import Tensor, TreeCopier, TreePath
 from ckptcompat.engine.provenance import Provenance
 from ckptcompat.tensors.bridge import dtype_of, has_plain_shape, tie_of
@@ -123,10 +123,10 @@ def fingerprint(state: Mapping[Any, Any]) -> Hashable:
 
     Identity would not do. An optimizer adopts the tensors that it loads, so its own state has them too.
     """
-    if not isinstance(groups := state.get("param_groups"), list):
+    if not is_optimizer(dict(state)):
         return tuple(state), repr([value for value in state.values() if isinstance(value, int | float)])
     # Not the options, which programs edit.
-    members = [[p for p in group["params"] if isinstance(p, int | str)] for group in groups]
+    members = [[p for p in group["params"] if isinstance(p, int | str)] for group in state["param_groups"]]
     kept = [[*samples(entry)] for entry in state["state"].values() if isinstance(entry, Mapping)]
     return hash(repr((members, kept)))
 

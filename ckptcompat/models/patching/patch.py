@@ -6,9 +6,8 @@ So the work is imported only at the first call.
 
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import cache, wraps
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
@@ -18,9 +17,8 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ckptcompat.core.options.declaration import Speller
-from ckptcompat.core.reports import Change
 from ckptcompat.models.bypass import is_bypassed
+from ckptcompat.models.patching.request import Patch
 
 if TYPE_CHECKING:
     from ckptcompat.models.patching.calls import Calls
@@ -28,18 +26,6 @@ if TYPE_CHECKING:
 # They read back what torch itself has just written, such as a pickled tensor or a compiled graph.
 _TORCH_INTERNALS = "torch.storage", "torch.distributed.", "torch.export", "torch.package", "torch._"
 _ABSENT = object()
-
-
-@dataclass(eq=False)
-class Patch:
-    """What one `patch_torch` block, or one program under `run`, asks for."""
-
-    # From a dotted name in a file to the class that it may stand for.
-    trusted: Callable[[str], type | None]
-    allow_empty_load: bool
-    # It is given the name of a file, and what was changed.
-    announce: Callable[[str, Sequence[Change]], None]
-    speller: Speller
 
 
 class _Installation:
@@ -52,8 +38,8 @@ class _Installation:
         self._calls: Calls | None = None
 
     def calls(self) -> "Calls | None":
-        """What stands in for torch's functions. None where they are to run as they are."""
-        if is_bypassed() or not self.patches:
+        """What stands in for torch's functions. None once the last patch has ended."""
+        if not self.patches:
             return None
         if self._calls is None:
             from ckptcompat.models.patching.calls import Calls
@@ -90,7 +76,8 @@ class _Installation:
         # A model's override may convert keys before it passes them on, so migration waits for that call.
         is_override = issubclass(kind, nn.Module) and kind is not nn.Module
         if not (is_override and "load_state_dict" in method.__code__.co_names):
-            self._replace(kind, "load_state_dict", _method_in_place_of(method, is_override))
+            with suppress(AttributeError, TypeError):  # Its metaclass may forbid it.
+                self._replace(kind, "load_state_dict", _method_in_place_of(method, is_override))
 
     def _watch_subclasses(self, base: Any) -> None:
         own = vars(base).get("__init_subclass__")
@@ -153,7 +140,7 @@ def _method_in_place_of(original: FunctionType, is_override: bool) -> Callable[.
     @wraps(original)
     def load_state_dict(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         state, calls = args[0] if args else kwargs.get("state_dict"), _calls()
-        if not (calls and isinstance(state, Mapping)):
+        if is_bypassed() or not (calls and isinstance(state, Mapping)):
             return original(self, *args, **kwargs)
 
         def load(state: Mapping[Any, Any]) -> Any:

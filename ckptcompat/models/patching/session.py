@@ -14,7 +14,7 @@ from ckptcompat.engine.settings import PlanSettings
 from ckptcompat.models.bypass import unpatched
 from ckptcompat.models.load import installed_release
 from ckptcompat.models.patching.files import Files
-from ckptcompat.models.patching.patch import Patch
+from ckptcompat.models.patching.request import Patch
 from ckptcompat.tensors.ambient import torch_defaults
 
 # The call as the program made it, but for the state that it is given.

@@ -63,7 +63,7 @@ def with_saved_metadata(node: dict[str, Any], saved: SavedWeights, names: dict[s
     metadata = getattr(saved.node, "_metadata", None)
     if metadata is None or hasattr(node, "_metadata"):
         return node
-    result, layers = OrderedDict(node), {}
+    result, layers = OrderedDict(node), OrderedDict[str, Any]()
     for new, old in names.items():
         while new and old:
             new, old = layer_of(new), layer_of(old)

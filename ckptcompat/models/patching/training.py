@@ -15,11 +15,12 @@ from ckptcompat.core import originals
 from ckptcompat.core.errors import IncompatibleError
 from ckptcompat.core.parts import CheckpointParts, find_parts, is_optimizer
 from ckptcompat.core.reports import Change, Finding, Grade
-from ckptcompat.core.text import dotted
+from ckptcompat.core.text import describe_exception, dotted
 from ckptcompat.core.tree import TreePath
 from ckptcompat.engine import steps
 from ckptcompat.engine.optimizers.following import follow_parameters
 from ckptcompat.engine.optimizers.rules import rewrite_training
+from ckptcompat.models import scheduler_fit
 from ckptcompat.models.bypass import unpatched
 from ckptcompat.models.optimizer_fit import OptimizerFit
 from ckptcompat.models.patching.files import SavedFile, fingerprint, samples
@@ -141,6 +142,22 @@ class TrainingLoads:
         owners: list[Owner],
         with_rules: bool,
     ) -> _Verdict:
+        try:
+            return self._verdict(optimizer, state, found, owners, with_rules)
+        except _Unfollowable:
+            raise
+        except Exception as error:  # An author's optimizer may keep anything, and may well load it.
+            message = f"this state goes to the optimizer unchecked, since {describe_exception(error)}"
+            return _Verdict(None, [Change(steps.CLASS.id, Grade.UNDECIDED, message)], objection=message)
+
+    def _verdict(
+        self,
+        optimizer: Optimizer,
+        state: Mapping[Any, Any],
+        found: tuple[SavedFile, TreePath] | None,
+        owners: list[Owner],
+        with_rules: bool,
+    ) -> _Verdict:
         settings, path = self._session.settings, found[1] if found else ()
         with own_work(), originals.remembered() as kept:
             checkpoint = borrow({**state, "state": dict(state.get("state", {}))})
@@ -163,8 +180,7 @@ class TrainingLoads:
                 next_step = f"{doubts[0].hint} Or start with a new optimizer.".lstrip()
                 raise _refusal(f"no saved state fits the optimizer: {doubts[0].message}", next_step, found[0])
             if objection and not doubts and _sizes(node["param_groups"]) == _sizes(optimizer.param_groups):
-                message = f"this may not be the state of this {type(optimizer).__name__}: {objection}"
-                changes.append(Change(steps.CLASS.id, Grade.UNDECIDED, message, dotted(path)))
+                changes.append(_of_another_class(optimizer, objection, path))
             if not any(change.applied for change in changes):
                 return _Verdict(None, changes, objection=objection)
             migrated = Reviver(kept, Materializer(), []).state(node, {}, path)
@@ -183,6 +199,12 @@ class TrainingLoads:
             changes = rewrite_training(parts, age, self._session.settings, set(), spec)
             if any(change.applied for change in changes):
                 state = Reviver(kept, Materializer(), []).state(checkpoint.root, {}, path)
+        assert spec.scheduler is not None
+        is_torchs = found and spec.scheduler.classes[0].startswith("torch.optim.")
+        if is_torchs and (
+            reason := scheduler_fit.objection(spec.scheduler, scheduler.state_dict(), dict(state))
+        ):
+            changes.append(_of_another_class(scheduler, reason, path))
         # A stand-in would replace a field or hide a method, and fail only at the next step.
         if inert := [
             k for k, v in state.items() if isinstance(v, Inert) and callable(getattr(scheduler, k, None))
@@ -209,7 +231,7 @@ def _with_named_functions(state: Mapping[Any, Any]) -> dict[Any, Any]:
 
 def _mark(optimizer: Optimizer) -> str:
     """It changes with each step. Not from `state_dict`, which runs hooks and may wait for other ranks."""
-    kept = (optimizer.state.get(parameter) for parameter in parameters_of(optimizer).values())
+    kept = (getattr(optimizer, "state", {}).get(parameter) for parameter in parameters_of(optimizer).values())
     return repr([[*samples(entry)] for entry in kept if isinstance(entry, Mapping)])
 
 
@@ -225,6 +247,11 @@ def _has_every_option(optimizer: Optimizer, state: Mapping[Any, Any]) -> bool:
 
 def _is_same(node: dict[Any, Any], state: Mapping[Any, Any]) -> bool:
     return fingerprint(Materializer().tree(node)) == fingerprint(state)
+
+
+def _of_another_class(holder: object, reason: str, path: TreePath) -> Change:
+    message = f"this may not be the state of this {type(holder).__name__}: {reason}"
+    return Change(steps.CLASS.id, Grade.UNDECIDED, message, dotted(path))
 
 
 def _refusal(cause: str, next_step: str, file: SavedFile) -> IncompatibleError:

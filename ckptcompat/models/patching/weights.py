@@ -78,9 +78,10 @@ class WeightLoads:
             if diagnosis := _diagnosis(verdict):
                 error.add_note(f"ckptcompat: {name}: {diagnosis}")
             raise
-        is_empty = not strict and result.missing_keys and given.keys() <= {*result.unexpected_keys}
+        missing, unexpected = (getattr(result, keys, []) for keys in ("missing_keys", "unexpected_keys"))
+        is_empty = not strict and missing and given.keys() <= {*unexpected}
         if is_empty and verdict.migrated is None and not self._session.allows_empty_load:
-            raise self._nothing_loaded(state, result.missing_keys, verdict, name)
+            raise self._nothing_loaded(state, missing, verdict, name)
         if found or verdict.misfit or given.keys() >= own.keys() or not last:
             settled = call if verdict.migrated is None else None
             self.last[model] = LastLoad(next(self._numbers), layout, settled, verdict.trail)
@@ -151,6 +152,10 @@ class WeightLoads:
         untouched = DictDraft(*given, spec)
         plain = Fit.of(untouched, spec, settings)
 
+        # Only of an old file can the rules have something to say even so.
+        if fits and provenance.age.latest is None:
+            return _Verdict(None, _ruined(plain, model, untouched.name)), untouched
+
         def closest(spec: ModelSpec) -> FitAttempt:
             return Fitter(provenance, settings, spec).closest([given])[0]
 
@@ -166,14 +171,14 @@ class WeightLoads:
             flag_left_out(draft, fit)
         if fits or not (is_loadable and _is_gain(attempt, plain, strict)):
             questions = [change for change in draft.changes if is_loadable and not change.applied]
-            changes = [*questions, *_value_changes(plain, model, draft.name)]
+            changes = [*questions, *_ruined(plain, model, draft.name)]
             return _Verdict(None, changes, misfit=None if is_loadable else attempt), untouched
 
         result = DictDraft(draft.path, {})
         result.entries, result.metadata = draft.entries, draft.metadata
         migrated = Materializer().tree(result.commit())
         migrated.update(aliases.safe_copies(model, fit.matched))
-        return _Verdict(migrated, [*draft.changes, *_value_changes(fit, model, draft.name)]), draft
+        return _Verdict(migrated, [*draft.changes, *_ruined(fit, model, draft.name)]), draft
 
     def _nothing_loaded(
         self, state: Mapping[str, Any], missing: list[str], verdict: _Verdict, name: str
@@ -182,7 +187,7 @@ class WeightLoads:
         cause = f"strict=False loaded nothing: the dict has {keys}, and the model {summarize_keys(missing)}"
         with self._session.spelling():
             way_out = f"If that is intended, add {spell(allow_empty_load=True)}."
-        next_step = "\n".join(filter(None, (state and _diagnosis(verdict), way_out)))
+        next_step = f"{_diagnosis(verdict) if state else ''}\n{way_out}".lstrip()
         error = IncompatibleError(cause, next_step, [Finding("missing-keys", tuple(missing), cause)])
         error.file = name
         return error
@@ -236,19 +241,21 @@ def _is_gain(attempt: FitAttempt, plain: Fit, strict: bool) -> bool:
     if not all(key in origins.get(key, ()) for key in plain.matched):
         return False
     placed = {origin for found in origins.values() for origin in found}
+    assert draft.model is not None
+    layers = (draft.model.layer(layer_of(key)) for key in plain.unexpected if key not in draft.entries)
     # Torch raises for the statistics of an old InstanceNorm even so.
-    is_lossy = any(change.grade is Grade.LOSSY for change in draft.changes)
-    return is_lossy or not placed.isdisjoint(plain.unexpected)
+    is_refused = any("torch._InstanceNorm" in layer.classes for layer in layers)
+    return is_refused or not placed.isdisjoint(plain.unexpected)
 
 
-def _value_changes(fit: Fit, model: nn.Module, path: str) -> list[Change]:
+def _ruined(fit: Fit, model: nn.Module, path: str) -> list[Change]:
     """What torch does to the values without a word. A program may count on it, so none is refused."""
     try:
-        changes = check_values(fit.matched, model, lambda tensor: Materializer().tensor(tensor), path)
+        check_values(fit.matched, model, lambda tensor: Materializer().tensor(tensor), path)
     except IncompatibleError as error:
         faults = (finding for finding in error.findings if finding.kind != "layout-mismatch")
         return [Change(steps.CAST.id, Grade.LOSSY, finding.message, path) for finding in faults]
-    return [change for change in changes if change.grade is not Grade.EXACT]
+    return []  # Rounding is what the program asked for with the model's dtype.
 
 
 def _diagnosis(verdict: _Verdict) -> str:

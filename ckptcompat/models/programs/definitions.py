@@ -17,6 +17,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from ckptcompat.core.errors import UsageError
+
 # How the name of a module starts that holds only some definitions of a file.
 EXCERPT = "_ckptcompat_"
 _DEFINITIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
@@ -60,8 +62,8 @@ class SourceFile:
                 module = importlib.import_module(self.module) if is_whole else self._run_for(name)
             finally:
                 sys.path[:] = [folder for folder in sys.path if folder not in added]
-        if not isinstance(found := vars(module)[name], type):
-            raise TypeError(f"{name} is not a class")
+        if not isinstance(found := vars(module).get(name), type):
+            raise UsageError(f"{self.path} changes {name} as it runs", "Import it in the program.")
         return found
 
     @cached_property
@@ -198,7 +200,9 @@ def _bound_by(node: ast.AST) -> Iterator[str]:
             yield name
         case ast.alias(name, alias):
             yield alias or name.partition(".")[0]
-        case ast.Name(name, ast.Store()) | ast.Subscript(ast.Name(name), _, ast.Store()):
+        case ast.Name(name, ast.Store()):
+            yield name
+        case ast.Subscript(ast.Name(name), _, ast.Store()) | ast.Attribute(ast.Name(name), _, ast.Store()):
             yield name
         case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "append" | "extend" | "update" | "insert"))):
             yield name

@@ -11,6 +11,7 @@ from ckptcompat.core.options.flags import as_flags
 from ckptcompat.core.reports import Change
 from ckptcompat.core.text import printable
 from ckptcompat.models.patching import patch
+from ckptcompat.models.patching.request import Patch
 
 _PACKAGE = Path(__file__).parents[2]
 # A dataset may read a file for each sample.
@@ -26,7 +27,7 @@ def start(folder: str, classes: list[str], allow_empty_load: bool) -> None:
 
         return ProgramClasses(Path(folder), classes, notices.say).find
 
-    patch.start(patch.Patch(lambda name: finder()(name), allow_empty_load, notices.announce, as_flags))
+    patch.start(Patch(lambda name: finder()(name), allow_empty_load, notices.announce, as_flags))
     show = sys.excepthook
 
     def excepthook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
