@@ -489,3 +489,35 @@ def test_later_weights_leave_an_optimizer_that_has_trained():
         before = copy.deepcopy(moments(model, optimizer))
         model.load_state_dict(reloaded(layers("b", "a").state_dict()))
     assert_same(moments(model, optimizer), before)
+
+
+@quiet
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("wrap", [nn.DataParallel, lambda model: model])
+def test_moments_follow_in_dicts_that_were_read_before_the_patch(wrap, order):
+    old, model = layers("a", "b"), layers("b", "a")
+    old_optimizer, optimizer = trained(old), Adam(model.parameters())
+    saved = reloaded([wrap(old).state_dict(), old_optimizer.state_dict()])
+    with patch_torch():
+        for holder, state in [*zip((model, optimizer), saved, strict=True)][::order]:
+            holder.load_state_dict(state)
+        (second := Adam(model.parameters())).load_state_dict(optimizer.state_dict())
+    assert_same([moments(model, optimizer), moments(model, second)], [moments(old, old_optimizer)] * 2)
+
+
+def test_a_state_that_the_program_has_trained_does_not_move():
+    model = layers("b", "a")
+    with patch_torch():
+        model.load_state_dict(reloaded(layers("a", "b").state_dict()))
+        first, second = trained(model), Adam(model.parameters())
+        second.load_state_dict(first.state_dict())
+    assert_same(moments(model, second), moments(model, first))
+
+
+def test_an_optimizer_file_that_the_program_has_just_written_does_not_move():
+    model = layers("b", "a")
+    with patch_torch():
+        model.load_state_dict(reloaded(layers("a", "b").state_dict()))
+        first, second = trained(model), Adam(model.parameters())
+        second.load_state_dict(reloaded(first.state_dict()))
+    assert_same(moments(model, second), moments(model, first))

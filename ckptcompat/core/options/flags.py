@@ -8,7 +8,7 @@ from ckptcompat.core.options.declaration import ANY_VALUE, Option
 
 
 def as_flags(options: Mapping[Option[Any, Any], Any]) -> str:
-    """The speller of the command line: `--drop fc`."""
+    """The speller of the command line, and of the programs that it runs."""
     words = []
     for option, value in options.items():
         if value is ANY_VALUE or option.typed is bool:

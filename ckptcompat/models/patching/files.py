@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import cmath
 import weakref
 from collections import Counter, deque
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import partial, reduce
 from operator import getitem
 from typing import Any
 
@@ -40,6 +41,7 @@ class SavedWeights:
     # Its tensors are shapes without data.
     node: dict[str, Any]
     tensors: dict[str, weakref.ref[torch.Tensor]]
+    samples: dict[str, list[Any]] = field(default_factory=dict)
 
     def restored(self) -> dict[str, Any]:
         """With the data of those tensors that the program still holds."""
@@ -62,6 +64,7 @@ class Files:
             tensors = {key: real[key] for key, value in node.items() if isinstance(value, Tensor)}
             saved = SavedWeights(file, path, node, {key: weakref.ref(x) for key, x in tensors.items()})
             for key, tensor in tensors.items():
+                saved.samples[key] = _sample(tensor)
                 self._places.setdefault(tensor, []).append((saved, key))
             file.weights.append(saved)
             self._weights.appendleft(saved)
@@ -73,7 +76,7 @@ class Files:
         tensors = {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
         places = {key: found for key, value in tensors.items() if (found := self._places.get(value))}
         if not places:
-            return self._by_names(tensors)
+            return self._copied(tensors)
         ((saved, count),) = Counter(x for found in places.values() for x in dict(found)).most_common(1)
         if count < len(places):  # The program has merged several.
             return None
@@ -83,12 +86,12 @@ class Files:
             names[key] = next((old for old in tied if _is_same_end(key, old)), tied[0])
         return saved, names
 
-    def _by_names(self, tensors: dict[str, torch.Tensor]) -> tuple[SavedWeights, dict[str, str]] | None:
-        """Copied or cast tensors are new objects, but have their shapes, their order and most of a name."""
+    def _copied(self, tensors: dict[str, torch.Tensor]) -> tuple[SavedWeights, dict[str, str]] | None:
+        """Copied or cast tensors are new objects, but have their order, their shapes and nearly their values."""
         for saved in [*self._weights]:
             if len(saved.tensors) == len(tensors) and all(
-                _is_same_end(key, old) and shape_of(value) == saved.node[old].shape
-                for (key, value), old in zip(tensors.items(), saved.tensors, strict=True)
+                shape_of(value) == saved.node[old].shape and _is_close(_sample(value), saved.samples[old])
+                for value, old in zip(tensors.values(), saved.tensors, strict=True)
             ):
                 return saved, dict(zip(tensors, saved.tensors, strict=True))
         return None
@@ -127,15 +130,27 @@ def fingerprint(state: Mapping[Any, Any]) -> Hashable:
         return tuple(state), repr([value for value in state.values() if isinstance(value, int | float)])
     # Not the options, which programs edit.
     members = [[p for p in group["params"] if isinstance(p, int | str)] for group in state["param_groups"]]
-    kept = [[*samples(entry)] for entry in state["state"].values() if isinstance(entry, Mapping)]
+    kept = [(p, [*samples(entry)]) for p, entry in state["state"].items() if isinstance(entry, Mapping)]
     return hash(repr((members, kept)))
 
 
 def samples(entries: Mapping[Any, Any]) -> Iterator[object]:
-    """A few values from each of its tensors."""
-    for value in entries.values():
-        if isinstance(value, torch.Tensor) and is_ordinary(value) and not value.is_meta:
-            yield value.detach().reshape(-1)[:: value.numel() // _SAMPLE + 1].tolist()
+    """The shape of each of its tensors, and a few of the values."""
+    return ((shape_of(x), _sample(x)) for x in entries.values() if isinstance(x, torch.Tensor))
+
+
+def _sample(tensor: torch.Tensor) -> list[Any]:
+    if not is_ordinary(tensor) or tensor.is_meta or tensor.is_quantized:
+        return []
+    try:
+        return tensor.detach().reshape(-1)[:: tensor.numel() // _SAMPLE + 1].tolist()
+    except RuntimeError:  # Torch can store some dtypes, and do no more with them.
+        return []
+
+
+def _is_close(one: list[Any], other: list[Any]) -> bool:
+    """As far as a cast to half precision leaves them."""
+    return len(one) == len(other) and all(map(partial(cmath.isclose, rel_tol=0.01, abs_tol=1e-7), one, other))
 
 
 def _is_same_end(one: str, other: str) -> bool:

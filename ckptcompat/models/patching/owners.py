@@ -13,7 +13,7 @@ from ckptcompat.engine.draft import DictDraft
 from ckptcompat.models.describe import describe
 from ckptcompat.models.patching.files import SavedFile, SavedWeights, hollow
 from ckptcompat.models.patching.trail import Trail, renamed
-from ckptcompat.models.patching.weights import WeightLoads, layout_of, own_shapes
+from ckptcompat.models.patching.weights import WeightLoads, layout_of, own_shapes, values_of
 from ckptcompat.transforms.lineage import Lineage
 
 # A model, with the trail of the weights that go with the optimizer's state.
@@ -28,14 +28,15 @@ def parameters_of(optimizer: Optimizer) -> dict[int, Any]:
 def loaded_owners(optimizer: Optimizer, file: SavedFile, loads: WeightLoads) -> list[Owner]:
     """Those that have got their weights already."""
     wanted, owners = set(parameters_of(optimizer)), []
-    # Weights and optimizer may have a file each. Then only a whole load can be the one that is meant.
+    # Weights and optimizer may have a file each. Then only a whole load is meant, and none that has trained.
     is_alone = all(2 * len(saved.tensors) < len(wanted) for saved in file.weights)
     for model, last in sorted(loads.last.items(), key=lambda item: -item[1].number):
         held = wanted.intersection(map(id, model.parameters()))
         if not (held and last.trail and last.layout == layout_of(own_shapes(model))):
             continue
         keys = (key for key, _ in model.named_parameters())
-        if last.trail.saved.file is file or (is_alone and all(map(last.trail.is_from_file, keys))):
+        is_meant = is_alone and all(map(last.trail.is_from_file, keys))
+        if last.trail.saved.file is file or (is_meant and last.values == values_of(model)):
             owners.append((model, last.trail))
             wanted -= held
     # The rest of a state dict that is loaded in pieces would pass for parameters that are gone.

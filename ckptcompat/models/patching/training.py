@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -71,6 +72,8 @@ class TrainingLoads:
     def __init__(self, session: Session, weights: WeightLoads) -> None:
         self._session, self._weights = session, weights
         self._early: Any = WeakIdKeyDictionary()
+        # For each set of parameters that an optimizer was loaded for, a hash of their ids.
+        self._loaded: deque[int] = deque(maxlen=64)
 
     def load(self, holder: Any, state: Mapping[Any, Any], load: Load) -> Any:
         is_for_optimizer = isinstance(holder, Optimizer)
@@ -112,6 +115,9 @@ class TrainingLoads:
 
     def _optimizer(self, optimizer: Optimizer, state: Mapping[Any, Any], load: Load) -> Any:
         found = self._session.files.state_of(state)
+        if (members := hash(tuple(parameters_of(optimizer)))) not in self._loaded:
+            self._loaded.append(members)
+            found = found or self._from_outside(optimizer, state)
         if not found and _has_every_option(optimizer, state):
             return load(state)
         owners = loaded_owners(optimizer, found[0], self._weights) if found else []
@@ -133,6 +139,15 @@ class TrainingLoads:
         elif found:
             self._early.pop(optimizer, None)
         return result
+
+    def _from_outside(
+        self, optimizer: Optimizer, state: Mapping[Any, Any]
+    ) -> tuple[SavedFile, TreePath] | None:
+        """A file for a state that was read past the patch. One that this program has made needs no change."""
+        if getattr(optimizer, "state", None) or not state["state"]:
+            return None
+        with own_work():
+            return SavedFile(type(optimizer).__name__, dated(borrow(state))), ()
 
     def _judge(
         self,

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.core.errors import IncompatibleError
 from ckptcompat.core.keys import layer_of, leaf_of
 from ckptcompat.core.model_spec import ModelSpec
@@ -25,7 +26,7 @@ from ckptcompat.engine.fitting.search import FitAttempt, Fitter
 from ckptcompat.engine.provenance import Provenance
 from ckptcompat.models import aliases
 from ckptcompat.models.describe import describe, state_of
-from ckptcompat.models.patching.files import SavedWeights, samples, shape_of
+from ckptcompat.models.patching.files import SavedFile, SavedWeights, hollow, samples, shape_of
 from ckptcompat.models.patching.session import Load, Session, dated, own_work
 from ckptcompat.models.patching.trail import Trail, with_saved_metadata
 from ckptcompat.models.values import check_values
@@ -43,6 +44,12 @@ class LastLoad(NamedTuple):
     # Of the whole call, if there was nothing to change. The same call again needs no second look.
     call: int | None
     trail: Trail | None
+    # Samples of its weights after the first such call, which show whether it has trained since.
+    values: tuple[str, str] = ("", "")
+
+    def has_trained(self, model: nn.Module) -> bool:
+        dtypes, values = _values_of(model)
+        return dtypes == self.values[0] and values != self.values[1]  # A cast changes them too.
 
 
 @dataclass
@@ -69,7 +76,7 @@ class WeightLoads:
         last, verdict = self.last.get(model), _Verdict()
         if last and last.call == call:
             verdict.trail = last.trail
-        elif is_named and (found or not _fits(own, given, state, strict)):
+        elif is_named and (found or not _fits(own, given, state, strict) or _is_shuffled(own, state)):
             verdict = self._judge(model, state, strict, found)
         self._session.announce(name, verdict.changes)
         try:
@@ -82,9 +89,13 @@ class WeightLoads:
         is_empty = not strict and missing and given.keys() <= {*unexpected}
         if is_empty and verdict.migrated is None and not self._session.allows_empty_load:
             raise self._nothing_loaded(state, missing, verdict, name)
-        if found or verdict.misfit or given.keys() >= own.keys() or not last:
+        if verdict.trail or given.keys() >= own.keys() or not last:
             settled = call if verdict.migrated is None else None
-            self.last[model] = LastLoad(next(self._numbers), layout, settled, verdict.trail)
+            if not (last and last.call == call):
+                last = LastLoad(
+                    0, layout, settled, verdict.trail, _values_of(model) if verdict.trail else ("", "")
+                )
+            self.last[model] = last._replace(number=next(self._numbers))
         return result
 
     def through_override(self, model: nn.Module, state: Mapping[str, Any], load: Load) -> Any:
@@ -111,7 +122,9 @@ class WeightLoads:
                 return result
         self._session.announce(found[0].file.name if found else type(model).__name__, verdict.changes)
         result = load(migrated)
-        self.last[model] = LastLoad(next(self._numbers), layout_of(own), None, verdict.trail)
+        self.last[model] = LastLoad(
+            next(self._numbers), layout_of(own), None, verdict.trail, values_of(model)
+        )
         return result
 
     def foresee(self, model: nn.Module, candidates: list[SavedWeights]) -> Trail | None:
@@ -136,8 +149,7 @@ class WeightLoads:
             with own_work():
                 checkpoint = borrow(state)
                 fits = _fits(own_shapes(model), _shapes(state), state, strict)
-                if not found:
-                    return self._verdict(model, ((), checkpoint.root), dated(checkpoint), strict, fits)[0]
+                found = found or _as_saved(checkpoint, type(model).__name__)
                 saved, node = found[0], with_saved_metadata(checkpoint.root, *found)
                 verdict, draft = self._verdict(model, (saved.path, node), saved.file.provenance, strict, fits)
                 return replace(verdict, trail=Trail.of(draft, *found))
@@ -215,6 +227,22 @@ def _shapes(state: Mapping[str, Any]) -> Shapes:
 
 def layout_of(shapes: Shapes) -> int:
     return hash(tuple(shapes.items()))
+
+
+def _values_of(model: nn.Module) -> tuple[str, str]:
+    parameters = dict(model.named_parameters())
+    return repr([parameter.dtype for parameter in parameters.values()]), repr([*samples(parameters)])
+
+
+def _as_saved(checkpoint: Checkpoint, name: str) -> tuple[SavedWeights, dict[str, str]]:
+    """A dict from no known file stands for its own."""
+    node = hollow(checkpoint.root)
+    return SavedWeights(SavedFile(name, dated(checkpoint)), (), node, {}), {key: key for key in node}
+
+
+def _is_shuffled(own: Shapes, state: Mapping[str, Any]) -> bool:
+    """Whether it is the state dict of a model that had its parameters in another order."""
+    return hasattr(state, "_metadata") and len(own) == len(state) and [*own] != [*state]
 
 
 def _fits(own: Shapes, given: Shapes, state: Mapping[str, Any], strict: bool) -> bool:
