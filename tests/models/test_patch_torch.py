@@ -95,13 +95,14 @@ def test_old_training_resumes_in_any_order(name, factory, optimizer_class, order
 @pytest.mark.parametrize("is_one_file", [True, False])
 @pytest.mark.parametrize("order", [1, -1])
 @pytest.mark.parametrize("rename", [{}, {"a": "x", "b": "y"}])
-def test_moments_follow_the_programs_renames_and_the_models_order(rename, order, is_one_file):
+@pytest.mark.parametrize("cast", [torch.Tensor.cpu, torch.Tensor.half])
+def test_moments_follow_the_programs_renames_and_the_models_order(cast, rename, order, is_one_file):
     old, new = layers("a", "b"), layers(rename.get("b", "b"), rename.get("a", "a"))
     old_optimizer, optimizer = trained(old), Adam(new.parameters())
     with patch_torch():
         weights, state = old.state_dict(), old_optimizer.state_dict()
         weights, state = reloaded([weights, state]) if is_one_file else (reloaded(weights), reloaded(state))
-        weights = {rename.get(key[0], key[0]) + key[1:]: value for key, value in weights.items()}
+        weights = {rename.get(key[0], key[0]) + key[1:]: cast(value) for key, value in weights.items()}
         for holder, saved in [(new, weights), (optimizer, copy.deepcopy(state))][::order]:
             holder.load_state_dict(saved)
         optimizer.load_state_dict(optimizer.state_dict())

@@ -87,7 +87,7 @@ class Files:
         return saved, names
 
     def _copied(self, tensors: dict[str, torch.Tensor]) -> tuple[SavedWeights, dict[str, str]] | None:
-        """Copied or cast tensors are new objects, but have their order, their shapes and nearly their values."""
+        """Copied or cast tensors are new objects, but have their order, shapes and nearly their values."""
         for saved in [*self._weights]:
             if len(saved.tensors) == len(tensors) and all(
                 shape_of(value) == saved.node[old].shape and _is_close(_sample(value), saved.samples[old])

@@ -13,7 +13,7 @@ from ckptcompat.engine.draft import DictDraft
 from ckptcompat.models.describe import describe
 from ckptcompat.models.patching.files import SavedFile, SavedWeights, hollow
 from ckptcompat.models.patching.trail import Trail, renamed
-from ckptcompat.models.patching.weights import WeightLoads, layout_of, own_shapes, values_of
+from ckptcompat.models.patching.weights import WeightLoads, layout_of, own_shapes
 from ckptcompat.transforms.lineage import Lineage
 
 # A model, with the trail of the weights that go with the optimizer's state.
@@ -36,7 +36,7 @@ def loaded_owners(optimizer: Optimizer, file: SavedFile, loads: WeightLoads) -> 
             continue
         keys = (key for key, _ in model.named_parameters())
         is_meant = is_alone and all(map(last.trail.is_from_file, keys))
-        if last.trail.saved.file is file or (is_meant and last.values == values_of(model)):
+        if last.trail.saved.file is file or (is_meant and not last.has_trained(model)):
             owners.append((model, last.trail))
             wanted -= held
     # The rest of a state dict that is loaded in pieces would pass for parameters that are gone.

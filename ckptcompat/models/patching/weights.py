@@ -44,8 +44,8 @@ class LastLoad(NamedTuple):
     # Of the whole call, if there was nothing to change. The same call again needs no second look.
     call: int | None
     trail: Trail | None
-    # Samples of its weights after the first such call, which show whether it has trained since.
-    values: tuple[str, str] = ("", "")
+    # The dtypes of its weights after the first such call, and samples of them.
+    values: tuple[str, str]
 
     def has_trained(self, model: nn.Module) -> bool:
         dtypes, values = _values_of(model)
@@ -123,7 +123,7 @@ class WeightLoads:
         self._session.announce(found[0].file.name if found else type(model).__name__, verdict.changes)
         result = load(migrated)
         self.last[model] = LastLoad(
-            next(self._numbers), layout_of(own), None, verdict.trail, values_of(model)
+            next(self._numbers), layout_of(own), None, verdict.trail, _values_of(model)
         )
         return result
 
