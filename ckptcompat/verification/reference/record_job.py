@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from ckptcompat.core.checkpoint import Checkpoint
+from ckptcompat.core.environment import outside_run
 from ckptcompat.core.errors import IncompatibleError, RecordingError, UsageError
 from ckptcompat.core.options import spell
 from ckptcompat.core.options.groups import RecordOptions
@@ -154,7 +155,7 @@ def _run_recorder(command: Sequence[str], folder: Path, timeout: float | None) -
             (folder / _PACKAGE / file.name).write_bytes(file.read_bytes())
     (folder / "record.py").write_text(_SCRIPT)
     argv = [*command, str(folder / "record.py")]
-    env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONDONTWRITEBYTECODE": "1"}
+    env = outside_run() | {"CUDA_VISIBLE_DEVICES": "", "PYTHONDONTWRITEBYTECODE": "1"}
     try:
         process = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=2, env=env, start_new_session=True)
     except OSError as error:
