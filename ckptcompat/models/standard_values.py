@@ -53,6 +53,8 @@ _ARRAY_CLASSES = {
 _BIT_GENERATORS = {
     name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 }
+# NumPy's is 4 words, and mixing takes the square of it.
+_LARGEST_POOL = 256
 
 
 def _default_dict(saved: Saved) -> defaultdict[Any, Any]:
@@ -131,6 +133,14 @@ def _from_arguments(kind: type) -> Callable[[Saved], Any]:
     return lambda saved: kind(*saved.part(saved.record.args))
 
 
+def _fraction(saved: Saved) -> fractions.Fraction:
+    """Not from a number with an exponent, whose power would be worked out."""
+    parts = saved.part(saved.record.args)
+    if not all(isinstance(x, int) or re.fullmatch(r"-?\d+(/\d+)?", x) for x in parts):
+        raise ValueError
+    return fractions.Fraction(*parts)
+
+
 def _from_state(kind: type) -> Callable[[Saved], Any]:
     def build(saved: Saved) -> Any:
         value = kind(*saved.part(saved.record.args))
@@ -146,10 +156,16 @@ def _bit_generator(saved: Saved) -> Any:
     state, seeds = state if isinstance(state, tuple) else (state, None)
     if seeds is not None:
         entropy, children, _, size, key = saved.part(seeds.state[:5])
+        if size > _LARGEST_POOL:
+            raise ValueError
         seeds = np.random.SeedSequence(entropy, spawn_key=key, pool_size=size, n_children_spawned=children)
     state = saved.part(state)
     generator = _BIT_GENERATORS[state["bit_generator"]](seeds)
     generator.state = state
+    # NumPy takes these for indices into its own arrays, unchecked.
+    taken = generator.state
+    if not (0 <= taken["state"].get("pos", 0) <= 624 and 0 <= taken.get("buffer_pos", 0) <= 4):
+        raise ValueError
     return generator
 
 
@@ -159,7 +175,7 @@ def _random_state(saved: Saved) -> np.random.RandomState:
     return value
 
 
-_OF_ARGUMENTS = range, slice, decimal.Decimal, fractions.Fraction, datetime.timedelta, datetime.timezone
+_OF_ARGUMENTS = range, slice, decimal.Decimal, datetime.timedelta, datetime.timezone
 
 BUILDERS: dict[str, Callable[[Saved], Any]] = {
     "collections.deque": lambda saved: deque(saved.plain(), *saved.record.args[1:2]),
@@ -171,6 +187,7 @@ BUILDERS: dict[str, Callable[[Saved], Any]] = {
     **{_name(kind): _from_arguments(kind) for kind in _OF_ARGUMENTS},
     **{_name(kind): _moment(kind) for kind in (datetime.datetime, datetime.date, datetime.time)},
     **{_name(kind): _from_state(kind) for kind in (io.BytesIO, random.Random, torch.Generator)},
+    "fractions.Fraction": _fraction,
     **dict.fromkeys(LAZY_NAMES, _lazy),
     **dict.fromkeys(PATH_NAMES, _path),
     **dict.fromkeys(ARRAY_NAMES, _array),

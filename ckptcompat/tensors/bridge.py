@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ckptcompat.core import conversions, originals
+from ckptcompat.core import conversions, limits, originals
 from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.core.dtypes import DTYPES, DType
 from ckptcompat.core.errors import CheckpointError, UnreadableError, damaged
@@ -179,8 +179,12 @@ class Materializer:
         return value.neg() if "neg" in tensor.pending else value
 
     def _sparse(self, tensor: SparseTensor) -> torch.Tensor:
-        first, *rest = (self.tensor(part).detach() for part in tensor.parts)
-        # Unchecked indices would let later arithmetic write outside the tensor.
+        *indices, values = (self.tensor(part).detach() for part in tensor.parts)
+        # Unchecked indices would let later arithmetic write outside the tensor. They are copied, since a
+        # tensor that shares their storage could change them after the check.
+        for part in indices:
+            limits.check_expansion(part.untyped_storage().nbytes(), part.nbytes, "a sparse tensor")
+        first, *rest = *map(torch.clone, indices), values
         options: dict[str, Any] = {"size": tensor.shape, "check_invariants": not first.is_meta}
         options["device"] = first.device
         if tensor.form == "sparse_coo":

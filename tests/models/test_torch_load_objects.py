@@ -18,6 +18,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn, optim
+from torch.nn.modules.module import _WrappedHook
 from torch.optim import lr_scheduler as schedulers
 
 import ckptcompat
@@ -356,6 +357,8 @@ ATTEMPTS = {
     "duck made earlier": lambda: {"first": (x := duck()), 0: [with_fields(Net(), _buffers={"b": x})]},
     "factory": lambda: As(optim.SGD, state={}, param_groups=[collections.defaultdict(Maker)]),
     "child": lambda: with_fields(nn.Sequential(), _modules={"0": Maker}),
+    "activation": lambda: with_fields(nn.TransformerEncoderLayer(2, 1, 2), _sa_block=Maker, activation=Maker),
+    "wrapped hook": lambda: with_fields(Net(), _forward_pre_hooks={0: _WrappedHook(Maker)}),
     "compiled": lambda: with_fields(Net(), _compiled_call_impl=Maker),
     "copy": lambda: argparse.Namespace(__deepcopy__=Maker),
     "copy by entry": lambda: config(__deepcopy__=Maker),

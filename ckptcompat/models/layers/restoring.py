@@ -10,12 +10,12 @@ from torch.utils.hooks import RemovableHandle
 from ckptcompat.core.errors import CheckpointError, damaged
 from ckptcompat.core.reports import Change, Grade, Origin
 from ckptcompat.models.layers.classes import check_class
-from ckptcompat.models.layers.guards import HOOK_TABLES, check_fields
 from ckptcompat.models.layers.history import HISTORY
 from ckptcompat.models.layers.pickled import REGISTRIES, PickledLayer
 
 # Handles of the writing process. No release computes anything with them that it would not without.
 _TRANSIENT = "_backend", "_compiled_call_impl"
+_HOOK_TABLES = tuple(name for name in vars(nn.Module()) if "_hooks" in name)
 _MALFORMED = ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError
 
 
@@ -27,9 +27,7 @@ def restore(module: nn.Module, fields: Mapping[str, Any], origin: Origin) -> lis
     `__setstate__`; the caller must not. It raises a CheckpointError for a layer that it refuses.
     The changes have no `path`, since a layer does not know its place. Their `keys` name fields.
 
-    It refuses a class in a place that torch calls (a hook, a child, `activation`, `forward`), and anything
-    callable that would shadow a private or special method. Other callables stay in those places, and torch
-    will call them: so the caller hands over only harmless functions, and stand-ins that are not classes.
+    torch calls what the fields hold, so the caller hands over nothing that a file may not have called.
     """
     cls = type(module)
     check_class(cls)
@@ -41,7 +39,7 @@ def restore(module: nn.Module, fields: Mapping[str, Any], origin: Origin) -> lis
         return []
     state = vars(nn.Module()) | {name: value for name, value in fields.items() if name not in _TRANSIENT}
     try:
-        check_fields(cls, state)
+        _check_tables(cls, state)
         _renumber_hooks(state)
         layer = PickledLayer(cls, state, frozenset(fields), origin)
         changes = [*_upgrade(layer), *_lacking(layer)]
@@ -56,11 +54,19 @@ def restore(module: nn.Module, fields: Mapping[str, Any], origin: Origin) -> lis
     return changes
 
 
+def _check_tables(cls: type[nn.Module], state: dict[str, Any]) -> None:
+    for name in (*REGISTRIES, *_HOOK_TABLES):
+        if not isinstance(state[name], dict):
+            raise damaged(f"{name!r} of a {cls.__name__} is no dict")
+    if not all(isinstance(key, str) for name in REGISTRIES for key in state[name]):
+        raise damaged(f"a member of a {cls.__name__} has no name")
+
+
 def _renumber_hooks(state: dict[str, Any]) -> None:
     """Hooks are keyed by a counter of the process, so one registered later could take an old one's place."""
-    old_ids = dict.fromkeys(key for name in HOOK_TABLES for key in state[name])
+    old_ids = dict.fromkeys(key for name in _HOOK_TABLES for key in state[name])
     new_ids = {key: RemovableHandle(OrderedDict()).id for key in old_ids}
-    for name in HOOK_TABLES:
+    for name in _HOOK_TABLES:
         state[name] = OrderedDict((new_ids[key], value) for key, value in state[name].items())
 
 

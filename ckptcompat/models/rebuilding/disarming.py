@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ckptcompat.formats.pickles.records import Call, PersistentId
+from ckptcompat.models.layers.pickled import REGISTRIES
 from ckptcompat.models.rebuilding.stand_ins import StandIn
 
 # NumPy and torch read memory at the address that such an attribute gives.
 _ADDRESSES = "__array_interface__", "__cuda_array_interface__"
+_HARMLESS = Tensor, StandIn, type(None)
 
 
 class Trigger(NamedTuple):
@@ -27,15 +29,18 @@ def triggers(cls: type, fields: dict[Any, Any]) -> Iterator[Trigger]:
             continue
         if name in _ADDRESSES or (callable(value) and _is_method(cls, name)):
             yield Trigger(name, fields, name)
-        elif name in ("_parameters", "_buffers") and isinstance(value, dict):  # They are attributes too.
-            others = (key for key, member in dict.items(value) if not isinstance(member, Tensor | None))
-            yield from (
-                Trigger(name, value, key) for key in others if isinstance(key, str) and key[:2] == "__"
-            )
+        elif name in REGISTRIES and isinstance(value, dict):  # They are attributes too.
+            for key, member in dict.items(value):
+                if isinstance(key, str) and _is_special(key) and not isinstance(member, _HARMLESS):
+                    yield Trigger(name, value, key)
+
+
+def _is_special(name: str) -> bool:
+    return name.startswith("__") and name.endswith("__")
 
 
 def _is_method(cls: type, name: str) -> bool:
-    return name.startswith("__") or inspect.isroutine(inspect.getattr_static(cls, name, None))
+    return _is_special(name) or inspect.isroutine(inspect.getattr_static(cls, name, None))
 
 
 def records_within(root: Any, is_holder: Callable[[Call], bool]) -> set[int]:

@@ -79,12 +79,16 @@ FUNCTIONS = {
     **_of(builtins, "abs", "builtins"),
 }
 
-# As values, such as the factory of a defaultdict. They build a value from their arguments, and no more.
+_TENSOR_TYPES = _of(
+    torch, "Tensor FloatTensor DoubleTensor HalfTensor LongTensor IntTensor ByteTensor", "torch"
+)
+
+# As values, such as the factory of a defaultdict.
 TYPES = {
     **_of(builtins, "bool int float complex str bytes list tuple dict set frozenset object", "builtins"),
     **_of(collections, "Counter OrderedDict defaultdict deque", "collections"),
     **_of(np, _NUMPY_TYPES, "numpy"),
-    **_of(torch, "Tensor FloatTensor DoubleTensor HalfTensor LongTensor IntTensor ByteTensor", "torch"),
+    **_TENSOR_TYPES,
     "torch.nn.parameter.Parameter": torch.nn.Parameter,
     "typing.Any": Any,
     "builtins.Ellipsis": ...,
@@ -99,6 +103,12 @@ PLAIN_CLASSES = {
     **_of(grad_scaler, "GradScaler", grad_scaler.__name__),
     **{f"torch.return_types.{cls.__name__}": cls for cls in torch.return_types.all_return_types},
 }
+
+# The ids of the listed classes that a file must not have torch call. A tensor type takes an address as
+# `cdata=`. The others turn their arguments into attributes, of any name and unchecked.
+UNSAFE_TO_CALL = frozenset(
+    map(id, (*_TENSOR_TYPES.values(), *PLAIN_CLASSES.values(), torch.nn.ParameterDict))
+)
 
 # By their bare names, since torch has moved them between its modules.
 _TRAINING = {

@@ -2,17 +2,19 @@
 
 import enum
 import functools
+from collections import ChainMap, UserDict, UserList
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ckptcompat.core.errors import CheckpointError, IncompatibleError
+from ckptcompat.core.errors import CheckpointError, IncompatibleError, damaged
 from ckptcompat.core.reports import Change, Origin
 from ckptcompat.core.text import describe_exception, dotted
 from ckptcompat.core.tree import TreePath
@@ -40,6 +42,8 @@ from ckptcompat.tensors.bridge import Materializer
 _AS_READ = {f"builtins.{name}" for name in ("bytes", "bytearray", "complex")}
 _AS_READ |= {"_codecs.encode", *torch_objects.BUILDERS}
 _UNFIT = *MALFORMED, ArithmeticError, RuntimeError
+# Their methods call those of their fields.
+_WRAPPERS = ChainMap, UserDict, UserList, UUID
 _SAVED_STAND_IN = f"{stand_ins.__name__}.{stand_ins.blank.__name__}"
 
 
@@ -61,7 +65,8 @@ class ObjectRebuilder(ValueRebuilder):
 
     def _build(self, record: Any, path: TreePath) -> Any:
         value = super()._build(record, path)
-        if id(value) in self._names.callers and id(record) in self._within_reach:
+        is_unsafe = id(value) in self._names.callers or id(value) in known.UNSAFE_TO_CALL
+        if is_unsafe and id(record) in self._within_reach:
             # torch calls attributes of whatever it is given, so no depth is safe.
             next_step = "torch could call a class in that place. Put it there yourself, if the code needs it."
             return self._stand_in(StandIn, Absent(f"the class {value.__name__}", next_step), path)
@@ -69,12 +74,16 @@ class ObjectRebuilder(ValueRebuilder):
 
     @functools.cached_property
     def _within_reach(self) -> set[int]:
-        """The records that the code of torch or NumPy gets to see."""
+        """The records that the code of torch, NumPy or Python's library gets to see."""
         return disarming.records_within(self._reader.saved.root, self._goes_to_a_library)
 
     def _goes_to_a_library(self, call: Call) -> bool:
         if cls := self._names.class_of(name := full_name(call.callee)):
-            return any(base.__module__.startswith("torch") for base in cls.__mro__)
+            is_wrapper = issubclass(cls, _WRAPPERS)
+            is_torchs = any(base.__module__.startswith("torch") for base in cls.__mro__)
+            # Whatever stands in the place of a dict is asked for its `keys()`.
+            has_dicts = self._has_fields(call.state) and self._has_fields(call.kwargs)
+            return is_wrapper or is_torchs or not has_dicts
         if name in (*DICT_NAMES, "collections.Counter"):
             return call.state is not None  # The `_metadata` of a state dict.
         is_known = (
@@ -86,6 +95,11 @@ class ObjectRebuilder(ValueRebuilder):
             or modules.is_module(self._reader, call)
             or optimizers.is_optimizer(call)
         )
+
+    def _has_fields(self, state: Any) -> bool:
+        """Whether it is absent or a plain dict, and no state of a class's own making."""
+        self._reader.spend(len(pairs := python.attributes_of(state)) // 8)
+        return not (len(pairs) == 1 and pairs[0][0] == "__state__")
 
     def _object(self, call: Call, path: TreePath) -> Any:
         match call.name, call.args:
@@ -194,6 +208,8 @@ class ObjectRebuilder(ValueRebuilder):
         return fields
 
     def _instance(self, cls: type, call: Call, path: TreePath) -> Any:
+        if issubclass(cls, nn.Module):
+            layers.check_class(cls)
         args, kwargs = self._value(call.args, path), self._value(call.kwargs, path) or {}
         if done := self._done.get(id(call)):
             return done[1]
@@ -201,8 +217,6 @@ class ObjectRebuilder(ValueRebuilder):
             value = self._keep(call, instances.make(cls, call, args, kwargs))
         if isinstance(value, enum.Enum):  # It belongs to the whole program, so the file must not change it.
             return value
-        if isinstance(value, tuple):
-            self._bounded(value)
         self._made.append((value, path))
         if call.items or call.entries:
             items = self._items(call.items, path)
@@ -215,11 +229,13 @@ class ObjectRebuilder(ValueRebuilder):
 
     def _fill(self, value: Any, name: str, record: Any, path: TreePath) -> None:
         restore, cls = _restorer(value), type(value)
-        if restore and any(key != "__state__" for key, _ in python.attributes_of(record)):
+        if self._has_fields(record) and restore and python.attributes_of(record):
             fields = self._fields(cls, record, path)
             with _restoring(name, path):
                 self._report(restore(value, fields, self._origin), path)
             return
+        if isinstance(value, nn.Module) and cls.__setstate__.__module__.startswith("torch."):
+            raise damaged(f"a pickled {cls.__name__} lacks the fields of a module")
         state = self._value(record, path)
         for part in state if type(state) is tuple else [state]:
             if isinstance(part, dict) and part is not value:

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
+from uuid import UUID
 
 import torch
 
@@ -45,7 +46,9 @@ class ValueRebuilder:
         self._reader, self._tensors, self._codec = reader, materializer, codec
         # The record is kept beside its value so that its id cannot be used again.
         self._done: dict[int, tuple[Any, Any]] = {}
+        # The levels within each record, and the most among the parts so far of the one in progress.
         self._depths: dict[int, int] = {}
+        self._deepest = 0
         self._notes: dict[Change, dict[str, None]] = {}
         self._bytes = set(map(id, reader.saved.python2_ascii if codec.encoding == "bytes" else ()))
 
@@ -72,13 +75,20 @@ class ValueRebuilder:
         if kind in _ATOMS or (kind is str and id(record) not in self._bytes):
             return record
         if done := self._done.get(id(record)):
+            self._deepest = max(self._deepest, self._depths.get(id(record), 0))
             return done[1]
+        beside, self._deepest = self._deepest, 0
         try:
             value = self._build(record, path)
         except CheckpointError:
             raise
         except MALFORMED as error:
             raise damaged(f"the value at {dotted(path) or 'its root'} is malformed") from error
+        # Shared references nest without recursion, and Python crashes on hashing or freeing what is too deep.
+        self._depths[id(record)] = depth = self._deepest + 1
+        if depth > 10 * limits.NESTING:
+            raise limits.too_deep()
+        self._deepest = max(beside, depth)
         # A cycle through its parts may have made it meanwhile.
         return self._done.setdefault(id(record), (record, value))[1]
 
@@ -103,7 +113,7 @@ class ValueRebuilder:
                 (items := self._keep(record, [])).extend(self._items(record, path))
                 return items
             case tuple():
-                return self._bounded(tuple(self._items(record, path)))
+                return tuple(self._items(record, path))
             case str():
                 return self._text(record, path)
             case PersistentId(_, Call() as target):
@@ -131,22 +141,13 @@ class ValueRebuilder:
                 continue
             parts = [key]
             for part in parts:
-                parts += part if isinstance(part, tuple) else ()
+                parts += _hashed_with(part)
                 if len(parts) > limits.KEY_PARTS:
                     raise limits.exceeded("parts in a key", limits.KEY_PARTS)
             hashes[code] = alike = hashes.get(code := hash(key), 0) + 1
             if alike > limits.COLLIDING_KEYS:
                 raise limits.exceeded("keys with one hash", limits.COLLIDING_KEYS)
         return keys
-
-    def _bounded(self, value: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Python crashes on hashing a very deep tuple, and shared references nest without recursion."""
-        depth = 1 + max((self._depths.get(id(x), 1) for x in value if isinstance(x, tuple)), default=0)
-        if depth > 10 * limits.NESTING:
-            raise limits.too_deep()
-        if depth > 1:
-            self._depths[id(value)] = depth
-        return value
 
     def _text(self, text: str, path: TreePath) -> str | bytes:
         data, (encoding, errors) = text.encode("latin-1"), self._codec
@@ -215,3 +216,12 @@ class ValueRebuilder:
         data = tensor.untyped_storage()
         data = data if lazy.nbytes == data.nbytes() else data[start : start + lazy.nbytes]
         return torch.TypedStorage(wrap_storage=data, dtype=tensor.dtype, _internal=True)
+
+
+def _hashed_with(value: object) -> tuple[Any, ...]:
+    match value:
+        case slice():
+            return value.start, value.stop, value.step
+        case UUID(int=number):
+            return (number,)
+    return value if isinstance(value, tuple) else ()

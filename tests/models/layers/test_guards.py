@@ -1,11 +1,10 @@
-"""A layer's fields choose no code, and what is not rebuilt is refused by name."""
+"""The set of layers is closed, and what is not rebuilt is refused by name."""
 
 import sys
 
 import pytest
 import torch
 from torch import nn
-from torch.nn.modules.module import _WrappedHook
 
 import ckptcompat
 from ckptcompat.core.errors import IncompatibleError, UnreadableError
@@ -45,29 +44,6 @@ def test_the_set_of_classes_is_closed(name):
     assert layer_class(name) is None
     assert hook(name, {}) is None
     assert set(sys.modules) == before
-
-
-@pytest.mark.parametrize(
-    ("layer", "fields"),
-    [
-        (nn.TransformerEncoderLayer(2, 1, 2), {"activation": Trusted}),
-        (nn.TransformerEncoderLayer(2, 1, 2), {"linear1": Trusted}),
-        (nn.TripletMarginWithDistanceLoss(), {"distance_function": Trusted}),
-        (nn.AdaptiveLogSoftmaxWithLoss(4, 4, [2]), {"tail": [Trusted]}),
-        (Trusted(), {"forward": Trusted}),
-        (Trusted(), {"train": Trusted}),
-        (Trusted(), {"_modules": {"0": Trusted}}),
-        (Trusted(), {"_forward_hooks": {0: Trusted}}),
-        (Trusted(), {"_load_state_dict_pre_hooks": {0: _WrappedHook(_WrappedHook(Trusted))}}),
-        (Trusted(), {"_apply": torch.relu}),
-        (Trusted(), {"__class__": nn.Linear}),
-        (Trusted(), {"__reduce_ex__": nn.Identity()}),
-        (Trusted(), {"_modules": {"__deepcopy__": nn.Identity()}}),
-    ],
-)
-def test_a_field_cannot_choose_what_is_called(layer, fields):
-    with pytest.raises(IncompatibleError, match="may not choose code"):
-        restored(layer, **fields)
 
 
 def test_an_author_s_own_values_stay():
