@@ -29,6 +29,8 @@ class Names:
 
     def absent(self, name: str) -> Absent:
         """What a stand-in for this name tells the user."""
+        if refusal := layers.refusal(name):
+            return Absent(name, f"{refusal.cause}. {refusal.next_step}")
         if name in self._contested:
             advice = f"The file has two classes of that name. Give {self._option} the full name of each."
             return Absent(name, advice)
