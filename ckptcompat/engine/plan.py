@@ -18,8 +18,6 @@ from ckptcompat.core.tree import Select, Tensor, TreePath
 from ckptcompat.engine import steps
 from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.fitting.fit import Fit
-from ckptcompat.engine.fitting.search import Fitter
-from ckptcompat.engine.optimizers.following import follow_parameters
 from ckptcompat.engine.optimizers.parameters import ParameterMap
 from ckptcompat.engine.optimizers.rules import rewrite_training
 from ckptcompat.engine.provenance import Provenance
@@ -69,6 +67,8 @@ def plan(
         candidates = [((), root)]  # The state dict of a model that has no tensors.
 
     if model:
+        from ckptcompat.engine.fitting.search import Fitter  # Not at the start of a plain `migrate`.
+
         fitter = Fitter(before, settings, seen_through_wrappers(model, settings))
         drafts, fit = fitter.fit(candidates, [] if weights_only else parts.state_dicts, strict)
     elif settings.options_for(steps.ALLOW_MISSING.id):
@@ -81,8 +81,11 @@ def plan(
     changes = [change for draft in drafts for change in draft.changes]
     used = {option for draft in drafts for option in draft.used}
     keeps_parameters = bool(live.optimizer) and ParameterMap.of(drafts[0]).is_unchanged
-    if not weights_only:
+    if not weights_only and (parts.optimizers or parts.shadows):
+        from ckptcompat.engine.optimizers.following import follow_parameters  # Weights alone do not need it.
+
         changes += follow_parameters(parts, drafts, settings.rules.wrappers, live.optimizer)
+    if not weights_only:
         changes += rewrite_training(parts, before.age, settings, used, live)
     for draft in drafts:  # Not earlier, since moments are matched to the keys that the file had.
         if (node := draft.commit()) is not draft.node:

@@ -17,6 +17,7 @@ from ckptcompat.engine import steps
 from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.fitting.fit import Fit
 from ckptcompat.engine.fitting.mismatch import flag_left_out, mismatch_error
+from ckptcompat.engine.fitting.strangers import Strangers
 from ckptcompat.engine.provenance import Provenance
 from ckptcompat.engine.rules.rule import Policy, Rule
 from ckptcompat.engine.settings import PlanSettings
@@ -115,8 +116,6 @@ class Fitter:
 
     def _attempts(self, candidates: list[DictAt]) -> tuple[list[FitAttempt], list[IncompatibleError]]:
         """Try the candidates. A try costs the model's size, so only a few of many like strangers get one."""
-        from ckptcompat.engine.fitting.strangers import Strangers  # Not at the start of a plain `migrate`.
-
         outcomes: dict[int, FitAttempt | IncompatibleError] = {}
 
         def try_each(indices: Iterable[int], strangers: Strangers) -> None:

@@ -29,7 +29,7 @@ def follow_parameters(
 
     With `live`, the first draft is the one fitted to its model.
     """
-    if not (parts.optimizers or parts.shadows) or not any(draft.changes or draft.model for draft in drafts):
+    if not any(draft.changes or draft.model for draft in drafts):
         return []
     follower = _Follower(parts, drafts, wrappers)
     changes = [change for path, node in parts.optimizers for change in follower.follow(path, node, live)]
