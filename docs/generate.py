@@ -71,7 +71,9 @@ def command(name: str) -> str:
             in_python = f"`{keyword}`"
         meaning = prose(parameter.help) + shown_default(parameter.default)
         rows.append((f"`{spelled}`", in_python, meaning + (" Repeatable." if parameter.multiple else "")))
-    usage.insert(len(usage) if found.context_settings.get("allow_interspersed_args", True) else 2, "[OPTIONS]")
+    usage.insert(
+        len(usage) if found.context_settings.get("allow_interspersed_args", True) else 2, "[OPTIONS]"
+    )
     options = table(("Option", "In Python", "Meaning"), rows)
     return f"{prose(inspect.cleandoc(found.help))}\n\n    {' '.join(usage)}\n\n{options}"
 
