@@ -522,3 +522,9 @@ def test_an_optimizer_file_that_the_program_has_just_written_does_not_move():
         first, second = trained(model), Adam(model.parameters())
         second.load_state_dict(reloaded(first.state_dict()))
     assert_same(moments(model, second), moments(model, first))
+
+
+def test_float8_weights_that_torch_loads_without_their_scales_are_flagged():
+    state = {"weight": torch.ones(2, 2).to(torch.float8_e4m3fn), "weight_scale": torch.tensor(0.5)}
+    with ckptcompat.patch_torch(), pytest.warns(ckptcompat.MigrationWarning, match="without their scales"):
+        nn.Linear(2, 2, bias=False).load_state_dict(state, strict=False)

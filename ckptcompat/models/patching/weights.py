@@ -20,6 +20,7 @@ from ckptcompat.core.reports import Change, Finding, Grade
 from ckptcompat.core.text import summarize_keys
 from ckptcompat.engine import steps
 from ckptcompat.engine.draft import DictDraft
+from ckptcompat.engine.fitting import scales
 from ckptcompat.engine.fitting.fit import Fit
 from ckptcompat.engine.fitting.mismatch import flag_left_out, mismatch_error
 from ckptcompat.engine.fitting.search import FitAttempt, Fitter
@@ -166,7 +167,7 @@ class WeightLoads:
 
         # Only of an old file can the rules have something to say even so.
         if fits and provenance.age.latest is None:
-            return _Verdict(None, _ruined(plain, model, untouched.name)), untouched
+            return _Verdict(None, _ruined(plain, model, untouched)), untouched
 
         def closest(spec: ModelSpec) -> FitAttempt:
             return Fitter(provenance, settings, spec).closest([given])[0]
@@ -183,14 +184,14 @@ class WeightLoads:
             flag_left_out(draft, fit)
         if fits or not (is_loadable and _is_gain(attempt, plain, strict)):
             questions = [change for change in draft.changes if is_loadable and not change.applied]
-            changes = [*questions, *_ruined(plain, model, draft.name)]
+            changes = [*questions, *_ruined(plain, model, untouched)]
             return _Verdict(None, changes, misfit=None if is_loadable else attempt), untouched
 
         result = DictDraft(draft.path, {})
         result.entries, result.metadata = draft.entries, draft.metadata
         migrated = Materializer().tree(result.commit())
         migrated.update(aliases.safe_copies(model, fit.matched))
-        return _Verdict(migrated, [*draft.changes, *_ruined(fit, model, draft.name)]), draft
+        return _Verdict(migrated, [*draft.changes, *_ruined(fit, model, draft)]), draft
 
     def _nothing_loaded(
         self, state: Mapping[str, Any], missing: list[str], verdict: _Verdict, name: str
@@ -276,8 +277,12 @@ def _is_gain(attempt: FitAttempt, plain: Fit, strict: bool) -> bool:
     return is_refused or not placed.isdisjoint(plain.unexpected)
 
 
-def _ruined(fit: Fit, model: nn.Module, path: str) -> list[Change]:
+def _ruined(fit: Fit, model: nn.Module, draft: DictDraft) -> list[Change]:
     """What torch does to the values without a word. A program may count on it, so none is refused."""
+    path = draft.name
+    if keys := scales.unscaled(draft, fit):
+        message = "these 8-bit weights are loaded without their scales"
+        return [Change(steps.CAST.id, Grade.LOSSY, message, path, tuple(keys))]
     try:
         check_values(fit.matched, model, lambda tensor: Materializer().tensor(tensor), path)
     except IncompatibleError as error:
