@@ -42,7 +42,11 @@ def net():
 
 
 def layers(*names):
-    """Layers of one shape, whose moments torch would mix up without a word."""
+    """Layers whose shapes show it if their moments are mixed up."""
+    return nn.ModuleDict(OrderedDict((name, nn.Linear(2, 3 if name in "by" else 2)) for name in names))
+
+
+def twins(*names):
     return nn.ModuleDict(OrderedDict((name, nn.Linear(2, 2)) for name in names))
 
 
@@ -107,6 +111,39 @@ def test_moments_follow_the_programs_renames_and_the_models_order(cast, rename, 
             holder.load_state_dict(saved)
         optimizer.load_state_dict(optimizer.state_dict())
     assert_same([*moments(new, optimizer).values()], [*moments(old, old_optimizer).values()])
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_moments_that_torch_may_place_rightly_stay_with_a_warning(order):
+    def listed_by_hand(model):
+        return nn.ModuleList([model["b"], model["a"]])
+
+    old, model = twins("a", "b"), twins("b", "a")
+    old_optimizer, optimizer = trained(listed_by_hand(old)), Adam(listed_by_hand(model).parameters())
+    saved = reloaded([old.state_dict(), old_optimizer.state_dict()])
+    with patch_torch(), pytest.warns(MigrationWarning, match="stay in their places"):  # noqa: PT031
+        for holder, state in [*zip((model, optimizer), torch.load("a.pth"), strict=True)][::order]:
+            holder.load_state_dict(state)
+    assert_same(model.state_dict()["a.bias"], saved[0]["a.bias"])
+    assert_same(moments(model, optimizer), moments(old, old_optimizer))
+
+
+@quiet
+@pytest.mark.parametrize("is_named", [True, False])
+def test_moments_of_one_shape_follow_if_names_prove_it_or_torch_would_refuse_the_weights(is_named):
+    old, model = twins("a", "b"), twins("b", "a")
+    old_optimizer, optimizer = (
+        trained(old),
+        Adam(model.named_parameters() if is_named else model.parameters()),
+    )
+    if is_named:
+        old_optimizer.param_groups[0]["param_names"] = [*old.state_dict()]
+    with patch_torch():
+        weights = (old if is_named else nn.DataParallel(old)).state_dict()
+        weights, state = reloaded([weights, old_optimizer.state_dict()])
+        model.load_state_dict(weights)
+        optimizer.load_state_dict(state)
+    assert_same(moments(model, optimizer), moments(old, old_optimizer))
 
 
 @quiet
@@ -472,12 +509,12 @@ def test_the_state_of_another_scheduler_loads_with_a_warning():
 
 @quiet
 def test_an_optimizer_that_was_loaded_first_for_other_names_is_refused():
-    old, model = layers("a", "b"), layers("b", "a")
+    old, model = twins("a", "b"), twins("b", "a")
     with patch_torch():
-        weights, state = reloaded([old.state_dict(), trained(old).state_dict()])
+        weights, state = reloaded([nn.DataParallel(old).state_dict(), trained(old).state_dict()])
         (optimizer := Adam(model.parameters())).load_state_dict(state)
         with pytest.raises(ValueError, match="Load the optimizer last"):
-            model.load_state_dict({{"a": "b", "b": "a"}[k[0]] + k[1:]: v for k, v in weights.items()})
+            model.load_state_dict({{"a": "b", "b": "a"}[k[7]] + k[8:]: v for k, v in weights.items()})
     assert optimizer.state
 
 

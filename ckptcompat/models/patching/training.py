@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ckptcompat.core import originals
 from ckptcompat.core.errors import IncompatibleError
+from ckptcompat.core.optimizer_kinds import moment_shape
 from ckptcompat.core.parts import CheckpointParts, find_parts, is_optimizer
 from ckptcompat.core.reports import Change, Finding, Grade
 from ckptcompat.core.text import describe_exception, dotted
@@ -186,12 +187,16 @@ class TrainingLoads:
             assert live.optimizer is not None
             changes = follow_parameters(parts, drafts, settings.rules.wrappers, live.optimizer)
             has_moved = any(change.applied for change in changes) and not _is_same(node, state)
+            is_migrated = any(change.applied for _, trail in owners for change in trail.changes)
+            if has_moved and not is_migrated and (guess := _guessed_move(changes, optimizer, state)):
+                verdict = self._verdict(optimizer, state, found, [], with_rules)
+                return replace(verdict, changes=[guess, *verdict.changes])
             if with_rules:
                 changes += rewrite_training(parts, age, settings, set(), live)
             objection = OptimizerFit(optimizer, live.optimizer, changes, {}).objection((path, node))
             doubts = [c for c in changes if c.rule == steps.ORDER.id and not c.applied]
             # Where torch would have refused the weights, nobody counts on what it does with the moments.
-            if doubts and found and any(c.applied for _, trail in owners for c in trail.changes):
+            if doubts and found and is_migrated:
                 next_step = f"{doubts[0].hint} Or start with a new optimizer.".lstrip()
                 raise _refusal(f"no saved state fits the optimizer: {doubts[0].message}", next_step, found[0])
             if objection and not doubts and _sizes(node["param_groups"]) == _sizes(optimizer.param_groups):
@@ -229,6 +234,30 @@ class TrainingLoads:
             changes.append(Change(steps.OBJECT.id, Grade.ASSUMED, message, dotted(path), tuple(inert)))
         self._session.announce(found[0].name if found else type(scheduler).__name__, changes)
         return load(state)
+
+
+def _guessed_move(changes: list[Change], optimizer: Optimizer, state: Mapping[Any, Any]) -> Change | None:
+    """A notice in the place of a move that nothing proves, if torch's own result may be right.
+
+    The program may list its parameters by hand, in an order that the model has only now come to share.
+    """
+    moves = [change for change in changes if change.rule == steps.ORDER.id and change.applied]
+    saved = borrow(dict(state)).root
+    if all(move.grade is Grade.EXACT for move in moves):
+        return None
+    if _sizes(saved["param_groups"]) != _sizes(optimizer.param_groups):
+        return None
+    numbers = (number for group in saved["param_groups"] for number in group["params"])
+    for number, parameter in zip(numbers, parameters_of(optimizer).values(), strict=False):
+        if moment_shape(saved["state"].get(number, {})) not in (None, parameter.shape):
+            return None
+    message = "the model orders its parameters otherwise than the file, and the moments stay in their places"
+    hint = (
+        "That is wrong if the optimizer was built from model.parameters(). "
+        "Then load both with ckptcompat.load_state_dict(model, file, optimizer=), which moves them."
+    )
+    keys = tuple(key for move in moves for key in move.keys)
+    return Change(steps.ORDER.id, Grade.UNDECIDED, message, moves[0].path, keys, hint)
 
 
 def _with_named_functions(state: Mapping[Any, Any]) -> dict[Any, Any]:
