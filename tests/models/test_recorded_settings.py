@@ -1,6 +1,8 @@
 """The classes and settings that a pickled model records are compared with the target's."""
 
 import io
+from collections import OrderedDict
+from functools import partial
 
 import pytest
 import torch
@@ -20,7 +22,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::ckptcompat.MigrationWarning", "
 class Own(nn.Module):
     def __init__(self, **settings):
         super().__init__()
-        vars(self).update(settings)
+        for name, value in settings.items():
+            setattr(self, name, value)
 
 
 class Renamed(nn.Linear):
@@ -38,6 +41,10 @@ def conv(**settings):
 
 def block(**settings):
     return nn.TransformerEncoderLayer(4, **{"nhead": 2, "dim_feedforward": 4} | settings)
+
+
+def chain(names):
+    return nn.Sequential(OrderedDict((name, nn.Linear(1, 1)) for name in names))
 
 
 def flagged(old, new, **options):
@@ -62,6 +69,9 @@ ALIKE = {
     "subclass": lambda: (nn.Linear(1, 1), Renamed(1, 1)),
     "was a subclass": lambda: (Renamed(1, 1), nn.Linear(1, 1)),
     "function and layer": lambda: (block(activation=functional.gelu), block(activation=nn.GELU())),
+    "layer and function": lambda: (Own(act=nn.LeakyReLU()), Own(act=functional.leaky_relu)),
+    "dropout and none": lambda: (Own(drop=nn.Dropout()), Own(drop=None)),
+    "sets": lambda: (Own(taps={8, 0, 16}), Own(taps=frozenset([16, 8, 0]))),
     "of the run": lambda: (
         Own(device="cuda", where="/a/b", losses=[1.0], act=torch.relu),
         Own(device="cpu", where="/c", losses=[], act=functional.relu),
@@ -83,6 +93,18 @@ DIFFERENT = {
     "author's function": lambda: (Own(act=functional.relu), Own(act=functional.gelu), "1.act", "warn"),
     "author's number": lambda: (Own(scale=2.0), Own(scale=1), "1.scale", "warn"),
     "author's list": lambda: (Own(_std=[0.5] * 99), Own(_std=torch.ones(99)), "1._std", "warn"),
+    "layer to function": lambda: (Own(act=nn.ReLU()), Own(act=functional.gelu), "1.act", "warn"),
+    "layer to none": lambda: (Own(act=nn.ReLU()), Own(act=None), "1.act", "warn"),
+    "none to layer": lambda: (Own(act=None), Own(act=nn.ReLU()), "1.act", "warn"),
+    "partial": lambda: (
+        *(Own(f=partial(functional.elu, alpha=x)) for x in (1, 2)),
+        "1.f.keywords.alpha",
+        "warn",
+    ),
+    "plain list": lambda: (Own(acts=[nn.Tanh()]), Own(acts=[nn.Sigmoid()]), "1.acts.0", "warn"),
+    "slice": lambda: (Own(part=slice(0, 2)), Own(part=slice(1, 3)), "1.part", "warn"),
+    "set": lambda: (Own(taps={1, 2}), Own(taps={1, 3}), "1.taps", "warn"),
+    "order of like layers": lambda: (chain("ab"), chain("ba"), "1", "warn"),
     "author's class": lambda: (Own(), nn.SiLU(), "1", "warn"),
 }
 

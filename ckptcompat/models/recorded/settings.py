@@ -65,6 +65,7 @@ def differences(pairing: Pairing) -> Iterator[Finding]:
         if ".parametrizations." in f".{path}." or pairing.is_dropped(path, pairs[path]):
             continue
         yield from _of_layer(pairs[path], saved, pairing.live[pairs[path]])
+        yield from _replaced_children(pairing, path, pairs[path])
         if _saved_kind(saved) == "Sequential" == _live_kind(pairing.live[pairs[path]]):
             yield from _realign(pairing, pairs, path)
 
@@ -72,6 +73,18 @@ def differences(pairing: Pairing) -> Iterator[Finding]:
 def _is_compiled(saved: RecordedLayer, live: nn.Module) -> bool:
     is_scripted = saved.type.startswith(("__torch__", "torch.jit.", "torch.fx."))
     return is_scripted or ".quantized." in saved.type or isinstance(live, torch.jit.ScriptModule)
+
+
+def _replaced_children(pairing: Pairing, path: str, place: str) -> Iterator[Finding]:
+    """A layer without weights may have become a function or None, which pairs with nothing."""
+    for name in pairing.saved[path].children:
+        child, held = pairing.saved.get(join(path, name)), value_at(pairing.live[place], (name,))
+        if child is None or isinstance(held, nn.Module) or pairing.is_dropped(join(path, name)):
+            continue
+        old, new, full = Function(leaf_of(child.type)), _setting(held), join(place, name)
+        if isinstance(new, Function | None) and _normal(old) != _normal(new) and _is_comparable(old, new):
+            message = f"{full} is {_shown(old)} in the file and {_shown(new)} in the model"
+            yield Finding("layer-mismatch", (full,), message, Verdict.WARN, fix=_FIX)
 
 
 def _realign(pairing: Pairing, pairs: dict[str, str], path: str) -> Iterator[Finding]:
@@ -91,6 +104,8 @@ def _realign(pairing: Pairing, pairs: dict[str, str], path: str) -> Iterator[Fin
     new = list(_live_run(pairing, pairs[path]))
     before = [_saved_kind(pairing.saved[leaf]) or leaf_of(pairing.saved[leaf].type) for leaf in old]
     now = [_live_kind(layer) or type(layer).__name__ for layer in map(pairing.live.__getitem__, new)]
+    if before == now and any(pairs.get(leaf, place) != place for leaf, place in zip(old, new, strict=True)):
+        before, now = [pairs.get(leaf, leaf) for leaf in old], new  # Layers of one kind have changed places.
     if before == now:
         pairs.update({leaf: place for leaf, place in zip(old, new, strict=True) if leaf not in pairs})
     else:
@@ -216,6 +231,11 @@ def _setting(held: Any, depth: int = 2) -> Any:
             is_ordinary(held) and not (held.is_meta or held.is_quantized)
         )
         held = held.tolist() if is_plain and math.prod(held.shape) <= _MOST_COMPARED else ABSENT
+    if isinstance(held, slice | range):
+        held = held.start, held.stop, held.step
+    if isinstance(held, set | frozenset):
+        members = _setting([*held], depth)
+        return members if members is ABSENT else tuple(sorted(members, key=repr))
     if isinstance(held, list | tuple) and depth:
         items = tuple(_setting(item, depth - 1) for item in held)
         return ABSENT if any(item is ABSENT for item in items) else items
@@ -233,6 +253,9 @@ def _is_statistic(value: Any) -> bool:
 
 def _is_comparable(*values: Any) -> bool:
     """For an author's attribute: paths, devices and histories differ from run to run."""
+    functions = [value.name for value in values if isinstance(value, Function)]
+    if functions and None in values:  # An activation that is there in one, and not in the other.
+        return not _INERT.fullmatch(functions[0])
     if any(value is None or value == () for value in values):
         return False
     if len({isinstance(value, Function) for value in values}) > 1:

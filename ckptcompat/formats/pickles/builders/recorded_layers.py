@@ -10,6 +10,7 @@ from ckptcompat.core.errors import UnreadableError
 from ckptcompat.core.recorded import Function, PlainValue, RecordedLayer, Steps
 from ckptcompat.core.tree import Tensor, tensors_in
 from ckptcompat.formats.pickles.builders.numpy import ARRAY_NAMES, SCALAR_NAME
+from ckptcompat.formats.pickles.builders.python import members_of
 from ckptcompat.formats.pickles.builders.tensors import is_tensor
 from ckptcompat.formats.pickles.context import MALFORMED, ReadContext
 from ckptcompat.formats.pickles.records import Call, Global, PersistentId, fields_of, is_named_dict, pairs_of
@@ -77,6 +78,8 @@ class _Search:
             return is_array or isinstance(tensor, Tensor)
         if id(record) in self._registered or id(record) in above or _is_machinery(record):
             return True
+        if isinstance(record, Call) and record.name.startswith("torch.nn.modules."):
+            layer.settings[steps] = Function(record.name.rpartition(".")[2])  # It was never registered.
         members = list(_members(record))
         if str(steps[-1]).endswith("_hooks"):  # Their ids would lead to other hooks in another process.
             members = [(f"<hook {index}>", hook) for index, (_, hook) in enumerate(members)]
@@ -103,6 +106,11 @@ class _Search:
             case Call(Global(name)) if name == SCALAR_NAME:
                 number = self._reader.convert(record, ())
                 return number if isinstance(number, int | float) else _NO_SETTING
+            case Call(Global("builtins.slice" | "builtins.range"), bounds):
+                return self._setting(bounds, depth)
+            case Call(Global("builtins.set" | "builtins.frozenset")):
+                members = self._setting(members_of(record), depth)
+                return members if members is _NO_SETTING else tuple(sorted(members, key=repr))
             case [*items] | Call(Global("torch.Size"), ([*items],)) if depth:
                 values = []
                 for item in items:
@@ -130,6 +138,9 @@ def _members(record: Any) -> Iterable[tuple[str | int, Any]]:
     if isinstance(record, list | tuple):
         yield from enumerate(record)
     if not isinstance(record, Call):
+        return
+    if record.name == "functools.partial" and isinstance(record.state, tuple):
+        yield from zip(("func", "args", "keywords", "<fields>"), record.state, strict=False)
         return
     has_slots = isinstance(record.state, tuple) and len(record.state) == 2 and is_named_dict(record.state[1])
     states = record.state if has_slots else [record.state]
