@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ckptcompat.core import conversions, limits, tally
 from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.core.errors import UnreadableError, damaged, truncated
+from ckptcompat.core.options import spell
 from ckptcompat.core.storage import ComputedStorage
 from ckptcompat.core.tree import Shape, Storage, StoredTensor, contiguous_stride
 from ckptcompat.files.byte_source import FileStorage, SwappedStorage
@@ -69,6 +70,9 @@ def read_npz(candidate: Candidate) -> Checkpoint | None:
         return None  # An archive that holds a checkpoint beside some arrays.
     if len(archive.members) > limits.ARCHIVE_MEMBERS:
         raise limits.exceeded("members in an archive", limits.ARCHIVE_MEMBERS)
+    if all({f"{x}{_SUFFIX}", f"{x}.0{_SUFFIX}"} & {*archive.members} for x in ("input", "output")):
+        cause = "this is not a PyTorch checkpoint but a reference: an input, and what a model made of it"
+        raise UnreadableError(cause, f"Give the checkpoint here, and this file as {spell('reference')}.")
     whole, log = Checkpoint({}, "npz"), conversions.ConversionLog()
     tally.current().is_shared = True
     for member in archive.members:
