@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import http
 import os
 import signal
 import socket
@@ -133,6 +134,14 @@ def test_torchrun(is_outside):
     done = python(*(*launcher, *RUN) if is_outside else (*RUN, *launcher), "main.py")
     assert done.returncode == 0, done.stderr
     assert [Path(f"rank{rank}").read_text() for rank in (0, 1)] == ["1.5", "1.5"]
+
+
+@pytest.mark.slow
+def test_a_member_of_an_imported_librarys_enum_is_itself():
+    torch.save({"status": http.HTTPStatus.OK}, "old.pth")
+    write("app/test.py", "import http, torch\nprint(torch.load('old.pth')['status'] is http.HTTPStatus.OK)")
+    done = python(*RUN, "app/test.py")
+    assert (done.stdout, done.stderr) == ("True\n", "")
 
 
 @pytest.mark.slow

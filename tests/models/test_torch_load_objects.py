@@ -17,9 +17,11 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
+from omegaconf import DictConfig, OmegaConf
 from torch import nn, optim
 from torch.nn.modules.module import _WrappedHook
 from torch.optim import lr_scheduler as schedulers
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 import ckptcompat
 from ckptcompat import CheckpointError, MigrationWarning, torch_load
@@ -190,6 +192,58 @@ def test_stand_ins_give_their_fields_and_are_announced():
     assert (options["lr"], [*point], point[1], history, slotted.a) == (5, [1, 2], 2, [3], 4)
     assert not hasattr(settings, "other")
     assert "Settings" in repr(settings)
+
+
+class Level(enum.IntEnum):
+    OFF = 0
+    ON = 1
+
+
+QUESTIONS = {
+    "member": (Level.ON, lambda x: x == Level.ON),
+    "member on the left": (Net.Mode.FAST, lambda x: x in (Net.Mode.FAST,)),
+    "value of a member": (Level.ON, lambda x: x != 1),
+    "truth of a member": (Level.OFF, bool),
+    "dataclass": (Settings(0.1), lambda x: x == Settings(0.1)),
+    "class": (Settings, lambda x: x == Settings),
+    "function": (config, lambda x: x == config),
+    "named tuple": (Point(1, 2), lambda x: x == (1, 2)),
+    "items": (Settings(0.1), list),
+    "length": (Settings(0.1), len),
+    "index": (Settings(0.1), lambda x: x[0]),
+    "key": (Settings(0.1), lambda x: x["word"]),
+    "search": (Settings(0.1), lambda x: "word" in x),
+}
+
+
+@pytest.mark.parametrize("name", QUESTIONS)
+def test_a_stand_in_refuses_what_only_its_class_could_answer(name):
+    value, ask = QUESTIONS[name]
+    stand_in = loose(value)
+    assert stand_in not in (None, "other", 7, Frozen(1))
+    with pytest.raises(CheckpointError, match=r"(?s)stand-in for .*classes="):
+        ask(stand_in)
+
+
+def test_torchs_plain_datasets_come_back():
+    rows = TensorDataset(torch.arange(6), torch.arange(6.0))
+    dataset = ConcatDataset([Subset(rows, [4, 1]), rows])
+    assert_alike([*exact(dataset)], [*dataset])
+
+
+@pytest.mark.parametrize("ask", [bool, str, "{}".format, lambda x: x == "no"])
+def test_an_interpolation_does_not_pass_for_its_text(ask):
+    loaded = quietly(torch_load, FIXTURES / "libraries/interpolations.pt")
+    with pytest.raises(CheckpointError, match=r"(?s)OmegaConf value .*\$\{.*classes="):
+        ask(loaded["cfg"].rate)
+
+
+def test_a_trusted_omegaconf_container_brings_the_classes_of_its_nodes():
+    whole = OmegaConf.create({"on": False, "net": {"bias": "${on}", "widths": [2, "${.0}"], "seed": "???"}})
+    OmegaConf.set_struct(whole, True)
+    loaded = exact(whole.net, DictConfig)
+    assert (loaded.bias, [*loaded.widths], OmegaConf.is_missing(loaded, "seed")) == (False, [2, 2], True)
+    assert OmegaConf.to_yaml(loaded) == OmegaConf.to_yaml(whole.net)
 
 
 def test_the_stand_in_of_a_module_has_its_weights_and_children_and_does_not_run():

@@ -3,6 +3,7 @@
 import importlib.util
 import sys
 from collections.abc import Callable, Iterable
+from enum import Enum
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -84,7 +85,9 @@ class ProgramClasses:
         if kind.__module__.partition(".")[0] in ("torch", "ckptcompat"):  # Those have a closed list.
             return False
         file = _fields(sys.modules.get(kind.__module__)).get("__file__")
-        return issubclass(kind, nn.Module) or (isinstance(file, str) and self._folder.holds(Path(file)))
+        is_own = isinstance(file, str) and self._folder.holds(Path(file))
+        # A library's layers compare its Enums by identity, as timm's do, which no stand-in can answer.
+        return is_own or issubclass(kind, nn.Module | Enum)
 
     def _in_reach(self) -> Iterable[type]:
         """The classes that the program has imported and may mean."""

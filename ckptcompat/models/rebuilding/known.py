@@ -16,6 +16,7 @@ import torch
 from torch import optim
 from torch.amp import grad_scaler
 from torch.nn import functional
+from torch.utils.data import dataset
 
 _FUNCTIONAL = """
     relu relu_ relu6 elu elu_ selu selu_ celu celu_ leaky_relu leaky_relu_ prelu rrelu rrelu_ glu gelu silu
@@ -99,6 +100,7 @@ PLAIN_CLASSES = {
     **_of(argparse, "Namespace", "argparse"),
     **_of(types, "SimpleNamespace", "types"),
     **_of(collections, "ChainMap UserDict UserList", "collections"),
+    **_of(dataset, "TensorDataset Subset ConcatDataset", dataset.__name__),
     **_of(uuid, "UUID", "uuid"),
     **_of(grad_scaler, "GradScaler", grad_scaler.__name__),
     **{f"torch.return_types.{cls.__name__}": cls for cls in torch.return_types.all_return_types},

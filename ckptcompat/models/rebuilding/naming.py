@@ -1,15 +1,18 @@
 """What each name in one file stands for: one of torch's classes, one of the caller's, or nothing."""
 
+import sys
 from collections.abc import Collection
 from contextlib import suppress
 
 from ckptcompat.core.errors import UsageError
+from ckptcompat.formats.pickles.builders.configs import is_omegaconf
 from ckptcompat.models import layers
 from ckptcompat.models.rebuilding import known
 from ckptcompat.models.rebuilding.stand_ins import Absent
 from ckptcompat.models.rebuilding.trust import Trusted
 
 NO_FUNCTIONS = "No function comes from a file: put your own in its place."
+_OMEGACONF_CONTAINERS = "omegaconf.dictconfig.DictConfig", "omegaconf.listconfig.ListConfig"
 
 
 class Names:
@@ -39,13 +42,21 @@ class Names:
         return Absent(name, f"If you trust its code, pass the class with {self._option}.")
 
     def _callers_class(self, name: str) -> type | None:
-        if (cls := self._trusted(name)) is None:
+        if (cls := self._trusted(name) or self._part_of_config(name)) is None:
             return None
         if name != f"{cls.__module__}.{cls.__qualname__}" and self._has_rival(name, cls):
             self._contested.add(name)
             return None
         self.callers.add(id(cls))
         return cls
+
+    def _part_of_config(self, name: str) -> type | None:
+        """A trusted OmegaConf container brings the classes of its nodes, without which it cannot work."""
+        if not (is_omegaconf(name) and any(map(self._trusted, _OMEGACONF_CONTAINERS))):
+            return None
+        module, _, bare = name.rpartition(".")
+        found = getattr(sys.modules.get(module), "__dict__", {}).get(bare)
+        return found if isinstance(found, type) else None
 
     def _has_rival(self, name: str, cls: type) -> bool:
         """Whether the bare name alone leads to the class, from another of the file's names as well."""

@@ -263,8 +263,7 @@ class ObjectRebuilder(ValueRebuilder):
     def _unknown(self, call: Call, path: TreePath, absent: Absent | None = None) -> Any:
         absent = absent or self._names.absent(full_name(call.callee))
         if configs.wraps_its_values(call.name) and not call.entries:
-            self._announce(absent, path)
-            return stand_ins.of_config(self._as_read(call, path), absent, {})
+            return self._config(call, absent, path)
         if modules.is_module(self._reader, call):
             kind: type = ModuleStandIn
         elif optimizers.is_optimizer(call):
@@ -274,6 +273,16 @@ class ObjectRebuilder(ValueRebuilder):
         self._made.append((value := self._keep(call, self._stand_in(kind, absent, path)), path))
         self._fill(value, call.name, modules.state_of(call) if kind is ModuleStandIn else call.state, path)
         return value
+
+    def _config(self, call: Call, absent: Absent, path: TreePath) -> Any:
+        def leaf(value: Any) -> Any:
+            if not (configs.is_omegaconf(call.name) and configs.is_unresolved(value)):
+                return value
+            unresolved = Absent(f"the OmegaConf value {value[:100]}", absent.next_step)
+            return self._stand_in(stand_ins.Interpolation, unresolved, path)
+
+        self._announce(absent, path)
+        return stand_ins.of_config(self._as_read(call, path), absent, leaf, {})
 
     def _other(self, call: Call, absent: Absent, path: TreePath) -> Any:
         entries, args = pairs_of(call), call.args
@@ -300,6 +309,10 @@ class ObjectRebuilder(ValueRebuilder):
 
 
 class ScriptRebuilder(ObjectRebuilder):
+    def changes(self) -> list[Change]:
+        # An archive never had the fields that the history of pickled layers adds.
+        return [change for change in super().changes() if not change.rule.startswith("layer/")]
+
     def _fields(self, cls: type, state: Any, path: TreePath) -> dict[str, Any]:
         fields = super()._fields(cls, state, path)
         if cls is ModuleStandIn:

@@ -1,7 +1,9 @@
 """What comes back for a class or function that is not trusted: all of its data, and none of its behaviour."""
 
+import inspect
+import re
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -16,6 +18,10 @@ class Absent(NamedTuple):
 
     name: str
     next_step: str
+
+
+class _Unanswerable(IncompatibleError, TypeError):
+    """Libraries probe a value with `len` or `iter`, and expect a TypeError if it has neither."""
 
 
 class Inert:
@@ -38,6 +44,10 @@ class Inert:
         )
         return blank, (type(self), *self.__absent__), dict(fields) or None, items, entries
 
+    def _refuse(self, use: str) -> NoReturn:
+        name, next_step = self.__absent__
+        raise _Unanswerable(f"the stand-in for {name} cannot be {use}", next_step)
+
     def _lacks(self, field: str) -> AttributeError:
         if field.startswith("__"):
             return AttributeError(field)
@@ -49,24 +59,76 @@ class Inert:
 
 
 class StandIn(Inert):
-    """An object, a class or a function. The arguments of a call, or of a named tuple, are its items."""
+    """An object, a class or a function. It refuses what only the real one could answer."""
 
     __slots__ = ("__absent__", "__dict__")
+    __hash__ = object.__hash__
 
     def __getattr__(self, name: str) -> Any:
         raise self._lacks(name)
 
     def __getitem__(self, key: Any) -> Any:
-        return (vars(self) if isinstance(key, str) else vars(self).get("__args__", ()))[key]
+        if not isinstance(key, str):
+            return self._as_tuple("indexed")[key]
+        if key not in vars(self):
+            self._refuse(f"asked for {key!r}")
+        return vars(self)[key]
 
     def __contains__(self, key: object) -> bool:
-        return key in [*self]
+        return (isinstance(key, str) and key in vars(self)) or key in self._as_tuple("searched")
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(vars(self).get("__args__") or vars(self))
+        return iter(self._as_tuple("iterated"))
+
+    def __len__(self) -> int:
+        return len(self._as_tuple("measured"))
+
+    def __bool__(self) -> bool:
+        match vars(self).get("__args__"):
+            case (int() | float() | str() as value,) if not value:  # False for an IntEnum, true for an Enum.
+                self._refuse("tested for truth")
+        return True
+
+    def __eq__(self, other: object) -> bool:
+        if other is not self and self._may_stand_for(other):
+            self._refuse("compared")
+        return other is self
 
     def __repr__(self) -> str:
         return f"{self._title()}({printable(', '.join(map(str, vars(self))))})"
+
+    def _as_tuple(self, use: str) -> tuple[Any, ...]:
+        """Its arguments, if they are all that it has, as for a named tuple."""
+        if vars(self).keys() != {"__args__"}:
+            self._refuse(use)
+        return tuple(vars(self)["__args__"])
+
+    def _may_stand_for(self, other: object) -> bool:
+        if isinstance(other, Inert):
+            return other.__absent__.name == self.__absent__.name
+        arguments = vars(self).get("__args__", ())
+        if isinstance(other, int | float | str) and [*map(type, arguments)] == [type(other)]:
+            return bool(arguments[0] == other)
+        if isinstance(other, tuple) and arguments:
+            return len(other) == len(arguments)
+        is_code = isinstance(other, type) or inspect.isroutine(other)
+        name = getattr(other if is_code else type(other), "__name__", "")
+        return name in re.split(r"[. ]", self.__absent__.name)[-2:]  # An Enum's member may follow its class.
+
+
+class Interpolation(StandIn):
+    """A value that OmegaConf works out when it is read. Its text would pass for a true or a path."""
+
+    __slots__ = ()
+
+    def __bool__(self) -> NoReturn:
+        self._refuse("tested for truth")
+
+    def __str__(self) -> NoReturn:
+        self._refuse("used as text")
+
+    def _may_stand_for(self, other: object) -> bool:
+        return True
 
 
 class DictStandIn(Inert, dict[Any, Any]):
@@ -124,14 +186,14 @@ def blank(kind: Any, name: str, next_step: str) -> Any:
     return value
 
 
-def of_config(tree: Any, absent: Absent, made: dict[int, Any]) -> Any:
+def of_config(tree: Any, absent: Absent, leaf: Callable[[Any], Any], made: dict[int, Any]) -> Any:
     """The plain values of a config, with attribute access at every level."""
     if type(tree) not in (dict, OrderedDict, list):
-        return tree
+        return leaf(tree)
     if id(tree) not in made:
         if isinstance(tree, list):
-            made[id(tree)] = [of_config(item, absent, made) for item in tree]
+            made[id(tree)] = [of_config(item, absent, leaf, made) for item in tree]
         else:
             made[id(tree)] = config = blank(DictStandIn, *absent)
-            dict.update(config, {key: of_config(item, absent, made) for key, item in tree.items()})
+            dict.update(config, {key: of_config(item, absent, leaf, made) for key, item in tree.items()})
     return made[id(tree)]

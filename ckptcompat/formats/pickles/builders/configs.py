@@ -15,6 +15,7 @@ from ckptcompat.formats.pickles.records import DICT, Call, fields_of, label, pai
 
 _OMEGACONF = re.compile(r"omegaconf\.\w+\.(Dict|List|Tuple)Config")
 _OMEGACONF_NODE = re.compile(r"omegaconf\.\w+\.\w+(Node|Config)")
+_OMEGACONF_METADATA = re.compile(r"omegaconf\.base\.(Container)?Metadata")
 _ML_COLLECTIONS = re.compile(r"ml_collections\.[\w.]+\.(Frozen)?ConfigDict")
 _REFERENCE = re.compile(r"ml_collections\.[\w.]+\.FieldReference")
 _MM_CONFIG = re.compile(r"(mmcv\.utils|mmengine\.config)\.config\.Config")
@@ -30,6 +31,16 @@ _BOOKKEEPING = "__immutable__", "__deprecated_keys__", "__renamed_keys__", "__ne
 def wraps_its_values(name: str) -> bool:
     """Whether the class is a config whose values are not simply its fields or its entries."""
     return any(pattern.fullmatch(name) for pattern in (_OMEGACONF, _ML_COLLECTIONS, _MM_CONFIG))
+
+
+def is_omegaconf(name: str) -> bool:
+    """Whether it is one of the classes that an OmegaConf config is made of."""
+    return bool(_OMEGACONF_NODE.fullmatch(name) or _OMEGACONF_METADATA.fullmatch(name))
+
+
+def is_unresolved(value: Any) -> bool:
+    """Whether OmegaConf would take it for an interpolation, or for a missing value."""
+    return isinstance(value, str) and ("${" in value or value == "???")
 
 
 def build(reader: ReadContext, call: Call, path: TreePath) -> Any:
