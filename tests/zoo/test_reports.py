@@ -24,14 +24,16 @@ AWKWARD = '</title></script><b id="x">\'&amp; ]]> `a``|\\|[b](c) @me\n# [red]\x1
 TEXTS = st.text(st.sampled_from(AWKWARD), min_size=1, max_size=30).filter(lambda text: text == text.strip())
 
 
-def row(name, message=None, **fields):
+def row(name, message=None, fix=None, **fields):
     status = "failed" if message else "passed"
     return ModelResult(
         name,
         checkpoint=name,
         factory=name,
         levels=tuple(Check(level, status, message or "") for level in LEVELS),
-        findings=(Finding("model-error", (name,), message, location=name, fix=message),) if message else (),
+        findings=(Finding("model-error", (name,), message, location=name, fix=fix or message),)
+        if message
+        else (),
         changes=(Change(name, Grade.EXACT, name, keys=(name,)),),
         layers=tuple(
             LayerComparison(name, name, error, error, error < 1) for error in (0, 1e-7, float("inf"))
@@ -62,7 +64,7 @@ class Page(HTMLParser):
 @example(AWKWARD)
 @pytest.mark.slow
 def test_text_stays_text(text):
-    report, plain = report_of(row(text, text)), report_of(row("a", "a"))
+    report, plain = report_of(row(text, text, printable(text))), report_of(row("a", "a"))
 
     case = ElementTree.fromstring(render("junit", report).encode()).find("testsuite/testcase")
     assert (case.get("name"), case.find("failure").get("message")) == (
@@ -80,6 +82,17 @@ def test_text_stays_text(text):
     # The text may be one of the page's own words.
     own = Page(markdown.render(render("markdown", report_of(row("other", "other"))))).texts
     assert summary.texts.count(printable(text)) == 6 + (text != "other") * own.count(printable(text))
+
+
+def test_each_line_of_a_fix_is_an_item_and_stays_text():
+    summary, plain = (
+        Page(
+            MarkdownIt("commonmark").enable("table").render(render("markdown", report_of(row("a", "a", fix))))
+        )
+        for fix in (AWKWARD, "one\ntwo")
+    )
+    assert summary.outline == plain.outline
+    assert {*map(printable, AWKWARD.splitlines())} <= {*summary.texts}
 
 
 def test_junit_tells_failures_errors_and_known_failures_apart():
