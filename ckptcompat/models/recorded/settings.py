@@ -4,7 +4,7 @@ import inspect
 import math
 import re
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,7 @@ _KINDS = {
     r"Lazy(.*)": r"\1",
 }
 _INERT = re.compile(r"Identity|\w*Dropout(.d)?")
+_CHAINS = "Sequential", "ModuleList"
 _CONTAINERS = (
     "Module",
     "Container",
@@ -66,7 +67,7 @@ def differences(pairing: Pairing) -> Iterator[Finding]:
             continue
         yield from _of_layer(pairs[path], saved, pairing.live[pairs[path]])
         yield from _replaced_children(pairing, path, pairs[path])
-        if _saved_kind(saved) == "Sequential" == _live_kind(pairing.live[pairs[path]]):
+        if _saved_kind(saved) in _CHAINS and _live_kind(pairing.live[pairs[path]]) in _CHAINS:
             yield from _realign(pairing, pairs, path)
 
 
@@ -118,7 +119,7 @@ def _realign(pairing: Pairing, pairs: dict[str, str], path: str) -> Iterator[Fin
 def _saved_run(pairing: Pairing, path: str) -> Iterator[str]:
     if (saved := pairing.saved.get(path)) is None:
         return
-    if _saved_kind(saved) == "Sequential" or pairing.is_wrapper(path):
+    if _saved_kind(saved) in _CHAINS or pairing.is_wrapper(path):
         for name in saved.children:
             yield from _saved_run(pairing, join(path, name))
     elif not _INERT.fullmatch(_saved_kind(saved)):
@@ -129,7 +130,7 @@ def _live_run(pairing: Pairing, path: str) -> Iterator[str]:
     if path not in pairing.live:
         return
     live = pairing.live[path := pairing.unwrapped(path)]
-    if _live_kind(live) == "Sequential":
+    if _live_kind(live) in _CHAINS:
         for name in live._modules:
             yield from _live_run(pairing, join(path, name))
     elif not _INERT.fullmatch(_live_kind(live)):
@@ -231,6 +232,8 @@ def _setting(held: Any, depth: int = 2) -> Any:
             is_ordinary(held) and not (held.is_meta or held.is_quantized)
         )
         held = held.tolist() if is_plain and math.prod(held.shape) <= _MOST_COMPARED else ABSENT
+    if isinstance(held, partial):  # Its arguments are settings of their own.
+        held = held.func
     if isinstance(held, slice | range):
         held = held.start, held.stop, held.step
     if isinstance(held, set | frozenset):
@@ -251,8 +254,12 @@ def _is_statistic(value: Any) -> bool:
     return any(map(_is_statistic, value)) if isinstance(value, tuple) else isinstance(value, float)
 
 
-def _is_comparable(*values: Any) -> bool:
+def _is_comparable(old: Any, new: Any) -> bool:
     """For an author's attribute: paths, devices and histories differ from run to run."""
+    values = old, new
+    # An integer that the model still lacks may be the size of a cache.
+    if (old is None and isinstance(new, int | float)) or (new is None and isinstance(old, float)):
+        return True
     functions = [value.name for value in values if isinstance(value, Function)]
     if functions and None in values:  # An activation that is there in one, and not in the other.
         return not _INERT.fullmatch(functions[0])

@@ -12,4 +12,6 @@ def check(tested: ModelUnderTest, report: ReportBuilder, model: nn.Module) -> No
     for finding in tested.differences:
         report.add("settings", finding)
     apart = ", apart from the warnings" if tested.differences else ""
-    report.passed("settings", f"the layers have the classes and settings that the file records{apart}")
+    report.passed(
+        "settings", f"found no difference from the classes and settings that the file records{apart}"
+    )

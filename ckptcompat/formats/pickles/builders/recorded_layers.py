@@ -13,7 +13,15 @@ from ckptcompat.formats.pickles.builders.numpy import ARRAY_NAMES, SCALAR_NAME
 from ckptcompat.formats.pickles.builders.python import members_of
 from ckptcompat.formats.pickles.builders.tensors import is_tensor
 from ckptcompat.formats.pickles.context import MALFORMED, ReadContext
-from ckptcompat.formats.pickles.records import Call, Global, PersistentId, fields_of, is_named_dict, pairs_of
+from ckptcompat.formats.pickles.records import (
+    Call,
+    Global,
+    PersistentId,
+    fields_of,
+    full_name,
+    is_named_dict,
+    pairs_of,
+)
 
 # What a weight is made from: by weight norm, by torch's and the common copied spectral norm, and by pruning.
 _SOURCES = ("_g", "_v"), ("_orig", "_u"), ("_bar", "_u"), ("_orig", "_mask")
@@ -80,6 +88,8 @@ class _Search:
             return True
         if isinstance(record, Call) and record.name.startswith("torch.nn.modules."):
             layer.settings[steps] = Function(record.name.rpartition(".")[2])  # It was never registered.
+        if isinstance(record, Call) and record.name == "functools.partial" and record.args:
+            layer.settings[steps] = Function(full_name(record.args[0]).rpartition(".")[2])
         members = list(_members(record))
         if str(steps[-1]).endswith("_hooks"):  # Their ids would lead to other hooks in another process.
             members = [(f"<hook {index}>", hook) for index, (_, hook) in enumerate(members)]
@@ -140,7 +150,7 @@ def _members(record: Any) -> Iterable[tuple[str | int, Any]]:
     if not isinstance(record, Call):
         return
     if record.name == "functools.partial" and isinstance(record.state, tuple):
-        yield from zip(("func", "args", "keywords", "<fields>"), record.state, strict=False)
+        yield from zip(("args", "keywords", "<fields>"), record.state[1:], strict=False)
         return
     has_slots = isinstance(record.state, tuple) and len(record.state) == 2 and is_named_dict(record.state[1])
     states = record.state if has_slots else [record.state]
