@@ -64,10 +64,10 @@ def test_a_program_sees_what_python_would_show_it(target, end):
         "app/main.py",
         f"""
         import atexit, gc, os, pickle, signal, sys
-        class Own: pass
+        class Homemade: pass
         atexit.register(print, "at exit")
         print(__name__, __file__, __spec__ and __spec__.name, sys.argv, sys.path, sys.flags, input())
-        print(gc.get_threshold(), signal.getsignal(signal.SIGTERM), pickle.dumps(Own()))
+        print(gc.get_threshold(), signal.getsignal(signal.SIGTERM), pickle.dumps(Homemade()))
         print(sys.stdout, flush=True)
         {end}
         """,
@@ -185,18 +185,19 @@ def find(tmp_path, monkeypatch):
             del sys.modules[name]
 
 
-OWN = NET.replace("Net", "Own")
+# No other test has a module of this name, which would be found among the imported ones.
+OWN = NET.replace("Net", "Homemade")
 MARK = "open('ran', 'w').close()\n"
 
 
 def test_a_file_that_only_defines_is_imported(find):
     write("app/nets/big.py", OWN, f"if __name__ == '__main__':\n    {MARK}")
-    assert find("nets.big.Own") is sys.modules["nets.big"].Own
+    assert find("nets.big.Homemade") is sys.modules["nets.big"].Homemade
     assert not find.said
     assert not Path("ran").exists()
 
 
-@pytest.mark.parametrize("name", ["zoo_train.Own", "__main__.Own", "moved.away.Own"])
+@pytest.mark.parametrize("name", ["zoo_train.Homemade", "__main__.Homemade", "moved.away.Homemade"])
 def test_of_a_file_that_works_only_the_definitions_run(find, name):
     write(
         "app/zoo_train.py",
@@ -209,7 +210,7 @@ def test_of_a_file_that_works_only_the_definitions_run(find, name):
         x = open("ran", "w")
         def double(x: Unknown):
             return 2 * x.to(device)
-        class Own(Module):
+        class Homemade(Module):
             def __init__(self):
                 self.width = args.width
             def forward(self, x):
@@ -228,7 +229,7 @@ def test_of_a_file_that_works_only_the_definitions_run(find, name):
 def test_a_global_that_the_script_works_out_is_not_guessed(find, change):
     write("app/zoo_train.py", OWN, f"args = parse()\n{change}\n")
     with pytest.raises(NameError, match="SCALE"):
-        find("__main__.Own")()(1)
+        find("__main__.Homemade")()(1)
 
 
 @pytest.mark.parametrize(
@@ -239,31 +240,38 @@ def test_other_places_are_not_searched(find, place):
     write(place, OWN)
     write("app/env/pyvenv.cfg")
     Path("app/zoo_link.py").symlink_to(Path(place).resolve())
-    for name in ("__main__.Own", "zoo_link.Own", "env.lib.zoo_a.Own", "..outside.zoo_a.Own"):
+    for name in (
+        "__main__.Homemade",
+        "zoo_link.Homemade",
+        "env.lib.zoo_a.Homemade",
+        "..outside.zoo_a.Homemade",
+    ):
         assert find(name) is None
-    assert find("__main__.Own", f"{Path(place).resolve()}:Own")()(1) == 3
+    assert find("__main__.Homemade", f"{Path(place).resolve()}:Homemade")()(1) == 3
 
 
 def test_only_a_class_at_the_top_level_counts(find):
     write(
-        "app/zoo_a.py", MARK, "def Own(): pass\ndef f():\n    class Own: pass\nfrom subprocess import Popen"
+        "app/zoo_a.py",
+        MARK,
+        "def Homemade(): pass\ndef f():\n    class Homemade: pass\nfrom subprocess import Popen",
     )
-    write("app/zoo_b.py", "print 'class Own'")
-    assert [find(name) for name in ("zoo_a.Own", "zoo_a.Popen", "subprocess.Popen")] == [None] * 3
+    write("app/zoo_b.py", "print 'class Homemade'")
+    assert [find(name) for name in ("zoo_a.Homemade", "zoo_a.Popen", "subprocess.Popen")] == [None] * 3
     assert not Path("ran").exists()
 
 
 def test_a_namesake_is_not_taken_for_a_class_of_an_installed_library(find):
     write("app/zoo_a.py", OWN)
-    assert find("numpy.models.Own") is None
+    assert find("numpy.models.Homemade") is None
 
 
 def test_of_two_namesakes_the_nearer_name_wins_or_none(find):
     write("app/zoo_a.py", OWN)
     write("app/nets/zoo_b.py", OWN.replace("3", "4"))
-    assert find("old.zoo_b.Own")()(1) == 4
-    assert find("__main__.Own") is None
-    assert "nets.zoo_b.Own or zoo_a.Own" in find.said[-1]
+    assert find("old.zoo_b.Homemade")()(1) == 4
+    assert find("__main__.Homemade") is None
+    assert "nets.zoo_b.Homemade or zoo_a.Homemade" in find.said[-1]
 
 
 class Imported(nn.Module):
@@ -273,3 +281,8 @@ class Imported(nn.Module):
 def test_imported_modules_are_trusted_and_other_imported_classes_are_not(find):
     assert find(f"{__name__}.Imported") is find("moved.Imported") is Imported
     assert find(f"{__name__}.Path") is None
+
+
+def test_a_class_may_be_named_as_a_notice_prints_it(find):
+    assert find("http.cookies.Morsel") is None
+    assert find("http.cookies.Morsel", "http.cookies.Morsel") is sys.modules["http.cookies"].Morsel

@@ -177,4 +177,4 @@ def test_stock_torch_reads_a_saved_stand_in_as_a_stand_in(monkeypatch):
     monkeypatch.setattr(Counted, "calls", 0)
     again = saved(loose([Calls(Counted, 1), with_state(Settings, {"__absent__": 1, "run": Counted})]))
     call, settings = torch.load(io.BytesIO(again), weights_only=False)
-    assert (type(call), call[0], type(settings.run), Counted.calls) == (StandIn, 1, StandIn, 0)
+    assert (type(call), call.__args__[0], type(settings.run), Counted.calls) == (StandIn, 1, StandIn, 0)

@@ -199,6 +199,15 @@ class Level(enum.IntEnum):
     ON = 1
 
 
+class Augment(enum.Flag):
+    FLIP = 1
+    CROP = 2
+
+
+class Words(set):
+    pass
+
+
 QUESTIONS = {
     "member": (Level.ON, lambda x: x == Level.ON),
     "member on the left": (Net.Mode.FAST, lambda x: x in (Net.Mode.FAST,)),
@@ -208,6 +217,8 @@ QUESTIONS = {
     "class": (Settings, lambda x: x == Settings),
     "function": (config, lambda x: x == config),
     "named tuple": (Point(1, 2), lambda x: x == (1, 2)),
+    "flag": (Augment.FLIP | Augment.CROP, lambda x: Augment.FLIP in x),
+    "subclass of set": (Words("ab"), len),
     "items": (Settings(0.1), list),
     "length": (Settings(0.1), len),
     "index": (Settings(0.1), lambda x: x[0]),

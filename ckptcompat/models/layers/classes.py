@@ -56,6 +56,7 @@ _LAYERS["torch.nn.parallel.distributed.DistributedDataParallel"] = nn.DataParall
 
 _REFUSED = {
     r"torch\.nn\.modules\.\w+\.Lazy\w+": "a lazy layer that never ran",
+    r"torch\.fx\.[\w.]+": "part of a traced model",
     r"torch\.nn\.utils\.parametri\w+\.\w+": "part of a parametrized layer",
     r"torch\.(ao\.)?(nn\.(\w+\.)?)?(quantiz|qat)[\w.]+": "a quantized layer, or one prepared for that",
 }
@@ -71,7 +72,7 @@ def layer_class(name: str) -> type[nn.Module] | None:
 
 
 def refusal(name: str) -> IncompatibleError | None:
-    """The error for a lazy, parametrized or quantized layer of torch's, which trusting would not help."""
+    """The error for a layer of torch's that is not rebuilt, and which trusting would not help."""
     kinds = (kind for pattern, kind in _REFUSED.items() if re.fullmatch(pattern, name))
     if layer_class(name) or not (kind := next(kinds, None)):
         return None

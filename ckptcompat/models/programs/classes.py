@@ -70,6 +70,8 @@ class ProgramClasses:
         return trusting([*map(self._resolved, self._specs)])
 
     def _resolved(self, text: str) -> type:
+        if ":" not in text and not text.endswith(".py"):  # As a notice prints it.
+            text = ":".join(text.rsplit(".", 1))
         spec = Spec.split(text)
         if spec.is_file and spec.attribute in (file := self._folder.read(Path(spec.module))).classes:
             return file.load(spec.attribute)

@@ -289,7 +289,9 @@ class ObjectRebuilder(ValueRebuilder):
         match args:
             case (Call() as initial,) if initial.callee == DICT and not (entries or call.items):
                 entries, args = pairs_of(initial), ()
-        kind = DictStandIn if entries else ListStandIn if call.items else StandIn
+        is_tuple = call.is_instance and len(args) > 1 and call.state is None and call.kwargs is None
+        plain = stand_ins.TupleStandIn if is_tuple else StandIn
+        kind = DictStandIn if entries else ListStandIn if call.items else plain
         value = self._keep(call, stand_ins.blank(kind, *absent))
         fields = self._fields(kind, None if call.state is call else call.state, path)
         if call.name.startswith("torch."):

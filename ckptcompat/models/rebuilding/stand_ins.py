@@ -98,10 +98,7 @@ class StandIn(Inert):
         return f"{self._title()}({printable(', '.join(map(str, vars(self))))})"
 
     def _as_tuple(self, use: str) -> tuple[Any, ...]:
-        """Its arguments, if they are all that it has, as for a named tuple."""
-        if vars(self).keys() != {"__args__"}:
-            self._refuse(use)
-        return tuple(vars(self)["__args__"])
+        self._refuse(use)
 
     def _may_stand_for(self, other: object) -> bool:
         if isinstance(other, Inert):
@@ -114,6 +111,15 @@ class StandIn(Inert):
         is_code = isinstance(other, type) or inspect.isroutine(other)
         name = getattr(other if is_code else type(other), "__name__", "")
         return name in re.split(r"[. ]", self.__absent__.name)[-2:]  # An Enum's member may follow its class.
+
+
+class TupleStandIn(StandIn):
+    """A named tuple: an instance that has several arguments and nothing else."""
+
+    __slots__ = ()
+
+    def _as_tuple(self, use: str) -> tuple[Any, ...]:
+        return tuple(vars(self)["__args__"])
 
 
 class Interpolation(StandIn):
