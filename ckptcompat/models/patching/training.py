@@ -242,11 +242,11 @@ def _guessed_move(changes: list[Change], optimizer: Optimizer, state: Mapping[An
     The program may list its parameters by hand, in an order that the model has only now come to share.
     """
     moves = [change for change in changes if change.rule == steps.ORDER.id and change.applied]
-    saved = borrow(dict(state)).root
     if all(move.grade is Grade.EXACT for move in moves):
         return None
-    if _sizes(saved["param_groups"]) != _sizes(optimizer.param_groups):
+    if _sizes(state["param_groups"]) != _sizes(optimizer.param_groups):
         return None
+    saved = borrow(dict(state)).root
     numbers = (number for group in saved["param_groups"] for number in group["params"])
     for number, parameter in zip(numbers, parameters_of(optimizer).values(), strict=False):
         if moment_shape(saved["state"].get(number, {})) not in (None, parameter.shape):

@@ -275,8 +275,10 @@ class ObjectRebuilder(ValueRebuilder):
         return value
 
     def _config(self, call: Call, absent: Absent, path: TreePath) -> Any:
+        is_omegaconf = configs.is_omegaconf(call.name)
+
         def leaf(value: Any) -> Any:
-            if not (configs.is_omegaconf(call.name) and configs.is_unresolved(value)):
+            if not (is_omegaconf and configs.is_unresolved(value)):
                 return value
             unresolved = Absent(f"the OmegaConf value {value[:100]}", absent.next_step)
             return self._stand_in(stand_ins.Interpolation, unresolved, path)

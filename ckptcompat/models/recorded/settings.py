@@ -256,18 +256,15 @@ def _is_statistic(value: Any) -> bool:
 
 def _is_comparable(old: Any, new: Any) -> bool:
     """For an author's attribute: paths, devices and histories differ from run to run."""
-    values = old, new
-    # An integer that the model still lacks may be the size of a cache.
-    if (old is None and isinstance(new, int | float)) or (new is None and isinstance(old, float)):
-        return True
-    functions = [value.name for value in values if isinstance(value, Function)]
-    if functions and None in values:  # An activation that is there in one, and not in the other.
-        return not _INERT.fullmatch(functions[0])
-    if any(value is None or value == () for value in values):
+    if old is None or new is None:
+        other = new if old is None else old
+        if isinstance(other, Function):  # An activation that is there in one, and not in the other.
+            return not _INERT.fullmatch(other.name)
+        # An integer that the model still lacks may be the size of a cache.
+        return isinstance(other, float) or (old is None and isinstance(other, int))
+    if () in (old, new) or isinstance(old, Function) != isinstance(new, Function):
         return False
-    if len({isinstance(value, Function) for value in values}) > 1:
-        return False
-    return all(_WORD.fullmatch(value) for value in values if isinstance(value, str))
+    return all(_WORD.fullmatch(value) for value in (old, new) if isinstance(value, str))
 
 
 def _normal(value: Any) -> Any:

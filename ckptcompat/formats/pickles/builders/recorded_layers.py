@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ckptcompat.core import conversions, limits
 from ckptcompat.core.errors import UnreadableError
+from ckptcompat.core.keys import leaf_of
 from ckptcompat.core.recorded import Function, PlainValue, RecordedLayer, Steps
 from ckptcompat.core.tree import Tensor, tensors_in
 from ckptcompat.formats.pickles.builders.numpy import ARRAY_NAMES, SCALAR_NAME
@@ -87,9 +88,9 @@ class _Search:
         if id(record) in self._registered or id(record) in above or _is_machinery(record):
             return True
         if isinstance(record, Call) and record.name.startswith("torch.nn.modules."):
-            layer.settings[steps] = Function(record.name.rpartition(".")[2])  # It was never registered.
+            layer.settings[steps] = Function(leaf_of(record.name))  # It was never registered.
         if isinstance(record, Call) and record.name == "functools.partial" and record.args:
-            layer.settings[steps] = Function(full_name(record.args[0]).rpartition(".")[2])
+            layer.settings[steps] = Function(leaf_of(full_name(record.args[0])))
         members = list(_members(record))
         if str(steps[-1]).endswith("_hooks"):  # Their ids would lead to other hooks in another process.
             members = [(f"<hook {index}>", hook) for index, (_, hook) in enumerate(members)]
@@ -112,7 +113,7 @@ class _Search:
             case None | int() | float() | str():
                 return record
             case Global(name) | Call(Global("builtins.getattr"), (Global(), str(name))):
-                return Function(name.rpartition(".")[2])
+                return Function(leaf_of(name))
             case Call(Global(name)) if name == SCALAR_NAME:
                 number = self._reader.convert(record, ())
                 return number if isinstance(number, int | float) else _NO_SETTING
