@@ -64,7 +64,7 @@ class Page(HTMLParser):
 @example(AWKWARD)
 @pytest.mark.slow
 def test_text_stays_text(text):
-    report, plain = report_of(row(text, text, printable(text))), report_of(row("a", "a"))
+    report, plain = report_of(row(text, text)), report_of(row("a", "a"))
 
     case = ElementTree.fromstring(render("junit", report).encode()).find("testsuite/testcase")
     assert (case.get("name"), case.find("failure").get("message")) == (
@@ -77,7 +77,8 @@ def test_text_stays_text(text):
     assert printable(text, keep="\n") in page.texts
 
     markdown = MarkdownIt("commonmark").enable("table")
-    summary = Page(markdown.render(render("markdown", report)))
+    # Each line of a fix is an item there, which the next test covers.
+    summary = Page(markdown.render(render("markdown", report_of(row(text, text, printable(text))))))
     assert summary.outline == Page(markdown.render(render("markdown", plain))).outline
     # The text may be one of the page's own words.
     own = Page(markdown.render(render("markdown", report_of(row("other", "other"))))).texts
