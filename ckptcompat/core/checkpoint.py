@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ckptcompat.core.recorded import RecordedModel
-from ckptcompat.core.reports import Change, EmbeddedSource, Evidence, Layer
+from ckptcompat.core.reports import Change, EmbeddedSource, Evidence, Layer, Layout
 
 
 @dataclass
@@ -35,6 +35,10 @@ class Checkpoint:
     has_nested: bool = False
     # Its length in bytes, for a container that another may follow in the same file.
     end: int | None = None
+    # If it was joined from ranks.
+    layout: Layout | None = None
+    # The stem of the name under which `torch.save` wrote a zip, which no copy or rename changes.
+    saved_as: str = ""
 
     def include(self, inner: "Checkpoint", name: str) -> None:
         """Take over what reading showed of a checkpoint that is now the part `name` of this one."""

@@ -39,7 +39,9 @@ PLAIN = _step(
 )
 # For a NumPy scalar that behaves as Python's own does.
 PLAIN_ALIKE = PLAIN._replace(grade=Grade.EXACT)
-RANKS = _step("read/ranks", Grade.ASSUMED, "Ranks that saved without collectives are taken to be all there")
+JOIN = _step("read/join", Grade.EXACT, "What the ranks of a training run saved is joined")
+RANKS = _step("read/ranks", Grade.ASSUMED, "What the files of the ranks cannot prove is taken on trust")
+PIECE = _step("read/piece", Grade.UNDECIDED, "One rank's share, or a rounded copy, is named as such")
 INDEX = _step("read/index", Grade.ASSUMED, "A complete set of shards is read in place of a stale index's")
 TEXT = _step("read/python2-text", Grade.ASSUMED, "Python 2 strings that are not UTF-8 are read as Latin-1")
 TIE = _step("read/tie", Grade.ASSUMED, "Keys that safetensors' save_model left out are restored")
@@ -48,6 +50,7 @@ MODULE = _step("read/module", Grade.LOSSY, "A pickled module becomes its state d
 OBJECT = _step("read/object", Grade.LOSSY, "Other objects become dicts of their fields")
 CODE = _step("read/code", Grade.LOSSY, "Functions, classes and calls become their names; none is run")
 LEFT_OUT = _step("read/left-out", Grade.LOSSY, "What has no plain form is left out, and named")
+ADAPTER = _step("write/adapter", Grade.EXACT, "A LoRA adapter is merged into its base, as asked")
 FORMAT = _step("write/format", Grade.LOSSY, "What the output's format cannot hold is left out, and named")
 EXTRACT = _step("write/extract", Grade.LOSSY, "Extracting, and safetensors, keep one state dict only")
 DTYPE = _step(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from ckptcompat.core.reports import Finding, VerificationReport
+from ckptcompat.core.reports import Finding, Layout, VerificationReport
 from ckptcompat.core.text import printable
 
 
@@ -42,6 +42,14 @@ class UnreadableError(CheckpointError):
     """The input is missing, damaged or not a checkpoint."""
 
     exit_code = 3
+
+
+class JoinError(UnreadableError):
+    """The files of the ranks do not make a whole. `inspect` still shows what they are."""
+
+    def __init__(self, cause: str, next_step: str = "", layout: Layout | None = None) -> None:
+        super().__init__(cause, next_step)
+        self.layout = layout
 
 
 class WriteError(CheckpointError):

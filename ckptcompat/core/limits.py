@@ -25,6 +25,7 @@ ARCHIVE_LAYERS = 3
 INNER_CHECKPOINTS = 32
 # Of one distributed tensor, unless they form a grid. Each is compared with every other.
 IRREGULAR_CHUNKS = 2_000
+RANKS = 100_000
 EXPANSION_RATIO = 100
 EXPANSION_FLOOR = 256 << 20
 

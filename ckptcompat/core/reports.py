@@ -46,6 +46,17 @@ def _to_json(value: Any) -> Any:
 
 
 @dataclass(frozen=True)
+class Layout(Record):
+    """How a training run spread a checkpoint over its ranks."""
+
+    # In words, such as `DeepSpeed ZeRO stage 3`.
+    name: str
+    # None if the files do not show it.
+    world_size: int | None = None
+    missing_ranks: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
 class Change(Record):
     """What one rule did, or left undecided, in one part of a checkpoint."""
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
@@ -41,6 +41,13 @@ class Storage(ABC):
         """Raise if the bytes are damaged, and keep none of them."""
         for _ in self.chunks():
             pass
+
+    def sources(self) -> Iterable[Storage]:
+        """The storages whose `check` together amounts to its own."""
+        return (self,)
+
+    def trust(self) -> None:  # noqa: B027
+        """Take it as checked, by another process that reads the same file. Then a `part` reads no more."""
 
     def read_into(self, buffer: memoryview) -> None:
         """Put all the bytes into a buffer of that size."""

@@ -6,13 +6,15 @@ from typing import NamedTuple
 from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.files import packing
 from ckptcompat.formats.candidate import Candidate, Clues, Confidence
-from ckptcompat.formats.flat_shards import refuse_zero, zero_confidence
-from ckptcompat.formats.multi import dcp, huggingface
+from ckptcompat.formats.cluster import deepspeed, rank_files
+from ckptcompat.formats.multi import dcp, huggingface, safetensors_tiles
 from ckptcompat.formats.single import (
     legacy,
     numpy_files,
     plain_pickle,
     safetensors,
+    torch_export,
+    torch_package,
     torch_tar,
     torch_zip,
     torchscript,
@@ -39,7 +41,14 @@ class Container(NamedTuple):
 # They are tried in this order. Multi-file containers come first, since one of their files could pass for a
 # whole checkpoint. safetensors comes before zips and pickles, whose signatures its length can spell.
 CONTAINERS = (
-    Container("zero", "ZeRO shards", zero_confidence, refuse_zero, is_multi_file=True),
+    Container("zero", "DeepSpeed checkpoint", deepspeed.confidence, deepspeed.read, is_multi_file=True),
+    Container(
+        "safetensors-tiles",
+        "safetensors files of ranks",
+        safetensors_tiles.confidence,
+        safetensors_tiles.read,
+        is_multi_file=True,
+    ),
     Container(
         "sharded-safetensors",
         "safetensors shards",
@@ -55,6 +64,7 @@ CONTAINERS = (
         "sharded", "sharded checkpoint", suffixes=(".bin.index.json",), is_current=True, is_multi_file=True
     ),
     Container("distributed", "distributed checkpoint", dcp.confidence, dcp.read, is_multi_file=True),
+    Container("ranks", "files of ranks", rank_files.confidence, rank_files.read, is_multi_file=True),
     Container("legacy", "legacy stream", legacy.confidence, legacy.read),
     Container(
         "safetensors",
@@ -67,6 +77,8 @@ CONTAINERS = (
     ),
     Container("npy", "NumPy file", numpy_files.npy_confidence, numpy_files.read_npy),
     Container("npz", "NumPy archive", numpy_files.npz_confidence, numpy_files.read_npz),
+    Container("export", "torch.export archive", torch_export.confidence, torch_export.read, (".pt2",)),
+    Container("package", "torch.package file", torch_package.confidence, torch_package.read),
     Container("torchscript", "TorchScript archive", torch_zip.confidence, torchscript.read),
     Container(
         "zip", "zip container", torch_zip.confidence, torch_zip.read, torch_zip.SUFFIXES, is_current=True

@@ -141,6 +141,9 @@ class ZipRecord(Storage):
         if not self._is_checked:
             Storage.check(self)  # `super()` does not work in a dataclass with slots.
 
+    def trust(self) -> None:
+        self._is_checked = True
+
     def check_header(self) -> None:
         self._locate(0)
 

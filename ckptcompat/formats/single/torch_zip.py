@@ -116,6 +116,7 @@ def read(candidate: Candidate) -> Checkpoint | None:
         if not name.startswith(storages) and (record := name.removeprefix(folder)) not in _KNOWN_RECORDS:
             log.note(conversions.LEFT_OUT, "left out a zip record that torch.load does not read", (record,))
     checkpoint = Interpreter(saved, records.storage, log).checkpoint("zip", records.evidence())
+    checkpoint.saved_as = folder.rstrip("/")
     if _ORIGIN_RECORD in records:
         checkpoint.origin_record = records.read(_ORIGIN_RECORD, limits.JSON_BYTES)
     return checkpoint
