@@ -2,21 +2,32 @@
 
 from collections import deque
 from collections.abc import Hashable, Iterator
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 from ckptcompat.api.signatures import public
 from ckptcompat.core import releases, sparse
 from ckptcompat.core.dtypes import BY_STORAGE_NAME
-from ckptcompat.core.errors import IncompatibleError
+from ckptcompat.core.errors import IncompatibleError, JoinError, UnreadableError
 from ckptcompat.core.optimizer_kinds import state_names
 from ckptcompat.core.options.groups import InspectOptions
 from ckptcompat.core.parts import CheckpointParts, find_parts
-from ckptcompat.core.reports import Change, EmbeddedSource, Finding, Grade, Layer, Origin, Record, Verdict
+from ckptcompat.core.reports import (
+    Change,
+    EmbeddedSource,
+    Finding,
+    Grade,
+    Layer,
+    Layout,
+    Origin,
+    Record,
+    Verdict,
+)
 from ckptcompat.core.text import count, dotted, summarize_keys
 from ckptcompat.core.tree import SparseTensor, Storage, Tensor, leaves
 from ckptcompat.engine.provenance import Provenance
 from ckptcompat.engine.settings import PlanSettings
+from ckptcompat.files.inputs import source_name
 from ckptcompat.formats.candidate import Everything
 from ckptcompat.formats.output.write import Progress
 from ckptcompat.formats.pickles.builders.torch_objects import CONSTANTS
@@ -78,9 +89,13 @@ class InspectionReport(Record):
     changes: tuple[Change, ...]
     data_checked: bool
     findings: tuple[Finding, ...]
+    # How a training run spread it over ranks, if it did.
+    layout: Layout | None = None
 
     @property
     def exit_code(self) -> int:
+        if any(finding.kind == "cannot-join" for finding in self.findings):
+            return JoinError.exit_code
         return int(any(finding.severity is Verdict.FAIL for finding in self.findings))
 
 
@@ -93,9 +108,32 @@ class InspectCall(InspectOptions, kw_only=False):
 @public(InspectCall)
 def inspect(call: InspectCall) -> InspectionReport:
     """Describe `source` from its index alone. `progress` is given the bytes done and in all."""
+    try:
+        return _inspect(call)
+    except JoinError as error:
+        finding = Finding("cannot-join", (), error.cause, fix=error.next_step)
+        origin = Origin(None, None, ())
+        return InspectionReport(
+            source_name(call.source),
+            "ranks",
+            origin,
+            (),
+            (),
+            (),
+            (),
+            (),
+            {},
+            (),
+            False,
+            (finding,),
+            error.layout,
+        )
+
+
+def _inspect(call: InspectCall) -> InspectionReport:
     with open_source(call.source, Everything(), as_file=True) as opened:
         checkpoint = opened.checkpoint
-        named = {name: value for name, value in leaves(checkpoint.root).items() if isinstance(value, Tensor)}
+        named = _by_name(checkpoint.root)
         contents = find_parts(checkpoint.root)
         parts = tuple(_parts(contents))
         findings = tuple(_check_data(named, call.progress)) if call.check_data else ()
@@ -105,20 +143,51 @@ def inspect(call: InspectCall) -> InspectionReport:
         except IncompatibleError as error:
             cause = f"would refuse: {error.cause}"
             changes = (Change("migrate", Grade.UNDECIDED, cause, hint=error.next_step),)
-    return InspectionReport(
+    report = InspectionReport(
         source=opened.name,
         container=checkpoint.container,
         origin=origin,
         parts=parts,
         tensors=tuple(_describe(named)),
-        code=tuple(CodeName(name, name in _ROUTINE) for name in sorted(checkpoint.names)),
+        code=_code(checkpoint.names),
         layers=tuple(checkpoint.layers),
         sources=tuple(checkpoint.sources),
         metadata=checkpoint.annotations,
         changes=changes,
         data_checked=call.check_data,
         findings=findings,
+        layout=checkpoint.layout,
     )
+    return _with_training(report, call) if checkpoint.unread else report
+
+
+def _with_training(report: InspectionReport, call: InspectCall) -> InspectionReport:
+    """Add what lies beside the weights in a Trainer or Accelerate folder. `tensors` stay the weights."""
+    try:
+        with open_source(call.source, with_training=True) as opened:
+            whole = opened.checkpoint
+            # Only DeepSpeed has a second copy of the weights.
+            others = {key: value for key, value in whole.root.items() if key != "model" or whole.layout}
+            findings = tuple(_check_data(_by_name(others), call.progress)) if call.check_data else ()
+    except UnreadableError as error:
+        message = f"{error.file}: {error.cause}"
+        finding = Finding("unreadable-training-state", (), message, Verdict.WARN, fix=error.next_step)
+        return replace(report, findings=(*report.findings, finding), layout=getattr(error, "layout", None))
+    return replace(
+        report,
+        parts=(*report.parts, *_parts(find_parts(others))),
+        code=_code(whole.names.union(code.name for code in report.code)),
+        findings=(*report.findings, *findings),
+        layout=whole.layout,
+    )
+
+
+def _by_name(root: Any) -> dict[str, Tensor]:
+    return {name: value for name, value in leaves(root).items() if isinstance(value, Tensor)}
+
+
+def _code(names: set[str]) -> tuple[CodeName, ...]:
+    return tuple(CodeName(name, name in _ROUTINE) for name in sorted(names))
 
 
 def _parts(contents: CheckpointParts) -> Iterator[Part]:

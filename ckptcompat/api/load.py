@@ -98,7 +98,10 @@ def load_state_dict(call: LoadStateDictCall) -> LoadReport:
     # The state of an optimizer or a scheduler may be another member of an archive.
     is_spread = call.select is not None and (call.select_optimizer or call.select_scheduler)
     choice = Everything(call.select) if is_spread else call.select
-    with open_source(call.source, choice, for_live=True) as opened, unpatched():
+    with (
+        open_source(call.source, choice, for_live=True, with_training=bool(training.holders)) as opened,
+        unpatched(),
+    ):
         prepared = prepare(call.model, opened, call.select, call.strict, settings, training, streams=True)
         _announce(prepared.report.migration, None)  # First, in case warnings are errors.
         prepared.install()

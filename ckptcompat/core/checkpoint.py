@@ -39,6 +39,10 @@ class Checkpoint:
     layout: Layout | None = None
     # The stem of the name under which `torch.save` wrote a zip, which no copy or rename changes.
     saved_as: str = ""
+    # Of a Trainer or Accelerate folder: the files beside the weights that were not read, and where the
+    # weights are if they were.
+    unread: tuple[str, ...] = ()
+    weights_at: str | None = None
 
     def include(self, inner: "Checkpoint", name: str) -> None:
         """Take over what reading showed of a checkpoint that is now the part `name` of this one."""

@@ -17,9 +17,9 @@ class Conversion(NamedTuple):
     grade: Grade
     title: str
 
-    def change(self, message: str, *keys: str, is_exact: bool = False) -> Change:
+    def change(self, message: str, *keys: str, is_exact: bool = False, hint: str = "") -> Change:
         """A line of the report. `is_exact` is for a case in which a lossy step loses nothing."""
-        return Change(self.id, Grade.EXACT if is_exact else self.grade, message, keys=keys)
+        return Change(self.id, Grade.EXACT if is_exact else self.grade, message, keys=keys, hint=hint)
 
 
 # In the order in which reports list them.

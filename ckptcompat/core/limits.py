@@ -26,6 +26,8 @@ INNER_CHECKPOINTS = 32
 # Of one distributed tensor, unless they form a grid. Each is compared with every other.
 IRREGULAR_CHUNKS = 2_000
 RANKS = 100_000
+# Of the file that names a save of DeepSpeed's.
+TAG_BYTES = 1_000
 EXPANSION_RATIO = 100
 EXPANSION_FLOOR = 256 << 20
 

@@ -47,5 +47,15 @@ def remembered() -> Iterator[Originals]:
         _current.reset(token)
 
 
+@contextmanager
+def forgotten() -> Iterator[None]:
+    """Remember nothing meanwhile. What is remembered keeps all the records of its pickle in memory."""
+    token = _current.set(None)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
 def wanted() -> Originals | None:
     return _current.get()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
+from ckptcompat.core.storage import CHUNK_BYTES
 from ckptcompat.core.tree import Storage
 
 
@@ -26,8 +27,16 @@ class JoinedStorage(Storage):
         return self.part(0, self.nbytes)
 
     def part(self, start: int, length: int) -> Iterator[bytes]:
+        # Many ranks make short runs, and whoever reads pays for each chunk.
+        pieces, held = [], 0
         for run in RunIndex(self.runs()).within(start, length):
-            yield from run.storage.part(run.start, run.length)
+            for piece in run.storage.part(run.start, run.length):
+                pieces.append(piece)
+                if (held := held + len(piece)) >= CHUNK_BYTES // 4:
+                    yield b"".join(pieces)
+                    pieces, held = [], 0
+        if held:
+            yield b"".join(pieces)
 
     def sources(self) -> Iterable[Storage]:
         return dict.fromkeys(source for run in self.runs() for source in run.storage.sources())

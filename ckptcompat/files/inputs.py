@@ -53,19 +53,12 @@ class InputFiles(ExitStack):
 
     def open_inside(self, folder: Path, name: str) -> ByteSource:
         """Open a file that a checkpoint names. The name cannot lead outside the checkpoint's folder."""
-        spellings = PurePosixPath(name), PureWindowsPath(name)
-        is_plain = "\0" not in name and not any(path.anchor or ".." in path.parts for path in spellings)
-        try:
-            is_inside = is_plain and _is_inside((folder / name).resolve(), folder.resolve())
-            exists = is_inside and (folder / name).is_file()
-        except (OSError, RuntimeError, ValueError):  # Too long, a loop of links, or not encodable.
-            is_inside, exists = True, False
         shard = f"the shard {name!r}"
-        if not is_inside:
+        if not (path := path_inside(folder, name)):
             raise UnreadableError(f"{shard} lies outside its folder", "Copy the shards beside the index.")
-        if not exists:
+        if not os.path.isfile(path):  # noqa: PTH113 - it never raises.
             raise UnreadableError(f"{shard} is missing", "Copy or download the whole folder again.")
-        return self.open(folder / name)
+        return self.open(path)
 
     def adopt(self, file: IO[bytes]) -> ByteSource:
         """Read the caller's stream from its position on. It stays open, and a seekable one is put back."""
@@ -116,6 +109,23 @@ class InputFiles(ExitStack):
                 _require_same(os.fstat(file.fileno()), status)
             self._fetched[path] = status
         return file
+
+
+def path_inside(folder: Path, name: str) -> Path | None:
+    """The path that a checkpoint names, or None if it leads outside the checkpoint's folder."""
+    spellings = PurePosixPath(name), PureWindowsPath(name)
+    if "\0" in name or any(path.anchor or ".." in path.parts for path in spellings):
+        return None
+    with suppress(OSError, RuntimeError, ValueError):  # Too long, a loop of links, or not encodable: missing.
+        if not _is_inside((folder / name).resolve(), folder.resolve()):
+            return None
+    return folder / name
+
+
+def names_in(folder: Path) -> list[str]:
+    """What a folder holds, sorted. Nothing, if it is no folder."""
+    with as_unreadable():
+        return sorted(child.name for child in folder.iterdir()) if os.path.isdir(folder) else []  # noqa: PTH112
 
 
 def source_name(source: object) -> str:

@@ -14,7 +14,7 @@ from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.core.errors import UsageError, errors_name_file
 from ckptcompat.core.model_spec import ModelSpec
 from ckptcompat.core.reports import Change, MigrationReport
-from ckptcompat.core.text import describe_exception, is_within
+from ckptcompat.core.text import describe_exception, dotted, is_within
 from ckptcompat.core.training_spec import TrainingSpec
 from ckptcompat.core.tree import Select, StoredTensor, Tensor, tensors_in
 from ckptcompat.engine.plan import Plan, plan
@@ -22,6 +22,7 @@ from ckptcompat.engine.settings import PlanSettings
 from ckptcompat.files.inputs import InputFiles, source_name
 from ckptcompat.formats import registry
 from ckptcompat.formats.candidate import MemberChoice
+from ckptcompat.formats.cluster.deepspeed import pieces
 from ckptcompat.formats.reading import read_checkpoint
 
 Source = str | os.PathLike[str] | IO[bytes] | Mapping[Any, Any]
@@ -38,9 +39,12 @@ class OpenCheckpoint:
         self.path = Path(source) if isinstance(source, str | os.PathLike) else None
         self.container = registry.BY_ID[checkpoint.container]
         self._tensors = list(tensors_in(checkpoint.root))  # Before any rule changes them.
+        self._pieces = pieces.notes(checkpoint.root)
 
     def selecting(self, select: Select | None) -> AbstractContextManager[Select | None]:
         """What is left of `select` for the tree, once it has chosen the member of an archive."""
+        if select in ("", ()) and self.checkpoint.weights_at:  # As for the file of weights alone.
+            select = self.checkpoint.weights_at
         return selection.inside(self.checkpoint.members, select)
 
     def plan(
@@ -67,6 +71,11 @@ class OpenCheckpoint:
         selected = plan.selected.name if plan.selected else None
         if plan.weights_only and selected:
             changes = list(_within(changes, selected))
+        changes = [*changes, *self._pieces, *_of_placeholders(plan)]
+        if new_container and (unread := self.checkpoint.unread):
+            message = "took only the weights of this folder, and left out the rest"
+            hint = "load_state_dict resumes training from the folder itself."
+            changes.append(conversions.LEFT_OUT.change(message, *unread, hint=hint))
         new_container = new_container or (container if self.container.is_current else "zip")
         if container not in (new_container, "mapping"):
             message = f"replaced the {self.container.label} with the {registry.label_of(new_container)}"
@@ -86,23 +95,36 @@ class OpenCheckpoint:
 
 @contextmanager
 def open_source(
-    source: Source, select: MemberChoice = None, *, as_file: bool = False, for_live: bool = False
+    source: Source,
+    select: MemberChoice = None,
+    *,
+    as_file: bool = False,
+    for_live: bool = False,
+    with_training: bool = False,
 ) -> Iterator[OpenCheckpoint]:
     """Read a checkpoint, whose name then goes into errors.
 
     `select` chooses among the checkpoints of an archive: give `plan` the same.
     `as_file` reads a mapping as if it were saved. `for_live` remembers what each plain value was in the file.
+    `with_training` also reads what lies beside the weights in a Trainer or Accelerate folder.
     """
     with errors_name_file(source_name(source)), InputFiles() as files:
         try:
             with originals.remembered() if for_live else nullcontext() as kept:
-                checkpoint = _read(source, files, select, as_file)
+                checkpoint = _read(source, files, select, as_file, with_training)
             yield OpenCheckpoint(source, checkpoint, files, kept)
         except RecursionError:  # Shared references can nest deeper than the pickle that holds them.
             raise limits.too_deep() from None
 
 
-def _read(source: Source, files: InputFiles, select: MemberChoice, as_file: bool) -> Checkpoint:
+def _read(
+    source: Source, files: InputFiles, select: MemberChoice, as_file: bool, with_training: bool
+) -> Checkpoint:
+    if isinstance(source, str | os.PathLike) and os.path.isdir(source):  # noqa: PTH112 - it never raises.
+        from ckptcompat.formats import training_folders
+
+        if checkpoint := training_folders.read(Path(source), files, select, with_training):
+            return checkpoint
     if not isinstance(source, Mapping):
         return read_checkpoint(source, files, select)
     if as_file:
@@ -132,6 +154,26 @@ def _through_a_file(mapping: Mapping[Any, Any], files: InputFiles) -> Checkpoint
         raise UsageError(cause, "Take that value out of the mapping.") from error
     file.seek(0)
     return replace(read_checkpoint(file, files), container="mapping", evidence=[])
+
+
+def placeholders_in(plan: Plan) -> list[str]:
+    """The weights that are empty because ZeRO held their values elsewhere, unless the model takes them."""
+    chosen = plan.selected
+    found = [(chosen.path, chosen.node)] if plan.weights_only and chosen else plan.parts.state_dicts
+    fitted = chosen.path if chosen and plan.fit else None
+    return [
+        dotted((*path, key)) for path, node in found if path != fitted for key in pieces.placeholders(node)
+    ]
+
+
+def _of_placeholders(plan: Plan) -> list[Change]:
+    if not (keys := placeholders_in(plan)):
+        return []
+    return [
+        conversions.PIECE.change(
+            "these weights are empty placeholders", *keys, hint=pieces.PLACEHOLDER_ADVICE
+        )
+    ]
 
 
 def _total_bytes(tensors: list[Tensor]) -> int:

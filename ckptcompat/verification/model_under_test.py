@@ -111,7 +111,9 @@ class ModelUnderTest:
         with self.devices.paused():
             settings, select = PlanSettings.parse(installed_release(), self.call), self.call.select
             training = training or Training()
-            with open_source(self.source, select, for_live=True) as opened:
+            with open_source(
+                self.source, select, for_live=True, with_training=bool(training.holders)
+            ) as opened:
                 prepared = prepare(model, opened, select, True, settings, training, streams=False)
             prepared.install()
         self.differences = prepared.recovered.differences

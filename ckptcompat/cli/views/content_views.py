@@ -7,8 +7,11 @@ from ckptcompat.api.diff import Difference, DiffReport
 from ckptcompat.api.inspect import InspectionReport, TensorInfo
 from ckptcompat.cli.lines import Line
 from ckptcompat.cli.views.migrate_views import change_list, graded
+from ckptcompat.core.errors import JoinError
 from ckptcompat.core.releases import NEWEST, describe_range
+from ckptcompat.core.reports import Layout
 from ckptcompat.core.text import count, pattern_of, shortened, size, summarize_keys
+from ckptcompat.formats.cluster.ranks import spell_ranks
 from ckptcompat.formats.registry import label_of
 
 T = TypeVar("T")
@@ -21,7 +24,12 @@ def inspection(report: InspectionReport, show_all: bool, show_source: bool) -> I
     distinct = [tensor for tensor in report.tensors if tensor.tied_to is None]
     total = size(sum(tensor.nbytes for tensor in distinct))
     yield Line(report.source, "bold")
+    findings = [graded(x.severity, f"{x.message}. {x.fix}" if x.fix else x.message) for x in report.findings]
+    if report.exit_code == JoinError.exit_code:
+        yield from (*_layout(report.layout), Line(), *findings)
+        return
     yield Line(f"{label_of(report.container)}, {count(len(distinct), 'tensor')}, {total}", label="  ")
+    yield from _layout(report.layout)
 
     origin = report.origin
     is_dated = origin.earliest or origin.latest
@@ -56,7 +64,14 @@ def inspection(report: InspectionReport, show_all: bool, show_source: bool) -> I
         yield Line(
             "All tensor data was read: no NaN or infinity, and no CRC failed where there is one.", "green"
         )
-    yield from (graded(finding.severity, finding.message) for finding in report.findings)
+    yield from findings
+
+
+def _layout(layout: Layout | None) -> Iterator[Line]:
+    if layout:
+        world = f", {count(layout.world_size, 'rank')}" if layout.world_size else ""
+        missing = f"; missing: {spell_ranks(layout.missing_ranks)}" if layout.missing_ranks else ""
+        yield Line(f"{layout.name}{world}{missing}", label="  ")
 
 
 def difference(report: DiffReport, show_all: bool) -> Iterator[Line]:

@@ -14,6 +14,7 @@ from ckptcompat.core.storage import CHUNK_BYTES
 from ckptcompat.core.tree import Storage
 from ckptcompat.files.byte_source import HEAD_BYTES, ByteSource
 from ckptcompat.files.checksum import crc32
+from ckptcompat.files.zip import piecewise
 from ckptcompat.files.zip.directory import LOCAL, read_directory
 
 if TYPE_CHECKING:
@@ -150,10 +151,14 @@ class ZipRecord(Storage):
     def part(self, start: int, length: int) -> Iterator[bytes]:
         if self.is_compressed and length < self.nbytes and (unpacked := self.body.unpacked(self)):
             return unpacked.window(start, length).chunks()
-        # The CRC covers the whole record, so the first part to be read pays for checking all of it.
-        if self.is_compressed or (self.body.has_crcs and not self._is_checked):
+        if not self.is_compressed and (self._is_checked or not self.body.has_crcs):
+            return self._stored().window(start, length).chunks()
+        if self.is_compressed or length == self.nbytes or (ledgers := piecewise.ledgers()) is None:
+            # The CRC covers the whole record, so the first part to be read pays for checking all of it.
             return Storage.part(self, start, length)
-        return self._stored().window(start, length).chunks()
+        if self not in ledgers:
+            ledgers[self] = piecewise.Ledger(self._stored(), self._require)
+        return ledgers[self].part(start, length)
 
     @property
     def _name(self) -> str:
@@ -189,6 +194,13 @@ class ZipRecord(Storage):
         if not (signature == LOCAL and is_named and is_sized):
             raise damaged(f"{self._name} has no valid header")
         return block, start + name_length + extra, self.offset + length + extra
+
+
+def peek(storage: Storage, start: int, length: int) -> bytes:
+    """A few bytes, without checking the whole record for their sake. They may be damaged."""
+    if isinstance(storage, ZipRecord) and not storage.is_compressed:
+        return storage._stored().read_at(start, length)
+    return b"".join(storage.part(start, length))
 
 
 def _inflate(chunks: Iterator[bytes], nbytes: int, what: str) -> Iterator[bytes]:

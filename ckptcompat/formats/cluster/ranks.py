@@ -1,6 +1,8 @@
 """What all layouts share: reading one rank's file, and refusing a rank by its number."""
 
-from collections.abc import Collection, Iterable
+import hashlib
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
@@ -10,6 +12,16 @@ from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.core.errors import JoinError, errors_name_file
 from ckptcompat.core.reports import Layout
 from ckptcompat.formats.candidate import Candidate
+
+MIXED_SAVES = "The folder mixes files of different ranks or saves. Copy it again, or use another checkpoint."
+
+
+class Digest(bytes):
+    """Stands for a fact that is too long to keep for every rank, or to print."""
+
+
+def digest(text: str) -> Digest:
+    return Digest(hashlib.sha256(text.encode(errors="replace")).digest())
 
 
 def read_file(candidate: Candidate, folder: Path, name: str) -> Checkpoint:
@@ -42,10 +54,22 @@ def require_all(layout: Layout, present: Collection[int], what: str) -> None:
         raise stranger(layout, extra, f"only {layout.world_size} ranks saved this checkpoint")
 
 
+def require_alike(layout: Layout, facts: Sequence[Mapping[str, object]]) -> None:
+    """Refuse the ranks that differ from most in a fact, such as their `step`. `facts` are in rank order."""
+    for name in facts[0]:
+        values = [repr(own[name]) for own in facts]
+        usual = values.index(Counter(values).most_common(1)[0][0])
+        if odd := [rank for rank, value in enumerate(values) if value != values[usual]]:
+            reason = f"its {name} is {values[odd[0]][:80]}, but that of rank {usual} is {values[usual][:80]}"
+            if isinstance(facts[usual][name], Digest):
+                reason = f"its {name} is not that of rank {usual}"
+            raise stranger(layout, odd, reason)
+
+
 def stranger(layout: Layout, ranks: Iterable[int], reason: str) -> JoinError:
     """The refusal of a file that is doubled, stale, or of another run."""
     return JoinError(
         f"what it has for {spell_ranks(ranks)} does not belong with the rest: {reason}",
-        "The folder mixes files of different ranks or saves. Copy it again, or use another checkpoint.",
+        MIXED_SAVES,
         layout,
     )

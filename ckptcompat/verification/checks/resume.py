@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ckptcompat.core.errors import CheckpointError, IncompatibleError
+from ckptcompat.core.errors import CheckpointError, IncompatibleError, UnreadableError
 from ckptcompat.core.parts import DictAt, find_parts
 from ckptcompat.core.text import count, dotted, summarize_keys
 from ckptcompat.models.load import Training
@@ -21,8 +21,16 @@ _SAFE_OPTIONS = {"capturable": False, "fused": None, "max_iter": 1}
 
 def check(tested: ModelUnderTest, report: ReportBuilder, _: object) -> None:
     """Take a step with each saved optimizer. One that fits is enough: others may be other models'."""
-    with tested.devices.paused(), open_source(tested.source, tested.call.select) as opened:
-        saved_states = find_parts(opened.checkpoint.root).optimizers
+    try:
+        with (
+            tested.devices.paused(),
+            open_source(tested.source, tested.call.select, with_training=True) as opened,
+        ):
+            saved_states = find_parts(opened.checkpoint.root).optimizers
+    except UnreadableError as error:  # The weights have been read, so it is a file beside them.
+        report.skipped("resume", "the training state beside the weights cannot be read")
+        report.warn("unreadable-training-state", (), f"{error.file}: {error.cause}", fix=error.next_step)
+        return
     if not saved_states:
         report.skipped("resume", "the file holds no optimizer state")
         return

@@ -1,0 +1,66 @@
+"""Recognises what DeepSpeed leaves that would pass for a model: a share, a rounded copy, placeholders."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ckptcompat.core import conversions
+from ckptcompat.core.errors import UnreadableError
+from ckptcompat.core.keys import join, layer_of, leaf_of
+from ckptcompat.core.reports import Change
+from ckptcompat.core.tree import Tensor
+
+_SHARES = frozenset({"fp32_flat_groups", "single_partition_of_fp32_groups", "fp32_groups_flat_partition"})
+PLACEHOLDER_ADVICE = (
+    "Under ZeRO stage 3, state_dict() holds no values. Name the folder of the engine's save_checkpoint, "
+    "or save with stage3_gather_16bit_weights_on_model_save."
+)
+
+
+def refuse_share(node: Mapping[Any, Any]) -> None:
+    """Raise if a dict of a file that was named by itself is one rank's share."""
+    match node:
+        case {"param_shapes": _, "module": dict(weights)}:
+            is_share = any(getattr(tensor, "shape", None) == (0,) for tensor in weights.values())
+        case _:
+            is_share = not _SHARES.isdisjoint(node)
+    if is_share:
+        raise UnreadableError(
+            "this is one rank's share of a DeepSpeed ZeRO checkpoint",
+            "Name the folder that holds the files of all ranks.",
+        )
+
+
+def notes(root: Any) -> list[Change]:
+    """What a model file by itself lacks."""
+    match root:
+        case {"module": dict(), "mp_world_size": int(size)} if size > 1:
+            message = f"this is the share of one of {size} model-parallel ranks, not the whole model"
+            return [conversions.PIECE.change(message, hint="Join them with the trainer's converter.")]
+        case {"module": dict(weights), "param_shapes": [_, *_]} if is_rounded(weights):
+            return [
+                rounded_copy("Name the folder with the optimizer files of all ranks, to take the masters.")
+            ]
+        case {"module": dict(weights), "optimizer": {"fp32_groups_flat": _} | {"fp32_groups": _}}:
+            return [rounded_copy("The masters are in the entry optimizer, unnamed.")] * is_rounded(weights)
+    return []
+
+
+def is_rounded(weights: Mapping[Any, Any]) -> bool:
+    return any(
+        isinstance(v, Tensor) and v.dtype.is_floating and v.dtype.itemsize < 4 for v in weights.values()
+    )
+
+
+def rounded_copy(hint: str) -> Change:
+    return conversions.PIECE.change("these weights are a rounded copy of DeepSpeed's fp32 masters", hint=hint)
+
+
+def placeholders(weights: Mapping[Any, Any]) -> Iterator[str]:
+    """The weights of shape [0]. Biases, observers and dummies have that shape on purpose."""
+    for key, value in weights.items():
+        if getattr(value, "shape", None) == (0,) and isinstance(key, str) and "weight" in leaf_of(key):
+            statistics = weights.get(
+                join(layer_of(key), "running_mean")
+            )  # A norm that was pruned to nothing.
+            if value.dtype.is_floating and getattr(statistics, "shape", None) != (0,):
+                yield key
