@@ -16,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,10 +32,11 @@ Command = tuple[str, ...]
 
 @dataclass(frozen=True)
 class Row:
-    # For each input, the arguments of `workloads.py make`: tensors, bytes in all, and the kind of file.
-    inputs: dict[str, tuple[int, int, str]]
+    # For each input: a command that makes it, or the tensors, bytes in all and kind of file to make.
+    inputs: dict[str, Command | tuple[int, int, str]]
     # The first is the one that the others are compared with.
     contenders: dict[str, Command]
+    check: Callable[[], None] = lambda: None
 
 
 def ours(source: str, output: str = "out/x.pth", *options: str) -> Command:
@@ -144,9 +146,10 @@ _ON_REQUEST = "huge", "giant-tensor"
 def measure(command: Command, row: Row) -> tuple[float, float]:
     """Seconds, and the peak of resident memory in MiB."""
     for source in row.inputs:  # So that no contender finds more of its input cached than another.
-        with Path(source).open("rb", buffering=0) as file:
-            while file.read(1 << 20):
-                pass
+        for path in filter(Path.is_file, (Path(source), *Path(source).rglob("*"))):
+            with path.open("rb", buffering=0) as file:
+                while file.read(1 << 20):
+                    pass
     shutil.rmtree("out", ignore_errors=True)
     Path("out").mkdir()
     os.sync()
@@ -163,7 +166,9 @@ def measure(command: Command, row: Row) -> tuple[float, float]:
 def run_row(name: str, row: Row, runs: int) -> None:
     for source, recipe in row.inputs.items():
         if not Path(source).exists():
-            subprocess.run([*WORK, "make", source, *map(str, recipe)], check=True)
+            command = recipe if isinstance(recipe[0], str) else (*WORK, "make", source, *map(str, recipe))
+            subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    row.check()
     rounds = [[measure(command, row) for command in row.contenders.values()] for _ in range(runs)]
     results = list(zip(*rounds, strict=True))
     base = statistics.median(seconds for seconds, _ in results[0])
@@ -177,21 +182,21 @@ def run_row(name: str, row: Row, runs: int) -> None:
         )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(ROWS))
+def main(rows: dict[str, Row], on_request: Collection[str], description: str) -> None:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(rows))
     parser.add_argument("--folder", help="where to put the files; by default the temporary folder")
     parser.add_argument("--runs", type=int, default=5)
     options = parser.parse_args()
-    if unknown := set(options.rows) - ROWS.keys():
+    if unknown := set(options.rows) - rows.keys():
         parser.error(f"unknown row: {', '.join(sorted(unknown))}")
     compileall.compile_dir(HERE.parent / "ckptcompat", quiet=1)  # As installing a wheel does.
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         os.chdir(folder)
-        for name in options.rows or [name for name in ROWS if name not in _ON_REQUEST]:
-            run_row(name, ROWS[name], options.runs)
+        for name in options.rows or [name for name in rows if name not in on_request]:
+            run_row(name, rows[name], options.runs)
         os.chdir(HERE)
 
 
 if __name__ == "__main__":
-    main()
+    main(ROWS, _ON_REQUEST, __doc__)

@@ -1,4 +1,4 @@
-"""What `migrate.py` times, one process for each call. Each imports only what its own work needs."""
+"""What the benchmarks time, one process for each call. Each imports only what its own work needs."""
 
 import os
 import sys
@@ -17,6 +17,28 @@ def make(path: str, tensors: str, nbytes: str, kind: str) -> None:
         if kind == "normed":
             state[f"module.{index}.weight_g"] = torch.ones(1, 16)
     torch.save(state, path, _use_new_zipfile_serialization=kind != "legacy")
+
+
+def make_zero(path: str, tensors: str, nbytes: str, ranks: str) -> None:
+    """A ZeRO-3 checkpoint of Adam, with two groups whose parameters alternate in the model."""
+    import runpy
+    from pathlib import Path
+
+    import torch
+
+    writer = runpy.run_path(str(Path(__file__).parents[1] / "fixtures" / "write_zero.py"))
+    count = int(tensors)
+    rows = int(nbytes) // (count - count // 4) // 4 // 1024
+    noise = torch.randn(rows + 3 * count, 1024)
+    groups: list[dict] = [{}, {}]
+    for index in range(count):
+        is_norm = index % 4 == 3
+        views = (noise[start : start + rows] for start in range(3 * index, 3 * index + 3))
+        values = (view[0] if is_norm else view for view in views)
+        groups[is_norm][f"layers.{index}.weight"] = dict(
+            zip(("master", *writer["MOMENTS"]), values, strict=True)
+        )
+    writer["write"](path, groups, 3, int(ranks), order=lambda name: int(name.split(".")[1]))
 
 
 def with_torch(path: str) -> None:
@@ -90,6 +112,7 @@ def library_into_model(path: str, *dtype: str) -> None:
 if __name__ == "__main__":
     {
         "make": make,
+        "make-zero": make_zero,
         "torch": with_torch,
         "pt-safe-loader": with_pt_safe_loader,
         "copy": bare_copy,
