@@ -23,10 +23,13 @@ with atheris.instrument_imports(include=["ckptcompat"]):
     import ckptcompat.api.migrate
 
     # Readers import these only as they need them, which would be too late to instrument them.
+    import ckptcompat.formats.cluster.deepspeed.joining
+    import ckptcompat.formats.cluster.deepspeed.universal
     import ckptcompat.formats.nested
     import ckptcompat.formats.pickles.builders.configs
     import ckptcompat.formats.pickles.builders.enums
     import ckptcompat.formats.pickles.joblib
+    import ckptcompat.formats.training_folders
     import ckptcompat.models.rebuilding.loading
     import ckptcompat.models.rebuilding.objects
     from ckptcompat.cli.views import content_views

@@ -6,6 +6,7 @@ import io
 import lzma
 import pickle
 import re
+import shutil
 import tarfile
 import zipfile
 import zlib
@@ -21,7 +22,7 @@ from torch.distributed import checkpoint as dcp
 
 import ckptcompat
 
-from tests.support import samples
+from tests.support import cluster, samples
 from tests.support.helpers import FIXTURES, saved
 
 # Offsets and checksums stop most mutations of an archive, so an input may list the members instead.
@@ -179,6 +180,46 @@ class Distributed:
         yield from (pickle.dumps(metadata, protocol) for protocol in (0, 2, 4))
 
 
+class Cluster:
+    """One file of a real cluster checkpoint: its path, and then its bytes or, of a zip, its pickle."""
+
+    def place(self, data, folder):
+        name, _, content = data.partition(b"\n")
+        files = self.files()
+        path = files.get(name) or list(files.values())[zlib.crc32(name) % len(files)]
+        source = cluster.source(path.relative_to(cluster.FOLDER).parts[0])
+        shutil.copytree(source, folder / "input")
+        if members := self.members(path):
+            content = samples.archived(
+                {k: content if k.endswith("/data.pkl") else v for k, v in members.items()}
+            )
+        (folder / "input" / path.relative_to(source)).write_bytes(content)
+        return folder / "input"
+
+    @staticmethod
+    @cache
+    def files():
+        sources = (cluster.source(case) for case in cluster.cases("*-w[0-9]*"))
+        paths = (path for source in sources for path in sorted(source.rglob("*")) if path.is_file())
+        chosen = (
+            path for path in paths if not re.search(r"rank_[2-9]|distcp|/(blocks|norm)\.|\.json", str(path))
+        )
+        return {path.relative_to(cluster.FOLDER).as_posix().encode(): path for path in chosen}
+
+    @staticmethod
+    @cache
+    def members(path):
+        if not path.read_bytes().startswith(b"PK"):
+            return {}
+        with zipfile.ZipFile(path) as archive:
+            return {name: archive.read(name) for name in archive.namelist()}
+
+    def seeds(self):
+        for name, path in self.files().items():
+            pickles = (data for member, data in self.members(path).items() if member.endswith("/data.pkl"))
+            yield name + b"\n" + next(pickles, path.read_bytes())
+
+
 class Objects:
     """Whole models, optimizers and trusted classes, for `torch_load` alone."""
 
@@ -190,4 +231,7 @@ class Objects:
         yield from written_by_libraries("*.pkl")
 
 
-TARGETS = {cls.__name__.lower(): cls() for cls in (Objects, Pickles, Streams, Zips, Safetensors, Distributed)}
+TARGETS = {
+    cls.__name__.lower(): cls()
+    for cls in (Objects, Pickles, Streams, Zips, Safetensors, Distributed, Cluster)
+}

@@ -94,7 +94,7 @@ class InspectionReport(Record):
 
     @property
     def exit_code(self) -> int:
-        if any(finding.kind == "cannot-join" for finding in self.findings):
+        if any(finding.kind == "unreadable" for finding in self.findings):
             return JoinError.exit_code
         return int(any(finding.severity is Verdict.FAIL for finding in self.findings))
 
@@ -111,7 +111,7 @@ def inspect(call: InspectCall) -> InspectionReport:
     try:
         return _inspect(call)
     except JoinError as error:
-        finding = Finding("cannot-join", (), error.cause, fix=error.next_step)
+        finding = Finding("unreadable", (), error.cause, fix=error.next_step)
         origin = Origin(None, None, ())
         return InspectionReport(
             source_name(call.source),

@@ -132,6 +132,8 @@ def _read(_: Publish, entry: Entry) -> ModelProgress:
         message = f"its SHA-256 is {found}, and the manifest expects {entry.sha256}"
         raise _StepFailed(Finding("sha256-mismatch", (), message, fix=fix))
     report = inspect(entry.checkpoint, check_data=True)
+    if report.exit_code == UnreadableError.exit_code:  # Its ranks do not make a whole.
+        raise _StepFailed(report.findings[0])
     return ModelProgress(
         summary=f"{label_of(report.container)}, {count(len(report.tensors), 'tensor')}",
         data_findings=report.findings,
