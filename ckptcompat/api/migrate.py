@@ -16,7 +16,7 @@ from ckptcompat.engine.settings import PlanSettings
 from ckptcompat.formats.output.write import Progress
 from ckptcompat.pipeline.extract import extract_weights
 from ckptcompat.pipeline.opening import Source, open_source
-from ckptcompat.pipeline.output import Output
+from ckptcompat.pipeline.output import output_for
 
 
 class _MigrateSource(Options, kw_only=False):
@@ -38,7 +38,7 @@ def migrate(call: MigrateCall) -> MigrationReport:
 
     `source` is a path, a binary file or a mapping. The output appears whole or not at all. `model` is a
     module, a function that builds one, or a SPEC; `verify` needs one of the last two. `progress` is given
-    the bytes done and in all.
+    the bytes done and in all. `adapter` is merged into the weights before anything else is done to them.
     """
     check_in_place(call, call.destination)
     settings = PlanSettings.parse(call.to, call, call.form)
@@ -60,16 +60,29 @@ def migrate_one(
 ) -> MigrationReport:
     """Migrate one checkpoint, with options that have been checked."""
     with open_source(source, options.select, as_file=True) as opened:
-        output = Output(opened, destination, options)
+        output, merge = output_for(opened, destination, options), None
+        if options.adapter:
+            from ckptcompat.pipeline.adapter.merge import Merge
+
+            merge = Merge(opened, options, settings)  # Before the check, since its files are inputs too.
         if not options.dry_run:
             output.check()
         extract = options.extract or output.is_safetensors
         if options.model is None:
+            if merge:
+                merge.carry_out(None)
             plan, found = opened.plan(settings, None, options.select, weights_only=extract), None
         else:
             from ckptcompat.api import migrate_with_model
 
-            plan, found = migrate_with_model.fitted_plan(opened, options, settings, extract)
+            prepare = merge.carry_out if merge else None
+            plan, found = migrate_with_model.fitted_plan(opened, options, settings, extract, prepare)
+        if merge:
+            merge.note_in(plan)
+        if options.format and not extract:
+            from ckptcompat.pipeline.optimizer_names import key_by_name
+
+            plan.changes += key_by_name(plan, settings.rules.wrappers)
         root, changes = _extract_and_cast(plan, extract, options.dtype)
         root, losses = output.adapt(root)
         report = opened.report(plan, output.container_for(root))
@@ -84,9 +97,8 @@ def migrate_one(
                 saved = opened.checkpoint.recorded.get(id(plan.selected.node))
                 verification = migrate_with_model.verified(staged, where, options, saved)
                 report = replace(report, verification=verification)
-        assert output.path is not None
         backup = str(output.backup) if output.backup else None
-        return replace(report, destination=str(output.path.with_name(staged.name)), backup=backup)
+        return replace(report, destination=str(output.result(staged)), backup=backup)
 
 
 def _extract_and_cast(plan: Plan, extract: bool, dtype: DType | None) -> tuple[Any, list[Change]]:

@@ -22,7 +22,7 @@ from ckptcompat.engine.settings import PlanSettings
 from ckptcompat.formats import file_names
 from ckptcompat.formats.discovery import checkpoints_below, is_one_checkpoint
 from ckptcompat.pipeline.opening import open_source
-from ckptcompat.pipeline.output import Output, name_in_folder
+from ckptcompat.pipeline.output import name_in_folder, output_for
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,9 @@ def migrate_all(
     check_callbacks({"progress": progress})
     checked = MigrateOptions(to=to, **options)
     check_in_place(checked, destination)
+    if checked.adapter:
+        cause = f"{spell('adapter')} is merged into the one checkpoint that it was trained on"
+        raise UsageError(cause, "Give that one alone to `migrate`.")
     settings = PlanSettings.parse(checked.to, checked, checked.form)
     if destination is not None:
         file_names.check_output_folder(destination)
@@ -93,10 +96,10 @@ def migrate_all(
     return BatchReport(tuple(migrations), tuple(refusals))
 
 
-def default_output(source: Path, to: Version, select: Select | None) -> Path:
+def default_output(source: Path, to: Version, select: Select | None, format: str | None = None) -> Path:
     """Where `migrate` would write. The suffix depends on what the file really is."""
     with open_source(source, select) as opened:
-        path = Output(opened, None, MigrateOptions(to=str(to))).path
+        path = output_for(opened, None, MigrateOptions(to=str(to), format=format)).path
     assert path is not None
     return path
 
@@ -119,7 +122,7 @@ def _outputs(
     outputs: dict[Path, Path | None] = dict.fromkeys(inputs)
     for source, subfolder in inputs.items():
         with suppress(CheckpointError):
-            beside = default_output(source, options.to, options.select)
+            beside = default_output(source, options.to, options.select, options.format)
             outputs[source] = folder / subfolder / name_in_folder(beside) if folder else beside
     if not folder:  # What an earlier run wrote is no input.
         earlier = set(outputs.values())

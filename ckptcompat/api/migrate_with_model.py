@@ -1,10 +1,12 @@
 """The steps of `migrate` that need a model, and so torch."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ckptcompat.core.errors import VerificationError
+from ckptcompat.core.model_spec import ModelSpec
 from ckptcompat.core.options.groups import DEFAULT_TIMEOUT, CheckOptions, MigrateOptions
 from ckptcompat.core.recorded import RecordedModel, name_of
 from ckptcompat.core.reports import Finding, Verdict, VerificationReport
@@ -22,9 +24,16 @@ from ckptcompat.workers.launching import warm_up
 
 
 def fitted_plan(
-    opened: OpenCheckpoint, options: MigrateOptions, settings: PlanSettings, weights_only: bool
+    opened: OpenCheckpoint,
+    options: MigrateOptions,
+    settings: PlanSettings,
+    weights_only: bool,
+    prepare: Callable[[ModelSpec], None] | None = None,
 ) -> tuple[Plan, str | None]:
-    """The plan for the model, and what a search found. Raises unless the keys, shapes and values fit."""
+    """The plan for the model, and what a search found. Raises unless the keys, shapes and values fit.
+
+    `prepare` may change the tree first.
+    """
     assert options.model is not None
     if options.verify:
         warm_up(*MODULES)  # So that the verifying process imports torch while this one does.
@@ -37,6 +46,8 @@ def fitted_plan(
     model = (
         options.model if isinstance(options.model, nn.Module) else build(options.model, options.model_args)
     )
+    if prepare:
+        prepare(describe(model))
     if options.search:
         from ckptcompat.api.migrate_search import searched_plan
 

@@ -22,6 +22,15 @@ from ckptcompat.formats.pickles.writer import Dialect
 from ckptcompat.pipeline.opening import OpenCheckpoint
 
 _OLDEST = Version("0.3.0")
+_OLDEST_FOR_FOLDERS = "2.6"
+# Not `.ckpt`, which Lightning gives to distributed checkpoints too.
+_SUFFIXES_OF_FILES = ".safetensors", ".pth", ".pt", ".th", ".bin"
+
+
+def output_for(opened: OpenCheckpoint, destination: PathName | None, options: MigrateOptions) -> "Output":
+    if not options.format:
+        return Output(opened, destination, options)
+    return FolderOutput(opened, destination, options)
 
 
 class Output:
@@ -69,9 +78,11 @@ class Output:
             return support.for_safetensors(root)
         support.check_release(root, self.dialect)
         changes = [] if self.dialect.has("0.4") else support.lost_shapes(root)
-        if lost := [key for key in self.opened.checkpoint.annotations if key != "format"]:
-            changes.append(conversions.FORMAT.change("left out the safetensors metadata", *lost))
-        return root, changes
+        return root, changes + self._lost_annotations()
+
+    def _lost_annotations(self) -> list[Change]:
+        lost = [key for key in self.opened.checkpoint.annotations if key != "format"]
+        return [conversions.FORMAT.change("left out the safetensors metadata", *lost)] if lost else []
 
     def container_for(self, root: Any) -> str:
         """The id of the container that `root` would be written in."""
@@ -113,18 +124,78 @@ class Output:
                 self._check_paths([*(self.path.with_name(file.name) for file in staged), *superseded])
                 shard_sets.publish(staged, self.path.parent, self.options.overwrite, superseded)
 
+    def result(self, staged: Path) -> Path:
+        """What to open, once `staged` has taken its place."""
+        assert self.path is not None
+        return self.path.with_name(staged.name) if self.is_safetensors else self.path
+
     def _superseded(self) -> list[Path]:
         return shard_sets.earlier_files(self.path) if self.path and self.is_safetensors else []
 
     def _check_paths(self, paths: list[Path]) -> None:
-        if any(map(self.opened.files.includes, paths)):
-            raise UsageError(
-                "the output would replace the input",
-                f"Name another output with {spell('destination')}, or ask for {spell(in_place=True)}, "
-                "which keeps a backup.",
-            )
+        self._spare_inputs(paths)
         for path in paths:
             atomic.check_destination(path, self.options.overwrite)
+
+    def _spare_inputs(self, paths: list[Path]) -> None:
+        if any(map(self.opened.files.includes, paths)):
+            next_step = f"Name another output with {spell('destination')}"
+            if not (self.options.adapter or self.options.format):
+                next_step += f", or ask for {spell(in_place=True)}, which keeps a backup"
+            raise UsageError("the output would replace the input", f"{next_step}.")
+
+
+class FolderOutput(Output):
+    """A distributed checkpoint. Its modules are imported late, since few runs write one."""
+
+    def __init__(self, opened: OpenCheckpoint, destination: PathName | None, options: MigrateOptions) -> None:
+        super().__init__(opened, destination, options)
+        self.is_safetensors = False
+        if not self.dialect.has(_OLDEST_FOR_FOLDERS):
+            cause = f"{spell(format=options.format)} is written for PyTorch {_OLDEST_FOR_FOLDERS} and later"
+            raise UsageError(cause, f"Raise {spell('to')}.")
+
+    def _path_for(self, destination: PathName | None) -> Path | None:
+        if destination is None:
+            beside = _default_path(self.opened, is_safetensors=True)
+            return beside and beside.with_suffix(".dcp")
+        file_names.check_output_folder(destination)
+        path = Path(destination)
+        if path.suffix.lower() in _SUFFIXES_OF_FILES:
+            cause = f"the name says {path.suffix}, but {spell(format=self.options.format)} writes a folder"
+            next_step = f"Give a name without that ending, or leave out {spell('format')}."
+            raise UsageError(cause, next_step, file=str(path))
+        return path
+
+    def adapt(self, root: Any) -> tuple[Any, list[Change]]:
+        from ckptcompat.formats.output.dcp.flattening import flatten
+
+        support.check_release(root, self.dialect)
+        flat, changes = flatten(root)
+        return flat, changes + self._lost_annotations()
+
+    def container_for(self, root: Any) -> str:
+        return "distributed"
+
+    def _check_paths(self, paths: list[Path]) -> None:
+        from ckptcompat.formats.output.dcp import folder
+
+        for path in paths:
+            self._spare_inputs(folder.earlier_files(path))
+            folder.check_destination(path, self.options.overwrite)
+
+    @contextmanager
+    def written(self, root: Any, origin_record: bytes, progress: write.Progress | None) -> Iterator[Path]:
+        """The format has no place for the record of origin."""
+        from ckptcompat.formats.output.dcp import folder, writer
+
+        path = self.path
+        assert path is not None
+        with folder.staging(path) as staged:
+            writer.write(staged, folder.free_data_name(path), root, self.dialect, progress)
+            yield staged
+            self.opened.files.check_unchanged()
+            folder.publish(staged, path, lambda: self._check_paths([path]))
 
 
 def _replaceable(opened: OpenCheckpoint) -> Path:

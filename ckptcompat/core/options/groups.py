@@ -153,9 +153,24 @@ class OutputOptions(OverwriteOptions):
     extract: kinds.Flag = kinds.Flag("Write only the selected weights.")
     dtype: kinds.FloatType = kinds.FloatType("Cast the weights: float16, bfloat16, float32 or float64.")
     max_shard_size: kinds.Size = kinds.Size("Split a .safetensors output into shards, such as 5GB.")
+    format: kinds.Choice = kinds.Choice(
+        "dcp writes a folder for torch.distributed.checkpoint. By default the output's name decides.",
+        choices=("dcp",),
+        metavar="FORMAT",
+    )
+    adapter: kinds.LocalPath = kinds.LocalPath(
+        "Merge the LoRA adapter that PEFT saved in this folder into the weights.", metavar="DIR"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        for name in ("in_place", "max_shard_size") if self.format else ():
+            if getattr(self, name):
+                cause = f"{spell(format=self.format)} writes a folder of its own layout"
+                raise UsageError(cause, f"Leave out {spell(name)}.")
+        if self.in_place and self.adapter:
+            cause = f"with {spell('in_place')}, a second run would merge the adapter twice"
+            raise UsageError(cause, f"Leave it out, and name an output with {spell('destination')}.")
         if self.in_place and self.max_shard_size:
             raise UsageError(f"{spell('in_place')} writes one file", f"Leave out {spell('max_shard_size')}.")
 

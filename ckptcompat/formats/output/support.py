@@ -58,7 +58,7 @@ def check_release(root: Any, dialect: Dialect) -> None:
             if kind in lacking:
                 problems.setdefault(f"{name} needs {_FIRST_RELEASE[kind]}", []).append(dotted(path))
     next_step = f"Raise {spell('to')}, or leave those out with {spell(extract=True)} or {spell('dtype')}."
-    _refuse(f"PyTorch {dialect.release}", problems, next_step)
+    refuse(f"PyTorch {dialect.release}", problems, next_step)
 
 
 def lost_shapes(root: Any) -> list[Change]:
@@ -112,7 +112,7 @@ def for_safetensors(weights: dict[str, Any]) -> tuple[OrderedDict[str, StoredTen
             kept[key] = value
         else:
             others.append(key)
-    _refuse("safetensors", problems, "Name an output that ends in .pth instead.")
+    refuse("safetensors", problems, "Name an output that ends in .pth instead.")
 
     metadata = getattr(weights, "_metadata", None)
     if safetensors.is_json_metadata(metadata):
@@ -145,7 +145,7 @@ def _safetensors_problem(key: str, value: Any) -> str:
     return "" if is_valid else "such a key"
 
 
-def _refuse(holder: str, problems: dict[str, list[str]], next_step: str) -> None:
+def refuse(holder: str, problems: dict[str, list[str]], next_step: str) -> None:
     findings = [
         Finding("cannot-hold", tuple(keys), f"{what}: {summarize_keys(keys)}")
         for what, keys in problems.items()

@@ -19,11 +19,11 @@ from ckptcompat.formats.single import legacy, safetensors, torch_zip
 Progress = Callable[[int, int], None]
 
 # Some thousands of tensors. Beyond that, parsing the output again would double the time that it takes.
-_LARGEST_INDEX_PARSED_AGAIN = 256 << 10
+LARGEST_INDEX_PARSED_AGAIN = 256 << 10
 
 
 @dataclass
-class _Meter:
+class Meter:
     nbytes: int
     progress: Progress | None
     done: int = 0
@@ -42,10 +42,10 @@ def write_pickled(
         if isinstance(tensor, SparseTensor):
             sparse.check_indices(tensor)
     pickled = dump(root, dialect)
-    meter = _Meter(sum(storage.nbytes for storage, _ in pickled.storages), progress)
+    meter = Meter(sum(storage.nbytes for storage, _ in pickled.storages), progress)
     with checked_file(path) as file:
         (legacy if dialect.is_legacy else torch_zip).write(file, pickled, origin_record, meter.advance)
-        if len(pickled.data) <= _LARGEST_INDEX_PARSED_AGAIN:
+        if len(pickled.data) <= LARGEST_INDEX_PARSED_AGAIN:
             file.flush()
             _check_index(path, pickled.data, dialect)  # While the disk is still at work.
 
@@ -74,7 +74,7 @@ def write_safetensors(
     shared = annotations | {"format": "pt"}
     shards = shards_of(weights, max_shard_bytes)
     paths = [path] if len(shards) == 1 else shard_sets.shard_paths(path, len(shards))
-    meter = _Meter(sum(tensor.nbytes for tensor in stored.values()), progress)
+    meter = Meter(sum(tensor.nbytes for tensor in stored.values()), progress)
     for shard_path, shard in zip(paths, shards, strict=True):
         first_only = ties | {safetensors.OWN_KEY: own} if shard is shards[0] else {}
         with checked_file(shard_path) as file:

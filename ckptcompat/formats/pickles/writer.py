@@ -8,7 +8,7 @@ import pickle
 import struct
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import chain
 from typing import Any, NamedTuple
@@ -46,6 +46,14 @@ class Pickled(NamedTuple):
     data: bytes
     # Each with the name of its dtype. The storage with the key "0" comes first.
     storages: list[tuple[Storage, str]]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Instance:
+    """An object of one of torch's classes. Only for an index that torch unpickles without restriction."""
+
+    name: str
+    state: Any
 
 
 _TODAY = Dialect()
@@ -144,6 +152,11 @@ class _Writer:
                 self._call("builtins.set", sorted(value, key=_rank))
             case bytearray():
                 self._call("builtins.bytearray", bytes(value))
+            case Instance(name, state):
+                self._name(name)
+                self.out += pickle.EMPTY_TUPLE + pickle.NEWOBJ
+                self.write(state)
+                self.out += pickle.BUILD
             case _:
                 raise TypeError(f"{type(value).__name__} does not belong in a lazy tree")
 

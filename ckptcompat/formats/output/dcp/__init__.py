@@ -1,0 +1,1 @@
+"""Writes a `torch.distributed.checkpoint` folder, without torch."""

@@ -1,0 +1,1 @@
+"""Merges a LoRA adapter that PEFT saved into the weights of its base."""

@@ -1,0 +1,102 @@
+"""Keys optimizer state by the names of the parameters, as torch's `get_state_dict` does."""
+
+from collections.abc import Container
+from typing import Any
+
+from ckptcompat.core.conversions import FORMAT
+from ckptcompat.core.options import spell
+from ckptcompat.core.parts import find_parts
+from ckptcompat.core.reports import Change, Grade
+from ckptcompat.core.text import dotted
+from ckptcompat.engine.draft import DictDraft
+from ckptcompat.engine.optimizers import matching
+from ckptcompat.engine.optimizers.matching import GroupMatch, Pool
+from ckptcompat.engine.optimizers.parameters import OldParameter, ParameterMap
+from ckptcompat.engine.plan import Plan
+from ckptcompat.engine.steps import ORDER
+
+_BY_NAME = "keyed the state by the names of its parameters"
+
+
+def key_by_name(plan: Plan, wrappers: Container[str]) -> list[Change]:
+    """Change each optimizer of the planned tree in place, or say why it stays as it is."""
+    parts, changes = find_parts(plan.root), []
+    drafts = [DictDraft(*saved) for saved in parts.state_dicts]
+    if plan.selected:
+        drafts.insert(0, DictDraft(plan.selected.path, plan.selected.node, plan.selected.model))
+    # An average of the weights has the same names, and so says nothing new.
+    maps = [*map(ParameterMap.of, {frozenset(draft.node): draft for draft in reversed(drafts)}.values())]
+    doubted = {c.path for c in plan.changes if c.rule == ORDER.id and c.grade is Grade.UNDECIDED}
+    for path, optimizer in parts.optimizers:
+        ids = [param for group in optimizer["param_groups"] for param in group["params"]]
+        if all(isinstance(param, str) for param in ids):
+            continue
+        groups = matching.unmatched_groups(optimizer, maps)
+        matching.match_by_name(groups, maps, wrappers)
+        if dotted(path) not in doubted and maps:
+            matching.match_by_order(groups, [_in_order(parameters, groups) for parameters in maps])
+        names, is_proved = _names(groups)
+        is_numbered = all(isinstance(param, int) for param in ids)
+        if not (is_numbered and len(set(names)) == len(set(ids)) == len(ids)) or not (
+            is_proved or all(map(_shows_order, maps))
+        ):
+            changes.append(_by_position(dotted(path), has_model=plan.fit is not None))
+            continue
+        _rekey(optimizer, dict(zip(ids, names, strict=True)))
+        hint = "" if is_proved else "This holds if each group had them in the order of model.parameters()."
+        grade = Grade.EXACT if is_proved else Grade.ASSUMED
+        changes.append(Change(FORMAT.id, grade, _BY_NAME, dotted(path), hint=hint))
+    return changes
+
+
+def _in_order(parameters: ParameterMap, groups: list[GroupMatch]) -> list[OldParameter]:
+    """In the model's order if there is one, and without its frozen ones if the groups allow that."""
+    if not (model := parameters.draft.model):
+        return parameters.before
+    known = [parameter for parameter in parameters.before if parameter.old_key in model.entries]
+    ordered = sorted(known, key=lambda parameter: parameters.position[parameter.old_key])
+    trained = [parameter for parameter in ordered if not model.entries[parameter.old_key].is_frozen]
+    is_all = len(trained) == sum(len(group.entries) for group in groups)
+    return trained if is_all and Pool(trained).holds(groups) else ordered
+
+
+def _shows_order(parameters: ParameterMap) -> bool:
+    """Sorted keys, as safetensors has them, are no evidence of the model's order."""
+    keys = list(parameters.draft.node)
+    return bool(parameters.draft.model) or keys != sorted(keys)
+
+
+def _names(groups: list[GroupMatch]) -> tuple[list[str], bool]:
+    """The names as far as they are known, and whether they hold in whatever order a group was built."""
+    names, is_proved = [], True
+    for group in groups:
+        saved, resolved = matching.names_of(group.saved), group.resolved
+        if saved and not (group.is_named and resolved):
+            names += saved
+        elif resolved is not None:
+            names += map(_name, resolved)
+            is_proved &= all(len(entry.possible) == 1 for entry in group.entries)
+    return names, is_proved
+
+
+def _name(parameter: OldParameter) -> str:
+    """Of a tied parameter's names, torch takes the model's first."""
+    model = parameter.draft.model
+    if not model or parameter.old_key not in model.entries:
+        return parameter.old_key
+    tie = model.entries[parameter.old_key].tie
+    return next(key for key, entry in model.entries.items() if entry.tie == tie)
+
+
+def _rekey(optimizer: dict[Any, Any], names: dict[int, str]) -> None:
+    optimizer["state"] = {names.get(key, key): state for key, state in optimizer["state"].items()}
+    optimizer["param_groups"] = [
+        group | {"params": [names[param] for param in group["params"]]} for group in optimizer["param_groups"]
+    ]
+
+
+def _by_position(path: str, has_model: bool) -> Change:
+    message = "kept the state by position, since nothing shows the names that get_state_dict keys it by"
+    live = "ckptcompat.load_state_dict(..., optimizer=) loads it as it is."
+    hint = live if has_model else f"{spell('model')} may decide it; {live}"
+    return Change(FORMAT.id, Grade.UNDECIDED, message, path, hint=hint)
