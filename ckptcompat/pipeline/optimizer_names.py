@@ -35,7 +35,7 @@ def key_by_name(plan: Plan, wrappers: Container[str]) -> list[Change]:
         matching.match_by_name(groups, maps, wrappers)
         if dotted(path) not in doubted and maps:
             matching.match_by_order(groups, [_in_order(parameters, groups) for parameters in maps])
-        names, is_proved = _names(groups)
+        names, is_proved = _names(groups, has_weights=bool(maps))
         is_numbered = all(isinstance(param, int) for param in ids)
         if not (is_numbered and len(set(names)) == len(set(ids)) == len(ids)) or not (
             is_proved or all(map(_shows_order, maps))
@@ -66,24 +66,28 @@ def _shows_order(parameters: ParameterMap) -> bool:
     return bool(parameters.draft.model) or keys != sorted(keys)
 
 
-def _names(groups: list[GroupMatch]) -> tuple[list[str], bool]:
+def _names(groups: list[GroupMatch], has_weights: bool) -> tuple[list[str], bool]:
     """The names as far as they are known, and whether they hold in whatever order a group was built."""
-    names, is_proved = [], True
+    names: list[str] = []
+    is_proved = True
     for group in groups:
         saved, resolved = matching.names_of(group.saved), group.resolved
-        if saved and not (group.is_named and resolved):
+        if saved and group.is_named and resolved:
+            names += map(_name, resolved, saved)
+        elif saved and (group.is_named or not has_weights):
             names += saved
         elif resolved is not None:
             names += map(_name, resolved)
             is_proved &= all(len(entry.possible) == 1 for entry in group.entries)
+            is_proved &= all(len(p.old_keys) == 1 or p.draft.model for p in resolved)
     return names, is_proved
 
 
-def _name(parameter: OldParameter) -> str:
+def _name(parameter: OldParameter, saved: str = "") -> str:
     """Of a tied parameter's names, torch takes the model's first."""
     model = parameter.draft.model
     if not model or parameter.old_key not in model.entries:
-        return parameter.old_key
+        return saved if saved in parameter.old_keys else parameter.old_key
     tie = model.entries[parameter.old_key].tie
     return next(key for key, entry in model.entries.items() if entry.tie == tie)
 

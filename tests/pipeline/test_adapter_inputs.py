@@ -144,6 +144,26 @@ def test_what_does_not_fit_is_refused(state, tensors, options, cause):
     assert not Path("new.pth").exists()
 
 
+def test_heads_that_old_releases_saved_without_listing_them():
+    heads = {f"{layer}.weight": torch.randn(2, 3) for layer in ("pre_classifier", "classifier")}
+    state, _ = migrated(base(), adapter=written(factors() | heads, task_type="SEQ_CLS"))
+    torch.testing.assert_close({key: state[key] for key in heads}, heads)
+
+
+def test_a_tie_that_was_ensured_is_never_broken():
+    state = base()
+    state["head.weight"] = state["fc.weight"]
+    with pytest.raises(IncompatibleError, match="ensure_weight_tying"):
+        migrated(state, adapter=written(factors(), ensure_weight_tying=True))
+
+
+def test_a_weight_that_a_rule_turns_leaves_it_open():
+    turn = '{ verb = "transpose", key = "fc.weight", axes = [1, 0] }'
+    Path("turn.toml").write_text(f"format = 1\n[[cases]]\ntransforms = [{turn}]")
+    with pytest.raises(IncompatibleError, match="before or after the rules"):
+        migrated({"fc.weight": torch.randn(4, 4)}, adapter=written(factors(rows=4)), rules="turn.toml")
+
+
 def test_a_rename_that_swaps_layers_leaves_it_open():
     state = base("one") | base("other")
     with pytest.raises(IncompatibleError, match="several places"):

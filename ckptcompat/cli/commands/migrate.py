@@ -40,7 +40,8 @@ def migrate(
     keywords["dry_run"] |= check
     report: ckptcompat.BatchReport | ckptcompat.MigrationReport
     with console.working("Migrating") as progress, _offering_proposal(propose):
-        if not _names_many(sources, keywords["destination"]):
+        # A folder that is the output itself is none to put outputs in.
+        if not _names_many(sources, None if keywords["format"] else keywords["destination"]):
             if propose and keywords["search"] and os.path.lexists(propose):  # A search may take minutes.
                 raise ckptcompat.WriteError("it already exists", "Give --propose a new file.", file=propose)
             report = ckptcompat.migrate(sources[0], progress=progress, **keywords)

@@ -11,17 +11,18 @@ from ckptcompat.files.byte_source import ByteSource
 from ckptcompat.formats.indexes import as_corruption, parse_json
 
 LARGEST_CONFIG = 10_000_000
+MOST_SAVED_MODULES = 10_000
 WITH_PEFT = "Merge it with PEFT's merge_and_unload."
 
 _IMPLEMENTED = frozenset(
     "peft_type task_type r lora_alpha use_rslora rank_pattern alpha_pattern use_dora lora_bias "  # noqa: SIM905
-    "fan_in_fan_out modules_to_save init_lora_weights".split()
+    "fan_in_fan_out modules_to_save init_lora_weights ensure_weight_tying".split()
 )
 # These describe the run, choose the tensors that were saved, or only serve an option that is checked.
 _WITHOUT_EFFECT = frozenset(
     "auto_mapping base_model_name_or_path revision peft_version inference_mode runtime_config "  # noqa: SIM905
     "lora_dropout merge_weights target_modules exclude_modules layers_to_transform layers_pattern bias "
-    "ensure_weight_tying megatron_core qalora_group_size eva_config loftq_config corda_config "
+    "megatron_core qalora_group_size eva_config loftq_config corda_config "
     "astra_config lora_ga_config".split()
 )
 # The initialisations that leave the base as it is.
@@ -44,6 +45,7 @@ class LoraConfig(NamedTuple):
     is_dora: bool
     has_bias: bool
     is_transposed: bool
+    keeps_ties: bool
     saved_modules: tuple[str, ...]
     # Whether the model ends in a layer over its vocabulary.
     predicts_tokens: bool
@@ -72,6 +74,8 @@ def read_config(source: ByteSource) -> LoraConfig:
     saved = option(
         "modules_to_save", [], lambda v: isinstance(v, list) and all(isinstance(x, str) for x in v)
     )
+    if len(saved) > MOST_SAVED_MODULES:
+        raise limits.exceeded("entries in modules_to_save", MOST_SAVED_MODULES)
     return LoraConfig(
         rank=option("r", None, _is_rank),
         alpha=option("lora_alpha", None, _is_number),
@@ -81,6 +85,7 @@ def read_config(source: ByteSource) -> LoraConfig:
         is_dora=flag("use_dora"),
         has_bias=flag("lora_bias"),
         is_transposed=flag("fan_in_fan_out"),
+        keeps_ties=flag("ensure_weight_tying"),
         saved_modules=(*saved, *_HEADS.get(task, ())),
         predicts_tokens=task in ("CAUSAL_LM", "SEQ_2_SEQ_LM"),
     )

@@ -12,6 +12,7 @@ from ckptcompat.core.reports import Change, Grade
 from ckptcompat.core.text import count
 from ckptcompat.core.tree import StoredTensor, Tensor
 from ckptcompat.engine.draft import DictDraft
+from ckptcompat.pipeline.adapter.config import WITH_PEFT
 from ckptcompat.pipeline.adapter.orientation import orientations
 from ckptcompat.pipeline.adapter.placing import Placement
 from ckptcompat.pipeline.adapter.reading import Adapter, mismatch
@@ -137,6 +138,8 @@ class Editor:
         return replace(made, is_parameter=old.is_parameter, requires_grad=old.requires_grad)
 
     def _part(self, group: list[str], sets: list[list[str]]) -> None:
+        if self.adapter.config.keeps_ties:
+            raise mismatch("the adapter has ensure_weight_tying, but makes these differ", group, WITH_PEFT)
         ties = [{self.model_ties[key] for key in keys if key in self.model_ties} for keys in sets]
         if sum(map(len, ties)) > len(set().union(*ties)) or self.placement.restored.keys() & group:
             next_step = (

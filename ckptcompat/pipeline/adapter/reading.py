@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ckptcompat.core import limits
 from ckptcompat.core.errors import IncompatibleError, UnreadableError, errors_name_file
 from ckptcompat.core.keys import layers_above, without_segments
 from ckptcompat.core.reports import Finding
@@ -20,6 +21,7 @@ from ckptcompat.pipeline.adapter.patterns import values_for
 from ckptcompat.pipeline.adapter.updates import same_values
 from ckptcompat.tensors.lazy import is_real
 
+LONGEST_KEY = 1_000
 _CONFIG = "adapter_config.json"
 # In the order in which PEFT looks for them.
 _WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
@@ -56,8 +58,8 @@ class Adapter:
     # The layers that several of `alpha_pattern` match, with different values.
     contested: list[str] = field(default_factory=list)
 
-    def is_saved_module(self, key: str) -> bool:
-        ends = tuple(f".{module}" for module in self.config.saved_modules)
+    def is_saved_module(self, key: str, boundary: str = ".") -> bool:
+        ends = tuple(boundary + module for module in self.config.saved_modules)
         return any(f".{layer}".endswith(ends) for layer in layers_above(key))
 
 
@@ -91,13 +93,16 @@ def _sort(adapter: Adapter, root: Any, wrappers: Container[str]) -> dict[str, di
     parts: dict[str, dict[str, StoredTensor]] = {}
     unknown = []
     for key, tensor in root.items():
+        if len(str(key)) > LONGEST_KEY:
+            raise limits.exceeded("characters in a key of an adapter", LONGEST_KEY)
         name = without_segments(str(key), wrappers).removeprefix(_PREFIX)
         segments = name.split(".")
         if found := _PART.fullmatch(name):
             place, name = parts.setdefault(found[1], {}), found[2]
         else:
             is_original = any(segment in _ORIGINAL for segment in segments)
-            is_copy = _COPY in segments or (adapter.is_saved_module(name) and not is_original)
+            # Older releases of PEFT took `classifier` to mean DistilBERT's `pre_classifier` too.
+            is_copy = _COPY in segments or (adapter.is_saved_module(name, boundary="") and not is_original)
             place = adapter.copies if is_copy else adapter.replacements
             name = without_segments(name, (*_ORIGINAL, _COPY))
         is_foreign = not found and any(segment.startswith("lora_") for segment in segments)
