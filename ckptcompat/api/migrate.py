@@ -14,6 +14,7 @@ from ckptcompat.core.reports import Change, MigrationReport
 from ckptcompat.engine.plan import Plan
 from ckptcompat.engine.settings import PlanSettings
 from ckptcompat.formats.output.write import Progress
+from ckptcompat.pipeline import placeholders
 from ckptcompat.pipeline.extract import extract_weights
 from ckptcompat.pipeline.opening import Source, open_source
 from ckptcompat.pipeline.output import output_for
@@ -77,6 +78,7 @@ def migrate_one(
 
             prepare = merge.carry_out if merge else None
             plan, found = migrate_with_model.fitted_plan(opened, options, settings, extract, prepare)
+        placeholders.refuse(plan)
         if merge:
             merge.note_in(plan)
         if options.format and not extract:

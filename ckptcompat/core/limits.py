@@ -28,6 +28,11 @@ IRREGULAR_CHUNKS = 2_000
 RANKS = 100_000
 # Of the file that names a save of DeepSpeed's.
 TAG_BYTES = 1_000
+ADAPTER_CONFIG_BYTES = 10_000_000
+ADAPTER_KEY_LENGTH = 1_000
+SAVED_MODULES = 10_000
+# For one of an adapter's tables of regular expressions.
+PATTERN_SECONDS = 5
 EXPANSION_RATIO = 100
 EXPANSION_FLOOR = 256 << 20
 

@@ -14,7 +14,7 @@ from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.core.errors import UsageError, errors_name_file
 from ckptcompat.core.model_spec import ModelSpec
 from ckptcompat.core.reports import Change, MigrationReport
-from ckptcompat.core.text import describe_exception, dotted, is_within
+from ckptcompat.core.text import describe_exception, is_within
 from ckptcompat.core.training_spec import TrainingSpec
 from ckptcompat.core.tree import Select, StoredTensor, Tensor, tensors_in
 from ckptcompat.engine.plan import Plan, plan
@@ -24,6 +24,7 @@ from ckptcompat.formats import registry
 from ckptcompat.formats.candidate import MemberChoice
 from ckptcompat.formats.cluster.deepspeed import pieces
 from ckptcompat.formats.reading import read_checkpoint
+from ckptcompat.pipeline import placeholders
 
 Source = str | os.PathLike[str] | IO[bytes] | Mapping[Any, Any]
 
@@ -71,7 +72,7 @@ class OpenCheckpoint:
         selected = plan.selected.name if plan.selected else None
         if plan.weights_only and selected:
             changes = list(_within(changes, selected))
-        changes = [*changes, *self._pieces, *_of_placeholders(plan)]
+        changes = [*changes, *self._pieces, *placeholders.notes(plan)]
         if new_container and (unread := self.checkpoint.unread):
             message = "took only the weights of this folder, and left out the rest"
             hint = "load_state_dict resumes training from the folder itself."
@@ -154,26 +155,6 @@ def _through_a_file(mapping: Mapping[Any, Any], files: InputFiles) -> Checkpoint
         raise UsageError(cause, "Take that value out of the mapping.") from error
     file.seek(0)
     return replace(read_checkpoint(file, files), container="mapping", evidence=[])
-
-
-def placeholders_in(plan: Plan) -> list[str]:
-    """The weights that are empty because ZeRO held their values elsewhere, unless the model takes them."""
-    chosen = plan.selected
-    found = [(chosen.path, chosen.node)] if plan.weights_only and chosen else plan.parts.state_dicts
-    fitted = chosen.path if chosen and plan.fit else None
-    return [
-        dotted((*path, key)) for path, node in found if path != fitted for key in pieces.placeholders(node)
-    ]
-
-
-def _of_placeholders(plan: Plan) -> list[Change]:
-    if not (keys := placeholders_in(plan)):
-        return []
-    return [
-        conversions.PIECE.change(
-            "these weights are empty placeholders", *keys, hint=pieces.PLACEHOLDER_ADVICE
-        )
-    ]
 
 
 def _total_bytes(tensors: list[Tensor]) -> int:

@@ -16,6 +16,7 @@ from ckptcompat.core.options.groups import MigrateOptions
 from ckptcompat.core.options.kinds import PathName
 from ckptcompat.core.reports import Change
 from ckptcompat.files import atomic
+from ckptcompat.files.zip.piecewise import checked_at_the_end
 from ckptcompat.formats import file_names
 from ckptcompat.formats.output import shard_sets, support, write
 from ckptcompat.formats.pickles.writer import Dialect
@@ -104,13 +105,14 @@ class Output:
         assert self.path is not None
         with atomic.staging(self.path) as folder:
             staged = [folder / self.path.name]
-            if self.is_safetensors:
-                annotations = self.opened.checkpoint.annotations
-                staged = write.write_safetensors(
-                    staged[0], root, annotations, origin_record, self.options.max_shard_size, progress
-                )
-            else:
-                write.write_pickled(staged[0], root, self.dialect, origin_record, progress)
+            with checked_at_the_end():
+                if self.is_safetensors:
+                    annotations = self.opened.checkpoint.annotations
+                    staged = write.write_safetensors(
+                        staged[0], root, annotations, origin_record, self.options.max_shard_size, progress
+                    )
+                else:
+                    write.write_pickled(staged[0], root, self.dialect, origin_record, progress)
             yield staged[-1]
             self.opened.files.check_unchanged()
             if self.options.in_place:
@@ -192,7 +194,8 @@ class FolderOutput(Output):
         path = self.path
         assert path is not None
         with folder.staging(path) as staged:
-            writer.write(staged, folder.free_data_name(path), root, self.dialect, progress)
+            with checked_at_the_end():
+                writer.write(staged, folder.free_data_name(path), root, self.dialect, progress)
             yield staged
             self.opened.files.check_unchanged()
             folder.publish(staged, path, lambda: self._check_paths([path]))

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 import ckptcompat
 from ckptcompat import IncompatibleError, UnreadableError, UsageError
-from ckptcompat.pipeline.adapter import patterns
 from ckptcompat.tensors import blocks
 
 from tests.support.adapters import written
@@ -105,7 +104,7 @@ def test_a_config_that_is_none(text):
 
 
 def test_a_pattern_that_would_take_years(monkeypatch):
-    monkeypatch.setattr(patterns, "SECONDS", 0.3)
+    monkeypatch.setattr("ckptcompat.core.limits.PATTERN_SECONDS", 0.3)
     layer = "a" * 60
     with pytest.raises(UnreadableError, match="seconds"):
         migrated(base(layer), adapter=written(factors(layer), alpha_pattern={"(a+)+b": 1}))

@@ -10,8 +10,6 @@ from ckptcompat.core.text import shortened
 from ckptcompat.files.byte_source import ByteSource
 from ckptcompat.formats.indexes import as_corruption, parse_json
 
-LARGEST_CONFIG = 10_000_000
-MOST_SAVED_MODULES = 10_000
 WITH_PEFT = "Merge it with PEFT's merge_and_unload."
 
 _IMPLEMENTED = frozenset(
@@ -52,8 +50,8 @@ class LoraConfig(NamedTuple):
 
 
 def read_config(source: ByteSource) -> LoraConfig:
-    if source.size > LARGEST_CONFIG:
-        raise limits.exceeded("bytes in an adapter's config", LARGEST_CONFIG)
+    if source.size > limits.ADAPTER_CONFIG_BYTES:
+        raise limits.exceeded("bytes in an adapter's config", limits.ADAPTER_CONFIG_BYTES)
     with as_corruption("the adapter's config"):
         options = dict(parse_json(source.read_at(0, source.size)).items())
     _refuse_unknown(options)
@@ -74,8 +72,8 @@ def read_config(source: ByteSource) -> LoraConfig:
     saved = option(
         "modules_to_save", [], lambda v: isinstance(v, list) and all(isinstance(x, str) for x in v)
     )
-    if len(saved) > MOST_SAVED_MODULES:
-        raise limits.exceeded("entries in modules_to_save", MOST_SAVED_MODULES)
+    if len(saved) > limits.SAVED_MODULES:
+        raise limits.exceeded("entries in modules_to_save", limits.SAVED_MODULES)
     return LoraConfig(
         rank=option("r", None, _is_rank),
         alpha=option("lora_alpha", None, _is_number),

@@ -13,7 +13,6 @@ from ckptcompat.core import limits
 from ckptcompat.core.errors import UnreadableError, damaged
 from ckptcompat.core.text import describe_exception, shortened
 
-SECONDS = 5
 _Value = TypeVar("_Value")
 # Its watchdog ends it even if this process is killed first.
 _MATCHER = r"""
@@ -38,14 +37,17 @@ def values_for(names: Sequence[str], table: Mapping[str, _Value], option: str) -
     """For each name, the values of the first few patterns that match it, in the table's order."""
     if not table:
         return [[] for _ in names]
-    command, request = [sys.executable, "-I", "-S", "-c", _MATCHER], json.dumps([[*table], names, SECONDS])
+    command, request = (
+        [sys.executable, "-I", "-S", "-c", _MATCHER],
+        json.dumps([[*table], names, limits.PATTERN_SECONDS]),
+    )
     try:
         done = subprocess.run(
-            command, input=request.encode(), capture_output=True, timeout=SECONDS, check=True
+            command, input=request.encode(), capture_output=True, timeout=limits.PATTERN_SECONDS, check=True
         )
         found = json.loads(done.stdout)
     except subprocess.TimeoutExpired:
-        raise limits.exceeded(f"seconds for matching its {option}", SECONDS) from None
+        raise limits.exceeded(f"seconds for matching its {option}", limits.PATTERN_SECONDS) from None
     except (OSError, ValueError, subprocess.CalledProcessError) as error:
         cause = f"cannot run Python to match its {option}: {describe_exception(error)[:100]}"
         raise UnreadableError(cause, "Check that sys.executable can be started.") from error

@@ -21,7 +21,6 @@ from ckptcompat.pipeline.adapter.patterns import values_for
 from ckptcompat.pipeline.adapter.updates import same_values
 from ckptcompat.tensors.lazy import is_real
 
-LONGEST_KEY = 1_000
 _CONFIG = "adapter_config.json"
 # In the order in which PEFT looks for them.
 _WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
@@ -93,8 +92,8 @@ def _sort(adapter: Adapter, root: Any, wrappers: Container[str]) -> dict[str, di
     parts: dict[str, dict[str, StoredTensor]] = {}
     unknown = []
     for key, tensor in root.items():
-        if len(str(key)) > LONGEST_KEY:
-            raise limits.exceeded("characters in a key of an adapter", LONGEST_KEY)
+        if len(str(key)) > limits.ADAPTER_KEY_LENGTH:
+            raise limits.exceeded("characters in a key of an adapter", limits.ADAPTER_KEY_LENGTH)
         name = without_segments(str(key), wrappers).removeprefix(_PREFIX)
         segments = name.split(".")
         if found := _PART.fullmatch(name):

@@ -1,5 +1,6 @@
 """Recognises what DeepSpeed leaves that would pass for a model: a share, a rounded copy, placeholders."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,10 +11,7 @@ from ckptcompat.core.reports import Change
 from ckptcompat.core.tree import Tensor
 
 _SHARES = frozenset({"fp32_flat_groups", "single_partition_of_fp32_groups", "fp32_groups_flat_partition"})
-PLACEHOLDER_ADVICE = (
-    "Under ZeRO stage 3, state_dict() holds no values. Name the folder of the engine's save_checkpoint, "
-    "or save with stage3_gather_16bit_weights_on_model_save."
-)
+_WEIGHT = re.compile(r"(in_proj_)?weight(_v|_[ih]h.*)?")
 
 
 def refuse_share(node: Mapping[Any, Any]) -> None:
@@ -58,7 +56,7 @@ def rounded_copy(hint: str) -> Change:
 def placeholders(weights: Mapping[Any, Any]) -> Iterator[str]:
     """The weights of shape [0]. Biases, observers and dummies have that shape on purpose."""
     for key, value in weights.items():
-        if getattr(value, "shape", None) == (0,) and isinstance(key, str) and "weight" in leaf_of(key):
+        if getattr(value, "shape", None) == (0,) and _WEIGHT.fullmatch(leaf_of(str(key))):
             statistics = weights.get(
                 join(layer_of(key), "running_mean")
             )  # A norm that was pruned to nothing.
