@@ -36,7 +36,8 @@ def read(file, spans):
 
 @given(st.lists(st.tuples(PLACES, PLACES).map(sorted), min_size=1, max_size=8), st.integers(0, size - 1))
 def test_any_parts_in_any_order_show_damage_anywhere(spans, place):
-    assert read(file := archived(), spans)[0] == [DATA[start:end] for start, end in spans]
+    file = archived()
+    assert read(file, spans)[0] == [DATA[start:end] for start, end in spans]
     file[file.index(DATA) + place] ^= 1
     with pytest.raises(UnreadableError, match="CRC"):
         read(file, spans)
