@@ -2,26 +2,36 @@
 
 import math
 from collections.abc import Callable, Iterator
-from functools import cache, partial
-from itertools import combinations, pairwise
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from ckptcompat.core import limits
 from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.core.dtypes import DType
 from ckptcompat.core.errors import damaged, errors_name_file
-from ckptcompat.core.storage import ComputedStorage, array_chunks, as_array, dense_chunks
-from ckptcompat.core.tree import Shape, StoredTensor, contiguous_stride
+from ckptcompat.core.tiles import Tile, covers, tiled
+from ckptcompat.core.tree import Shape, Storage, StoredTensor, contiguous_stride
 from ckptcompat.files.byte_source import ByteSource
-from ckptcompat.formats.indexes import as_corruption, parse_json
-from ckptcompat.formats.single import safetensors
+from ckptcompat.formats.single import safetensors, shard_marks
+
+# Enough for the chunks that lie side by side in one tensor, which are read in turn. Each holds about 10 kB.
+_MOST_PARSED = 1024
 
 
 class FileRange(NamedTuple):
     file: str
-    source: ByteSource
-    # From the same start to the end of the file.
-    rest: ByteSource
+    whole: ByteSource
+    start: int
+    length: int
+
+    @property
+    def source(self) -> ByteSource:
+        return self.whole.window(self.start, self.length)
+
+    @property
+    def rest(self) -> ByteSource:
+        """From the same start to the end of the file."""
+        return self.whole.window(self.start, self.whole.size - self.start)
 
 
 class Chunk(NamedTuple):
@@ -34,74 +44,72 @@ class Assembler:
     """Makes lazy tensors of chunks, and parses each rank's safetensors file only once."""
 
     def __init__(self, read_part: Callable[[ByteSource], Checkpoint]) -> None:
-        self.read_part = read_part
-        self.read_safetensors = cache(_read_safetensors)
+        self._read_part = read_part
+        self._read_safetensors = cache(_read_safetensors)
+        self.parsed = lru_cache(_MOST_PARSED)(self._parse)
 
     def tensor(self, key: str, dtype: DType, shape: Shape, chunks: list[Chunk]) -> StoredTensor:
-        chunks = sorted(chunks, key=lambda chunk: chunk.offsets)
-        _check_coverage(key, shape, chunks)
+        tiles = [Tile(c.offsets, c.sizes, ChunkStorage(self, key, dtype, c).tensor) for c in chunks]
+        if not covers(shape, tiles):
+            raise damaged(f"the chunks of {key} do not cover it exactly once")
         nbytes = math.prod(shape) * dtype.itemsize
-        limits.check_expansion(sum(chunk.stored.source.size for chunk in chunks), nbytes, key)
-        storage = ComputedStorage(nbytes, partial(self._assemble, key, dtype, shape, chunks), key)
-        return StoredTensor(dtype, shape, storage, 0, contiguous_stride(shape))
+        limits.check_expansion(sum(chunk.stored.length for chunk in chunks), nbytes, key)
+        return tiled(dtype, shape, tiles, key)
 
-    def bytes_of(self, key: str, dtype: DType, chunk: Chunk) -> Iterator[bytes]:
-        with errors_name_file(chunk.stored.file):
-            yield from dense_chunks(self._open(key, dtype, chunk))
-
-    def _assemble(self, key: str, dtype: DType, shape: Shape, chunks: list[Chunk]) -> Iterator[bytes]:
-        if all(chunk.sizes[1:] == shape[1:] for chunk in chunks):  # Split by rows, so it streams.
-            for chunk in chunks:
-                yield from self.bytes_of(key, dtype, chunk)
-            return
-        import numpy as np
-
-        whole = np.empty(shape, f"V{dtype.itemsize}")
-        for chunk in chunks:
-            region = tuple(slice(span.start, span.stop) for span in _spans(chunk))
-            with errors_name_file(chunk.stored.file):
-                whole[region] = as_array(self._open(key, dtype, chunk)).reshape(chunk.sizes)
-        yield from array_chunks(whole)
-
-    def _open(self, key: str, dtype: DType, chunk: Chunk) -> StoredTensor:
+    def _parse(self, storage: "ChunkStorage") -> StoredTensor:
         """Read a chunk: a small file of `torch.save`, or a tensor in the one safetensors file of its rank."""
+        key, chunk = storage.owner, storage.chunk
         if safetensors.recognises(chunk.stored.rest.head()):
-            tensor = self.read_safetensors(chunk.stored.rest).get((key, chunk.offsets))
+            tensor = self._read_safetensors(chunk.stored.rest).get((key, chunk.offsets))
         else:
-            tensor = self.read_part(chunk.stored.source).root
-        if not (isinstance(tensor, StoredTensor) and (tensor.dtype, tensor.shape) == (dtype, chunk.sizes)):
+            tensor = self._read_part(chunk.stored.source).root
+        expected = storage.dtype, chunk.sizes
+        if not (isinstance(tensor, StoredTensor) and (tensor.dtype, tensor.shape) == expected):
             raise damaged(f"a chunk of {key} is not what .metadata describes")
         tensor.storage.owner = key
         return tensor
 
 
+class ChunkStorage(Storage):
+    """A chunk's elements in row order.
+
+    Ranks times tensors can be millions, so it is parsed only when read, and then only its verdict is kept.
+    """
+
+    def __init__(self, assembler: Assembler, key: str, dtype: DType, chunk: Chunk) -> None:
+        self._assembler, self.owner, self.dtype, self.chunk = assembler, key, dtype, chunk
+        self.nbytes, self._is_checked = math.prod(chunk.sizes) * dtype.itemsize, False
+
+    def tensor(self) -> StoredTensor:
+        return StoredTensor(self.dtype, self.chunk.sizes, self, 0, contiguous_stride(self.chunk.sizes))
+
+    def chunks(self) -> Iterator[bytes]:
+        return self.part(0, self.nbytes)
+
+    def part(self, start: int, length: int) -> Iterator[bytes]:
+        if not length:
+            return
+        with errors_name_file(self.chunk.stored.file):
+            saved = self._assembler.parsed(self)
+            if self._is_checked:
+                saved.storage.trust()
+            if saved.is_contiguous and not saved.pending:
+                yield from saved.storage.part(saved.offset * self.dtype.itemsize + start, length)
+            else:  # As a tile, it is put in order only in the rows that are asked for.
+                alone = Tile((0,) * len(saved.shape), saved.shape, lambda: saved)
+                yield from tiled(self.dtype, saved.shape, [alone], self.owner).storage.part(start, length)
+        self._is_checked = True
+
+    def check(self) -> None:
+        if not self._is_checked:
+            with errors_name_file(self.chunk.stored.file):
+                self._assembler.parsed(self).storage.check()
+            self._is_checked = True
+
+    def trust(self) -> None:
+        self._is_checked = True
+
+
 def _read_safetensors(source: ByteSource) -> dict[tuple[str, Shape], StoredTensor]:
     stored = safetensors.read_stored(source)
-    with as_corruption("its list of chunks"):
-        listed = parse_json(stored.annotations["DCP_SHARDING_INFO"].encode())
-        return {(key, tuple(listed[key]["saved_offsets"])): tensor for key, tensor in stored.root.items()}
-
-
-def _spans(chunk: Chunk) -> list[range]:
-    return [range(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True)]
-
-
-def _check_coverage(key: str, shape: Shape, chunks: list[Chunk]) -> None:
-    spans = [_spans(chunk) for chunk in chunks]
-    is_inside = all(span.stop <= length for axes in spans for span, length in zip(axes, shape, strict=True))
-    is_whole = sum(math.prod(chunk.sizes) for chunk in chunks) == math.prod(shape)
-    if not (is_inside and is_whole) or _overlap(spans):
-        raise damaged(f"the chunks of {key} do not cover it exactly once")
-
-
-def _overlap(spans: list[list[range]]) -> bool:
-    """Whether two chunks overlap. No two start at one place, so those of a grid cannot."""
-    cuts = (sorted({(span.start, span.stop) for span in axis}) for axis in zip(*spans, strict=True))
-    if all(one[1] <= other[0] for axis in cuts for one, other in pairwise(axis)):
-        return False
-    if len(spans) > limits.IRREGULAR_CHUNKS:
-        raise limits.exceeded("irregular chunks in one tensor", limits.IRREGULAR_CHUNKS)
-    return any(
-        all(a.start < b.stop and b.start < a.stop for a, b in zip(*pair, strict=True))
-        for pair in combinations(spans, 2)
-    )
+    return {(key, offsets): stored.root[key] for key, offsets in shard_marks.offsets_of(stored).items()}

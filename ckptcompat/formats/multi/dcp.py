@@ -10,10 +10,9 @@ of every value that is not sharded.
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import cache, partial
 from itertools import zip_longest
 from pathlib import PurePath
 from typing import Any
@@ -21,22 +20,30 @@ from typing import Any
 from ckptcompat.core import conversions, limits
 from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.core.dtypes import DTYPES, DType
-from ckptcompat.core.errors import UnreadableError, errors_name_file
-from ckptcompat.core.reports import Change
+from ckptcompat.core.errors import JoinError, UnreadableError, errors_name_file
+from ckptcompat.core.reports import Change, Layout
 from ckptcompat.core.storage import CHUNK_BYTES, rechunk
 from ckptcompat.core.text import count
 from ckptcompat.core.tree import Shape, containers
 from ckptcompat.formats import fingerprints
 from ckptcompat.formats.candidate import Candidate, Clues, Confidence
 from ckptcompat.formats.indexes import as_corruption
-from ckptcompat.formats.multi.assembly import Assembler, Chunk, FileRange
+from ckptcompat.formats.multi.assembly import Assembler, Chunk, ChunkStorage, FileRange
+from ckptcompat.formats.multi.dcp_files import (
+    INDEX,
+    RankFiles,
+    checked_size,
+    checked_text,
+    is_index,
+    missing_rank,
+)
+from ckptcompat.formats.multi.flat_optimizer import unflatten_optimizers
 from ckptcompat.formats.pickles.builders.torch_objects import is_like_a_dtype
 from ckptcompat.formats.pickles.parser import parse
-from ckptcompat.formats.pickles.records import fields_of, name_of, pairs_of
-from ckptcompat.formats.pickles.storages import checked_shape, is_size
+from ckptcompat.formats.pickles.records import fields_of, name_of
+from ckptcompat.formats.pickles.storages import checked_shape
 
 RANK_SUFFIX = ".distcp"
-_INDEX = ".metadata"
 _NUMBER = re.compile(r"0|[1-9][0-9]{0,18}")
 
 # A value as one index lists it: a small file, or a tensor in chunks.
@@ -44,11 +51,11 @@ _Listed = FileRange | tuple[DType, Shape, list[Chunk]]
 
 
 def confidence(clues: Clues) -> Confidence:
-    if _INDEX in clues.names:
+    if INDEX in clues.names:
         return Confidence.CERTAIN
-    is_index = _is_index(clues.file_name) and b".metadata" in clues.head
-    is_part = is_index or PurePath(clues.file_name).suffix == RANK_SUFFIX
-    has_parts = any(name.endswith(RANK_SUFFIX) or _is_index(name) for name in clues.names)
+    is_metadata = is_index(clues.file_name) and b".metadata" in clues.head
+    is_part = is_metadata or PurePath(clues.file_name).suffix == RANK_SUFFIX
+    has_parts = any(name.endswith(RANK_SUFFIX) or is_index(name) for name in clues.names)
     return Confidence.LIKELY if is_part or has_parts else Confidence.NONE
 
 
@@ -59,24 +66,26 @@ def read(candidate: Candidate) -> Checkpoint:
     assembler, budget = Assembler(candidate.read_part), limits.GENERATED_VALUES
     copies: dict[str, list[_Listed]] = {}
     paths: dict[str, Any] = {}
-    for name in (indexes := _indexes(candidate.names)):
+    files = RankFiles(candidate)
+    for name in (indexes := files.indexes()):
         source = candidate.files.open_inside(candidate.folder, name)
-        with errors_name_file(str(candidate.folder / name)) if name != _INDEX else nullcontext():
+        with errors_name_file(str(candidate.folder / name)) if name != INDEX else nullcontext():
             saved = parse(source.stream(), source.size)
         whole.names |= saved.names
         budget += source.size
         with as_corruption(f"its {name}"):
             metadata = fields_of(saved.root.state)
-            ranges = dict(_file_ranges(metadata["storage_data"], candidate))
+            ranges = files.ranges(metadata["storage_data"])
             paths = fields_of(metadata.get("planner_data")) | paths
             for key, entry in fields_of(metadata["state_dict_metadata"]).items():
                 copies.setdefault(key, []).append(_listed(key, entry, ranges))
 
-    is_by_rank, differing = indexes != [_INDEX], []
+    whole.layout = files.layout()
+    is_by_rank, differing = indexes != [INDEX], []
     with as_corruption("its .metadata"):
         for key, (listed, *others) in copies.items():
             if is_by_rank and not all(map(_is_whole, (listed, *others))):
-                listed = _joined(key, [listed, *others], assembler)
+                listed = _joined(key, [listed, *others], assembler, whole.layout)
             elif not all(_are_equal(key, listed, other, assembler) for other in others):
                 differing.append(key)
             if isinstance(listed, FileRange):
@@ -91,37 +100,13 @@ def read(candidate: Candidate) -> Checkpoint:
                 budget -= _unflatten(whole.root, paths.get(key, (key,)), value, budget)
             except (AttributeError, TypeError, ValueError):
                 if len(indexes) > 1:
-                    raise _disagreement(key) from None
+                    raise _disagreement(key, whole.layout) from None
                 raise
+        whole.conversions += unflatten_optimizers(whole.root, (tuple(paths[k]) for k in paths if k in copies))
     whole.conversions += _restore_training_state(whole.root)
     if is_by_rank:
         whole.conversions += _doubts(len(indexes), differing)
     return whole
-
-
-def _is_index(name: str) -> bool:
-    return name == _INDEX or (name.endswith(_INDEX) and name == f"__{_rank_of(name)}{_INDEX}")
-
-
-def _rank_of(name: str) -> int | None:
-    """The rank that wrote a file, by its name."""
-    found = re.fullmatch(r"__([0-9]{1,9})(_[0-9]+\.distcp|\.metadata(\.tmp)?)", name)
-    return int(found[1]) if found else None
-
-
-def _indexes(names: Sequence[str]) -> list[str]:
-    """The one index, which torch prefers too; or else that of every rank up to the last with any file."""
-    if _INDEX in names:
-        return [_INDEX]
-    if not (present := set(filter(_is_index, names))):
-        next_step = "Saving did not finish, or copying skipped that hidden file. Copy the whole folder again."
-        raise UnreadableError("this distributed checkpoint lacks its .metadata", next_step)
-    indexes = []
-    for rank in range(max(_rank_of(name) or 0 for name in names) + 1):
-        if (name := f"__{rank}{_INDEX}") not in present:
-            raise _missing_rank(f"this distributed checkpoint lacks {name}, the index of rank {rank}")
-        indexes.append(name)
-    return indexes
 
 
 def _is_whole(listed: _Listed) -> bool:
@@ -132,23 +117,24 @@ def _numel(chunks: Iterable[Chunk]) -> int:
     return sum(math.prod(chunk.sizes) for chunk in chunks)
 
 
-def _joined(key: str, shares: list[_Listed], assembler: Assembler) -> _Listed:
+def _joined(key: str, shares: list[_Listed], assembler: Assembler, layout: Layout) -> _Listed:
     """A sharded tensor with the chunks of all ranks. Several may hold one chunk, as under HSDP."""
     tensors = [share for share in shares if not isinstance(share, FileRange)]
     dtype, shape, _ = tensors[0]
     if len(tensors) < len(shares) or any(tensor[:2] != (dtype, shape) for tensor in tensors):
-        raise _disagreement(key)
+        raise _disagreement(key, layout)
     kept: dict[tuple[Shape, Shape], Chunk] = {}
     for chunk in (chunk for *_, chunks in tensors for chunk in chunks):
         first = kept.setdefault((chunk.offsets, chunk.sizes), chunk)
         if first is not chunk and not _same_bytes(
-            *(assembler.bytes_of(key, dtype, c) for c in (first, chunk))
+            *(ChunkStorage(assembler, key, dtype, c).chunks() for c in (first, chunk))
         ):
-            raise _disagreement(key)
+            raise _disagreement(key, layout)
     if (held := _numel(kept.values())) > (numel := math.prod(shape)):
-        raise _disagreement(key)
+        raise _disagreement(key, layout)
     if held < numel:
-        raise _missing_rank(f"its ranks hold only {held:,} of the {numel:,} elements of {key}")
+        cause = f"its ranks hold only {held:,} of the {numel:,} elements of {key}"
+        raise missing_rank(cause, Layout(layout.name))
     return dtype, shape, list(kept.values())
 
 
@@ -180,45 +166,11 @@ def _doubts(ranks: int, differing: list[str]) -> Iterator[Change]:
         yield conversions.LEFT_OUT.change(message, *differing)
 
 
-def _missing_rank(cause: str) -> UnreadableError:
-    next_step = (
-        "Copy the files of every rank into this folder. If one did not finish, use an earlier checkpoint."
-    )
-    return UnreadableError(cause, next_step)
-
-
-def _disagreement(key: str) -> UnreadableError:
+def _disagreement(key: str, layout: Layout) -> JoinError:
     next_step = (
         "The folder may mix files from different saves. Keep those of one save, or use another checkpoint."
     )
-    return UnreadableError(f"its ranks disagree about {key}", next_step)
-
-
-def _file_ranges(storage_data: Any, candidate: Candidate) -> Iterator[tuple[Any, FileRange]]:
-    """Where each value or chunk is stored, by its key and offsets."""
-    open_rank_file = cache(partial(candidate.files.open_inside, candidate.folder))
-    for index, info in pairs_of(storage_data):
-        index, info = fields_of(index.state), fields_of(info.state)
-        if info.get("transform_descriptors"):
-            raise UnreadableError("its data is compressed by an extension", "Save it without `_extensions`.")
-        name, offsets = _text(info["relative_path"]), index.get("offset")
-        with errors_name_file(path := str(candidate.folder / name)):
-            file, start = open_rank_file(name), _size(info["offset"])
-            window = file.window(start, _size(info["length"]))
-            where = FileRange(path, window, file.window(start, file.size - start))
-        yield (_text(index["fqn"]), None if offsets is None else checked_shape(offsets)), where
-
-
-def _text(value: Any) -> str:
-    if not isinstance(value, str):
-        raise TypeError
-    return str(value)
-
-
-def _size(value: Any) -> int:
-    if not is_size(value):
-        raise ValueError
-    return int(value)
+    return JoinError(f"its ranks disagree about {key}", next_step, layout)
 
 
 def _below(change: Change, key: str) -> Change:
@@ -254,12 +206,12 @@ def _unflatten(root: dict[Any, Any], path: tuple[Any, ...], value: Any, budget: 
     made = 0
     for step, following in zip(path, (*path[1:], None), strict=True):
         if isinstance(node, list):
-            made += max(_size(step) + 1 - len(node), 0)
+            made += max(checked_size(step) + 1 - len(node), 0)
             if made > budget:
                 raise limits.too_many_values()
             node += [None] * (step + 1 - len(node))
         else:
-            node.setdefault(step := _text(step), None)
+            node.setdefault(step := checked_text(step), None)
         if following is None and node[step] is not None:
             raise ValueError
         if node[step] is None:
