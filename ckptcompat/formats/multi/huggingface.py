@@ -15,7 +15,7 @@ from ckptcompat.files.byte_source import ByteSource
 from ckptcompat.files.inputs import InputFiles
 from ckptcompat.formats.candidate import Candidate, Clues, Confidence
 from ckptcompat.formats.indexes import as_corruption, parse_json
-from ckptcompat.formats.single import safetensors
+from ckptcompat.formats.single import safetensors, shard_marks
 
 INDEX_SUFFIX = ".index.json"
 # What `from_pretrained` would take from a folder, in its order.
@@ -79,6 +79,7 @@ def read(index: Candidate) -> Checkpoint:
     for name, keys in keys_by_shard.items():
         shard, is_safetensors = _read_shard(index, name)
         with errors_name_file(str(index.folder / name)):
+            shard_marks.refuse_later_rank(shard)
             _check_against_index(shard, keys)
         whole.root.update(shard.root)
         if isinstance(metadata := getattr(shard.root, "_metadata", None), dict):
@@ -88,6 +89,10 @@ def read(index: Candidate) -> Checkpoint:
         whole.conversions += [change for change in shard.conversions if change not in whole.conversions]
         whole.annotations |= shard.annotations
         whole.names |= shard.names
+    if shard_marks.OFFSETS_KEY in whole.annotations and safetensors.OWN_KEY not in whole.annotations:
+        match parse_json(index.source.read_at(0, index.source.size)):
+            case {"metadata": {"total_size": total_size}}:
+                shard_marks.refuse_overwritten(whole, total_size)
     return safetensors.restored(whole)
 
 

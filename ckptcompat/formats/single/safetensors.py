@@ -23,6 +23,7 @@ from ckptcompat.formats.candidate import Candidate, Clues, Confidence
 from ckptcompat.formats.indexes import as_corruption, parse_json
 from ckptcompat.formats.pickles.records import NoPlainForm
 from ckptcompat.formats.pickles.storages import check_extent, checked_sizes, is_size
+from ckptcompat.formats.single import shard_marks
 
 ANNOTATIONS_KEY = "__metadata__"
 # The annotation that holds what the format has no place for.
@@ -56,7 +57,12 @@ def confidence(clues: Clues) -> Confidence:
 
 
 def read(candidate: Candidate) -> Checkpoint:
-    return restored(read_stored(candidate.source))
+    stored = read_stored(candidate.source)
+    shard_marks.refuse_later_rank(stored)
+    is_from_torch = shard_marks.OFFSETS_KEY in stored.annotations and OWN_KEY not in stored.annotations
+    if is_from_torch and not shard_marks.WHOLE_NAME.fullmatch(candidate.file_name):
+        stored.conversions.append(shard_marks.first_rank_doubt())
+    return restored(stored)
 
 
 def read_stored(source: ByteSource) -> Checkpoint:
