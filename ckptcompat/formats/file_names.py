@@ -29,10 +29,9 @@ def suggests_checkpoint(name: str) -> bool:
 
 def without_format(name: str) -> str:
     """Cut off an end that would be untrue of a file that `torch.save` wrote."""
+    other = r"(\.pt2)?\.zip|\.np[yz]|\.pt2"
     return re.sub(
-        rf"((?i:(\.tar|\.zip|\.np[yz])?{_COMPRESSED}|\.t[gx]z|\.tbz2?|\.zip|\.np[yz])|{_INDEX}|{_SAFETENSORS})$",
-        "",
-        name,
+        rf"((?i:(\.tar|{other})?{_COMPRESSED}|\.t[gx]z|\.tbz2?|{other})|{_INDEX}|{_SAFETENSORS})$", "", name
     )
 
 

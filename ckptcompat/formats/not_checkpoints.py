@@ -35,20 +35,22 @@ _KINDS = (
     (rb"model_checkpoint_path:", "a list of TensorFlow checkpoints", _ORIGINAL),
     (rb"\x08[\x02-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]", "an ONNX model", _ORIGINAL),
 )
-# Zips of torch's that hold a program, by a record. Their sample inputs would pass for a checkpoint.
-_PROGRAMS = {
-    "archive_format": "a torch.export or AOTInductor archive",
-    "serialized_exported_program.json": "a torch.export archive",
-    ".data/extern_modules": "a torch.package archive",
-}
+# The indexes of the weights in a PT2 archive.
+_WEIGHTS = re.compile(r"(^|/)data/(weights/.*\.(pt|json)|aotinductor/.*/weights_config\.json)$")
 
 
 def refuse_program(records: list[str]) -> None:
-    """Raise if a zip with these records holds a program."""
-    for name in records:
-        if kind := _PROGRAMS.get(name.partition("/")[2] or name):
-            next_step = "Use the checkpoint that it was made from, or have its author save the state dict."
-            raise UnreadableError(f"this is {kind}, which holds a program", next_step)
+    """Raise if these are the records of a program without weights, whose inputs would pass for some."""
+    if not any((name.partition("/")[2] or name) == "archive_format" for name in records):
+        return
+    if not any(map(_WEIGHTS.search, records)):
+        if any("data/aotinductor/" in name for name in records):
+            cause = (
+                "this is an AOTInductor package, which has its weights only inside compiled code, if at all"
+            )
+        else:
+            cause = "this is a torch.export archive without weights"
+        raise UnreadableError(cause, "Use the checkpoint or the exported program that it was made from.")
 
 
 def refusal(source: ByteSource) -> UnreadableError:

@@ -36,6 +36,8 @@ class Container(NamedTuple):
     is_current: bool = False
     is_multi_file: bool = False
     is_safetensors: bool = False
+    # Whether it is a program, which its weights alone cannot replace.
+    is_program: bool = False
 
 
 # They are tried in this order. Multi-file containers come first, since one of their files could pass for a
@@ -48,6 +50,7 @@ CONTAINERS = (
         safetensors_tiles.confidence,
         safetensors_tiles.read,
         is_multi_file=True,
+        is_safetensors=True,
     ),
     Container(
         "sharded-safetensors",
@@ -77,8 +80,10 @@ CONTAINERS = (
     ),
     Container("npy", "NumPy file", numpy_files.npy_confidence, numpy_files.read_npy),
     Container("npz", "NumPy archive", numpy_files.npz_confidence, numpy_files.read_npz),
-    Container("export", "torch.export archive", torch_export.confidence, torch_export.read, (".pt2",)),
-    Container("package", "torch.package file", torch_package.confidence, torch_package.read),
+    Container(
+        "export", "torch.export archive", torch_zip.confidence, torch_export.read, (".pt2",), is_program=True
+    ),
+    Container("package", "torch.package file", torch_zip.confidence, torch_package.read, is_program=True),
     Container("torchscript", "TorchScript archive", torch_zip.confidence, torchscript.read),
     Container(
         "zip", "zip container", torch_zip.confidence, torch_zip.read, torch_zip.SUFFIXES, is_current=True

@@ -228,8 +228,7 @@ def test_an_archive_of_a_program_does_not_pass_for_its_sample_input():
         migrated(archived(exported))
     with torch.package.PackageExporter("package.pt") as exporter:
         exporter.save_pickle("model", "data.pkl", {"w": torch.ones(1)})
-    with pytest.raises(UnreadableError, match=r"torch\.package"):
-        migrated("package.pt")
+    assert migrated("package.pt")[1].container == "package"
 
 
 def test_a_device_of_a_vendors_plug_in_becomes_its_name():

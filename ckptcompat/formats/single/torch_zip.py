@@ -5,6 +5,7 @@ All records sit in one folder: `data.pkl`, `version`, and `data/<key>` for each 
 
 import io
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import IO
 
 from ckptcompat.core import conversions, limits
@@ -14,7 +15,7 @@ from ckptcompat.core.reports import Evidence
 from ckptcompat.core.storage import ComputedStorage
 from ckptcompat.core.tree import Storage
 from ckptcompat.files import packing
-from ckptcompat.files.byte_source import SwappedStorage
+from ckptcompat.files.byte_source import ByteSource, SwappedStorage
 from ckptcompat.files.zip.reader import ZipArchive
 from ckptcompat.files.zip.writer import ZipWriter
 from ckptcompat.formats import fingerprints
@@ -119,6 +120,20 @@ def read(candidate: Candidate) -> Checkpoint | None:
     checkpoint.saved_as = folder.rstrip("/")
     if _ORIGIN_RECORD in records:
         checkpoint.origin_record = records.read(_ORIGIN_RECORD, limits.JSON_BYTES)
+    return checkpoint
+
+
+def read_inner(outer: Candidate, records: ZipFolder, name: str) -> Checkpoint:
+    """Read a record that is a file of `torch.save`, where it lies."""
+    record = records.archive.record(records.folder + name)
+    if record.is_compressed:
+        source = outer.files.spool(record.chunks())
+    else:
+        record.trust()  # Its own records have CRCs, so none of it is read before it is needed.
+        source = ByteSource(lambda start, length: b"".join(record.part(start, length)), record.nbytes)
+    inner = replace(outer, head=source.head(), file_name="", source=source)
+    if not (confidence(inner) and (checkpoint := read(inner))):
+        raise damaged(f"its {name} is no file of torch.save")
     return checkpoint
 
 

@@ -23,8 +23,10 @@ from ckptcompat.formats.pickles.records import DICT, Call, Global, PersistentId,
 from ckptcompat.formats.pickles.storages import StorageId
 from ckptcompat.formats.single.torch_zip import ZipFolder
 
+Registered = dict[str, list[str] | None]
+
 _DTYPES = {"FLOAT": "float32", "DOUBLE": "float64"}
-_COPY = re.compile(r"___torch_mangle_\d+\.")
+_COPY = re.compile(r"(___torch_mangle_\d+|<torch_package_\d+>|\b_torch_package_\d+_?)\.")
 _CLASS = re.compile(
     r"^class (\w+)\(Module\):\n(?:  __parameters__ = \[(.*)\]\n)?(?:  __buffers__ = \[(.*)\]\n)?", re.M
 )
@@ -37,20 +39,29 @@ def read(candidate: Candidate) -> Checkpoint | None:
     # Code is found by its name, so a damaged name would hide a class, and with it that layer's weights.
     for record in archive.members.values():
         record.check_header()
-    code = {
-        name.removeprefix(f"{folder}code/"): archive.read(name, limits.JSON_BYTES).decode(errors="replace")
-        for name in archive.members
-        if name.startswith(f"{folder}code/") and name.endswith(".py")
-    }
     records = ZipFolder(archive, folder, candidate.outer_size)
+    code = code_in(records, "code/")
     checkpoint = _read_json(records) if "model.json" in records else _read_pickled(records, code)
     for name in sorted(records):
         if name.startswith("extra/"):
             checkpoint.conversions.append(conversions.LEFT_OUT.change("left out an extra file", name))
-    # Compiling a class a second time only numbers its name.
+    checkpoint.sources = [EmbeddedSource(name, text) for name, text in code.items()]
+    return unmangled(checkpoint)
+
+
+def code_in(records: ZipFolder, folder: str) -> dict[str, str]:
+    """The text of the Python files below a folder."""
+    return {
+        name.removeprefix(folder): records.read(name, limits.JSON_BYTES).decode(errors="replace")
+        for name in records
+        if name.startswith(folder) and name.endswith(".py")
+    }
+
+
+def unmangled(checkpoint: Checkpoint) -> Checkpoint:
+    """Compiling a class a second time, or importing it from a package, only numbers its name."""
     checkpoint.names = {_COPY.sub("", name) for name in checkpoint.names}
     checkpoint.layers = [Layer(layer.path, _COPY.sub("", layer.type)) for layer in checkpoint.layers]
-    checkpoint.sources = [EmbeddedSource(name, text) for name, text in code.items()]
     return checkpoint
 
 
@@ -76,19 +87,24 @@ def _read_pickled(records: ZipFolder, code: dict[str, str]) -> Checkpoint:
         return records.storage(stored, "" if stored.key.startswith("constants/") else "data/")
 
     reader = Interpreter(saved, storage_for, records.log)
-    modules = _Modules(_registered_names(code), reader)
-    listed = constants.root if isinstance(constants.root, tuple) else ()
-    named_constants = {f"CONSTANTS.c{index}": record for index, record in enumerate(listed)}
-    with as_corruption("its module"):
-        root = modules.convert(saved.root, 0)
-        if not modules.has_weights:  # Freezing turns every weight into a constant.
-            root = modules.convert(saved.root, 0, {k: v for k, v in named_constants.items() if is_tensor(v)})
-    reader.set_aside += [((name,), record) for name, record in named_constants.items()]
-    saved.root = root
+    saved.root = as_pickled(saved.root, constants.root, registered_names(code), reader)
     return reader.checkpoint("torchscript", records.evidence())
 
 
-def _registered_names(code: dict[str, str]) -> dict[str, list[str] | None]:
+def as_pickled(module: Any, constants: Any, registered: Registered, reader: Interpreter) -> Call:
+    """The record of a pickled module with the weights of a scripted one."""
+    modules = _Modules(registered, reader)
+    listed = constants if isinstance(constants, tuple) else ()
+    named_constants = {f"CONSTANTS.c{index}": record for index, record in enumerate(listed)}
+    with as_corruption("its module"):
+        root = modules.convert(module, 0)
+        if not modules.has_weights:  # Freezing turns every weight into a constant.
+            root = modules.convert(module, 0, {k: v for k, v in named_constants.items() if is_tensor(v)})
+    reader.set_aside += [((name,), record) for name, record in named_constants.items()]
+    return root
+
+
+def registered_names(code: dict[str, str]) -> Registered:
     """Each module class's parameters and buffers. Before 1.6 buffers are not marked, which gives None."""
     return {
         f"{file.removesuffix('.py').replace('/', '.')}.{found[1]}": (
@@ -107,7 +123,7 @@ def _saves_itself(record: Call) -> bool:
 class _Modules:
     """Gives scripted modules the form of pickled ones."""
 
-    def __init__(self, registered: dict[str, list[str] | None], reader: Interpreter) -> None:
+    def __init__(self, registered: Registered, reader: Interpreter) -> None:
         self.registered, self.reader = registered, reader
         self.has_weights = False
 
