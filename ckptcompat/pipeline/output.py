@@ -207,6 +207,9 @@ def _replaceable(opened: OpenCheckpoint) -> Path:
     if not (opened.path and opened.path.is_file() and is_plain):
         cause = f"{spell('in_place')} replaces one plain file, which this is not"
         raise UsageError(cause, f"Name an output with {spell('destination')}.")
+    if opened.container.is_program:
+        cause = f"{spell('in_place')} would leave only the weights of this {opened.container.label}"
+        raise UsageError(cause, f"Name an output with {spell('destination')}.")
     return opened.path
 
 

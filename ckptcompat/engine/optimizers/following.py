@@ -13,6 +13,7 @@ from ckptcompat.core.tree import TreePath
 from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.optimizers import matching, owners
 from ckptcompat.engine.optimizers.live import live_groups
+from ckptcompat.engine.optimizers.live_grouping import group_as_live
 from ckptcompat.engine.optimizers.matching import GroupMatch, Pool
 from ckptcompat.engine.optimizers.orders import OldOrder, old_order
 from ckptcompat.engine.optimizers.owners import SavedModel
@@ -76,6 +77,8 @@ class _Follower:
     def follow(
         self, path: TreePath, optimizer: dict[Any, Any], live: OptimizerSpec | None, noun: str = "moments"
     ) -> list[Change]:
+        fitted = self.fitted.parameters
+        changes = group_as_live(path, optimizer, live, fitted, self.parts, self.wrappers) if live else []
         groups = matching.unmatched_groups(optimizer, [model.parameters for model in self.models])
         models = owners.nearest(self.models, path, groups)
         if live and len(live.groups) == len(groups):
@@ -86,7 +89,6 @@ class _Follower:
                 group.live = target
         maps = [model.parameters for model in models]
         matching.match_by_name(groups, maps, self.wrappers)
-        changes = []
         if live and live.select is None:
             changes += owners.doubts(
                 self.fitted, self.models, path, groups, [at for at, _ in self.parts.optimizers]
