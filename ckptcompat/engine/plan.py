@@ -61,6 +61,12 @@ def plan(
     With `weights_only`, everything but one state dict is ignored.
     """
     root, parts = checkpoint.root, find_parts(checkpoint.root)
+    if checkpoint.layout:
+        from ckptcompat.engine.unflattening import unflatten  # Only what ranks saved can be flat.
+
+        wanted = [locate(root, select, parts)] if weights_only and select is not None else parts.state_dicts
+        optimizers = [] if weights_only else parts.optimizers
+        unflatten(checkpoint, wanted, optimizers, model, live.optimizer, settings.rules.wrappers)
     before = Provenance.of(checkpoint, parts)
     candidates = parts.state_dicts if select is None else [locate(root, select, parts)]
     if not candidates and isinstance(root, dict) and not root:

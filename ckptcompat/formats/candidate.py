@@ -46,6 +46,8 @@ class Clues:
     file_name: str = ""
     # The names in a folder.
     names: Sequence[str] = ()
+    # Those of its subfolders, when it is read.
+    folders: Sequence[str] = ()
 
 
 @dataclass(kw_only=True)

@@ -10,11 +10,15 @@ from ckptcompat.core.errors import CheckpointError, UnreadableError
 from ckptcompat.files.inputs import InputFiles
 from ckptcompat.formats import file_names, registry
 from ckptcompat.formats.candidate import Clues, Confidence
+from ckptcompat.formats.cluster import rank_files
 from ckptcompat.formats.multi import huggingface
+from ckptcompat.formats.reading import folder_candidate
 
 # Hidden files, and the backups that migrating in place leaves.
 _IGNORED = re.compile(r"^\.|\.bak\.?\d*$")
 _NOT_SEARCHED = "__pycache__", "node_modules", "site-packages", "dist-packages", "__MACOSX"
+# Where verl puts copies of the weights, beside the files of its ranks.
+_EXPORTS = "huggingface", "lora_adapter"
 
 
 def checkpoints_below(folder: Path, skip: Path | None = None) -> list[Path]:
@@ -25,7 +29,11 @@ def checkpoints_below(folder: Path, skip: Path | None = None) -> list[Path]:
 def is_one_checkpoint(folder: Path) -> bool:
     """Whether a folder has the layout of a single checkpoint, whatever else lies in it."""
     names = [path.name for path in _children(folder)]
-    return bool(_is_container(names) or huggingface.standard_file(names) or huggingface.only_index(names))
+    if _is_container(names) or huggingface.standard_file(names) or huggingface.only_index(names):
+        return True
+    if folder not in _of_ranks(folder, names).values():
+        return False
+    return all(path == folder or path.relative_to(folder).parts[0] in _EXPORTS for path in _walk(folder, ()))
 
 
 def _walk(folder: Path, excluded: tuple[Path, ...]) -> Iterator[Path]:
@@ -36,8 +44,10 @@ def _walk(folder: Path, excluded: tuple[Path, ...]) -> Iterator[Path]:
     excluded = (*excluded, folder.resolve())  # A link may lead back up.
     indexes = (child for child in children if child.name.endswith(huggingface.INDEX_SUFFIX))
     shards = {name for index in indexes for name in huggingface.shard_names(index)}
+    of_ranks = _of_ranks(folder, [child.name for child in children])
+    yield from dict.fromkeys(of_ranks.values())
     for child in children:
-        if _IGNORED.search(child.name) or child.name in shards:
+        if _IGNORED.search(child.name) or child.name in shards or child.name in of_ranks:
             continue
         if not os.path.isdir(child):  # noqa: PTH112 - `Path.is_dir` raises if it may not look.
             if file_names.suggests_checkpoint(child.name) or _looks_like_one(child):
@@ -48,6 +58,16 @@ def _walk(folder: Path, excluded: tuple[Path, ...]) -> Iterator[Path]:
             or os.path.lexists(child / "pyvenv.cfg")
         ):
             yield from _walk(child, excluded)
+
+
+def _of_ranks(folder: Path, names: list[str]) -> dict[str, Path]:
+    """For each name that belongs to what ranks saved together, the path that stands for all of that."""
+    if rank_files.confidence(Clues(names=names)):
+        from ckptcompat.formats.cluster.rank_files import folders
+
+        with suppress(CheckpointError), InputFiles() as files:
+            return folders.claims(folder_candidate(folder, files))
+    return {}
 
 
 def _children(folder: Path) -> list[Path]:

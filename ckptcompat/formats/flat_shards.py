@@ -4,6 +4,7 @@ import re
 from typing import Any, NoReturn
 
 from ckptcompat.core.errors import UnreadableError
+from ckptcompat.core.flat import is_saved_flat
 from ckptcompat.core.tree import containers
 from ckptcompat.formats.candidate import Clues, Confidence
 
@@ -11,10 +12,15 @@ _FSDP_KEY = re.compile(r"(^|\.)(_flat_param|flat_param_\d+|_fsdp_wrapped_module\
 _ZERO_KEYS = frozenset({"fp32_flat_groups", "single_partition_of_fp32_groups", "fp32_groups_flat_partition"})
 
 
-def fsdp_refusal() -> UnreadableError:
-    return UnreadableError(
+class ShareError(UnreadableError):
+    """A file holds one rank's share. With those of the other ranks it may still be joined."""
+
+
+def fsdp_refusal() -> ShareError:
+    return ShareError(
         "this is one rank's shard from FSDP, which lacks the layout of the whole model",
-        "Save a full state dict, or save with torch.distributed.checkpoint and name that folder.",
+        "Put the files of all ranks in one folder, each with its rank in its name, and name that folder. "
+        "Or save a full state dict, or save with torch.distributed.checkpoint.",
     )
 
 
@@ -37,7 +43,8 @@ def refuse_if_partial(root: Any) -> None:
         if isinstance(node, dict) and len(path) < 3:
             if not _ZERO_KEYS.isdisjoint(node) or _has_zero3_placeholders(node):
                 refuse_zero(node)
-            if any(isinstance(key, str) and "flat_param" in key and _FSDP_KEY.search(key) for key in node):
+            flat = (key for key in node if isinstance(key, str) and "flat_param" in key)
+            if any(_FSDP_KEY.search(key) and not is_saved_flat(node[key]) for key in flat):
                 raise fsdp_refusal()
 
 

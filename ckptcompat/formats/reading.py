@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from ckptcompat.files.inputs import FileSource, InputFiles, as_unreadable
 from ckptcompat.files.zip.reader import ZipRecord
 from ckptcompat.formats import flat_shards, not_checkpoints, registry
 from ckptcompat.formats.candidate import Candidate, Clues, Confidence, Everything, MemberChoice
+from ckptcompat.formats.cluster import rank_files
 from ckptcompat.formats.multi import dcp, huggingface
 
 _UNPACK_IT = "Unpack it, and name the file or folder that you want."
@@ -27,11 +29,14 @@ _UNPACK_IT = "Unpack it, and name the file or folder that you want."
 def read_checkpoint(
     source: FileSource, files: InputFiles, select: MemberChoice = None, *, opens_bytes: bool = True
 ) -> Checkpoint:
-    """Recognise a checkpoint by its content and read its index. Its data can be read until `files` closes."""
+    """Recognise a checkpoint by its content and read its index. Its data can be read until `files` closes.
+
+    Without `opens_bytes` a file gives only what `torch.load` sees: nothing inside its bytes, or beside it.
+    """
     try:
         with tally.counting():
             if isinstance(source, str | os.PathLike):
-                checkpoint = _read_path(Path(source), files, select)
+                checkpoint = _read_path(Path(source), files, select, looks_beside=opens_bytes)
             else:
                 checkpoint = _read_whole_file(_candidate(files.adopt(source), files), select)
             if checkpoint.has_nested and opens_bytes:
@@ -73,13 +78,23 @@ def _open_bytes(checkpoint: Checkpoint, files: InputFiles, select: MemberChoice)
         open_nested(checkpoint, read, place, opens_all=select == Everything())
 
 
-def _read_path(path: Path, files: InputFiles, select: MemberChoice) -> Checkpoint:
+def folder_candidate(path: Path, files: InputFiles) -> Candidate:
     with as_unreadable():
-        names = sorted(child.name for child in path.iterdir() if child.is_file()) if path.is_dir() else None
-    if names is None:
-        return _read_whole_file(_candidate(files.open(path), files, path), select)
+        children = sorted(path.iterdir(), key=lambda child: child.name)
+        names = [child.name for child in children if child.is_file()]
+        folders = [child.name for child in children if child.is_dir()]
+    return replace(_candidate(ByteSource.of_bytes(b""), files), folder=path, names=names, folders=folders)
 
-    folder = replace(_candidate(ByteSource.of_bytes(b""), files), folder=path, names=names)
+
+def _read_path(path: Path, files: InputFiles, select: MemberChoice, *, looks_beside: bool) -> Checkpoint:
+    with as_unreadable():
+        is_folder = path.is_dir()
+    if not is_folder:
+        read_alone = partial(_read_whole_file, _candidate(files.open(path), files, path), select)
+        open_folder = partial(folder_candidate, files=files)
+        return rank_files.read_named(path, read_alone, open_folder) if looks_beside else read_alone()
+
+    names = (folder := folder_candidate(path, files)).names
     if checkpoint := registry.read(folder, Confidence.CERTAIN):
         return checkpoint
     if not (name := huggingface.standard_file(names)) and (checkpoint := registry.read(folder)):
@@ -90,7 +105,7 @@ def _read_path(path: Path, files: InputFiles, select: MemberChoice) -> Checkpoin
             raise _several(found, "folder", "Name one of them.")
         name = found[0]
     with errors_name_file(str(path / name)):
-        return _read_path(path / name, files, select)
+        return _read_path(path / name, files, select, looks_beside=looks_beside)
 
 
 def _read_file(candidate: Candidate) -> Checkpoint:

@@ -254,7 +254,7 @@ def test_chunks_in_the_safetensors_format():
 @pytest.mark.parametrize("name", ["dtensor-0.pth", "sharded-tensor-1.pth"])
 def test_one_ranks_share_of_a_tensor_is_refused(ranks, name):
     with pytest.raises(UnreadableError, match="one rank's shard from FSDP"):
-        migrated(ranks / name)
+        migrated(Path(shutil.copy(ranks / name, ".")))
 
 
 @pytest.mark.parametrize(

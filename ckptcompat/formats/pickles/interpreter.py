@@ -73,7 +73,8 @@ class Interpreter(ReadContext):
                         if tensors.is_tensor(record):
                             return tensors.build_parts(self, record, path, str(oddity))
                         return python.build_object(self, record, path)
-                tensors.refuse_partial_tensor(record.name)
+                if tensors.is_share(record.name):
+                    return tensors.build_share(self, record, path)
                 if modules.is_module(self, record):
                     return modules.build_state_dict(self, record, path)
                 return (optimizers.builder_for(record) or _build_other)(self, record, path)

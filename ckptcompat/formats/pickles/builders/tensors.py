@@ -10,7 +10,7 @@ from ckptcompat.core.errors import damaged
 from ckptcompat.core.text import dotted
 from ckptcompat.core.tree import MemoryStorage, Storage, StoredTensor, Tensor, TreePath, contiguous_stride
 from ckptcompat.files.byte_source import ByteSource, SwappedStorage
-from ckptcompat.formats import fingerprints, flat_shards
+from ckptcompat.formats import fingerprints
 from ckptcompat.formats.pickles import legacy_layout
 from ckptcompat.formats.pickles.builders.python import build_object
 from ckptcompat.formats.pickles.context import Builder, ReadContext
@@ -208,7 +208,8 @@ def _parameter(reader: ReadContext, call: Call, path: TreePath) -> Any:
 
 def _subclass(reader: ReadContext, call: Call, path: TreePath) -> Any:
     rebuild, cls, args, state = call.args
-    refuse_partial_tensor(name_of(cls))
+    if is_share(name_of(cls)):
+        return build_share(reader, Call(cls, tuple(args), state=state), path)
     if name_of(rebuild).endswith("_rebuild_wrapper_subclass"):  # Its data is all in its attributes.
         return build_object(reader, Call(cls, is_instance=True, state=state), path)
     inner = Call(rebuild, tuple(args))
@@ -269,9 +270,14 @@ def is_tensor(record: Any) -> bool:
     )
 
 
-def refuse_partial_tensor(cls: str) -> None:
-    if cls.startswith("torch.distributed.") and cls.endswith((".ShardedTensor", ".DTensor")):
-        raise flat_shards.fsdp_refusal()
+def is_share(cls: str) -> bool:
+    return cls.startswith("torch.distributed.") and cls.endswith((".ShardedTensor", ".DTensor"))
+
+
+def build_share(reader: ReadContext, call: Call, path: TreePath) -> Tensor:
+    from ckptcompat.formats.pickles.builders import distributed  # Too rare to slow every start.
+
+    return distributed.build(reader, call.name, call.args, call.state, path)
 
 
 _TENSOR_CLASSES = {
