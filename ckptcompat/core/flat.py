@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeGuard
 
+from ckptcompat.core import conversions
+from ckptcompat.core.reports import Change
 from ckptcompat.core.runs import JoinedStorage, Run
 from ckptcompat.core.tree import Shape, StoredTensor
 
@@ -59,6 +61,12 @@ def shape_by_order(optimizer: dict[Any, Any], shapes: Sequence[Shape]) -> bool:
     for state, shape in found:
         give_shape(state, shape)
     return True
+
+
+def doubt_of_order(key: str) -> Change:
+    """What to report of the states at `key`, once they have been shaped by order."""
+    message = "FSDP saved the moments flat: shaped them as if each group listed its parameters in order"
+    return conversions.RANKS.change(message, key)
 
 
 def _in_order(lengths: list[int | None], pool: dict[int, Shape]) -> Iterator[int]:

@@ -63,16 +63,25 @@ def unflatten(
             units = _cut_up(node, keys, entries, layers, wrappers)
             message = "cut FSDP's flat parameters up in the model's order, which the files cannot confirm"
             checkpoint.conversions.append(conversions.RANKS.change(message, dotted(path)))
-    for path, node in optimizers if model else ():
-        if not any(flat.length_of(state) for states in flat.states_by_group(node) for state in states):
+    for path, node in optimizers:
+        if not (model and any(flat.length_of(x) for states in flat.states_by_group(node) for x in states)):
             continue
-        assert model is not None
-        if _cut_up_moments(node, units, list(entries)) or (live and _shape_as_live(node, live, model)):
-            # The reader's doubt about the shapes is settled.
-            doubt = (dotted((*path, "state")),)
-            checkpoint.conversions[:] = [change for change in checkpoint.conversions if change.keys != doubt]
-        else:
-            any(flat.shape_by_order(node, _trained(weights, entries, wrappers)) for _, weights in state_dicts)
+        trained = [_trained(weights, entries, wrappers) for _, weights in state_dicts]
+        # Live positions are the saved ones only while the model has the order and the shapes that it had.
+        own = {x.tie: x.shape for x in entries.values() if x.is_parameter and not x.is_frozen}
+        if _cut_up_moments(node, units, list(entries)) or (
+            live and [*own.values()] in trained and _shape_as_live(node, live, model)
+        ):
+            _settle(checkpoint, dotted((*path, "state")), is_certain=True)
+        elif any(flat.shape_by_order(node, shapes) for shapes in trained):
+            _settle(checkpoint, dotted((*path, "state")), is_certain=False)
+
+
+def _settle(checkpoint: Checkpoint, key: str, *, is_certain: bool) -> None:
+    """Replace the reader's doubt about the shapes of the moments at `key`, if it had one."""
+    others = [change for change in checkpoint.conversions if change.keys != (key,)]
+    if len(others) < len(checkpoint.conversions):
+        checkpoint.conversions[:] = others if is_certain else [*others, flat.doubt_of_order(key)]
 
 
 def _refusal(cause: str, next_step: str, keys: list[str]) -> IncompatibleError:

@@ -13,7 +13,7 @@ from ckptcompat.core.keys import leaf_of
 from ckptcompat.core.parts import find_parts
 from ckptcompat.core.reports import Layout
 from ckptcompat.core.text import count, dotted
-from ckptcompat.core.tree import Shape, TreePath
+from ckptcompat.core.tree import Shape, StoredTensor, TreePath
 from ckptcompat.formats import flat_shards
 from ckptcompat.formats.candidate import Candidate
 from ckptcompat.formats.cluster import ranks
@@ -40,6 +40,7 @@ class _Joiner:
         self.folder, self.files = folder, files
         self.layout = Layout("a file for each rank", files.world_size)
         self.world_size = files.world_size or max(files.ranks) + 1
+        self.is_flat = False
         # The slice that each rank holds of whatever FSDP1 cuts. None once a rank shows no single one.
         self.slices: dict[int, int] | None = {}
         # Whether every file with an optimizer shows which rank wrote it.
@@ -83,7 +84,10 @@ class _Joiner:
             self._check_rank(min(next(iter(self.files.files.values()))), name, file, found)
             stated = max(share.place.world_size for share in found)
             self.world_size = self.files.world_size or max(stated, self.world_size)
-            self.layout = Layout(_describe(file.root, found), self.world_size)
+            self.is_flat = any(leaf_of(k) == FLAT_KEY for _, x in contents.weights_in(file.root) for k in x)
+            kinds = " and ".join(sorted({f"{share.kind}s" for share in found}))
+            kinds = "FSDP flat parameters" if self.is_flat else kinds
+            self.layout = Layout(f"{kinds} saved by each rank", self.world_size)
             if not self.files.says_rank and len(self.files.names) > 1:  # Epochs would say rank 0 again.
                 files = next(iter(self.files.files.values()))
                 last = contents.read(self.folder, files[max(files)])
@@ -97,6 +101,8 @@ class _Joiner:
         for role, files in self.files.files.items():
             file = read[role] = contents.read(self.folder, files[rank], keeps_records=rank == 0)
             found = contents.shares_in(file.root)
+            if self.is_flat:
+                _drop_views(file.root)
             places |= {share.place for share in found}
             is_proved = self._check_rank(rank, files[rank], file, found)
             if origin := _origin(files[rank], file.saved_as):
@@ -135,7 +141,7 @@ class _Joiner:
     def _sharding(self, root: Any) -> optimizers.Sharding:
         weights = [node for _, node in contents.weights_in(root)]
         is_sharded = any(share.place.cuts for share in contents.shares_in(weights))
-        shapes = None if _is_flat(root) else [_parameter_shapes(node) for node in weights]
+        shapes = None if self.is_flat else [_parameter_shapes(node) for node in weights]
         tensors = (tensor for node in weights for tensor in contents.floats_in(node).values())
         whole = {tensor.shape for tensor in tensors if not isinstance(tensor, Share)}
         return optimizers.Sharding(self.layout, shapes, whole, is_sharded, self.slices, self.is_proved)
@@ -147,8 +153,13 @@ def _origin(name: str, saved_as: str) -> names.RankName | None:
     return names.parse(saved) if _DIGITS.sub("#", stem) == _DIGITS.sub("#", saved) else None
 
 
-def _is_flat(root: Any) -> bool:
-    return any(leaf_of(key) == FLAT_KEY for _, node in contents.weights_in(root) for key in node)
+def _drop_views(root: Any) -> None:
+    """With `use_orig_params`, FSDP saves the rank's slice of each flat parameter again under other names."""
+    for _, node in find_parts(root).state_dicts:
+        flat = {part.storage for share in contents.shares_in(node) for part in share.parts}
+        for key, value in list(node.items()):
+            if isinstance(value, StoredTensor) and (value.shape == (0,) or value.storage in flat):
+                del node[key]
 
 
 def _parameter_shapes(weights: dict[str, Any]) -> list[Shape]:
@@ -156,12 +167,6 @@ def _parameter_shapes(weights: dict[str, Any]) -> list[Shape]:
     # FSDP shards every parameter, and no buffer.
     parameters = [v for v in tensors.values() if isinstance(v, Share)] or tensors.values()
     return list({tensor.identity: tensor.shape for tensor in parameters}.values())
-
-
-def _describe(root: Any, found: list[Share]) -> str:
-    if _is_flat(root):
-        return "FSDP flat parameters saved by each rank"
-    return f"{' and '.join(sorted({f'{share.kind}s' for share in found}))} saved by each rank"
 
 
 def _remove(root: Any, path: TreePath) -> None:

@@ -164,10 +164,7 @@ def _shaped(optimizer: Optimizer, key: str, sharding: Sharding) -> list[Change] 
                 flat.give_shape(state, min(by_length[flat.length_of(state)]))
             return []
         if flat.shape_by_order(optimizer, shapes):
-            message = (
-                "FSDP saved the moments flat: shaped them as if each group listed its parameters in order"
-            )
-            return [conversions.RANKS.change(message, key)]
+            return [flat.doubt_of_order(key)]
     message = "FSDP saved the moments flat, and the files of the ranks do not show their shapes"
     hint = "ckptcompat.load_state_dict(..., optimizer=) decides it from the live parameters."
     return [Change(conversions.PIECE.id, conversions.PIECE.grade, message, keys=(key,), hint=hint)]
