@@ -5,11 +5,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeGuard
 
 from ckptcompat.core import conversions
+from ckptcompat.core.keys import leaf_of
 from ckptcompat.core.reports import Change
 from ckptcompat.core.runs import JoinedStorage, Run
 from ckptcompat.core.tree import Shape, StoredTensor
 
 FLAT_KEY = "_flat_param"
+_WRAPPER = "_fsdp_wrapped_module"
 
 
 class FlatStorage(JoinedStorage):
@@ -23,6 +25,13 @@ class FlatStorage(JoinedStorage):
 
 def is_saved_flat(value: Any) -> TypeGuard[StoredTensor]:
     return isinstance(value, StoredTensor) and isinstance(value.storage, FlatStorage)
+
+
+def wrapped_layers(weights: dict[Any, Any]) -> list[str]:
+    """The layers that FSDP1 wrapped. It takes its segment out of the keys, and leaves it in `_metadata`."""
+    metadata = getattr(weights, "_metadata", None)
+    layers = metadata if isinstance(metadata, dict) else ()
+    return [layer for layer in layers if isinstance(layer, str) and leaf_of(layer) == _WRAPPER]
 
 
 def states_by_group(optimizer: dict[Any, Any]) -> list[list[dict[Any, Any]]]:

@@ -346,11 +346,19 @@ class TestLiveRanks:
         assert_equal(model.state_dict(), torch.load(live / layout / "truth.pt"))
         torch.testing.assert_close(optimizer.state_dict()["state"], reference.state_dict()["state"])
 
-    def test_moments_of_flat_parameters_beside_named_weights_are_left_out(self, live):
-        state, changes = loaded(live / "flat-moments/ranks")
+    def test_moments_of_flat_parameters_beside_named_weights_need_the_model(self, live):
+        from tests.support.scripts import four_ranks
+
+        state, changes = loaded(source := live / "flat-moments/ranks")
         assert_equal(state["model"], torch.load(live / "flat-moments/truth.pt"))
-        assert "optimizer" not in state
-        assert keys_of(changes, "read/left-out") == ["optimizer"]
+        assert keys_of(changes, "read/piece") == ["optimizer.state"]
+        expected, model = four_ranks.new_model(), cluster.tiny(**four_ranks.SIZE)
+        four_ranks.step(expected, reference := four_ranks.one_group(expected))
+        report = ckptcompat.load_state_dict(
+            model, source, optimizer=(optimizer := four_ranks.one_group(model))
+        )
+        assert not keys_of(report.migration.changes, "read/piece")
+        torch.testing.assert_close(optimizer.state_dict()["state"], reference.state_dict()["state"])
 
     def test_many_ranks_need_few_descriptors_and_no_torch(self, live):
         program = (

@@ -8,7 +8,7 @@ from typing import Any
 from ckptcompat.core import conversions
 from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.core.errors import JoinError
-from ckptcompat.core.flat import FLAT_KEY
+from ckptcompat.core.flat import FLAT_KEY, wrapped_layers
 from ckptcompat.core.keys import leaf_of
 from ckptcompat.core.parts import find_parts
 from ckptcompat.core.reports import Layout
@@ -144,7 +144,10 @@ class _Joiner:
         shapes = None if self.is_flat else [_parameter_shapes(node) for node in weights]
         tensors = (tensor for node in weights for tensor in contents.floats_in(node).values())
         whole = {tensor.shape for tensor in tensors if not isinstance(tensor, Share)}
-        return optimizers.Sharding(self.layout, shapes, whole, is_sharded, self.slices, self.is_proved)
+        shows_units = is_sharded and any(map(wrapped_layers, weights))
+        return optimizers.Sharding(
+            self.layout, shapes, whole, is_sharded, self.slices, self.is_proved, shows_units
+        )
 
 
 def _origin(name: str, saved_as: str) -> names.RankName | None:

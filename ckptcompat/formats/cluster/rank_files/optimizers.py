@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from ckptcompat.core import conversions, flat
 from ckptcompat.core.optimizer_kinds import SCALAR_STATE
+from ckptcompat.core.options import spell
 from ckptcompat.core.reports import Change, Layout
 from ckptcompat.core.runs import Run
 from ckptcompat.core.text import dotted
@@ -37,6 +38,8 @@ class Sharding(NamedTuple):
     slices: dict[int, int] | None
     # Whether each file proves which rank wrote it.
     is_proved: bool
+    # Whether the weights show which layers had flat parameters, though they are saved by name.
+    shows_units: bool
 
 
 def join(path: TreePath, by_rank: dict[int, Optimizer], sharding: Sharding) -> tuple[bool, list[Change]]:
@@ -56,7 +59,10 @@ def join(path: TreePath, by_rank: dict[int, Optimizer], sharding: Sharding) -> t
     if has_slices and has_one_list and sharding.slices and (sharding.is_sharded or has_gaps):
         states = _concatenated(where, _by_slice(where, by_rank, sharding), sharding.layout)
         whole = {**first, "state": states}
-        if states and (changes := _shaped(whole, dotted((*path, "state")), sharding)) is not None:
+        # Every rank has as much of a flat parameter as any other, since it is padded.
+        may_stay_flat = sharding.shapes is None or (is_alike and sharding.shows_units)
+        key = dotted((*path, "state"))
+        if states and (changes := _shaped(whole, key, sharding.shapes or [], may_stay_flat)) is not None:
             first["state"] = states
             if not (sharding.is_sharded and sharding.is_proved):
                 message = "joined the slices of the moments in the order of the files' names, on trust"
@@ -149,11 +155,13 @@ def _is_slice(tensor: Tensor, first: Tensor) -> bool:
     return is_dense and tensor.dtype == first.dtype
 
 
-def _shaped(optimizer: Optimizer, key: str, sharding: Sharding) -> list[Change] | None:
+def _shaped(
+    optimizer: Optimizer, key: str, models: list[list[Shape]], may_stay_flat: bool
+) -> list[Change] | None:
     """Shape the moments as the weights allow. None if their lengths are not those of parameters."""
     lengths = Counter(flat.length_of(state) for state in optimizer["state"].values())
-    fitting = [x for x in sharding.shapes or () if lengths <= Counter(map(math.prod, x))]
-    if sharding.shapes and not fitting:
+    fitting = [x for x in models if lengths <= Counter(map(math.prod, x))]
+    if not (fitting or may_stay_flat):
         return None
     for shapes in fitting:
         by_length: dict[int | None, set[Shape]] = {}
@@ -166,5 +174,5 @@ def _shaped(optimizer: Optimizer, key: str, sharding: Sharding) -> list[Change] 
         if flat.shape_by_order(optimizer, shapes):
             return [flat.doubt_of_order(key)]
     message = "FSDP saved the moments flat, and the files of the ranks do not show their shapes"
-    hint = "ckptcompat.load_state_dict(..., optimizer=) decides it from the live parameters."
+    hint = f"Give {spell('model')}, or load it with ckptcompat.load_state_dict(..., optimizer=)."
     return [Change(conversions.PIECE.id, conversions.PIECE.grade, message, keys=(key,), hint=hint)]
