@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ckptcompat.core.errors import CheckpointError, UnreadableError
 from ckptcompat.files.inputs import InputFiles
-from ckptcompat.formats import file_names, registry
+from ckptcompat.formats import file_names, registry, training_folders
 from ckptcompat.formats.candidate import Clues, Confidence
 from ckptcompat.formats.cluster import rank_files
 from ckptcompat.formats.multi import huggingface
@@ -30,6 +30,8 @@ def is_one_checkpoint(folder: Path) -> bool:
     """Whether a folder has the layout of a single checkpoint, whatever else lies in it."""
     names = [path.name for path in _children(folder)]
     if _is_container(names) or huggingface.standard_file(names) or huggingface.only_index(names):
+        return True
+    if training_folders.points_to_ranks(folder):
         return True
     if folder not in _of_ranks(folder, names).values():
         return False

@@ -1,15 +1,14 @@
 """Refuses one rank's share of a flattened model, which would otherwise pass for the whole."""
 
 import re
-from typing import Any, NoReturn
+from typing import Any
 
 from ckptcompat.core.errors import UnreadableError
 from ckptcompat.core.flat import is_saved_flat
 from ckptcompat.core.tree import containers
-from ckptcompat.formats.candidate import Clues, Confidence
+from ckptcompat.formats.cluster.deepspeed import pieces
 
 _FSDP_KEY = re.compile(r"(^|\.)(_flat_param|flat_param_\d+|_fsdp_wrapped_module\.flat_param)$")
-_ZERO_KEYS = frozenset({"fp32_flat_groups", "single_partition_of_fp32_groups", "fp32_groups_flat_partition"})
 
 
 class ShareError(UnreadableError):
@@ -24,32 +23,11 @@ def fsdp_refusal() -> ShareError:
     )
 
 
-def zero_confidence(clues: Clues) -> Confidence:
-    if any("zero_pp_rank_" in name for name in clues.names):
-        return Confidence.LIKELY
-    return Confidence.POSSIBLE if "zero_to_fp32.py" in clues.names else Confidence.NONE
-
-
-def refuse_zero(_: object) -> NoReturn:
-    raise UnreadableError(
-        "this holds flat DeepSpeed ZeRO shards, which lack the layout of the whole model",
-        "Merge them with the zero_to_fp32.py that DeepSpeed saved beside them, and name its output.",
-    )
-
-
 def refuse_if_partial(root: Any) -> None:
     """Raise if a tree that was read is one rank's share of a flattened model."""
     for path, node in containers(root):
         if isinstance(node, dict) and len(path) < 3:
-            if not _ZERO_KEYS.isdisjoint(node) or _has_zero3_placeholders(node):
-                refuse_zero(node)
+            pieces.refuse_share(node)
             flat = (key for key in node if isinstance(key, str) and "flat_param" in key)
             if any(_FSDP_KEY.search(key) and not is_saved_flat(node[key]) for key in flat):
                 raise fsdp_refusal()
-
-
-def _has_zero3_placeholders(node: dict[Any, Any]) -> bool:
-    match node:
-        case {"param_shapes": _, "module": dict(weights)}:
-            return any(getattr(tensor, "shape", None) == (0,) for tensor in weights.values())
-    return False

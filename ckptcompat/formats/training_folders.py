@@ -5,9 +5,11 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from ckptcompat.core import conversions
 from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.core.errors import CheckpointError, UnreadableError, errors_name_file
 from ckptcompat.core.parts import find_parts
+from ckptcompat.core.reports import Change
 from ckptcompat.files.inputs import InputFiles, names_in, path_inside
 from ckptcompat.formats.candidate import Clues, Confidence, MemberChoice
 from ckptcompat.formats.cluster.deepspeed import POINTERS, pieces
@@ -34,12 +36,19 @@ _STATE = re.compile(
 
 
 def is_one(folder: Path) -> bool:
-    """Whether a folder is the one checkpoint of a training run, though it has several files or saves."""
-    with suppress(CheckpointError), InputFiles() as files:
-        names = names_in(folder)
-        tag = _tag(folder, names, files)
-        return bool(tag and (tag.has_ranks or tag.is_universal)) or _is_marked(names, tag)
-    return False
+    """Whether a folder is what one step of a training run saved, though it holds several checkpoints."""
+    names, tag = _look_into(folder)
+    return bool(tag) or _is_marked(names, tag)
+
+
+def points_to_ranks(folder: Path) -> bool:
+    _, tag = _look_into(folder)
+    return bool(tag and (tag.has_ranks or tag.is_universal))
+
+
+def _look_into(folder: Path) -> tuple[list[str], Tag | None]:
+    with InputFiles() as files:
+        return (names := names_in(folder)), _tag(folder, names, files)
 
 
 def read(folder: Path, files: InputFiles, select: MemberChoice, with_training: bool) -> Checkpoint | None:
@@ -72,7 +81,15 @@ def read(folder: Path, files: InputFiles, select: MemberChoice, with_training: b
         if entry not in whole.root:
             whole.root[entry] = (part := _part(folder, other, entry, files)).root
             whole.include(part, entry)
+            # The files of ranks were joined without it.
+            whole.conversions = [x for x in (_without(x, other) for x in whole.conversions) if x]
     return replace(whole, weights_at="model" if name else None)
+
+
+def _without(change: Change, name: str) -> Change | None:
+    if change.rule != conversions.LEFT_OUT.id or name not in change.keys:
+        return change
+    return replace(change, keys=keys) if (keys := tuple(x for x in change.keys if x != name)) else None
 
 
 def _is_marked(names: list[str], tag: Tag | None) -> bool:

@@ -278,6 +278,6 @@ def test_a_zero_folder_is_refused_but_whole_weights_from_deepspeed_are_read():
     Path("step").mkdir()
     torch.save(state, "step/mp_rank_00_model_states.pt")
     torch.save({}, "step/zero_pp_rank_0_mp_rank_00_optim_states.pt")
-    with pytest.raises(UnreadableError, match=r"zero_to_fp32\.py"):
+    with pytest.raises(UnreadableError, match="optimizer state is malformed"):
         migrated("step")
     assert_same(migrated("step/mp_rank_00_model_states.pt")[0], state)

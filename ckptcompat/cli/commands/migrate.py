@@ -15,7 +15,7 @@ from ckptcompat.cli.views import migrate_views, verify_views
 from ckptcompat.core.options import spell
 from ckptcompat.core.options.groups import Destination, MigrateOptions
 from ckptcompat.files import atomic
-from ckptcompat.formats import file_names
+from ckptcompat.formats import file_names, training_folders
 from ckptcompat.formats.discovery import checkpoints_below, is_one_checkpoint
 
 
@@ -40,8 +40,7 @@ def migrate(
     keywords["dry_run"] |= check
     report: ckptcompat.BatchReport | ckptcompat.MigrationReport
     with console.working("Migrating") as progress, _offering_proposal(propose):
-        # A folder that is the output itself is none to put outputs in.
-        if not _names_many(sources, None if keywords["format"] else keywords["destination"]):
+        if not _names_many(sources, keywords["destination"], keywords["format"]):
             if propose and keywords["search"] and os.path.lexists(propose):  # A search may take minutes.
                 raise ckptcompat.WriteError("it already exists", "Give --propose a new file.", file=propose)
             report = ckptcompat.migrate(sources[0], progress=progress, **keywords)
@@ -58,14 +57,22 @@ def migrate(
     console.finish(report, migrate_views.migration(report, checks), exit_code)
 
 
-def _names_many(sources: list[str], destination: str | None) -> bool:
+def _names_many(sources: list[str], destination: str | None, format: str | None) -> bool:
     """Whether a command line asks for `migrate_all`."""
     folder = Path(sources[0])
     if len(sources) > 1 or not os.path.isdir(folder) or is_one_checkpoint(folder):  # noqa: PTH112
         return len(sources) > 1
-    wants_folder = destination is not None and (
-        file_names.names_folder(destination) or os.path.isdir(destination)  # noqa: PTH112
+    # With a format, the folder is the output itself, and none to put outputs in.
+    wants_folder = (
+        destination is not None
+        and not format
+        and (
+            file_names.names_folder(destination) or os.path.isdir(destination)  # noqa: PTH112
+        )
     )
+    wants_one = format or (not wants_folder and file_names.suggests_checkpoint(destination or ""))
+    if wants_one and training_folders.is_one(folder):
+        return False
     found = checkpoints_below(folder)
     return len(found) > 1 or any(wants_folder or path.parent != folder or path.is_dir() for path in found)
 

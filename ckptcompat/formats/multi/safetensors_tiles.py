@@ -5,11 +5,10 @@ Each is `shard-RANK-model-PART-of-PARTS.safetensors`, with ranks and parts count
 
 import re
 from collections.abc import Iterable
-from contextlib import suppress
-from pathlib import Path, PurePath
+from pathlib import PurePath
 
 from ckptcompat.core.checkpoint import Checkpoint
-from ckptcompat.files.inputs import as_unreadable
+from ckptcompat.files.inputs import names_in
 from ckptcompat.formats.candidate import Candidate, Clues, Confidence
 from ckptcompat.formats.multi.huggingface import INDEX_SUFFIX
 from ckptcompat.formats.single import safetensors
@@ -29,20 +28,16 @@ def confidence(clues: Clues) -> Confidence:
         return Confidence.NONE
     if _shards(clues.names):
         return Confidence.LIKELY
-    # Only a folder has a list of names, even if that is empty.
-    is_folder = isinstance(clues, Candidate) and isinstance(clues.names, list)
     is_bare = all(name.startswith(".") or name.endswith(_COMPANIONS) for name in clues.names)
-    return Confidence.FAINT if is_folder and is_bare else Confidence.NONE
+    return Confidence.FAINT if _SUBFOLDER in clues.folders and is_bare else Confidence.NONE
 
 
 def read(candidate: Candidate) -> Checkpoint | None:
     names = _shards(candidate.names)
     if candidate.file_name:
-        with as_unreadable():
-            names = _shards(_names_in(candidate.folder))
+        names = _shards(names_in(candidate.folder))
     elif not names:
-        with suppress(OSError):
-            names = [f"{_SUBFOLDER}/{name}" for name in _shards(_names_in(candidate.folder / _SUBFOLDER))]
+        names = [f"{_SUBFOLDER}/{name}" for name in _shards(names_in(candidate.folder / _SUBFOLDER))]
     if not names:
         return None
     from ckptcompat.formats.multi.tile_sets import ShardFile, join
@@ -57,7 +52,3 @@ def read(candidate: Candidate) -> Checkpoint | None:
 
 def _shards(names: Iterable[str]) -> list[str]:
     return [name for name in names if NAME.fullmatch(name)]
-
-
-def _names_in(folder: Path) -> list[str]:
-    return [child.name for child in folder.iterdir()]
