@@ -6,8 +6,8 @@ from typing import Any
 from ckptcompat.core.errors import UnreadableError
 from ckptcompat.core.flat import is_saved_flat
 from ckptcompat.core.tree import containers
-from ckptcompat.formats.cluster.deepspeed import pieces
 
+_ZERO_KEYS = frozenset({"fp32_flat_groups", "single_partition_of_fp32_groups", "fp32_groups_flat_partition"})
 _FSDP_KEY = re.compile(r"(^|\.)(_flat_param|flat_param_\d+|_fsdp_wrapped_module\.flat_param)$")
 
 
@@ -27,7 +27,20 @@ def refuse_if_partial(root: Any) -> None:
     """Raise if a tree that was read is one rank's share of a flattened model."""
     for path, node in containers(root):
         if isinstance(node, dict) and len(path) < 3:
-            pieces.refuse_share(node)
+            _refuse_zero(node)
             flat = (key for key in node if isinstance(key, str) and "flat_param" in key)
             if any(_FSDP_KEY.search(key) and not is_saved_flat(node[key]) for key in flat):
                 raise fsdp_refusal()
+
+
+def _refuse_zero(node: dict[Any, Any]) -> None:
+    match node:
+        case {"param_shapes": _, "module": dict(weights)}:
+            is_share = any(getattr(tensor, "shape", None) == (0,) for tensor in weights.values())
+        case _:
+            is_share = not _ZERO_KEYS.isdisjoint(node)
+    if is_share:
+        raise UnreadableError(
+            "this is one rank's share of a DeepSpeed ZeRO checkpoint",
+            "Name the folder that holds the files of all ranks.",
+        )

@@ -11,7 +11,7 @@ from ckptcompat.core.errors import JoinError
 from ckptcompat.core.releases import NEWEST, describe_range
 from ckptcompat.core.reports import Layout
 from ckptcompat.core.text import count, pattern_of, shortened, size, summarize_keys
-from ckptcompat.formats.cluster.ranks import spell_ranks
+from ckptcompat.formats.ranks import spell_ranks
 from ckptcompat.formats.registry import label_of
 
 T = TypeVar("T")

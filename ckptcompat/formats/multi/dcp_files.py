@@ -9,10 +9,10 @@ from ckptcompat.core.errors import JoinError, UnreadableError, errors_name_file
 from ckptcompat.core.reports import Layout
 from ckptcompat.files.byte_source import ByteSource
 from ckptcompat.formats.candidate import Candidate
-from ckptcompat.formats.cluster.ranks import spell_ranks
 from ckptcompat.formats.multi.assembly import FileRange
 from ckptcompat.formats.pickles.records import fields_of, pairs_of
 from ckptcompat.formats.pickles.storages import checked_shape, is_size
+from ckptcompat.formats.ranks import spell_ranks
 
 INDEX = ".metadata"
 _LAYOUT = "torch.distributed.checkpoint"

@@ -18,8 +18,8 @@ from ckptcompat.core.reports import Change, Layout
 from ckptcompat.core.text import count
 from ckptcompat.core.tree import Shape
 from ckptcompat.formats.candidate import Candidate
-from ckptcompat.formats.cluster.ranks import spell_ranks
 from ckptcompat.formats.indexes import parse_json
+from ckptcompat.formats.ranks import spell_ranks
 
 NUMBERING = " (shard-00001 is rank 0)"
 COPY_ALL = (

@@ -18,10 +18,10 @@ from ckptcompat.core.tree import Shape, StoredTensor, contiguous_stride
 from ckptcompat.files.byte_source import ByteSource, FileStorage
 from ckptcompat.formats import fingerprints
 from ckptcompat.formats.candidate import Candidate
-from ckptcompat.formats.cluster.ranks import require_all, stranger
 from ckptcompat.formats.indexes import as_corruption
 from ckptcompat.formats.multi import last_rank
 from ckptcompat.formats.pickles.storages import check_extent
+from ckptcompat.formats.ranks import require_all, stranger
 from ckptcompat.formats.single import safetensors, shard_marks
 
 # How many of the tiles that follow one are searched for an overlap, only to name the rank at fault.

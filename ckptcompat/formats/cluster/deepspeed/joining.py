@@ -4,8 +4,8 @@ from ckptcompat.core import limits
 from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.core.errors import JoinError
 from ckptcompat.core.reports import Layout
+from ckptcompat.formats import ranks
 from ckptcompat.formats.candidate import Candidate
-from ckptcompat.formats.cluster import ranks
 from ckptcompat.formats.cluster.deepspeed import partitioned, pieces
 from ckptcompat.formats.cluster.deepspeed.shares import layout_of, read_model_file
 from ckptcompat.formats.cluster.deepspeed.tags import MODEL_FILE, Tag, find_tag

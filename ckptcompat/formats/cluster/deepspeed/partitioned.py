@@ -10,8 +10,8 @@ from ckptcompat.core.optimizer_kinds import SCALAR_STATE
 from ckptcompat.core.reports import Change, Layout
 from ckptcompat.core.text import count
 from ckptcompat.core.tree import StoredTensor
+from ckptcompat.formats import ranks
 from ckptcompat.formats.candidate import Candidate
-from ckptcompat.formats.cluster import ranks
 from ckptcompat.formats.cluster.deepspeed import optimizer
 from ckptcompat.formats.cluster.deepspeed.flat_buffers import (
     DoesNotFit,

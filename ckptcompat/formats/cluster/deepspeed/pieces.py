@@ -5,27 +5,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ckptcompat.core import conversions
-from ckptcompat.core.errors import UnreadableError
 from ckptcompat.core.keys import join, layer_of, leaf_of
 from ckptcompat.core.reports import Change
 from ckptcompat.core.tree import Tensor
 
-_SHARES = frozenset({"fp32_flat_groups", "single_partition_of_fp32_groups", "fp32_groups_flat_partition"})
 _WEIGHT = re.compile(r"(in_proj_)?weight(_v|_[ih]h.*)?")
-
-
-def refuse_share(node: Mapping[Any, Any]) -> None:
-    """Raise if a dict of a file that was named by itself is one rank's share."""
-    match node:
-        case {"param_shapes": _, "module": dict(weights)}:
-            is_share = any(getattr(tensor, "shape", None) == (0,) for tensor in weights.values())
-        case _:
-            is_share = not _SHARES.isdisjoint(node)
-    if is_share:
-        raise UnreadableError(
-            "this is one rank's share of a DeepSpeed ZeRO checkpoint",
-            "Name the folder that holds the files of all ranks.",
-        )
 
 
 def notes(root: Any) -> list[Change]:

@@ -11,8 +11,8 @@ from ckptcompat.core.errors import JoinError, errors_name_file
 from ckptcompat.core.reports import Layout
 from ckptcompat.core.tree import StoredTensor, tensors_in
 from ckptcompat.files.zip.reader import peek
+from ckptcompat.formats import ranks
 from ckptcompat.formats.candidate import Candidate
-from ckptcompat.formats.cluster import ranks
 from ckptcompat.formats.cluster.deepspeed import RANK_FILE
 from ckptcompat.formats.cluster.deepspeed.model_file import ModelFile
 from ckptcompat.formats.cluster.deepspeed.tags import MODEL_FILE, Tag, needs_architecture

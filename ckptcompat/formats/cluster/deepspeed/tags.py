@@ -10,7 +10,7 @@ from ckptcompat.core.errors import JoinError, UnreadableError, errors_name_file
 from ckptcompat.core.reports import Layout
 from ckptcompat.core.text import summarize_keys
 from ckptcompat.files.inputs import InputFiles, names_in, path_inside
-from ckptcompat.formats.cluster import ranks
+from ckptcompat.formats import ranks
 from ckptcompat.formats.cluster.deepspeed import POINTERS, RANK_FILE, SCRIPT
 
 MODEL_FILE = "mp_rank_00_model_states.pt"

@@ -9,8 +9,8 @@ from ckptcompat.core.reports import Layout
 from ckptcompat.core.text import summarize_keys
 from ckptcompat.core.tree import Shape, StoredTensor
 from ckptcompat.files.inputs import names_in, path_inside
+from ckptcompat.formats import ranks
 from ckptcompat.formats.candidate import Candidate
-from ckptcompat.formats.cluster import ranks
 from ckptcompat.formats.cluster.deepspeed import optimizer, rounding
 from ckptcompat.formats.cluster.deepspeed.model_file import stored_shapes
 from ckptcompat.formats.cluster.deepspeed.partitioned import frozen_parameters

@@ -8,8 +8,8 @@ from ckptcompat.core import originals, tally
 from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.core.parts import DictAt, find_parts
 from ckptcompat.core.tree import Tensor, tensors_in
+from ckptcompat.formats import ranks
 from ckptcompat.formats.candidate import Candidate
-from ckptcompat.formats.cluster import ranks
 from ckptcompat.formats.pickles import interpreter, shares
 from ckptcompat.formats.pickles.shares import Share
 

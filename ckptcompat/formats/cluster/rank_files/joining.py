@@ -14,9 +14,8 @@ from ckptcompat.core.parts import find_parts
 from ckptcompat.core.reports import Layout
 from ckptcompat.core.text import count, dotted
 from ckptcompat.core.tree import Shape, StoredTensor, TreePath
-from ckptcompat.formats import flat_shards
+from ckptcompat.formats import flat_shards, ranks
 from ckptcompat.formats.candidate import Candidate
-from ckptcompat.formats.cluster import ranks
 from ckptcompat.formats.cluster.rank_files import contents, likeness, names, optimizers, verdicts
 from ckptcompat.formats.cluster.rank_files.arranging import Arrangement
 from ckptcompat.formats.cluster.rank_files.gathering import Gathering

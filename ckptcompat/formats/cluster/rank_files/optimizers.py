@@ -15,7 +15,7 @@ from ckptcompat.core.reports import Change, Layout
 from ckptcompat.core.runs import Run
 from ckptcompat.core.text import dotted
 from ckptcompat.core.tree import Shape, StoredTensor, Tensor, TreePath, leaves
-from ckptcompat.formats.cluster import ranks
+from ckptcompat.formats import ranks
 from ckptcompat.formats.cluster.rank_files import likeness
 
 Optimizer = dict[Any, Any]

@@ -10,7 +10,7 @@ from ckptcompat.core.parts import find_parts
 from ckptcompat.core.reports import Change, Layout
 from ckptcompat.core.text import dotted, summarize_keys
 from ckptcompat.core.tree import Tensor, TreePath
-from ckptcompat.formats.cluster import ranks
+from ckptcompat.formats import ranks
 from ckptcompat.formats.cluster.rank_files import architectures, contents, likeness
 from ckptcompat.formats.cluster.rank_files.gathering import ABSENT, Dissent, Gathering
 from ckptcompat.formats.pickles.shares import Share
