@@ -135,11 +135,13 @@ def overlapping(spans: Mapping[_Key, Span]) -> list[tuple[Span, list[_Key]]]:
 
 def rechunk(chunks: Iterable[bytes], size: int) -> Iterator[bytes]:
     """The same bytes in chunks of exactly `size`, but for the last."""
-    rest = b""
+    waiting: list[bytes] = []  # Joined only once there is enough, since a chunk may be one short row.
+    length = 0
     for chunk in chunks:
-        data = rest + chunk
-        whole = len(data) - len(data) % size
-        yield from (data[start : start + size] for start in range(0, whole, size))
-        rest = data[whole:]
-    if rest:
-        yield rest
+        waiting.append(chunk)
+        if (length := length + len(chunk)) >= size:
+            data, whole = b"".join(waiting), length - length % size
+            yield from (data[start : start + size] for start in range(0, whole, size))
+            waiting, length = [data[whole:]] if length > whole else [], length - whole
+    if length:
+        yield b"".join(waiting)

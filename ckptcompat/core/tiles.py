@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ckptcompat.core import limits
 from ckptcompat.core.dtypes import DType
 from ckptcompat.core.storage import CHUNK_BYTES, array_chunks, as_array, dense_chunks
-from ckptcompat.core.tree import Shape, Storage, StoredTensor, contiguous_stride
+from ckptcompat.core.tree import Shape, Storage, StoredTensor, contiguous_stride, within
 
 
 class Tile(NamedTuple):
@@ -59,11 +59,7 @@ class TiledStorage(Storage):
             return
         row = self.nbytes // self.shape[0]
         first, end = start // row, -(-(start + length) // row)
-        start -= first * row
-        for chunk in self._rows(first, end):
-            if piece := chunk[max(start, 0) : max(start + length, 0)]:
-                yield piece
-            start -= len(chunk)
+        yield from within(self._rows(first, end), start - first * row, length)
 
     def sources(self) -> Iterable[Storage]:
         return dict.fromkeys(source for tile in self.tiles for source in tile.open().storage.sources())

@@ -60,10 +60,15 @@ class Storage(ABC):
 
     def part(self, start: int, length: int) -> Iterator[bytes]:
         """Like `chunks`, for a range of the bytes."""
-        for chunk in self.chunks():
-            if piece := chunk[max(start, 0) : max(start + length, 0)]:
-                yield piece
-            start -= len(chunk)
+        yield from within(self.chunks(), start, length)
+
+
+def within(chunks: Iterable[bytes], start: int, length: int) -> Iterator[bytes]:
+    """A range of the bytes. It goes through them all, since damage may show only at the end."""
+    for chunk in chunks:
+        if piece := chunk[max(start, 0) : max(start + length, 0)]:
+            yield piece
+        start -= len(chunk)
 
 
 class MemoryStorage(Storage):
