@@ -14,10 +14,11 @@ from ckptcompat.core.errors import UsageError
 from ckptcompat.core.keys import is_extra_state, join, layer_of, leaf_of
 from ckptcompat.core.model_spec import ExpectedEntry, Form, ModelLayer, ModelSpec, Reparametrization
 from ckptcompat.core.tree import StoredTensor, Tensor
-from ckptcompat.models import hooks
+from ckptcompat.models import fsdp1, hooks
 from ckptcompat.models.libraries.owners import owners_of
 from ckptcompat.tensors.blocks import bytes_of
 from ckptcompat.tensors.bridge import dtype_of, is_lazy, tie_of
+from ckptcompat.tensors.dtensors import is_dtensor
 
 # The buffers that torch's own layers resize to fit whatever they are given.
 _RESIZED = {
@@ -46,9 +47,13 @@ def describe(model: nn.Module) -> ModelSpec:
 def state_of(model: nn.Module) -> dict[str, Any]:
     """The state dict with the model's own tensors in it, not detached ones."""
     try:
-        return model.state_dict(keep_vars=True)
+        state = model.state_dict(keep_vars=True)
     except TypeError:  # An override that takes no arguments.
-        return model.state_dict()
+        state = model.state_dict()
+    for key, first in fsdp1.ties(model):
+        if key in state and first in state:
+            state[key] = state[first]
+    return state
 
 
 def _layer(module: nn.Module) -> ModelLayer:
@@ -75,6 +80,7 @@ def _expected_entry(key: str, value: Any, layer: ModelLayer | None) -> ExpectedE
         return ExpectedEntry(True, None, is_parameter, id(value), is_lazy=True)
     is_resized = layer and any(leaf_of(key) in _RESIZED[name] for name in _RESIZED.keys() & layer.classes)
     has_data = not (value.is_meta or value.is_quantized) and value.layout is torch.strided
+    has_data = has_data and not is_dtensor(value)  # The other ranks have the rest.
     shape = None if is_resized else tuple(value.shape)
     copy = partial(_copy, value) if has_data else None
     return ExpectedEntry(

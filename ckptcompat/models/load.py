@@ -1,7 +1,6 @@
 """Loads into live objects in two steps: read and check everything, then copy."""
 
 from collections import OrderedDict
-from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,21 +11,23 @@ from packaging.version import Version
 from torch import nn
 
 from ckptcompat.core import releases
-from ckptcompat.core.errors import IncompatibleError, PartialLoadError, UnreadableError, UsageError
+from ckptcompat.core.errors import PartialLoadError, UnreadableError, UsageError
 from ckptcompat.core.keys import is_below_any, leaf_of
 from ckptcompat.core.model_spec import ModelSpec
-from ckptcompat.core.reports import Change, Finding, Grade, LoadReport, MigrationReport
+from ckptcompat.core.reports import Change, Grade, LoadReport, MigrationReport
 from ckptcompat.core.text import describe_exception, dotted, summarize_keys
 from ckptcompat.core.tree import Select, Tensor, tensors_in
 from ckptcompat.engine import steps
 from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.settings import PlanSettings
-from ckptcompat.models import aliases, hooks, meta, streaming
-from ckptcompat.models.describe import describe, state_of
+from ckptcompat.models import aliases, deepspeed_engines, fsdp1, hooks, meta, streaming
+from ckptcompat.models.describe import describe, require_module, state_of
 from ckptcompat.models.received import received
 from ckptcompat.models.recorded.planning import Recovered, Recovery
 from ckptcompat.models.resume import Resumption
 from ckptcompat.models.revival import Reviver
+from ckptcompat.models.sharding.ranks import Ranks
+from ckptcompat.models.sharding.shards import Shards
 from ckptcompat.models.training import Training as Training
 from ckptcompat.models.values import check_values
 from ckptcompat.pipeline.opening import OpenCheckpoint, Source, open_source
@@ -50,8 +51,12 @@ class PreparedLoad:
     on_meta: list[torch.Tensor]
     direct: list[streaming.Transfer]
     recovered: Recovered
+    # Where the tensors on the meta device get their memory.
+    device: str
+    ranks: Ranks
 
     def install(self) -> None:
+        self.ranks.exchange("prepared")
         # An override of `load_state_dict` may itself call ckptcompat, which must not call it back forever.
         is_reentry = _installing.get() is self.model
         load = partial(nn.Module.load_state_dict, self.model) if is_reentry else self.model.load_state_dict
@@ -59,7 +64,7 @@ class PreparedLoad:
         optimizers = (holder for holder, _ in self.training if isinstance(holder, torch.optim.Optimizer))
         token = _installing.set(self.model)
         try:
-            meta.allocate(self.model, self.on_meta, next(optimizers, None))
+            meta.allocate(self.model, self.on_meta, next(optimizers, None), self.device)
             streaming.carry_out(self.direct)
             result = load(self.state, **({"strict": False} if is_partial else {}))
             for assignment in self.recovered.assignments:
@@ -96,11 +101,15 @@ def prepare(
     training: Training,
     *,
     streams: bool,
+    ranks: Ranks | None = None,
 ) -> PreparedLoad:
     """Plan and check a load. With `streams`, `install` reads most tensors again: keep the file open."""
     if model is None:
         raise UsageError("the model is None", "Pass an instance of torch.nn.Module.")
     hooks.end_any_dry_load()
+    require_module(model)
+    deepspeed_engines.refuse_partitioned(model, training.optimizer)
+    fsdp1.refuse_misuse(model, training.optimizer)
     training.check()
     described, live, borrowed = describe(model), training.describe(model), _borrowed(opened)
     recovery = Recovery(opened.checkpoint.recorded, model)
@@ -113,24 +122,28 @@ def prepare(
     assert selected is not None
     spec = selected.model
     assert spec is not None
-    _refuse_shards(model, fit.matched)
-    changes = check_values(fit.matched, model, _read_once, selected.name)
+    deepspeed_engines.refuse_mastered(model, [*fit.matched, *fit.by_hooks])
+    shards = Shards(ranks := ranks or Ranks(), opened, state_of(model))
+    parts = shards.weights(fit.matched)
+    changes = check_values(matched := fit.matched | parts, model, _read_once, selected.name)
     reader = Materializer()
     recovered = recovery.read(selected, report.changes, reader)
     assert opened.originals is not None
     reviver = Reviver(opened.originals, reader, [*model.modules(), *training.holders])
-    resumed = Resumption(plan, training, live, reviver)
+    resumed = Resumption(plan, training, live, reviver, shards)
 
     # An override of `load_state_dict` is owed the file's values.
     is_torchs = getattr(model.load_state_dict, "__func__", None) is nn.Module.load_state_dict
     # What rules compute from the model's own tensors has to be worked out before any of them changes.
     is_own = bool(borrowed) and any(map(aliases.footprint(model).touches, borrowed))
-    direct = streaming.transfers(model, spec, fit.matched) if streams and is_torchs and not is_own else {}
-    streaming.check(direct.values())
-    others = reader.tree({key: v for key, v in (fit.matched | fit.for_hooks).items() if key not in direct})
+    direct = streaming.transfers(model, spec, matched) if streams and is_torchs and not is_own else {}
+    streaming.check(pair for key, pair in direct.items() if key not in parts)
+    whole = {key: v for key, v in (fit.matched | fit.for_hooks).items() if key not in parts}
+    others = reader.tree(shards.apart({key: v for key, v in whole.items() if key not in direct}))
+    others |= {key: shards.placed(key, part) for key, part in parts.items() if key not in direct}
     others |= reviver.entries(fit.matched | fit.for_hooks, model, selected.path)
     if is_own:
-        others |= aliases.safe_copies(model, fit.matched | fit.for_hooks)
+        others |= aliases.safe_copies(model, whole)
     # For the direct ones, torch finds that it is asked to copy a tensor onto itself.
     state = OrderedDict(fit.matched | others | {key: live for key, (_, live) in direct.items()})
     if selected.metadata is not None:
@@ -152,7 +165,16 @@ def prepare(
     result = LoadReport([*fit.missing, *fit.waived], fit.unexpected, report)
     handled = {*fit.by_hooks, *_converted(selected, spec)}
     return PreparedLoad(
-        model, state, resumed.states, result, handled, on_meta, list(direct.values()), recovered
+        model,
+        state,
+        resumed.states,
+        result,
+        handled,
+        on_meta,
+        list(direct.values()),
+        recovered,
+        shards.device,
+        ranks,
     )
 
 
@@ -164,20 +186,6 @@ def _borrowed(opened: OpenCheckpoint) -> list[torch.Tensor]:
 
 def _read_once(tensor: Tensor) -> torch.Tensor:
     return Materializer().tensor(tensor)
-
-
-def _refuse_shards(model: nn.Module, entries: Mapping[str, Any]) -> None:
-    def is_sharded(value: object) -> bool:
-        return type(value).__name__ == "DTensor"
-
-    live = state_of(model)
-    whole = (key for key, value in entries.items() if not is_sharded(getattr(value, "value", value)))
-    if keys := [key for key in whole if is_sharded(live[key])]:
-        cause = f"the model holds only this rank's shards of {summarize_keys(keys)}"
-        next_step = (
-            "Load before you shard it, or give ckptcompat.load(..., model=model) to set_model_state_dict."
-        )
-        raise IncompatibleError(cause, next_step, [Finding("layout-mismatch", tuple(keys), cause)])
 
 
 def _converted(draft: DictDraft, spec: ModelSpec) -> list[str]:

@@ -63,17 +63,18 @@ def _is_whole(tensor: torch.Tensor) -> bool:
     return tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
-def _on_the_cpu(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+def _on_device(tensors: list[torch.Tensor], device: str) -> list[torch.Tensor]:
     """Empty tensors like these. The views of one storage are the same views of a new one."""
     users = Counter(storage_id(tensor) for tensor in tensors if _can_share(tensor))
     storages: dict[Hashable, torch.UntypedStorage] = {}
 
     def empty_like(old: torch.Tensor) -> torch.Tensor:
         if not _can_share(old) or users[key := storage_id(old)] == 1:
-            return torch.empty_like(old, device="cpu", requires_grad=False)
+            return torch.empty_like(old, device=device, requires_grad=False)
         if key not in storages:
-            storages[key] = torch.zeros(old.untyped_storage().nbytes(), dtype=torch.uint8).untyped_storage()
-        return torch.empty(0, dtype=old.dtype).set_(
+            memory = torch.zeros(old.untyped_storage().nbytes(), dtype=torch.uint8, device=device)
+            storages[key] = memory.untyped_storage()
+        return torch.empty(0, dtype=old.dtype, device=device).set_(
             storages[key], old.storage_offset(), old.shape, old.stride()
         )
 
@@ -81,10 +82,12 @@ def _on_the_cpu(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
 
 
 @torch_defaults()
-def allocate(model: nn.Module, tensors: list[torch.Tensor], optimizer: torch.optim.Optimizer | None) -> None:
-    """Give the tensors CPU memory. Each stays the same object if it can, so that optimizers keep it."""
+def allocate(
+    model: nn.Module, tensors: list[torch.Tensor], optimizer: torch.optim.Optimizer | None, device: str
+) -> None:
+    """Give the tensors memory. Each stays the same object if it can, so that optimizers keep it."""
     replaced: dict[int, torch.Tensor] = {}
-    for old, empty in zip(tensors, _on_the_cpu(tensors), strict=True):
+    for old, empty in zip(tensors, _on_device(tensors, device), strict=True):
         new = nn.Parameter(empty, old.requires_grad) if isinstance(old, nn.Parameter) else empty
         vars(new).update(vars(old))
         try:

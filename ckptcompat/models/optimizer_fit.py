@@ -19,6 +19,7 @@ from ckptcompat.core.tree import Shape, Tensor, containers
 from ckptcompat.engine import steps
 from ckptcompat.tensors.bridge import is_lazy
 from ckptcompat.tensors.casts import grade_of_cast
+from ckptcompat.tensors.dtensors import is_dtensor, local_of
 
 _NO_OPTIONS = {"params", "param_names"} | kinds.SCHEDULER_OPTIONS
 
@@ -52,14 +53,12 @@ class OptimizerFit:
             c for c in self.changes if c.rule in (steps.ORDER.id, steps.OWNER.id) and c.path == dotted(path)
         )
         doubt = next((change.message for change in own if not change.applied), "")
-        sizes = [len(group["params"]) for group in saved["param_groups"]]
-        live_sizes = [len(group["params"]) for group in self.optimizer.param_groups]
-        if sizes != live_sizes:
-            return f"its groups hold {_sizes(sizes)} parameters, not {_sizes(live_sizes)}"
+        if objection := self._size_objection(saved):
+            return objection
         of_class = (self._class_objection(group, live) for group, live in self._groups(saved))
         if self.is_torchs and (needed := kinds.unknown_moments(self.name, saved)[1]):
             return f"it lacks {', '.join(needed)}, which {self.name} needs"
-        return next(filter(None, of_class), "") or doubt or self._shape_objection(saved)
+        return next(filter(None, of_class), "") or doubt or self.shape_objection(saved)
 
     def assumptions(self, candidate: DictAt) -> Iterator[Change]:
         path, saved = candidate
@@ -105,7 +104,7 @@ class OptimizerFit:
         for key, parameter, shape, state in zip(
             self.keys, self.parameters, self.shapes, _states(saved), strict=True
         ):
-            if shape in ((), (1,)) and self.is_torchs and not kinds.is_flat(state):
+            if shape in ((), (1,)) and self.is_torchs and not (kinds.is_flat(state) or is_dtensor(parameter)):
                 moments = (n for n in state.keys() - kinds.SCALAR_STATE if torch.is_tensor(state[n]))
                 state |= {name: state[name].reshape(shape) for name in moments if state[name].numel() == 1}
             if parameter.is_floating_point():
@@ -114,7 +113,7 @@ class OptimizerFit:
                     v for _, node in nested for v in (node.values() if isinstance(node, dict) else node)
                 )
                 others = (v for v in values if torch.is_tensor(v) and v.dtype != parameter.dtype)
-                for grade in {grade_of_cast(tensor, parameter.dtype) for tensor in others}:
+                for grade in {grade_of_cast(local_of(tensor), parameter.dtype) for tensor in others}:
                     casts.setdefault(grade, []).append(key or "a parameter")
         return self._judge_casts(casts, path)
 
@@ -160,7 +159,10 @@ class OptimizerFit:
             return "it differs in whether weight decay is decoupled, as Adam does from AdamW"
         return ""
 
-    def _shape_objection(self, saved: dict[str, Any]) -> str:
+    def shape_objection(self, saved: dict[str, Any]) -> str:
+        """Why its moments cannot be those of the parameters in their places, whatever its class."""
+        if objection := self._size_objection(saved):
+            return objection
         if not all(
             isinstance(param, int | str) for group in saved["param_groups"] for param in group["params"]
         ):
@@ -180,6 +182,13 @@ class OptimizerFit:
                 return (
                     f"{key or 'a parameter'} is {list(shape)}, but the moments in its place are {list(found)}"
                 )
+        return ""
+
+    def _size_objection(self, saved: dict[str, Any]) -> str:
+        sizes = [len(group["params"]) for group in saved["param_groups"]]
+        live_sizes = [len(group["params"]) for group in self.optimizer.param_groups]
+        if sizes != live_sizes:
+            return f"its groups hold {_sizes(sizes)} parameters, not {_sizes(live_sizes)}"
         return ""
 
     def _length_objection(self, saved: dict[str, Any]) -> str:

@@ -18,14 +18,17 @@ from ckptcompat.engine.plan import Plan
 from ckptcompat.models import scheduler_fit
 from ckptcompat.models.optimizer_fit import OptimizerFit
 from ckptcompat.models.revival import Reviver
+from ckptcompat.models.sharding.shards import Shards
 from ckptcompat.models.training import Training
 
 
 class Resumption:
     """Chooses the saved state of each live object, and reads it."""
 
-    def __init__(self, plan: Plan, training: Training, spec: TrainingSpec, reviver: Reviver) -> None:
-        self._plan, self._reviver = plan, reviver
+    def __init__(
+        self, plan: Plan, training: Training, spec: TrainingSpec, reviver: Reviver, shards: Shards
+    ) -> None:
+        self._plan, self._reviver, self._shards = plan, reviver, shards
         # Each live object with the state that it is to load, where those were saved, and what was assumed.
         self.states: list[tuple[Any, dict[str, Any]]] = []
         self.paths: list[TreePath] = []
@@ -41,6 +44,7 @@ class Resumption:
             found = self._pick(
                 "optimizer", self._like(live, spec.select), lambda x: self._layout_objection(live, x)
             )
+            self._shards.refuse_own_layout(optimizer, found[1], found[0])
             self._take(optimizer, found[0], self._reviver.state(found[1], live, found[0]))
             return found
         fit = OptimizerFit(
@@ -160,9 +164,14 @@ class Resumption:
         kept = {key: getattr(optimizer, "state", {}).get(parameter, {}) for key, parameter in live.items()}
         others = {key: state for key, state in saved["state"].items() if key not in kept}
         result = self._reviver.state(saved | {"state": others, "param_groups": []}, {}, path)
+        placed = self._shards.moments(saved["state"], live)
         for key, state in saved["state"].items():
             if key in kept:
-                result["state"][key] = self._reviver.state(state, kept[key], (*path, "state", key))
+                split = placed.get(key, {})
+                rest = self._shards.apart({name: x for name, x in state.items() if name not in split})
+                result["state"][key] = (
+                    dict(state) | self._reviver.state(rest, kept[key], (*path, "state", key)) | split
+                )
         return result | {"param_groups": groups}
 
 

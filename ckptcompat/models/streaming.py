@@ -8,12 +8,14 @@ from torch import nn
 
 from ckptcompat.core.model_spec import ModelSpec
 from ckptcompat.core.storage import alone
-from ckptcompat.core.tree import StoredTensor
+from ckptcompat.core.tree import StoredTensor, Tensor
 from ckptcompat.models.describe import state_of
 from ckptcompat.tensors.blocks import blocks, has_arithmetic
 from ckptcompat.tensors.bridge import Materializer
+from ckptcompat.tensors.dtensors import local_of
+from ckptcompat.tensors.memory import is_ordinary
 
-# A tensor of the file, and the model's tensor that takes its values.
+# A tensor of the file, and the model's tensor that takes its values. For a DTensor, it is this rank's part.
 Transfer = tuple[StoredTensor, torch.Tensor]
 
 
@@ -27,9 +29,9 @@ def transfers(model: nn.Module, spec: ModelSpec, entries: Mapping[str, Any]) -> 
         for key, live in state_of(model).items()
         if isinstance(stored := entries.get(key), StoredTensor)
         and id(live) in own
-        and type(live) in (torch.Tensor, nn.Parameter)
+        and type(local_of(live)) in (torch.Tensor, nn.Parameter)
         and not live.is_meta
-        and live.shape == stored.shape
+        and local_of(live).shape == stored.shape
         and has_arithmetic(stored.dtype)
         and not spec.is_hooked(key)
     }
@@ -44,10 +46,17 @@ def check(pairs: Iterable[Transfer]) -> None:
 def carry_out(pairs: Iterable[Transfer]) -> None:
     with torch.no_grad():
         for stored, live in {id(live): (stored, live) for stored, live in pairs}.values():
-            if not live.is_contiguous():
-                live.copy_(Materializer().tensor(alone(stored)))
-                continue
-            flat, start = live.detach().view(-1), 0
-            for block in blocks(stored):
-                flat[start : start + len(block)].copy_(block)
-                start += len(block)
+            fill(local_of(live), stored)
+
+
+def fill(live: torch.Tensor, stored: Tensor) -> None:
+    if not stored.numel:  # An empty shard may have any shape.
+        return
+    is_plain = isinstance(stored, StoredTensor) and has_arithmetic(stored.dtype) and is_ordinary(live)
+    if not (is_plain and live.is_contiguous()):
+        live.detach().copy_(Materializer().tensor(alone(stored)).detach())
+        return
+    flat, start = live.detach().view(-1), 0
+    for block in blocks(stored):
+        flat[start : start + len(block)].copy_(block)
+        start += len(block)

@@ -27,6 +27,7 @@ from ckptcompat.core.tree import (
     TreeCopier,
     TreePath,
 )
+from ckptcompat.tensors.dtensors import is_dtensor
 from ckptcompat.tensors.memory import is_ordinary, storage_id, writable
 
 # Moves a storage that has been read to its device, given the tag that it was saved with.
@@ -47,7 +48,9 @@ class BorrowedTensor(Tensor):
     def identity(self) -> Hashable:
         return tie_of(self.value)
 
-    def reshaped(self, shape: Shape) -> BorrowedTensor:
+    def reshaped(self, shape: Shape) -> BorrowedTensor | None:
+        if is_dtensor(self.value):  # That may take the other ranks.
+            return None
         return BorrowedTensor(self.dtype, shape, self.value.detach().reshape(shape))
 
 

@@ -128,6 +128,24 @@ def test_moments_that_torch_may_place_rightly_stay_with_a_warning(order):
     assert_same(moments(model, optimizer), moments(old, old_optimizer))
 
 
+def test_factored_moments_that_torch_may_place_rightly_stay_too():
+    from transformers.optimization import Adafactor
+
+    def listed_by_hand(model):
+        return Adafactor([*model["b"].parameters(), *model["a"].parameters()])
+
+    old, model = twins("a", "b"), twins("b", "a")
+    old_optimizer, optimizer = listed_by_hand(old), listed_by_hand(model)
+    for parameter in old.parameters():
+        parameter.grad = torch.randn_like(parameter)
+    old_optimizer.step()
+    torch.save([old.state_dict(), old_optimizer.state_dict()], "a.pth")
+    with patch_torch(), pytest.warns(MigrationWarning, match="stay in their places"):  # noqa: PT031
+        for holder, state in zip((model, optimizer), torch.load("a.pth"), strict=True):
+            holder.load_state_dict(state)
+    assert_same(optimizer.state_dict()["state"], old_optimizer.state_dict()["state"])
+
+
 @quiet
 @pytest.mark.parametrize("is_named", [True, False])
 def test_moments_of_one_shape_follow_if_names_prove_it_or_torch_would_refuse_the_weights(is_named):

@@ -14,7 +14,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ckptcompat.core import originals
 from ckptcompat.core.errors import IncompatibleError
-from ckptcompat.core.optimizer_kinds import moment_shape
 from ckptcompat.core.parts import CheckpointParts, find_parts, is_optimizer
 from ckptcompat.core.reports import Change, Finding, Grade
 from ckptcompat.core.text import describe_exception, dotted
@@ -188,12 +187,13 @@ class TrainingLoads:
             changes = follow_parameters(parts, drafts, settings.rules.wrappers, live.optimizer)
             has_moved = any(change.applied for change in changes) and not _is_same(node, state)
             is_migrated = any(change.applied for _, trail in owners for change in trail.changes)
-            if has_moved and not is_migrated and (guess := _guessed_move(changes, optimizer, state)):
+            fit = OptimizerFit(optimizer, live.optimizer, changes, {})
+            if has_moved and not is_migrated and (guess := _guessed_move(changes, fit, state)):
                 verdict = self._verdict(optimizer, state, found, [], with_rules)
                 return replace(verdict, changes=[guess, *verdict.changes])
             if with_rules:
                 changes += rewrite_training(parts, age, settings, set(), live)
-            objection = OptimizerFit(optimizer, live.optimizer, changes, {}).objection((path, node))
+            objection = fit.objection((path, node))
             doubts = [c for c in changes if c.rule == steps.ORDER.id and not c.applied]
             # Where torch would have refused the weights, nobody counts on what it does with the moments.
             if doubts and found and is_migrated:
@@ -236,7 +236,7 @@ class TrainingLoads:
         return load(state)
 
 
-def _guessed_move(changes: list[Change], optimizer: Optimizer, state: Mapping[Any, Any]) -> Change | None:
+def _guessed_move(changes: list[Change], fit: OptimizerFit, state: Mapping[Any, Any]) -> Change | None:
     """A notice in the place of a move that nothing proves, if torch's own result may be right.
 
     The program may list its parameters by hand, in an order that the model has only now come to share.
@@ -244,13 +244,8 @@ def _guessed_move(changes: list[Change], optimizer: Optimizer, state: Mapping[An
     moves = [change for change in changes if change.rule == steps.ORDER.id and change.applied]
     if all(move.grade is Grade.EXACT for move in moves):
         return None
-    if _sizes(state["param_groups"]) != _sizes(optimizer.param_groups):
+    if fit.shape_objection(borrow(dict(state)).root):
         return None
-    saved = borrow(dict(state)).root
-    numbers = (number for group in saved["param_groups"] for number in group["params"])
-    for number, parameter in zip(numbers, parameters_of(optimizer).values(), strict=False):
-        if moment_shape(saved["state"].get(number, {})) not in (None, parameter.shape):
-            return None
     message = "the model orders its parameters otherwise than the file, and the moments stay in their places"
     hint = (
         "That is wrong if the optimizer was built from model.parameters(). "

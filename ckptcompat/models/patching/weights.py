@@ -25,7 +25,7 @@ from ckptcompat.engine.fitting.fit import Fit
 from ckptcompat.engine.fitting.mismatch import flag_left_out, mismatch_error
 from ckptcompat.engine.fitting.search import FitAttempt, Fitter
 from ckptcompat.engine.provenance import Provenance
-from ckptcompat.models import aliases
+from ckptcompat.models import aliases, fsdp1
 from ckptcompat.models.describe import describe, state_of
 from ckptcompat.models.patching.files import SavedFile, SavedWeights, hollow, samples, shape_of
 from ckptcompat.models.patching.session import Load, Session, dated, own_work
@@ -144,7 +144,7 @@ class WeightLoads:
         found: tuple[SavedWeights, dict[str, str]] | None,
     ) -> _Verdict:
         # Its `state_dict` gathers the weights from all ranks, which need not all be here.
-        if any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()):
+        if fsdp1.wrappers_in(model):
             return _Verdict()
         try:
             with own_work():

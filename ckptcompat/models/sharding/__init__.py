@@ -1,0 +1,1 @@
+"""Loads into a model whose tensors are split over ranks."""
