@@ -34,7 +34,8 @@ def refuse_misuse(model: nn.Module, optimizer: Any) -> None:
         return
     wrappers = [x for x in wrappers_in(model) if hasattr(x, "sharding_strategy")]  # Not FairScale's.
     around = _wrappers_around(model) if _is_inside(model) else []
-    if any(_is_split(x) and x.training_state.name != "SUMMON_FULL_PARAMS" for x in around):
+    # An inner wrapper that is asked for its state first takes itself for the root, and breaks the next step.
+    if any((wrappers or _is_split(x)) and x.training_state.name != "SUMMON_FULL_PARAMS" for x in around):
         cause = "this module is inside a FullyShardedDataParallel, which holds its weights"
         raise _refusal("layout-mismatch", cause, "Pass the outermost wrapper as the model.")
     if not all(map(_gives_tensors, wrappers)):

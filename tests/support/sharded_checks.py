@@ -14,7 +14,7 @@ from torch.distributed import checkpoint as dcp
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
-from torch.distributed.fsdp import OptimStateKeyType, StateDictType
+from torch.distributed.fsdp import OptimStateKeyType, StateDictType, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 
 import ckptcompat
@@ -246,12 +246,12 @@ def check_each_mesh_loads_on_its_own():
 
 
 def check_a_rank_may_load_its_own_dtensors_alone():
-    old, model = fsdp(tiny()), fsdp(tiny())
+    old, model = (fully_shard(nn.Linear(5, 1), mesh=mesh(4)) for _ in range(2))
     for rank in range(4):
         if rank == distributed.get_rank():
             load(old.state_dict(), model)
         distributed.barrier()
-    torch.testing.assert_close(whole(model.embed.weight), whole(old.embed.weight), rtol=0, atol=0)
+    torch.testing.assert_close(whole(model.weight), whole(old.weight), rtol=0, atol=0)
 
 
 def check_a_programs_own_loading_works_under_the_patch():
