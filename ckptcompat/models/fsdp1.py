@@ -89,10 +89,10 @@ def _is_split(wrapper: Any) -> bool:
 
 def _gives_tensors(wrapper: Any) -> bool:
     """Whole ones or DTensors, as opposed to ShardedTensors or nothing."""
-    config = wrapper._state_dict_config
-    if wrapper._state_dict_type.name == "FULL_STATE_DICT":
+    config, kind = wrapper._state_dict_config, wrapper._state_dict_type.name
+    if kind == "FULL_STATE_DICT":
         return not config.rank0_only or wrapper.world_size == 1
-    return bool(getattr(config, "_use_dtensor", False))
+    return kind == "SHARDED_STATE_DICT" and getattr(wrapper, "_device_mesh", None) is not None
 
 
 def _refusal(kind: str, cause: str, next_step: str) -> IncompatibleError:

@@ -284,8 +284,8 @@ def check_the_patch_runs_no_code_from_a_file_of_shards():
     assert not Path("ran").exists()
 
 
-def fsdp1():
-    return FSDP(tiny(), device_id=torch.device("cpu"), use_orig_params=True)
+def fsdp1(**options):
+    return FSDP(tiny(), device_id=torch.device("cpu"), use_orig_params=True, **options)
 
 
 def check_fsdp1_takes_weights_and_the_advice_gives_it_moments():
@@ -299,6 +299,12 @@ def check_fsdp1_takes_weights_and_the_advice_gives_it_moments():
     optimizer.load_state_dict(FSDP.optim_state_dict_to_load(model, optimizer, state))
     train(model, optimizer, scheduler)
     assert_holds(model, LATER["sgd"], 1e-7)
+
+
+def check_fsdp1_with_a_mesh_takes_its_shards():
+    with FSDP.state_dict_type(model := fsdp1(device_mesh=mesh(4)), StateDictType.SHARDED_STATE_DICT):
+        load("sgd.pth", model)
+    assert_holds(model, SAVED["sgd"]["model"])
 
 
 def check_fsdp1_refuses_what_it_would_lose():
