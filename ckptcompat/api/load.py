@@ -87,24 +87,26 @@ def migrate_state_dict(call: MigrateStateDictCall) -> dict[str, Any]:
 def load_state_dict(call: LoadStateDictCall) -> LoadReport:
     """Migrate `source` and load it into `model`, and into `optimizer`, `scheduler` and `scaler` if given.
 
-    Everything is read and checked first, so a refusal leaves them all as they were.
+    Everything is read and checked first, so a refusal leaves them all as they were. For a sharded model,
+    call it on every rank.
     """
     from ckptcompat.models.load import Training, installed_release, prepare
+    from ckptcompat.models.sharding.ranks import together
 
     training = Training(
         call.optimizer, call.scheduler, call.select_optimizer, call.select_scheduler, call.scaler
     )
-    settings = PlanSettings.parse(installed_release(), call)
     # The state of an optimizer or a scheduler may be another member of an archive.
     is_spread = call.select is not None and (call.select_optimizer or call.select_scheduler)
     choice = Everything(call.select) if is_spread else call.select
-    with (
-        open_source(call.source, choice, for_live=True, with_training=bool(training.holders)) as opened,
-        unpatched(),
-    ):
-        prepared = prepare(call.model, opened, call.select, call.strict, settings, training, streams=True)
-        _announce(prepared.report.migration, None)  # First, in case warnings are errors.
-        prepared.install()
+    with together(call.model, call.source) as ranks, unpatched():
+        settings = PlanSettings.parse(installed_release(), call)
+        with open_source(call.source, choice, for_live=True, with_training=bool(training.holders)) as opened:
+            prepared = prepare(
+                call.model, opened, call.select, call.strict, settings, training, streams=True, ranks=ranks
+            )
+            _announce(prepared.report.migration, None)  # First, in case warnings are errors.
+            prepared.install()
     return prepared.report
 
 

@@ -43,6 +43,12 @@ class InputFiles(ExitStack):
             return False
         return any(os.path.samestat(found, seen) for seen in self._seen)
 
+    def identity(self) -> frozenset[tuple[int, ...]] | None:
+        """Equal in processes that read the very same files, and not copies. Hosts number devices apart."""
+        if not all(stat.S_ISREG(seen.st_mode) for seen in self._seen):
+            return None
+        return frozenset((x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for x in self._seen)
+
     def open(self, path: Path) -> ByteSource:
         with as_unreadable():
             self._seen.append(status := path.stat())
