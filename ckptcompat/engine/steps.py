@@ -37,6 +37,9 @@ ALL = (
     KERNEL := Step(
         "optimizer/kernel", Grade.ASSUMED, "A live optimizer keeps its own fused, foreach and capturable"
     ),
+    SETTINGS := Step(
+        "optimizer/settings", Grade.ASSUMED, "A live optimizer keeps the settings that a file lacks"
+    ),
     RATE := Step(
         "optimizer/rate", Grade.UNDECIDED, "A scheduler that is resumed without its optimizer is flagged"
     ),

@@ -14,13 +14,14 @@ from ckptcompat.core import releases
 from ckptcompat.core.errors import PartialLoadError, UnreadableError, UsageError
 from ckptcompat.core.keys import is_below_any, leaf_of
 from ckptcompat.core.model_spec import ModelSpec
+from ckptcompat.core.parts import find_parts
 from ckptcompat.core.reports import Change, Grade, LoadReport, MigrationReport
 from ckptcompat.core.text import describe_exception, dotted, summarize_keys
 from ckptcompat.core.tree import Select, Tensor, tensors_in
 from ckptcompat.engine import steps
 from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.settings import PlanSettings
-from ckptcompat.models import aliases, deepspeed_engines, fsdp1, hooks, meta, streaming
+from ckptcompat.models import aliases, deepspeed_engines, fsdp1, hooks, incomplete_groups, meta, streaming
 from ckptcompat.models.describe import describe, require_module, state_of
 from ckptcompat.models.received import received
 from ckptcompat.models.recorded.planning import Recovered, Recovery
@@ -111,6 +112,11 @@ def prepare(
     deepspeed_engines.refuse_partitioned(model, training.optimizer)
     fsdp1.refuse_misuse(model, training.optimizer)
     training.check()
+    given, filled = training, []
+    if training.optimizer is not None:
+        saved = find_parts(opened.checkpoint.root).optimizers
+        training = replace(training, optimizer=incomplete_groups.as_saved(training.optimizer, saved))
+        filled = list(incomplete_groups.fill_settings(training.optimizer, saved))
     described, live, borrowed = describe(model), training.describe(model), _borrowed(opened)
     recovery = Recovery(opened.checkpoint.recorded, model)
     settings = settings._replace(complete=recovery.complete)
@@ -129,8 +135,13 @@ def prepare(
     reader = Materializer()
     recovered = recovery.read(selected, report.changes, reader)
     assert opened.originals is not None
-    reviver = Reviver(opened.originals, reader, [*model.modules(), *training.holders])
-    resumed = Resumption(plan, training, live, reviver, shards)
+    reviver = Reviver(opened.originals, reader, [*model.modules(), *given.holders])
+    resumed = Resumption(plan, training, live, reviver, shards, opened.checkpoint.conversions)
+    if training.optimizer is not given.optimizer:
+        resumed.states[0] = (
+            given.optimizer,
+            incomplete_groups.with_frozen(given.optimizer, resumed.states[0][1]),
+        )
 
     # An override of `load_state_dict` is owed the file's values.
     is_torchs = getattr(model.load_state_dict, "__func__", None) is nn.Module.load_state_dict
@@ -161,7 +172,7 @@ def prepare(
         hint = "Make them anew before you run the model, or build it on a real device."
         changes.append(Change(steps.META.id, Grade.UNDECIDED, message, keys=tuple(left), hint=hint))
     earlier = received(recovered.changes, selected.name, [*map(dotted, resumed.paths)])
-    report = replace(report, changes=(*earlier, *changes, *resumed.changes, *reviver.changes()))
+    report = replace(report, changes=(*earlier, *changes, *filled, *resumed.changes, *reviver.changes()))
     result = LoadReport([*fit.missing, *fit.waived], fit.unexpected, report)
     handled = {*fit.by_hooks, *_converted(selected, spec)}
     return PreparedLoad(

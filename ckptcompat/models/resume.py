@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ckptcompat.core.conversions import LEFT_OUT
 from ckptcompat.core.errors import IncompatibleError, UsageError
 from ckptcompat.core.parts import DictAt, is_optimizer
 from ckptcompat.core.reports import Change, Finding, Grade
@@ -26,9 +27,17 @@ class Resumption:
     """Chooses the saved state of each live object, and reads it."""
 
     def __init__(
-        self, plan: Plan, training: Training, spec: TrainingSpec, reviver: Reviver, shards: Shards
+        self,
+        plan: Plan,
+        training: Training,
+        spec: TrainingSpec,
+        reviver: Reviver,
+        shards: Shards,
+        read: list[Change],
     ) -> None:
         self._plan, self._reviver, self._shards = plan, reviver, shards
+        # Why reading left out a whole entry, by its key.
+        self._lost = {c.keys[0]: c.message for c in read if c.rule == LEFT_OUT.id and len(c.keys) == 1}
         # Each live object with the state that it is to load, where those were saved, and what was assumed.
         self.states: list[tuple[Any, dict[str, Any]]] = []
         self.paths: list[TreePath] = []
@@ -129,6 +138,9 @@ class Resumption:
             reasons = "; ".join(f"{name}: {reason}" for name, reason in list(objections.items())[:10])
             cause = f"no saved state fits the {kind} ({reasons})" if reasons else f"it holds no {kind} state"
             next_step = f"Build the {kind} as the training run did, or load the weights alone."
+            if not candidates and kind in self._lost:
+                cause, next_step = f"{cause}: reading {self._lost[kind]}", "Load the weights alone."
+                raise IncompatibleError(cause, next_step, [Finding(f"{kind}-mismatch", (), cause)])
             if kind == "optimizer" and any(
                 c.rule == steps.ORDER.id and not c.applied for c in self._plan.changes
             ):

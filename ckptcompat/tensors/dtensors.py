@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ckptcompat.core.meshes import Cut, box_at, cutting_order
+
 if TYPE_CHECKING:
     from ckptcompat.core.boxes import Box
 
@@ -22,32 +24,21 @@ def local_of(tensor: torch.Tensor) -> torch.Tensor:
 
 def box_of(tensor: Any) -> "Box | None":
     """Where this rank's values lie in the whole. None if they are no box of it, as partial sums are not."""
-    mesh, box = tensor.device_mesh, [range(length) for length in tensor.shape]
+    mesh, shape = tensor.device_mesh, tuple(tensor.shape)
     if (place := mesh.get_coordinate()) is None:
-        return tuple(range(0) for _ in box) or None
-    if (cuts := _cuts(tensor)) is None:
+        return tuple(range(0) for _ in shape) or None
+    if any(
+        not (x.is_replicate() or type(x).__name__ in ("Shard", "_StridedShard")) for x in tensor.placements
+    ):
         return None
-    for axis, dimensions in cuts.items():
-        for dimension in dimensions:
-            length = -(-len(box[axis]) // mesh.size(dimension))
-            box[axis] = box[axis][place[dimension] * length :][:length]
-    shape, local = tuple(map(len, box)), local_of(tensor)
+    cuts = [
+        None if x.is_replicate() else Cut(x.dim % len(shape), getattr(x, "split_factor", 1))
+        for x in tensor.placements
+    ]
+    stated = getattr(tensor._spec, "shard_order", None) or ()
+    if (order := cutting_order(cuts, sizes := tuple(mesh.shape), stated)) is None:
+        return None
+    box, local = box_at(place, sizes, order, shape), local_of(tensor)
+    shape = tuple(map(len, box))
     # An empty shard may have any shape.
-    return tuple(box) if shape == local.shape or math.prod(shape) == local.numel() == 0 else None
-
-
-def _cuts(tensor: Any) -> dict[int, list[int]] | None:
-    """For each axis, the mesh's dimensions in the order in which they divide it."""
-    cuts: dict[int, list[int]] = {}
-    for dimension, placement in reversed([*enumerate(tensor.placements)]):
-        if placement.is_replicate():
-            continue
-        if type(placement).__name__ not in ("Shard", "_StridedShard"):
-            return None
-        order = cuts.setdefault(placement.dim % tensor.ndim, [])
-        # A strided shard divides what later dimensions have already cut into `split_factor` pieces.
-        pieces = [math.prod(map(tensor.device_mesh.size, order[:count])) for count in range(len(order) + 1)]
-        if (factor := getattr(placement, "split_factor", 1)) not in pieces:
-            return None
-        order.insert(pieces.index(factor), dimension)
-    return cuts
+    return box if shape == local.shape or math.prod(shape) == local.numel() == 0 else None

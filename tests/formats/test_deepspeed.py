@@ -101,6 +101,27 @@ def test_what_never_trained_keeps_its_type(case):
     assert weights["head.weight"].dtype == torch.float32
 
 
+@pytest.mark.parametrize("is_named", [False, True])
+@pytest.mark.parametrize("case", [STAGE_2, STAGE_3])
+def test_an_optimizer_may_list_the_frozen_parameters_that_deepspeed_left_out(case, is_named):
+    groups = [{"params": x["params"]} for x in cluster.optimizer_for(model := tiny()).param_groups]
+    groups[0]["params"].insert(1, model.position.weight)
+    if is_named and torch.__version__ >= "2.6":
+        names = {p: name for name, p in model.named_parameters()}
+        groups = [{"params": [(names[p], p) for p in group["params"]]} for group in groups]
+    ckptcompat.load_state_dict(model, source(case), optimizer=(optimizer := torch.optim.AdamW(groups)))
+    assert_moments(model, optimizer, case)
+    assert optimizer.param_groups[0]["params"][1] is model.position.weight
+    assert model.position.weight not in optimizer.state
+    assert [group["lr"] for group in optimizer.param_groups] == [0.0025, 0.005]
+
+
+def test_an_elastic_checkpoint_names_the_settings_that_it_lacks():
+    optimizer = cluster.optimizer_for(model := tiny())
+    with pytest.warns(MigrationWarning, match=r"optimizer/settings.*weight_decay"):
+        ckptcompat.load_state_dict(model, source("deepspeed-zero2-bf16-elastic-w3"), optimizer=optimizer)
+
+
 def test_neither_torch_nor_deepspeed_is_imported():
     code = "import sys, ckptcompat as c; [c.migrate(x, 'x.pth', overwrite=True) for x in sys.argv[1:]]; "
     code += "assert not {'torch', 'deepspeed'} & sys.modules.keys()"
@@ -334,6 +355,14 @@ def test_a_state_that_is_not_by_element_is_left_out_by_name():
     with pytest.warns(MigrationWarning, match="left out the optimizer's state, since state1"):
         saved = ckptcompat.load("run")
     assert "optimizer" not in saved
+    model = torch.nn.ModuleDict(
+        {
+            f"g{i}": torch.nn.ParameterDict({k[3:]: v["master"] for k, v in x.items()})
+            for i, x in enumerate(groups)
+        }
+    )
+    with pytest.raises(IncompatibleError, match=r"holds no optimizer state.*8-bit"):
+        ckptcompat.load_state_dict(model, "run", optimizer=torch.optim.Adam(model.parameters()))
     assert torch.equal(saved["model"]["g0.p0"], groups[0]["g0.p0"]["master"])
 
 

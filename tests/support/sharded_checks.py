@@ -259,9 +259,12 @@ def check_a_programs_own_loading_works_under_the_patch():
     torch.save(saved(*old), own := f"rank{distributed.get_rank()}.pt")
     dcp.save(dict(zip("mo", get_state_dict(*old[:2]), strict=True)), checkpoint_id="own")
     by_rank, by_folder = training(fsdp_over_tp(tiny())), training(fsdp(tiny()))
+    shards = torch.load(own, weights_only=False)
     with warnings.catch_warnings(), ckptcompat.patch_torch():
         warnings.simplefilter("error", ckptcompat.MigrationWarning)
-        for holder, state in zip(by_rank, torch.load(own, weights_only=False).values(), strict=True):
+        with pytest.raises(UnreadableError, match="one rank's"):  # Rather than give it the whole.
+            torch.load(own, weights_only=False)
+        for holder, state in zip(by_rank, shards.values(), strict=True):
             holder.load_state_dict(state)
         dcp.load(state := dict(zip("mo", get_state_dict(*by_folder[:2]), strict=True)), checkpoint_id="own")
         set_state_dict(*by_folder[:2], model_state_dict=state["m"], optim_state_dict=state["o"])

@@ -129,13 +129,8 @@ def _load_in_place_of(original: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(original)
     def load(*args: Any, **kwargs: Any) -> Any:
         caller = sys._getframe().f_back
-        module = str(caller.f_globals.get("__name__")) if caller else ""
-        calls = None if module.startswith(_TORCH_INTERNALS) else _calls()
-        if calls and torch.distributed.is_available() and torch.distributed.is_initialized():
-            from ckptcompat.models.patching import own_shards
-
-            if (shards := own_shards.read(original, module, *args, **kwargs)) is not None:
-                return shards
+        is_internal = caller and str(caller.f_globals.get("__name__")).startswith(_TORCH_INTERNALS)
+        calls = None if is_internal else _calls()
         return calls.load(*args, **kwargs) if calls else original(*args, **kwargs)
 
     return load

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from ckptcompat.core import limits
 from ckptcompat.core.dtypes import DTYPES
 from ckptcompat.core.errors import JoinError
+from ckptcompat.core.meshes import Cut, CuttingOrder, box_at, cutting_order
 from ckptcompat.core.text import dotted
 from ckptcompat.core.tree import Shape, StoredTensor, TreePath
 from ckptcompat.formats import flat_shards
@@ -36,15 +37,11 @@ def build(reader: ReadContext, cls: str, args: tuple[Any, ...], state: Any, path
     spec, shape = _fields(fields["_spec"]), checked_shape(args[2])
     if (mesh := meshes.get(record := spec["mesh"])) is None:
         mesh = meshes[record] = _mesh(reader, record)
-    offsets, sizes, cuts = [0] * len(shape), list(shape), []
-    for dim, axes in _cutting_order(spec, mesh.sizes, len(shape), cls, path).items():
-        for axis in axes:  # As `torch.chunk` cuts, which may leave the last ranks nothing.
-            step = -(-sizes[dim] // mesh.sizes[axis])
-            start = min(step * mesh.coordinate[axis], sizes[dim])
-            offsets[dim], sizes[dim] = offsets[dim] + start, min(step, sizes[dim] - start)
-            cuts.append((mesh.coordinate[axis], mesh.sizes[axis]))
-    local = _local(reader, fields["_local_tensor"], tuple(sizes), path)
-    boxes = ((tuple(offsets), local),) if local.numel else ()
+    order = _cutting_order(spec, mesh.sizes, len(shape), cls, path)
+    box = box_at(mesh.coordinate, mesh.sizes, order, shape)
+    cuts = [(mesh.coordinate[axis], mesh.sizes[axis]) for axes in order.values() for axis in axes]
+    local = _local(reader, fields["_local_tensor"], tuple(map(len, box)), path)
+    boxes = ((tuple(span.start for span in box), local),) if local.numel else ()
     return Share(local.dtype, shape, "DTensor", Place(mesh.rank, mesh.world_size, tuple(cuts)), boxes)
 
 
@@ -106,43 +103,30 @@ def _extent(reader: ReadContext, axis: Any) -> int:
     return extent
 
 
-def _cutting_order(
-    spec: dict[Any, Any], sizes: Shape, ndim: int, cls: str, path: TreePath
-) -> dict[int, list[int]]:
-    """For each dimension that is cut, the axes of the mesh that cut it, in turn."""
-    if len(placements := spec["placements"]) != len(sizes):
-        raise ValueError
-    order: dict[int, list[int]] = {}
-    is_strided = False
-    for axis in reversed(range(len(sizes))):
-        kind = placements[axis].name.rpartition(".")[2]
-        if kind == "Replicate" or sizes[axis] == 1:
-            continue
-        if kind not in ("Shard", "_StridedShard"):
-            pending = "each rank holds a term of a sum that was never reduced"
-            raise _unjoinable(path, f"its placement is {kind}: {pending if 'Partial' in kind else 'unknown'}")
-        fields = _fields(placements[axis])
-        axes = order.setdefault(range(ndim)[fields["dim"]], [])
-        # A strided shard cuts what later axes have cut already, into `split_factor` pieces.
-        factor = _number(fields["split_factor"]) if kind == "_StridedShard" else 1
-        pieces = [math.prod(sizes[earlier] for earlier in axes[:turn]) for turn in range(len(axes) + 1)]
-        if factor not in pieces:
-            raise _unjoinable(path, "its strided shards interleave in a way that the mesh does not explain")
-        axes.insert(pieces.index(factor), axis)
-        is_strided |= factor > 1
-    if is_strided:
-        return order
-    if cls.startswith(_OLD_DTENSOR) and any(len(axes) > 1 for axes in order.values()):
+def _cutting_order(spec: dict[Any, Any], sizes: Shape, ndim: int, cls: str, path: TreePath) -> CuttingOrder:
+    cuts = [
+        _cut(x, ndim, path) if size > 1 else None for x, size in zip(spec["placements"], sizes, strict=True)
+    ]
+    entries = (entry.args for entry in (spec.get("shard_order") or ())[: limits.RANK])
+    order = cutting_order(cuts, sizes, ((range(ndim)[dim], checked_sizes(axes)) for dim, axes in entries))
+    if order is None:
+        raise _unjoinable(path, "its shards interleave in a way that the mesh does not explain")
+    is_plain = all(cut.split_factor == 1 for cut in cuts if cut)
+    if is_plain and cls.startswith(_OLD_DTENSOR) and any(len(axes) > 1 for axes in order.values()):
         raise _unjoinable(
             path, "it is cut twice along one dimension, and this old release hides in which order"
         )
-    for entry in (spec.get("shard_order") or ())[: limits.RANK]:
-        dim, axes = entry.args
-        stated = [axis for axis in checked_sizes(axes) if sizes[axis] > 1]
-        if sorted(stated) != sorted(order.get(dim := range(ndim)[dim], [])):
-            raise ValueError
-        order[dim] = stated
     return order
+
+
+def _cut(placement: Call, ndim: int, path: TreePath) -> Cut | None:
+    if (kind := placement.name.rpartition(".")[2]) == "Replicate":
+        return None
+    if kind not in ("Shard", "_StridedShard"):
+        pending = "each rank holds a term of a sum that was never reduced"
+        raise _unjoinable(path, f"its placement is {kind}: {pending if 'Partial' in kind else 'unknown'}")
+    fields = _fields(placement)
+    return Cut(range(ndim)[fields["dim"]], _number(fields["split_factor"]) if kind == "_StridedShard" else 1)
 
 
 def _sharded_tensor(reader: ReadContext, state: Any, path: TreePath) -> Share:
