@@ -104,7 +104,8 @@ def test_what_never_trained_keeps_its_type(case):
 @pytest.mark.parametrize("is_named", [False, True])
 @pytest.mark.parametrize("case", [STAGE_2, STAGE_3])
 def test_an_optimizer_may_list_the_frozen_parameters_that_deepspeed_left_out(case, is_named):
-    groups = [{"params": x["params"]} for x in cluster.optimizer_for(model := tiny()).param_groups]
+    model = tiny()
+    groups = [{"params": x["params"]} for x in cluster.optimizer_for(model).param_groups]
     groups[0]["params"].insert(1, model.position.weight)
     if is_named and torch.__version__ >= "2.6":
         names = {p: name for name, p in model.named_parameters()}
