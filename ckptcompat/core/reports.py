@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
 from enum import StrEnum
 from typing import Any
 
@@ -25,13 +25,17 @@ class Verdict(StrEnum):
     INCONCLUSIVE = "inconclusive"
 
 
+# The checks that are about a model's code. All others are about its checkpoint.
+REPLICATION_CHECKS = "replicas", "ddp"
+
+
 class Record:
     _derived: tuple[str, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         """The record as JSON values."""
         assert is_dataclass(self)
-        names = (*(field.name for field in fields(self)), *self._derived)
+        names = (*(each.name for each in fields(self)), *self._derived)
         return {name: _to_json(getattr(self, name)) for name in names}
 
 
@@ -162,6 +166,8 @@ class Finding(Record):
     # The line of the user's code, as `path:number`, where it is known.
     location: str | None = None
     fix: str = ""
+    # The check of a verification that found it.
+    check: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True)
@@ -227,11 +233,27 @@ class VerificationReport(Record):
     # In the order in which the layers returned. Empty unless the reference holds layers.
     layers: tuple[LayerComparison, ...] = ()
 
-    _derived = ("verdict",)
+    _derived = ("verdict", "checkpoint_verdict", "replication_verdict")
 
     @property
     def verdict(self) -> Verdict:
         return verdict_of(self.findings)
+
+    @property
+    def checkpoint_verdict(self) -> Verdict | None:
+        """Whether the checkpoint is right for this model, on one device. None without a checkpoint."""
+        has_checkpoint = any(check.name == "weights" and check.status != "not run" for check in self.checks)
+        found = verdict_of(finding for finding in self.findings if finding.check not in REPLICATION_CHECKS)
+        return found if has_checkpoint or self.migration else None
+
+    @property
+    def replication_verdict(self) -> Verdict | None:
+        """Whether the model's code survives replication. None if that was not tried."""
+        statuses = {check.status for check in self.checks if check.name in REPLICATION_CHECKS}
+        findings = [finding for finding in self.findings if finding.check in REPLICATION_CHECKS]
+        if "failed" in statuses:  # Also where nobody asked for replicas, and `verdict` only warns.
+            return Verdict.FAIL
+        return verdict_of(findings) if findings or "passed" in statuses else None
 
     @property
     def exit_code(self) -> int:

@@ -67,7 +67,7 @@ CHECKS = {
         CheckSpec("backward", "checks.forward_backward:check_backward", "forward", "gradients"),
         CheckSpec("reference", "reference.match:check", "forward", "reference", _without_reference),
         CheckSpec("resume", "checks.resume:check", "backward", "resume", _without_checkpoint),
-        CheckSpec("replicas", "replicas.checks:check", "backward", "replicas", _on_the_cpu, False),
+        CheckSpec("replicas", "replicas.stage:check", "backward", "replicas", _on_the_cpu, False),
         CheckSpec("ddp", "replicas.ddp:check", "backward", "replicas", _without_ddp, False),
     )
 }

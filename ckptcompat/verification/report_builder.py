@@ -103,7 +103,7 @@ class ReportBuilder:
         if severity is Verdict.FAIL:
             self.fatal.add(check)
         if not any((known.kind, known.names) == (finding.kind, finding.names) for known in self.findings):
-            self.findings.append(replace(finding, severity=severity))
+            self.findings.append(replace(finding, severity=severity, check=check or self.running))
 
     def failed(self, check: str, kind: str, names: Iterable[str], message: str, **more: Any) -> None:
         self.add(check, Finding(kind, tuple(names), message, **more))

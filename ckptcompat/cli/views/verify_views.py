@@ -4,7 +4,13 @@ from collections.abc import Iterator, Sequence
 
 from ckptcompat.cli.lines import Line
 from ckptcompat.cli.views.migrate_views import COLOURS, INDENT, change_list, file_summary, graded
-from ckptcompat.core.reports import LayerComparison, RecordingReport, VerificationReport
+from ckptcompat.core.reports import (
+    REPLICATION_CHECKS,
+    Finding,
+    LayerComparison,
+    RecordingReport,
+    VerificationReport,
+)
 from ckptcompat.core.text import count, shortened, summarize_keys
 
 # The rows shown before the first layer that differs, and from it on.
@@ -28,16 +34,28 @@ def checks(report: VerificationReport) -> Iterator[Line]:
     for check in report.checks:
         yield graded(check.status, f"{check.name}: {check.detail}")
     yield from _layers(report.layers)
-    if report.findings:
-        yield Line()
-        yield Line("Findings", "bold")
-    for finding in report.findings:
+    yield from _findings("Findings", [x for x in report.findings if x.check not in REPLICATION_CHECKS])
+    yield from _findings(
+        "Findings in the model's code under replication",
+        [finding for finding in report.findings if finding.check in REPLICATION_CHECKS],
+    )
+    yield Line()
+    answers = {
+        "Is the checkpoint right for this model?": report.checkpoint_verdict,
+        "Does the model's code survive replication?": report.replication_verdict,
+    }
+    yield from (graded(answer or "not run", question) for question, answer in answers.items())
+    yield Line(f"Verdict: {report.verdict}", f"bold {COLOURS[report.verdict]}")
+
+
+def _findings(heading: str, findings: Sequence[Finding]) -> Iterator[Line]:
+    if findings:
+        yield from (Line(), Line(heading, "bold"))
+    for finding in findings:
         yield graded(finding.severity, f"{finding.kind}: {finding.message}")
         if finding.location:
             yield Line(f"at {finding.location}", "cyan", INDENT)
         yield from (Line(step, "dim", INDENT) for step in finding.fix.splitlines())
-    yield Line()
-    yield Line(f"Verdict: {report.verdict}", f"bold {COLOURS[report.verdict]}")
 
 
 def _layers(layers: Sequence[LayerComparison]) -> Iterator[Line]:

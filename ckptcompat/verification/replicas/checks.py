@@ -1,7 +1,6 @@
-"""The stage that runs a model under `nn.DataParallel`."""
+"""The checks of a model under `nn.DataParallel`, in their order."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
@@ -10,43 +9,15 @@ import torch
 from ckptcompat.core.errors import CheckpointError
 from ckptcompat.core.options import spell
 from ckptcompat.core.reports import Finding, Verdict
-from ckptcompat.core.text import count, describe_exception, summarize_keys
-from ckptcompat.verification.call import VerifyCall
-from ckptcompat.verification.model_under_test import ModelUnderTest, use_devices
+from ckptcompat.core.text import describe_exception, summarize_keys
 from ckptcompat.verification.passes import MODEL_ERRORS, non_finite, raised
-from ckptcompat.verification.replicas import agreement, sharing, warnings
+from ckptcompat.verification.replicas import agreement, causes, sharing, warnings
 from ckptcompat.verification.replicas.diagnosis import compiled, diagnose, ungatherable
 from ckptcompat.verification.replicas.runs import ReplicaRuns, RunResult
-from ckptcompat.verification.report_builder import ReportBuilder
 from ckptcompat.workers import locations
 
 
-def check(call: VerifyCall, report: ReportBuilder, is_simulated: bool, indices: list[int]) -> None:
-    """Compare replicas on the GPUs with these numbers with one device."""
-    names = [f"{'sim' if is_simulated else 'cuda'}:{index}" for index in indices]
-    where = f"on {count(len(indices), 'simulated GPU') if is_simulated else ', '.join(names)}"
-    with ExitStack() as stack:
-        try:
-            devices = stack.enter_context(use_devices(indices, is_simulated, call.package))
-        except Exception as error:
-            cause = describe_exception(error)
-            message = f"replicas do not work {where} with torch {torch.__version__}: {cause}"
-            fix = f"Run the other checks with {spell(devices='cpu')}."
-            report.undecided("replicas", "replicas-unavailable", names, message, fix=fix)
-            return
-        report.devices += names
-        tested = ModelUnderTest(call, report.traits, devices)
-        checks, earlier = _Checks(ReplicaRuns(tested)), report.check("replicas")
-        with tested.running():
-            findings = checks.findings()
-    for finding in findings:
-        report.add("replicas", finding, where)
-    if all(finding.severity is Verdict.WARN for finding in findings):
-        detail = f"{where}, {checks.summary()}"
-        report.passed("replicas", f"{earlier.detail}; {detail}" if earlier else detail)
-
-
-class _Checks:
+class ReplicaChecks:
     def __init__(self, runs: ReplicaRuns) -> None:
         self.runs, self.tested, self.devices = runs, runs.tested, runs.devices
         # The modes in which values agreed, and remarks on what could not be compared.
@@ -131,7 +102,7 @@ class _Checks:
         elif split.error:
             finding = compiled(whole.model, split.error) or diagnose(self.tested, split, is_replicated=True)
             if finding.kind in ("replica-error", "output-not-gatherable"):
-                finding = agreement.wrong_dimension(self.runs, _forward_only(whole)) or finding
+                finding = causes.wrong_dimension(self.runs, _forward_only(whole)) or finding
             yield finding
         else:
             yield from sharing.leftovers(split.model, split.stacks, self.devices.indices[0])
@@ -156,7 +127,7 @@ class _Checks:
         if found and agreement.differences(runs, runs.single_device(False, seed=1), outputs):
             self.remarks.append("eval mode is random, so it was not compared with the whole batch")
         elif found:
-            yield agreement.explain_split(runs, whole, found)
+            yield causes.explain_split(runs, whole, found)
 
     def _compare_per_chunk(self, split: RunResult, *, training: bool) -> Iterator[Finding]:
         """Compare with the chunks run in turn, since BatchNorm and dropout rightly make the batch differ."""
@@ -172,7 +143,7 @@ class _Checks:
         elif differences(runs.per_chunk(training, seed=seed)):
             self.remarks.append(f"{mode} mode is random, so its values were not compared")
         else:
-            yield agreement.mismatch(found, mode)
+            yield causes.mismatch(found, mode)
 
 
 def _forward_only(run: RunResult) -> RunResult:
