@@ -32,7 +32,8 @@ def zero_to_fp32(source: str) -> dict[str, Command]:
         return {}
     script = Path(spec.origin).parent / "utils" / "zero_to_fp32.py"
     options = "--safe_serialization", "--max_shard_size", "100GB"
-    return {"zero_to_fp32": (sys.executable, str(script), source, "out", *options)}
+    # -P, since a types.py lies beside the script.
+    return {"zero_to_fp32": (sys.executable, "-P", str(script), source, "out", *options)}
 
 
 def require_same_result() -> None:
