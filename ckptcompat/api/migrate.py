@@ -60,7 +60,8 @@ def migrate_one(
     progress: Progress | None = None,
 ) -> MigrationReport:
     """Migrate one checkpoint, with options that have been checked."""
-    with open_source(source, options.select, as_file=True) as opened:
+    with_training = bool(options.format) and not options.extract  # That format is for resuming.
+    with open_source(source, options.select, as_file=True, with_training=with_training) as opened:
         output, merge = output_for(opened, destination, options), None
         if options.adapter:
             from ckptcompat.pipeline.adapter.merge import Merge

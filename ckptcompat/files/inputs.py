@@ -61,7 +61,8 @@ class InputFiles(ExitStack):
         """Open a file that a checkpoint names. The name cannot lead outside the checkpoint's folder."""
         shard = f"the shard {name!r}"
         if not (path := path_inside(folder, name)):
-            raise UnreadableError(f"{shard} lies outside its folder", "Copy the shards beside the index.")
+            next_step = "Put the shards themselves into the folder. `cp -rL` copies what links lead to."
+            raise UnreadableError(f"{shard} lies outside its folder", next_step)
         if not os.path.isfile(path):  # noqa: PTH113 - it never raises.
             raise UnreadableError(f"{shard} is missing", "Copy or download the whole folder again.")
         return self.open(path)

@@ -18,7 +18,7 @@ class ShareError(UnreadableError):
 def fsdp_refusal() -> ShareError:
     return ShareError(
         "this is one rank's shard from FSDP, which lacks the layout of the whole model",
-        "Put the files of all ranks in one folder, each with its rank in its name, and name that folder. "
+        "Copy the files of all ranks into one folder as rank_0.pt, rank_1.pt and so on, and name that. "
         "Or save a full state dict, or save with torch.distributed.checkpoint.",
     )
 

@@ -57,7 +57,7 @@ def require_all(layout: Layout, present: Collection[int], what: str) -> None:
 def require_alike(layout: Layout, facts: Sequence[Mapping[str, object]]) -> None:
     """Refuse the ranks that differ from most in a fact, such as their `step`. `facts` are in rank order."""
     for name in facts[0]:
-        values = [repr(own[name]) for own in facts]
+        values = ["not recorded" if own[name] is None else repr(own[name]) for own in facts]
         usual = values.index(Counter(values).most_common(1)[0][0])
         if odd := [rank for rank, value in enumerate(values) if value != values[usual]]:
             reason = f"its {name} is {values[odd[0]][:80]}, but that of rank {usual} is {values[usual][:80]}"

@@ -2,23 +2,26 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from ckptcompat.core import limits, tally
 from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.core.conversions import CONTAINER, LEFT_OUT
 from ckptcompat.core.errors import UnreadableError, errors_name_file
+from ckptcompat.core.parts import is_optimizer
 from ckptcompat.core.selection import below, choices, inside
 from ckptcompat.core.text import summarize_keys
-from ckptcompat.core.tree import Select
+from ckptcompat.core.tree import Select, tensors_in
 from ckptcompat.files import packing
 from ckptcompat.files.byte_source import ByteSource
-from ckptcompat.files.inputs import FileSource, InputFiles, as_unreadable
+from ckptcompat.files.inputs import FileSource, InputFiles, as_unreadable, names_in
 from ckptcompat.files.zip.reader import ZipRecord
-from ckptcompat.formats import flat_shards, not_checkpoints, registry
+from ckptcompat.formats import file_names, flat_shards, not_checkpoints, registry
 from ckptcompat.formats.candidate import Candidate, Clues, Confidence, Everything, MemberChoice
 from ckptcompat.formats.cluster import rank_files
 from ckptcompat.formats.multi import dcp, huggingface
@@ -100,12 +103,38 @@ def _read_path(path: Path, files: InputFiles, select: MemberChoice, *, looks_bes
     if not (name := huggingface.standard_file(names)) and (checkpoint := registry.read(folder)):
         return checkpoint
     if not (name := name or huggingface.only_index(names)):
-        found = _likeliest(_confidences({name: files.open(path / name).head() for name in names}, "folder"))
-        if len(found) > 1:
+        heads = {name: files.open(path / name).head() for name in names}
+        if not any(registry.confidence(Clues(head)) for head in heads.values()):
+            _refuse_for_subfolders(folder)
+        if len(found := _likeliest(_confidences(heads, "folder"))) > 1:
             raise _several(found, "folder", "Name one of them.")
         name = found[0]
     with errors_name_file(str(path / name)):
-        return _read_path(path / name, files, select, looks_beside=looks_beside)
+        checkpoint = _read_path(path / name, files, select, looks_beside=looks_beside)
+    if folder.folders and not (checkpoint.has_nested or _has_weights(checkpoint.root)):
+        _refuse_for_subfolders(folder)  # Its one file is a scheduler's, or the like.
+    return checkpoint
+
+
+def _has_weights(root: Any) -> bool:
+    if isinstance(root, dict) and is_optimizer(root):
+        return False
+    return any(tensor.dtype.name != "uint8" for tensor in tensors_in(root))  # Random states are bytes.
+
+
+def _refuse_for_subfolders(folder: Candidate) -> None:
+    """Refuse a folder without weights of its own, if a subfolder holds a checkpoint."""
+    holders = []
+    for name in folder.folders:
+        with suppress(UnreadableError):
+            names = names_in(folder.folder / name)
+            is_container = registry.confidence(Clues(names=names)) >= Confidence.POSSIBLE
+            holders += [name] * (is_container or any(map(file_names.suggests_checkpoint, names)))
+    if holders:
+        raise UnreadableError(
+            f"this folder has no file of weights, and these subfolders hold checkpoints: {_listed(holders)}",
+            "Name one of them, or the file that you want.",
+        )
 
 
 def _read_file(candidate: Candidate) -> Checkpoint:
@@ -209,4 +238,8 @@ def _likeliest(confidences: dict[str, Confidence]) -> list[str]:
 
 
 def _several(names: list[str], place: str, next_step: str) -> UnreadableError:
-    return UnreadableError(f"this {place} holds several checkpoints: {', '.join(names[:8])}", next_step)
+    return UnreadableError(f"this {place} holds several checkpoints: {_listed(names)}", next_step)
+
+
+def _listed(names: list[str], most: int = 8) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)

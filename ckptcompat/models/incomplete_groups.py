@@ -1,4 +1,4 @@
-"""Resumes from parameter groups as DeepSpeed saves them: without frozen parameters, or without settings."""
+"""Resumes from groups as DeepSpeed saves them: without frozen parameters, empty groups or settings."""
 
 import copy
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ def as_saved(optimizer: Any, saved: list[DictAt]) -> Any:
     """The optimizer, or a view of it without its frozen parameters if only that fits a state with names."""
     if not isinstance(optimizer, torch.optim.Optimizer):
         return optimizer
-    groups = [_trained(group) for group in optimizer.param_groups]
+    groups = [group for group in map(_trained, optimizer.param_groups) if group["params"]]
     fitting = [state for _, state in saved if _sizes(state["param_groups"]) == _sizes(groups)]
     is_named = any(all("param_names" in group for group in state["param_groups"]) for state in fitting)
     if not is_named or any(_sizes(x["param_groups"]) == _sizes(optimizer.param_groups) for _, x in saved):
@@ -30,10 +30,12 @@ def as_saved(optimizer: Any, saved: list[DictAt]) -> Any:
 
 
 def with_frozen(optimizer: Any, state: dict[Any, Any]) -> dict[Any, Any]:
-    """The state that was made for the view, with a place for each frozen parameter."""
+    """The state that was made for the view, with a place for each frozen parameter and each empty group."""
     taken = {param for group in state["param_groups"] for param in group["params"]}
     unused, groups = (number for number in count() if number not in taken), []
-    for saved, live in zip(state["param_groups"], optimizer.param_groups, strict=True):
+    remaining = iter(state["param_groups"])
+    for live in optimizer.param_groups:
+        saved = next(remaining) if _trained(live)["params"] else live
         ids = iter(saved["params"])
         params = [next(ids if parameter.requires_grad else unused) for parameter in live["params"]]
         # Without saved names, torch keeps the live ones.

@@ -138,6 +138,8 @@ class Resumption:
             reasons = "; ".join(f"{name}: {reason}" for name, reason in list(objections.items())[:10])
             cause = f"no saved state fits the {kind} ({reasons})" if reasons else f"it holds no {kind} state"
             next_step = f"Build the {kind} as the training run did, or load the weights alone."
+            if not candidates:
+                next_step = "Name the file or folder that has it, or load the weights alone."
             if not candidates and kind in self._lost:
                 cause, next_step = f"{cause}: reading {self._lost[kind]}", "Load the weights alone."
                 raise IncompatibleError(cause, next_step, [Finding(f"{kind}-mismatch", (), cause)])

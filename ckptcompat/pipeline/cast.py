@@ -1,5 +1,6 @@
 """Casts floating-point tensors as they are written."""
 
+import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -95,7 +96,7 @@ class _SharedCast(Storage):
         run = replace(self._views[0][1], shape=(count,), offset=self._start + first, stride=(1,), pending=())
         for block in blocks(run):
             cast = block.to(torch_dtype(self._dtype))
-            if not self._views_fit and _overflows(block, cast).any():
+            if not self._views_fit and len(_overflowing(block, cast)):
                 for name, view in self._views:  # What lies between the views does not count.
                     _cast(view, self._dtype, name).storage.check()
                 self._views_fit = True
@@ -153,14 +154,17 @@ def _after_checking_sums(tensor: SparseTensor, cast: StoredTensor, name: str) ->
     return cast.storage.chunks()
 
 
-def _overflows(block: torch.Tensor, cast: torch.Tensor) -> torch.Tensor:
-    return cast.isinf() & block.isfinite()
+def _overflowing(block: torch.Tensor, cast: torch.Tensor) -> torch.Tensor:
+    """The values that the cast made infinite."""
+    if not cast.numel() or all(map(math.isfinite, torch.aminmax(cast))):  # Many times as fast as masks.
+        return block[:0]
+    return block[cast.isinf() & block.isfinite()]
 
 
 def _cast_block(block: torch.Tensor, dtype: DType, name: str) -> torch.Tensor:
     cast = block.to(torch_dtype(dtype))
-    if (overflows := _overflows(block, cast)).any():
-        largest, limit = float(widened(block[overflows]).abs().max()), torch.finfo(cast.dtype).max
+    if len(overflowing := _overflowing(block, cast)):
+        largest, limit = float(widened(overflowing).abs().max()), torch.finfo(cast.dtype).max
         cause = f"{name} holds a value of magnitude {largest:g}, but {dtype.name} ends at {limit:g}"
         wider = f"Choose a wider {spell('dtype')}; bfloat16 has nearly the range of float32."
         next_step = f"Nothing was written. {wider}"

@@ -40,7 +40,7 @@ class OpenCheckpoint:
         self.path = Path(source) if isinstance(source, str | os.PathLike) else None
         self.container = registry.BY_ID[checkpoint.container]
         self._tensors = list(tensors_in(checkpoint.root))  # Before any rule changes them.
-        self._pieces = pieces.notes(checkpoint.root)
+        self._pieces = pieces.notes(checkpoint.root, Path(self.name).name, f"{checkpoint.saved_as}.pt")
 
     def selecting(self, select: Select | None) -> AbstractContextManager[Select | None]:
         """What is left of `select` for the tree, once it has chosen the member of an archive."""
@@ -124,8 +124,7 @@ def _read(
     if isinstance(source, str | os.PathLike) and os.path.isdir(source):  # noqa: PTH112 - it never raises.
         from ckptcompat.formats import training_folders
 
-        if checkpoint := training_folders.read(Path(source), files, select, with_training):
-            return checkpoint
+        return training_folders.read(Path(source), files, select, with_training)
     if not isinstance(source, Mapping):
         return read_checkpoint(source, files, select)
     if as_file:

@@ -38,6 +38,7 @@ from ckptcompat.formats.multi.dcp_files import (
     missing_rank,
 )
 from ckptcompat.formats.multi.flat_optimizer import unflatten_optimizers
+from ckptcompat.formats.multi.stale_ranks import Steps
 from ckptcompat.formats.pickles.builders.torch_objects import is_like_a_dtype
 from ckptcompat.formats.pickles.parser import parse
 from ckptcompat.formats.pickles.records import fields_of, name_of
@@ -81,7 +82,7 @@ def read(candidate: Candidate) -> Checkpoint:
                 copies.setdefault(key, []).append(_listed(key, entry, ranges))
 
     whole.layout = files.layout()
-    is_by_rank, differing = indexes != [INDEX], []
+    is_by_rank, differing, steps = indexes != [INDEX], [], Steps()
     with as_corruption("its .metadata"):
         for key, (listed, *others) in copies.items():
             if is_by_rank and not all(map(_is_whole, (listed, *others))):
@@ -96,6 +97,7 @@ def read(candidate: Candidate) -> Checkpoint:
                 value = part.root
             else:
                 value = assembler.tensor(key, *listed)
+                steps.add(key, value, listed[2])
             try:
                 budget -= _unflatten(whole.root, paths.get(key, (key,)), value, budget)
             except (AttributeError, TypeError, ValueError):
@@ -103,6 +105,7 @@ def read(candidate: Candidate) -> Checkpoint:
                     raise _disagreement(key, whole.layout) from None
                 raise
         whole.conversions += unflatten_optimizers(whole.root, (tuple(paths[k]) for k in paths if k in copies))
+    steps.refuse_stale(whole.layout)
     whole.conversions += _restore_training_state(whole.root)
     if is_by_rank:
         whole.conversions += _doubts(len(indexes), differing)

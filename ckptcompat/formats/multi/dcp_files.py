@@ -68,10 +68,10 @@ class RankFiles:
         return Layout(_LAYOUT, last + 1 if last >= max(self._last_rank(), 0) else None)
 
     def _last_rank(self) -> int:
-        return max((_rank_of(name) or 0 for name in self._candidate.names), default=0)
+        return max((rank_of(name) or 0 for name in self._candidate.names), default=0)
 
     def _require(self, names: set[str]) -> None:
-        folder, ranks = self._candidate.folder, {name: _rank_of(name) for name in sorted(names)}
+        folder, ranks = self._candidate.folder, {name: rank_of(name) for name in sorted(names)}
         self._ranks.update(rank for rank in ranks.values() if rank is not None)
         lost = {n: r for n, r in ranks.items() if r is not None and not os.path.lexists(folder / n)}
         if missing := tuple(sorted(set(lost.values()))):
@@ -83,10 +83,10 @@ class RankFiles:
 
 
 def is_index(name: str) -> bool:
-    return name == INDEX or (name.endswith(INDEX) and name == f"__{_rank_of(name)}{INDEX}")
+    return name == INDEX or (name.endswith(INDEX) and name == f"__{rank_of(name)}{INDEX}")
 
 
-def _rank_of(name: str) -> int | None:
+def rank_of(name: str) -> int | None:
     """The rank that wrote a file, by its name."""
     found = re.fullmatch(r"__([0-9]{1,9})(_[0-9]{1,9}\.distcp|\.metadata(\.tmp)?)", name)
     return int(found[1]) if found else None

@@ -100,14 +100,26 @@ def confidence(clues: Clues) -> Confidence:
     return Confidence.LIKELY if is_marked else Confidence.POSSIBLE
 
 
-def read(candidate: Candidate) -> Checkpoint | None:
-    archive = candidate.zip_archive
+def _folder_in(archive: ZipArchive) -> str | None:
     folders = [name.removesuffix("data.pkl") for name in archive.named if name.endswith("/data.pkl")]
     # An ordinary zip may hold a data.pkl too, but no version beside it.
     folders = [f for f in folders if archive.members.keys() & {f"{f}version", f"{f}.data/version"}]
-    if len(folders) != 1:
+    return folders[0] if len(folders) == 1 else None
+
+
+def unparsed(source: ByteSource) -> tuple[str, bytes] | None:
+    """The stem that a file was saved under, and its pickle. None if it is no zip of torch's."""
+    if packing.kind_of(source.head()) == "zip" and (
+        folder := _folder_in(zipped := ZipArchive(source, source.size))
+    ):
+        return folder.rstrip("/"), zipped.read(f"{folder}data.pkl", limits.PICKLE_BYTES)
+    return None
+
+
+def read(candidate: Candidate) -> Checkpoint | None:
+    if not (folder := _folder_in(archive := candidate.zip_archive)):
         return None
-    records = ZipFolder(archive, folder := folders[0], candidate.outer_size)
+    records = ZipFolder(archive, folder, candidate.outer_size)
     log = records.log
     saved = records.parse("data.pkl")
     if saved.protocol != 2 or saved.is_python2:

@@ -15,6 +15,7 @@ from ckptcompat.core.text import summarize_keys
 from ckptcompat.core.tree import Tensor
 from ckptcompat.engine.draft import DictDraft
 from ckptcompat.pipeline.adapter.reading import Adapter, mismatch
+from ckptcompat.tensors.lazy import is_real
 
 # What transformers calls the layer over the vocabulary, which its files leave out where it is tied.
 _OUTPUT_LAYERS = "lm_head", "embed_out", "decoder", "proj_out", "output_projection"
@@ -157,5 +158,7 @@ def _homeless(placement: Placement, node: dict[str, Any]) -> Exception:
         f"tied ones out, migrate it first with {spell('model')} or {spell('rename')}, and merge into that."
     )
     if others := [key for key in node if layer and is_below(key, layer) and leaf_of(key) != "bias"]:
-        next_step = f"It has {summarize_keys(others)}. Quantized weights cannot take an update. {next_step}"
+        is_packed = any(not is_real(node[key]) for key in others)
+        why = " Quantized weights cannot take an update." * is_packed
+        next_step = f"It has {summarize_keys(others)}.{why} {next_step}"
     return mismatch("the base has no tensor for these of the adapter", placement.homeless, next_step)

@@ -1,6 +1,7 @@
 """Reads the folder of DeepSpeed's `save_checkpoint`, or that of one tag in it."""
 
 import re
+from collections.abc import Collection
 
 from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.formats.candidate import Candidate, Clues, Confidence
@@ -11,6 +12,17 @@ SCRIPT = "zero_to_fp32.py"
 RANK_FILE = re.compile(
     r"(?:bf16_)?zero_pp_rank_([0-9]{1,9})_?mp_rank_([0-9]{1,9})_?(model|optim)_states\.pt", re.ASCII
 )
+_MODEL_PARALLEL = {
+    "expert": r"(layer_\d+_)?expert_\d+_mp_rank_\d+_model_states\.pt|expp_rank_.*_optim_states\.pt",
+    "pipeline": r"layer_\d+(-model_\d+)?-model_states\.pt",
+    "tensor": r"(.*_)?mp_rank_0*[1-9]\d*_(model|optim)_states\.pt",
+}
+
+
+def model_parallelism(names: Collection[str]) -> str | None:
+    """The kind of parallelism that cut up the model, if the name of any of these files shows one."""
+    kinds = (kind for kind, own in _MODEL_PARALLEL.items() if any(re.fullmatch(own, x) for x in names))
+    return next(kinds, None)
 
 
 def confidence(clues: Clues) -> Confidence:

@@ -33,7 +33,9 @@ def by_parameter(
         for param, name in zip(params, names, strict=True):
             if state := states.get(name):
                 optimizer["state"][param] = {key: _own(value) for key, value in (step | state).items()}
-        optimizer["param_groups"].append(rate | group | {"params": params, "param_names": names})
+        optimizer["param_groups"].append(
+            rate | _decay(model, group) | group | {"params": params, "param_names": names}
+        )
     return optimizer
 
 
@@ -47,6 +49,16 @@ def _rates(model: ModelFile, groups: int) -> list[dict[str, Any]]:
         case {"_last_lr": list(rates)} if len(rates) == groups:
             return [{"lr": rate} for rate in rates]
     return [{}] * groups
+
+
+def _decay(model: ModelFile, group: dict[Any, Any]) -> dict[str, bool]:
+    """DeepSpeed's own Adams save no sign of their kind, and its configuration's "Adam" is AdamW."""
+    match model.saved.get("ds_config"):
+        case {"optimizer": {"type": str(kind)} as chosen} if kind.lower() in ("adam", "adamw"):
+            if "bias_correction" in group and isinstance(params := chosen.get("params", {}), dict):
+                is_decoupled = kind.lower() == "adamw" or bool(params.get("adam_w_mode", True))
+                return {"decoupled_weight_decay": is_decoupled}
+    return {}
 
 
 def _unshuffled(names: list[str], ranks: int) -> list[str]:

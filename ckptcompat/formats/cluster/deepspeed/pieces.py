@@ -8,16 +8,24 @@ from ckptcompat.core import conversions
 from ckptcompat.core.keys import join, layer_of, leaf_of
 from ckptcompat.core.reports import Change
 from ckptcompat.core.tree import Tensor
+from ckptcompat.formats.cluster.deepspeed import model_parallelism
 
+_CONVERTER = "Join the parts with the trainer's converter."
 _WEIGHT = re.compile(r"(in_proj_)?weight(_v|_[ih]h.*)?")
 
 
-def notes(root: Any) -> list[Change]:
-    """What a model file by itself lacks."""
+def notes(root: Any, *names: str) -> list[Change]:
+    """What a model file by itself lacks. `names` are those that it has, or was saved under."""
     match root:
+        case {"module": None, "mp_world_size": _}:
+            return [_part_of("pipeline")]
+        case {"module": dict(), "mp_world_size": _, "num_experts": _}:
+            return [_part_of("expert")]
         case {"module": dict(), "mp_world_size": int(size)} if size > 1:
             message = f"this is the share of one of {size} model-parallel ranks, not the whole model"
-            return [conversions.PIECE.change(message, hint="Join them with the trainer's converter.")]
+            return [conversions.PIECE.change(message, hint=_CONVERTER)]
+        case _ if kind := model_parallelism([name for name in names if name.endswith("_states.pt")]):
+            return [_part_of(kind)]
         case {"module": dict(weights), "param_shapes": [_, *_]} if is_rounded(weights):
             return [
                 rounded_copy("Name the folder with the optimizer files of all ranks, to take the masters.")
@@ -25,6 +33,11 @@ def notes(root: Any) -> list[Change]:
         case {"module": dict(weights), "optimizer": {"fp32_groups_flat": _} | {"fp32_groups": _}}:
             return [rounded_copy("The masters are in the entry optimizer, unnamed.")] * is_rounded(weights)
     return []
+
+
+def _part_of(kind: str) -> Change:
+    message = f"this is only one part of a model that was saved under {kind} parallelism"
+    return conversions.PIECE.change(message, hint=_CONVERTER)
 
 
 def is_rounded(weights: Mapping[Any, Any]) -> bool:

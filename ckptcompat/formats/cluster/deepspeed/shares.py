@@ -1,12 +1,12 @@
 """Reads each rank's files, and holds them against one another."""
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 from ckptcompat.core import originals
-from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.core.errors import JoinError, errors_name_file
 from ckptcompat.core.reports import Layout
 from ckptcompat.core.tree import StoredTensor, tensors_in
@@ -18,6 +18,7 @@ from ckptcompat.formats.cluster.deepspeed.model_file import ModelFile
 from ckptcompat.formats.cluster.deepspeed.tags import MODEL_FILE, Tag, needs_architecture
 from ckptcompat.formats.indexes import as_corruption
 from ckptcompat.formats.pickles.storages import is_size
+from ckptcompat.formats.single import torch_zip
 
 # Of the configuration, what no script makes differ by rank, as it may a path for logs.
 _SETTINGS = "train_batch_size", "gradient_accumulation_steps", "gradient_clipping", "optimizer", "scheduler"
@@ -55,7 +56,7 @@ class Shares:
                 self.first: dict[Any, Any] = file.root
                 self.layout = layout_of(share.stage, share.world_size)
                 ranks.require_all(self.layout, files, "optimizer file")
-            _require_own_name(self.layout, file, rank)
+            _require_own_name(self.layout, file.saved_as, rank)
             self.names |= file.names
         self.stage = self.by_rank[0].stage
         ranks.require_alike(self.layout, [share.facts for share in self.by_rank])
@@ -92,11 +93,22 @@ def read_model_files(
 ) -> tuple[ModelFile, list[dict[str, StoredTensor]]]:
     """Under stage 3: rank 0's model file, and each rank's fragments of the frozen parameters."""
     ranks.require_all(layout, files := tag.files_of("model"), "model file")
-    facts, fragments = [], []
+    facts: list[dict[str, object]] = []
+    fragments: list[dict[str, StoredTensor]] = []
+    # Ranks on devices of one number write the same pickle, and parsing it is most of the work.
+    known: dict[bytes, dict[str, object]] = {}
     for rank, name in files.items():
+        source = candidate.files.open_inside(tag.folder, name)
+        with errors_name_file(str(tag.folder / name)):
+            saved_as, pickled = torch_zip.unparsed(source) or ("", b"")
+        if (digest := hashlib.sha256(pickled).digest()) in known:
+            _require_own_name(layout, saved_as, rank)
+            facts.append(known[digest])
+            fragments.append({})
+            continue
         with originals.forgotten() if rank else nullcontext():
             model = read_model_file(candidate, tag, name)
-        _require_own_name(layout, model.checkpoint, rank)
+        _require_own_name(layout, model.checkpoint.saved_as, rank)
         if not rank:
             first = model
         first.checkpoint.names |= model.checkpoint.names
@@ -110,6 +122,8 @@ def read_model_files(
                 "list of parameters": ranks.digest(repr([tables, list(own)])),
             }
         )
+        if pickled and not own:  # Fragments are each rank's own data.
+            known[digest] = facts[-1]
     ranks.require_alike(layout, facts)
     return first, fragments
 
@@ -205,6 +219,6 @@ def _ends(flat: StoredTensor) -> Iterator[bytes]:
         yield from (peek(flat.storage, at, length) for at in (start, start + flat.nbytes - length))
 
 
-def _require_own_name(layout: Layout, file: Checkpoint, rank: int) -> None:
-    if (found := RANK_FILE.match(f"{file.saved_as}.pt")) and int(found[1]) != rank:
+def _require_own_name(layout: Layout, saved_as: str, rank: int) -> None:
+    if (found := RANK_FILE.match(f"{saved_as}.pt")) and int(found[1]) != rank:
         raise ranks.stranger(layout, [rank], f"that file was saved by rank {int(found[1])}")

@@ -1,6 +1,5 @@
 """Finds the tag that a folder stands for, and sorts out the files in it."""
 
-import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -11,14 +10,9 @@ from ckptcompat.core.reports import Layout
 from ckptcompat.core.text import summarize_keys
 from ckptcompat.files.inputs import InputFiles, names_in, path_inside
 from ckptcompat.formats import ranks
-from ckptcompat.formats.cluster.deepspeed import POINTERS, RANK_FILE, SCRIPT
+from ckptcompat.formats.cluster.deepspeed import POINTERS, RANK_FILE, SCRIPT, model_parallelism
 
 MODEL_FILE = "mp_rank_00_model_states.pt"
-_NEEDS_ARCHITECTURE = {
-    "expert": r"(layer_\d+_)?expert_\d+_mp_rank_\d+_model_states\.pt|expp_rank_.*_optim_states\.pt",
-    "pipeline": r"layer_\d+(-model_\d+)?-model_states\.pt",
-    "tensor": r"(.*_)?mp_rank_0*[1-9]\d*_(model|optim)_states\.pt",
-}
 _TOOLS = {
     "expert": "Use the trainer's converter. For AutoEP, that is DeepSpeed's ds_to_universal.",
     "pipeline": "Use the trainer's converter, such as Megatron-DeepSpeed's deepspeed_to_megatron.py or "
@@ -54,9 +48,8 @@ class Tag(NamedTuple):
         return dict(sorted(files.items()))
 
     def refuse_model_parallel(self) -> None:
-        for kind, pattern in _NEEDS_ARCHITECTURE.items():
-            if any(re.fullmatch(pattern, name) for name in self.names):
-                raise needs_architecture(kind)
+        if kind := model_parallelism(self.names):
+            raise needs_architecture(kind)
 
 
 def needs_architecture(kind: str) -> JoinError:

@@ -21,11 +21,26 @@ def read(folder: Candidate) -> Checkpoint | None:
     from ckptcompat.formats.cluster.rank_files.joining import join
 
     checkpoint = join(folder, sets[0])
-    if beside:
+    if beside := _take_state(checkpoint, folder, beside):
         checkpoint.conversions.append(
             conversions.LEFT_OUT.change("left out files that are no rank's", *beside)
         )
     return checkpoint
+
+
+def _take_state(whole: Checkpoint, folder: Candidate, beside: list[str]) -> list[str]:
+    """Add the scheduler and the scaler that one rank saved for all. Returns the other files."""
+    holders: dict[str, list[str]] = {"scheduler": [], "scaler": []}
+    for name in beside:
+        parts = find_parts(root := contents.read(folder, name).root)
+        for entry, found in (("scheduler", parts.schedulers), ("scaler", parts.scalers)):
+            holders[entry] += [name for _, node in found if node is root]
+    # Of several, nothing says which is this step's.
+    taken = {x[0]: entry for entry, x in holders.items() if len(x) == 1 and entry not in whole.root}
+    for name, entry in taken.items():
+        whole.root[entry] = (file := contents.read(folder, name, keeps_records=True)).root
+        whole.include(file, entry)
+    return [name for name in beside if name not in taken]
 
 
 def claims(folder: Candidate) -> dict[str, Path]:

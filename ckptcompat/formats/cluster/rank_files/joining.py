@@ -2,12 +2,14 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 from ckptcompat.core import conversions
 from ckptcompat.core.checkpoint import Checkpoint
-from ckptcompat.core.errors import JoinError
+from ckptcompat.core.errors import JoinError, UnreadableError
 from ckptcompat.core.flat import FLAT_KEY, wrapped_layers
 from ckptcompat.core.keys import leaf_of
 from ckptcompat.core.parts import find_parts
@@ -93,12 +95,27 @@ class _Joiner:
                 self._check_rank(max(files), files[max(files)], last, contents.shares_in(last.root))
         for role, files in self.files.files.items():
             counted = replace(self.layout, world_size=self.world_size)
-            ranks.require_all(counted, files, f"{role.replace('_', ' ')} file".strip())
+            with self._offering_weights(role):
+                ranks.require_all(counted, files, f"{role.replace('_', ' ')} file".strip())
+
+    @contextmanager
+    def _offering_weights(self, role: str) -> Iterator[None]:
+        """A lost or damaged file of training state need not cost the weights."""
+        try:
+            yield
+        except UnreadableError as error:
+            if role not in ("", "model") and (weights := self.files.files.get("model")):
+                error.next_step += (
+                    f" To take the weights alone, copy {weights[0]} and the same file of each other rank "
+                    "into a new folder."
+                )
+            raise
 
     def _read(self, rank: int) -> dict[str, Checkpoint]:
         read, places = {}, set[Place]()
         for role, files in self.files.files.items():
-            file = read[role] = contents.read(self.folder, files[rank], keeps_records=rank == 0)
+            with self._offering_weights(role):
+                file = read[role] = contents.read(self.folder, files[rank], keeps_records=rank == 0)
             found = contents.shares_in(file.root)
             if self.is_flat:
                 _drop_views(file.root)

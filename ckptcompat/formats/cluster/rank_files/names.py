@@ -20,7 +20,7 @@ _NOT_OURS = re.compile(r"mp_rank_[0-9]|^\.")
 _ROLES = {
     "model": "pytorch_model_fsdp|pytorch_model|model|weights",
     "optimizer": "optimizer|optim|opt",
-    "scheduler": "lr_scheduler|scheduler",
+    "scheduler": "lr_scheduler|scheduler|sched",
     "ema": "ema",
     "extra_state": "extra",
 }
