@@ -8,6 +8,7 @@ import traceback
 import warnings
 from contextlib import suppress
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -18,20 +19,12 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path[:0] = [str(ROOT)]
 
 with atheris.instrument_imports(include=["ckptcompat"]):
-    import ckptcompat.api.diff
-    import ckptcompat.api.inspect
-    import ckptcompat.api.migrate
+    import ckptcompat
 
-    # Readers import these only as they need them, which would be too late to instrument them.
-    import ckptcompat.formats.cluster.deepspeed.joining
-    import ckptcompat.formats.cluster.deepspeed.universal
-    import ckptcompat.formats.nested
-    import ckptcompat.formats.pickles.builders.configs
-    import ckptcompat.formats.pickles.builders.enums
-    import ckptcompat.formats.pickles.joblib
-    import ckptcompat.formats.training_folders
-    import ckptcompat.models.rebuilding.loading
-    import ckptcompat.models.rebuilding.objects
+    # Most modules are imported only as they are needed, which would be too late to instrument them.
+    for package in ("api", "core", "engine", "files", "formats", "models/rebuilding", "pipeline"):
+        for file in sorted((ROOT / "ckptcompat" / package).rglob("*.py")):
+            import_module(".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"))
     from ckptcompat.cli.views import content_views
 
 
@@ -48,6 +41,16 @@ def exercise(source, folder):
         ckptcompat.migrate(source, folder / "new.safetensors")
 
 
+def exercise_merge(inputs, folder):
+    for name, options in (("new.pth", {}), ("new.safetensors", {"dtype": "bfloat16"})):
+        try:
+            ckptcompat.migrate(inputs / "base.pth", folder / name, adapter=inputs / "adapter", **options)
+        except (ckptcompat.UnreadableError, ckptcompat.IncompatibleError, ckptcompat.UsageError):
+            return
+        ckptcompat.load(folder / name)
+    torch.load(folder / "new.pth", weights_only=True)
+
+
 def exercise_live(source):
     """`torch_load` must refuse or rebuild, and neither it nor the use of its result may call the bait."""
     from bait import CLASSES, use, watched
@@ -57,11 +60,14 @@ def exercise_live(source):
 
 
 def attempt(target, findings, data):
-    from targets import Objects
+    from targets import Adapters, Objects
 
     with TemporaryDirectory() as inputs, TemporaryDirectory() as outputs:
         source = target.place(data, Path(inputs))
         try:
+            if isinstance(target, Adapters):
+                exercise_merge(source, Path(outputs))
+                return
             exercise_live(source)
             if not isinstance(target, Objects):
                 exercise(source, Path(outputs))

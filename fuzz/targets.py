@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import io
+import json
 import lzma
 import pickle
 import re
@@ -19,6 +20,7 @@ import dill
 import torch
 from safetensors.torch import save as as_safetensors
 from torch.distributed import checkpoint as dcp
+from torch.package import PackageExporter
 
 import ckptcompat
 
@@ -98,7 +100,7 @@ class Streams:
 
 
 class Zips:
-    """The zip container, both TorchScript layouts, and other zips."""
+    """The zip container, both TorchScript layouts, exports, packages, and other zips."""
 
     def place(self, data, folder):
         if data.startswith(SEPARATOR):
@@ -112,7 +114,8 @@ class Zips:
         with TemporaryDirectory() as folder:
             ckptcompat.migrate({"module.w": torch.ones(1)}, Path(folder, "w.pth"))
             own = Path(folder, "w.pth").read_bytes()
-        for data in (*map(saved, samples.values()), *scripts, own, *written_by_libraries("*.zip", "*.ckpt")):
+        others = *scripts, own, *self.programs(), *written_by_libraries("*.zip", "*.ckpt")
+        for data in (*map(saved, samples.values()), *others):
             with zipfile.ZipFile(io.BytesIO(data)) as archive:
                 yield listed({name: archive.read(name) for name in archive.namelist() if "debug" not in name})
         yield saved({"inner": saved({"a.weight": torch.ones(1)})}, pickle_protocol=4)
@@ -122,6 +125,22 @@ class Zips:
         yield from (own, listed(samples.early_torchscript()))
         yield samples.archived(samples.early_torchscript(), zipfile.ZIP_DEFLATED)
         yield samples.archived({"a/model.pth": saved(torch.ones(1)), "notes": b"text"}, zipfile.ZIP_DEFLATED)
+
+    @staticmethod
+    def programs():
+        yield from ((cluster.source(case) / "model.pt2").read_bytes() for case in cluster.cases("export*"))
+        # A small one, in which more mutations meet the tables of weights and constants.
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+        model[1].weight = model[0].weight
+        model.register_buffer("cache", torch.ones(2, 3).t(), persistent=False)
+        torch.export.save(torch.export.export(model, (torch.ones(2),)), file := io.BytesIO())
+        yield file.getvalue()
+        for resources in ([model], [model.state_dict(), {"epoch": 1}]):
+            with PackageExporter(file := io.BytesIO()) as package:
+                package.extern("**")
+                for number, value in enumerate(resources):
+                    package.save_pickle("run", f"{number}.pkl", value)
+            yield file.getvalue()
 
 
 class Safetensors:
@@ -220,6 +239,57 @@ class Cluster:
             yield name + b"\n" + next(pickles, path.read_bytes())
 
 
+class Adapters:
+    """An adapter for a sound base: its config, then a file of torch's, or a safetensors header and data."""
+
+    def place(self, data, folder):
+        config, weights, *rest = *data.split(SEPARATOR, 2), b""
+        if rest[1:]:
+            files = {"adapter_model.safetensors": len(weights).to_bytes(8, "little") + weights + rest[0]}
+        else:
+            files = {"adapter_model.bin": weights}
+        (folder / "adapter").mkdir()
+        write_files(files | {"adapter_config.json": config}, folder / "adapter")
+        return write_files({"base.pth": self.base()}, folder)
+
+    @staticmethod
+    @cache
+    def base():
+        nn = torch.nn
+        layers = {
+            "wte": nn.Embedding(5, 4),
+            "conv": nn.Conv2d(2, 3, 2),
+            "attend": nn.MultiheadAttention(4, 2),
+        }
+        model = nn.ModuleDict(layers | {"fc": nn.Linear(4, 3), "lm_head": nn.Linear(4, 5, bias=False)})
+        model["lm_head"].weight = model["wte"].weight
+        return saved(model.state_dict())
+
+    def seeds(self):
+        def lora(layer, a, b):
+            return {f"{layer}.lora_A.weight": a, f"{layer}.lora_B.weight": b}
+
+        linear = lora("fc", (2, 4), (3, 2))
+        embedding = {"wte.lora_embedding_A": (2, 5), "wte.lora_embedding_B": (4, 2)}
+        attention = lora("attend", (2, 4), (12, 2)) | lora("attend.base_layer.out_proj", (2, 4), (4, 2))
+        for shapes, options in (
+            (linear | {"fc.lora_B.bias": (3,)}, {"lora_bias": True, "use_rslora": True}),
+            (linear | {"fc.lora_magnitude_vector": (3,)}, {"use_dora": True, "init_lora_weights": "eva"}),
+            (lora("fc", (1, 4), (3, 1)), {"rank_pattern": {"f.*": 1}, "alpha_pattern": {"^fc": 0.5}}),
+            (lora("fc", (2, 3), (4, 2)), {"fan_in_fan_out": True}),
+            (lora("conv", (2, 2, 2, 2), (3, 2, 1, 1)) | {"conv.base_layer.bias": (3,)}, {"bias": "all"}),
+            (attention, {"auto_mapping": {"base_model_class": "GPT2LMHeadModel"}}),
+            (embedding | {"wte.base_layer.weight": (5, 4)}, {"task_type": "CAUSAL_LM"}),
+            (linear | {"wte.weight": (6, 4)}, {"modules_to_save": ["wte"], "ensure_weight_tying": False}),
+            (linear | {"score.weight": (2, 4)}, {"task_type": "SEQ_CLS"}),
+        ):
+            config = json.dumps({"peft_type": "LORA", "r": 2, "lora_alpha": 3} | options).encode()
+            weights = {f"base_model.model.{name}": torch.randn(shape) for name, shape in shapes.items()}
+            end = 8 + int.from_bytes((data := as_safetensors(weights))[:8], "little")
+            yield SEPARATOR.join([config, data[8:end], data[end:]])
+            yield SEPARATOR.join([config, saved(weights, legacy=True)])
+
+
 class Objects:
     """Whole models, optimizers and trusted classes, for `torch_load` alone."""
 
@@ -233,5 +303,5 @@ class Objects:
 
 TARGETS = {
     cls.__name__.lower(): cls()
-    for cls in (Objects, Pickles, Streams, Zips, Safetensors, Distributed, Cluster)
+    for cls in (Objects, Pickles, Streams, Zips, Safetensors, Distributed, Cluster, Adapters)
 }
