@@ -145,6 +145,27 @@ def test_an_output_layer_that_the_base_leaves_out():
     assert_computes_alike(merge("filled.pth")[0], llama(), wearing)
 
 
+@pytest.mark.parametrize("task", [None, "CAUSAL_LM"])
+def test_a_left_out_output_layer_that_changes_is_lossy_whatever_the_task(task):
+    (base := gpt2()).save_pretrained("base")
+    wearing = trained(base, ["wte"], task_type=task)
+    state, report = merge("base")
+    assert notes(report, "lossy") == {"transformer.wte.weight"}
+    by_peft = merged_by_peft(base)
+    torch.testing.assert_close(state["transformer.wte.weight"], by_peft["lm_head.weight"])
+    (tied := gpt2()).load_state_dict(by_peft)
+    assert not torch.allclose(tied(TOKENS).logits, wearing(TOKENS).logits, atol=1e-3)
+    ckptcompat.migrate("base", "filled.pth", model=base)  # As the hint advises.
+    assert_computes_alike(merge("filled.pth")[0], gpt2(tie_word_embeddings=False), wearing)
+
+
+def test_without_an_output_layer_nothing_is_known_to_be_lost():
+    (base := gpt2().transformer).save_pretrained("base")
+    trained(base, ["wte"])
+    report = merge("base")[1]
+    assert (notes(report, "lossy"), notes(report, "assumed")) == (set(), {"wte.weight"})
+
+
 def test_a_larger_vocabulary_comes_with_the_adapter():
     (base := tied_llama()).save_pretrained("base")
     base.resize_token_embeddings(25, mean_resizing=False)

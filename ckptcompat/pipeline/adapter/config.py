@@ -13,12 +13,12 @@ from ckptcompat.formats.indexes import as_corruption, parse_json
 WITH_PEFT = "Merge it with PEFT's merge_and_unload."
 
 _IMPLEMENTED = frozenset(
-    "peft_type task_type r lora_alpha use_rslora rank_pattern alpha_pattern use_dora lora_bias "  # noqa: SIM905
+    "peft_type task_type auto_mapping r lora_alpha use_rslora rank_pattern alpha_pattern use_dora lora_bias "  # noqa: SIM905
     "fan_in_fan_out modules_to_save init_lora_weights ensure_weight_tying".split()
 )
 # These describe the run, choose the tensors that were saved, or only serve an option that is checked.
 _WITHOUT_EFFECT = frozenset(
-    "auto_mapping base_model_name_or_path revision peft_version inference_mode runtime_config "  # noqa: SIM905
+    "base_model_name_or_path revision peft_version inference_mode runtime_config "  # noqa: SIM905
     "lora_dropout merge_weights target_modules exclude_modules layers_to_transform layers_pattern bias "
     "megatron_core qalora_group_size eva_config loftq_config corda_config "
     "astra_config lora_ga_config".split()
@@ -31,6 +31,14 @@ _HEADS = {
     "TOKEN_CLS": ("classifier", "score"),
     "QUESTION_ANS": ("qa_outputs",),
 }
+# How transformers' classes with a layer over the vocabulary end.
+_TOKEN_HEADS = (
+    "LMHeadModel",
+    "DoubleHeadsModel",
+    "ForCausalLM",
+    "ForMaskedLM",
+    "ForConditionalGeneration",
+)
 
 
 class LoraConfig(NamedTuple):
@@ -85,8 +93,16 @@ def read_config(source: ByteSource) -> LoraConfig:
         is_transposed=flag("fan_in_fan_out"),
         keeps_ties=flag("ensure_weight_tying"),
         saved_modules=(*saved, *_HEADS.get(task, ())),
-        predicts_tokens=task in ("CAUSAL_LM", "SEQ_2_SEQ_LM"),
+        predicts_tokens=task in ("CAUSAL_LM", "SEQ_2_SEQ_LM") or _base_class(options).endswith(_TOKEN_HEADS),
     )
+
+
+def _base_class(options: dict[str, Any]) -> str:
+    """PEFT records it for an adapter without a task_type."""
+    match options:
+        case {"auto_mapping": {"base_model_class": str(name)}}:
+            return name
+    return ""
 
 
 def _refuse_unknown(options: dict[str, Any]) -> None:
