@@ -10,12 +10,14 @@ from ckptcompat.core.reports import Change, Grade
 from ckptcompat.core.text import dotted
 from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.optimizers import matching
+from ckptcompat.engine.optimizers.decay_groups import match_by_decay
 from ckptcompat.engine.optimizers.matching import GroupMatch, Pool
 from ckptcompat.engine.optimizers.parameters import OldParameter, ParameterMap
 from ckptcompat.engine.plan import Plan
 from ckptcompat.engine.steps import ORDER
 
 _BY_NAME = "keyed the state by the names of its parameters"
+_IN_ORDER = "each group had them in the order of model.parameters()"
 
 
 def key_by_name(plan: Plan, wrappers: Container[str]) -> list[Change]:
@@ -33,8 +35,9 @@ def key_by_name(plan: Plan, wrappers: Container[str]) -> list[Change]:
             continue
         groups = matching.unmatched_groups(optimizer, maps)
         matching.match_by_name(groups, maps, wrappers)
+        condition = ""
         if dotted(path) not in doubted and maps:
-            matching.match_by_order(groups, [_in_order(parameters, groups) for parameters in maps])
+            condition = _match_unnamed(groups, maps)
         names, is_proved = _names(groups, has_weights=bool(maps))
         is_numbered = all(isinstance(param, int) for param in ids)
         if not (is_numbered and len(set(names)) == len(set(ids)) == len(ids)) or not (
@@ -43,10 +46,26 @@ def key_by_name(plan: Plan, wrappers: Container[str]) -> list[Change]:
             changes.append(_by_position(dotted(path), has_model=plan.fit is not None))
             continue
         _rekey(optimizer, dict(zip(ids, names, strict=True)))
-        hint = "" if is_proved else "This holds if each group had them in the order of model.parameters()."
+        hint = "" if is_proved else f"This holds if {condition or _IN_ORDER}."
         grade = Grade.EXACT if is_proved else Grade.ASSUMED
         changes.append(Change(FORMAT.id, grade, _BY_NAME, dotted(path), hint=hint))
     return changes
+
+
+def _match_unnamed(groups: list[GroupMatch], maps: list[ParameterMap]) -> str:
+    """Match the groups that names did not, and return what that takes on trust."""
+    orders = [_in_order(parameters, groups) for parameters in maps]
+    matching.match_by_order(groups, orders)
+    if all(group.resolved is not None for group in groups):
+        return _IN_ORDER
+    for parameters, order in zip(maps, orders, strict=True):
+        if model := parameters.draft.model:
+            trained = [parameter for parameter in order if not model.entries[parameter.old_key].is_frozen]
+            by_name = sorted(trained, key=_name)  # As minGPT and its heirs list them.
+            for listed, condition in ((trained, _IN_ORDER), (by_name, "each group had them sorted by name")):
+                if match_by_decay(groups, listed, model):
+                    return f"{condition}, and biases did not decay"
+    return _IN_ORDER
 
 
 def _in_order(parameters: ParameterMap, groups: list[GroupMatch]) -> list[OldParameter]:
@@ -54,7 +73,9 @@ def _in_order(parameters: ParameterMap, groups: list[GroupMatch]) -> list[OldPar
     if not (model := parameters.draft.model):
         return parameters.before
     known = [parameter for parameter in parameters.before if parameter.old_key in model.entries]
-    ordered = sorted(known, key=lambda parameter: parameters.position[parameter.old_key])
+    # A file may hold a tied parameter as equal copies, which have one place.
+    places = {parameters.position[parameter.old_key]: parameter for parameter in reversed(known)}
+    ordered = [places[place] for place in sorted(places)]
     trained = [parameter for parameter in ordered if not model.entries[parameter.old_key].is_frozen]
     is_all = len(trained) == sum(len(group.entries) for group in groups)
     return trained if is_all and Pool(trained).holds(groups) else ordered
@@ -101,6 +122,9 @@ def _rekey(optimizer: dict[Any, Any], names: dict[int, str]) -> None:
 
 def _by_position(path: str, has_model: bool) -> Change:
     message = "kept the state by position, since nothing shows the names that get_state_dict keys it by"
-    live = "ckptcompat.load_state_dict(..., optimizer=) loads it as it is."
-    hint = live if has_model else f"{spell('model')} may decide it; {live}"
+    live = (
+        "Build the optimizer as the run did, and give this input to ckptcompat.load_state_dict(..., "
+        "optimizer=); dcp.save of get_state_dict then has the names."
+    )
+    hint = live if has_model else f"{spell('model')} may decide it. If not: {live}"
     return Change(FORMAT.id, Grade.UNDECIDED, message, path, hint=hint)

@@ -203,7 +203,7 @@ def match_by_order(groups: list[GroupMatch], orders: list[list[OldParameter]]) -
         if group.is_named:
             continue
         if group.live and None not in group.live.members:
-            fitting = {(*x,) for x in group.live.guesses(together.place, gone) if _allows(group, x)}
+            fitting = {(*x,) for x in group.live.guesses(together.place, gone) if allows(group, x)}
             group.is_as_live = len(fitting) == 1 and _take(group, [*fitting.pop()])
         if not group.is_as_live:
             for entry, found in zip(group.entries, reading(group.shapes), strict=True):
@@ -211,13 +211,13 @@ def match_by_order(groups: list[GroupMatch], orders: list[list[OldParameter]]) -
     _eliminate([entry for group in groups for entry in group.entries])
 
 
-def _allows(group: GroupMatch, parameters: list[OldParameter]) -> bool:
+def allows(group: GroupMatch, parameters: list[OldParameter]) -> bool:
     return len(parameters) == len(group.entries) and all(map(StateMatch.allows, group.entries, parameters))
 
 
 def _take(group: GroupMatch, parameters: list[OldParameter]) -> bool:
     """Make these the group's parameters, if its entries allow them."""
-    if not _allows(group, parameters):
+    if not allows(group, parameters):
         return False
     for entry, parameter in zip(group.entries, parameters, strict=True):
         entry.possible = entry.likely = [parameter]
