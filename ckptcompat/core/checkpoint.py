@@ -37,6 +37,8 @@ class Checkpoint:
     end: int | None = None
     # If it was joined from ranks.
     layout: Layout | None = None
+    # The optimizers that were saved with `flatten_optimizer_state_dict`, and are ordinary ones now.
+    unflattened: tuple[str, ...] = ()
     # The stem of the name under which `torch.save` wrote a zip, which no copy or rename changes.
     saved_as: str = ""
     # Of a Trainer or Accelerate folder: the files beside the weights that were not read, and where the

@@ -35,6 +35,8 @@ class DictDraft:
         self.for_hooks: Collection[str] = ()
         # The model's keys that its library lets a file lack.
         self.excused: set[str] = set()
+        # The node's keys that are no weights, but training state saved in the same dict.
+        self.beside: Sequence[str] = ()
         # Only for the keys that a rule has touched. A key of the file stands for its own lineage.
         self._lineages: dict[str, Lineage | str] = {}
         # The layers in which rules changed what there is to put in order.
@@ -121,6 +123,16 @@ class DictDraft:
         """Put the tensors that rules made or moved where the model has them, within their layer."""
         position = {key: index for index, key in enumerate(model.entries)}
         self._sort_within(self._disturbed, lambda _, key: position.get(key))
+
+    def rejoin(self, whole: dict[Any, Any], beside: Sequence[str]) -> None:
+        """Stand for the dict of which the node was a copy without these keys. They keep their places."""
+        rows, missing = list(self.entries.items()), set(beside)
+        for place, row in enumerate(whole.items()):
+            if row[0] in missing:
+                rows.insert(place, row)
+        keys = [key for key, _ in rows]
+        self._rebuild(keys, (value for _, value in rows), keys)
+        self.node, self.beside = whole, beside
 
     def commit(self) -> dict[Any, Any]:
         """Write the result back into the tree. A plain dict that needs `_metadata` gives a new node."""

@@ -18,6 +18,7 @@ from ckptcompat.core.tree import Select, Tensor, TreePath
 from ckptcompat.engine import steps
 from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.fitting.fit import Fit
+from ckptcompat.engine.mixed_dicts import MixedDicts
 from ckptcompat.engine.optimizers.parameters import ParameterMap
 from ckptcompat.engine.optimizers.rules import rewrite_training
 from ckptcompat.engine.provenance import Provenance
@@ -68,7 +69,13 @@ def plan(
         optimizers = [] if weights_only else parts.optimizers
         unflatten(checkpoint, wanted, optimizers, model, live.optimizer, settings.rules.wrappers)
     before = Provenance.of(checkpoint, parts)
-    candidates = parts.state_dicts if select is None else [locate(root, select, parts)]
+    # Otherwise nothing has to tell weights from the rest, and the rules see each dict as it was saved.
+    mixed = MixedDicts(parts, model, settings) if model or weights_only else None
+    apart = mixed.parts if mixed else parts
+    candidates = apart.state_dicts
+    if select is not None:
+        named = locate(root, select, parts)
+        candidates = [mixed.weights_of(named) if mixed else named]
     if not candidates and isinstance(root, dict) and not root:
         candidates = [((), root)]  # The state dict of a model that has no tensors.
 
@@ -76,7 +83,7 @@ def plan(
         from ckptcompat.engine.fitting.search import Fitter  # Not at the start of a plain `migrate`.
 
         fitter = Fitter(before, settings, seen_through_wrappers(model, settings))
-        drafts, fit = fitter.fit(candidates, [] if weights_only else parts.state_dicts, strict)
+        drafts, fit = fitter.fit(candidates, [] if weights_only else apart.state_dicts, strict)
     elif settings.options_for(steps.ALLOW_MISSING.id):
         raise UsageError(f"{spell('allow_missing')} names keys of a model", f"Add {spell('model')}.")
     else:
@@ -90,10 +97,16 @@ def plan(
     if not weights_only and (parts.optimizers or parts.shadows):
         from ckptcompat.engine.optimizers.following import follow_parameters  # Weights alone do not need it.
 
-        changes += follow_parameters(parts, drafts, settings.rules.wrappers, live.optimizer)
+        changes += follow_parameters(apart, drafts, settings.rules.wrappers, live.optimizer)
     if not weights_only:
         changes += rewrite_training(parts, before.age, settings, used, live)
+    if live.scheduler:
+        from ckptcompat.engine.optimizers.lambda_schedulers import complete_schedulers
+
+        changes += complete_schedulers(root, parts, live.scheduler)
     for draft in drafts:  # Not earlier, since moments are matched to the keys that the file had.
+        if mixed:
+            mixed.rejoin(draft)
         if (node := draft.commit()) is not draft.node:
             root, draft.node = _replaced(root, draft.path, node), node
     changes += unused(settings, used, before.origin, has_model=model is not None)

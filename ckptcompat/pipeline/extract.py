@@ -14,7 +14,7 @@ from ckptcompat.engine.draft import DictDraft
 
 def extract_weights(root: Any, selected: DictDraft) -> tuple[dict[Any, Any], list[Change]]:
     """Return the selected state dict, and a change that names all that is left out."""
-    if not selected.path:
+    if not (selected.path or selected.beside):
         return selected.node, []
     left_out: list[str] = []
     node = root
@@ -22,8 +22,11 @@ def extract_weights(root: Any, selected: DictDraft) -> tuple[dict[Any, Any], lis
         siblings = enumerate(node if isinstance(node, dict) else range(len(node)))
         left_out += [dotted((*selected.path[:depth], key_name(k, i))) for i, k in siblings if k != step]
         node = node[step]
+    for key in selected.beside:
+        del selected.node[key]
+        left_out.append(dotted((*selected.path, key)))
     parted = _trim_storages(selected.node)
-    message = f"kept only {selected.name}{', and left out the rest' if left_out else ''}"
+    message = f"kept only {selected.name or 'the weights'}{', and left out the rest' if left_out else ''}"
     changes = [conversions.EXTRACT.change(message, *left_out, is_exact=not left_out)]
     if parted:
         changes.append(conversions.EXTRACT.change("gave each view of a shared storage its own copy", *parted))

@@ -14,7 +14,9 @@ from ckptcompat.core.errors import UsageError
 from ckptcompat.core.options import spell
 from ckptcompat.core.options.groups import MigrateOptions
 from ckptcompat.core.options.kinds import PathName
+from ckptcompat.core.parts import find_parts
 from ckptcompat.core.reports import Change
+from ckptcompat.core.text import dotted
 from ckptcompat.files import atomic
 from ckptcompat.files.zip.piecewise import checked_at_the_end
 from ckptcompat.formats import file_names
@@ -174,6 +176,14 @@ class FolderOutput(Output):
 
         support.check_release(root, self.dialect)
         flat, changes = flatten(root)
+        written = {dotted(path) for path, _ in find_parts(root).optimizers}
+        if reshaped := [path for path in self.opened.checkpoint.unflattened if path in written]:
+            message = "wrote this flattened optimizer as an ordinary one"
+            hint = (
+                "Load it without flatten_optimizer_state_dict. A program that always flattens, "
+                "as torchtitan does, can take only the other entries."
+            )
+            changes.append(conversions.FORMAT.change(message, *reshaped, hint=hint))
         return flat, changes + self._lost_annotations()
 
     def container_for(self, root: Any) -> str:

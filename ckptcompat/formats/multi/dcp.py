@@ -102,7 +102,7 @@ def read(candidate: Candidate) -> Checkpoint:
                 if len(indexes) > 1:
                     raise _disagreement(key, whole.layout) from None
                 raise
-        whole.conversions += unflatten_optimizers(whole.root, (tuple(paths[k]) for k in paths if k in copies))
+        whole.conversions += unflatten_optimizers(whole, (tuple(paths[k]) for k in paths if k in copies))
     whole.conversions += _restore_training_state(whole.root)
     if is_by_rank:
         whole.conversions += _doubts(len(indexes), differing)

@@ -8,10 +8,11 @@ from itertools import groupby
 from typing import Any
 
 from ckptcompat.core import conversions, limits
+from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.core.parts import find_parts
 from ckptcompat.core.reports import Change
 from ckptcompat.core.storage import dense_chunks
-from ckptcompat.core.text import count
+from ckptcompat.core.text import count, dotted
 from ckptcompat.core.tree import StoredTensor, Tensor, TreePath, containers, leaves, tensors_in
 
 _STATE, _GROUPS = "state.", "param_groups."
@@ -19,8 +20,9 @@ _STATE, _GROUPS = "state.", "param_groups."
 _ByName = dict[str, dict[str, Any]]
 
 
-def unflatten_optimizers(root: Any, saved_order: Iterable[TreePath]) -> list[Change]:
+def unflatten_optimizers(checkpoint: Checkpoint, saved_order: Iterable[TreePath]) -> list[Change]:
     """Rewrite them in place. `saved_order` has the paths of all values; the tree's order is the ranks'."""
+    root = checkpoint.root
     flat = [(path, node) for path, node in containers(root) if _seems_flat(node)]
     if not flat:
         return []
@@ -43,6 +45,7 @@ def unflatten_optimizers(root: Any, saved_order: Iterable[TreePath]) -> list[Cha
         for key in own:
             del node[key]
         node.update(state=state, param_groups=groups)
+        checkpoint.unflattened += (dotted(path),)
         log.note(conversions.CONTAINER, "put a flattened optimizer's state back under its parameters", path)
         if not (_have_rates(groups, rates) or all("param_names" in group for group in groups)):
             message = (
