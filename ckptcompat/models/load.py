@@ -21,6 +21,7 @@ from ckptcompat.core.tree import Select, Tensor, tensors_in
 from ckptcompat.engine import steps
 from ckptcompat.engine.draft import DictDraft
 from ckptcompat.engine.settings import PlanSettings
+from ckptcompat.formats.multi.flat_optimizer import flatten_again
 from ckptcompat.models import aliases, deepspeed_engines, fsdp1, hooks, incomplete_groups, meta, streaming
 from ckptcompat.models.describe import describe, require_module, state_of
 from ckptcompat.models.received import received
@@ -232,7 +233,10 @@ def read_migrated(
                 # The caller is about to load them, and torch overwrites one while another still needs it.
                 copies = aliases.safe_copies(model, plan.selected.node)
                 plan.selected.node.update({key: BorrowedTensor.of(value) for key, value in copies.items()})
-        return reader.tree(plan.root), opened.report(plan)
+        report = opened.report(plan)
+        if places := opened.checkpoint.unflattened:  # The caller's code expects the form that it saved.
+            report = replace(report, changes=flatten_again(plan.root, places, report.changes))
+        return reader.tree(plan.root), report
 
 
 def installed_release() -> Version:

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.optim.lr_scheduler import LambdaLR, SequentialLR, StepLR
 
@@ -12,7 +13,7 @@ from ckptcompat import IncompatibleError, UsageError
 
 from tests.support import titan
 from tests.support.cluster import tiny
-from tests.support.helpers import quietly
+from tests.support.helpers import assert_same, quietly
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -114,6 +115,19 @@ def test_load_and_inspect_keep_the_layout():
     assert list(quietly(ckptcompat.load, "run", model=tiny())) == order
     parts = [(part.kind, part.path) for part in ckptcompat.inspect("run").parts]
     assert parts == [("state dict", ""), ("optimizer", "optimizer"), ("scheduler", "lr_scheduler")]
+
+
+def test_load_gives_the_optimizer_flattened_as_torch_does():
+    saved_run(is_recent=True)
+    dcp_to_torch_save("run", "run.pth")
+    expected, reports = torch.load("run.pth")["optimizer"], []
+    assert_same(
+        dict(sorted(ckptcompat.load("run", on_report=reports.append)["optimizer"].items())),
+        dict(sorted(expected.items())),
+    )
+    assert not any(change.keys for change in reports[0].changes)
+    renamed = quietly(ckptcompat.load, "run", rename={"blocks": "layers"})["optimizer"]
+    assert set(renamed) == {key.replace("blocks", "layers") for key in expected}
 
 
 def test_a_distributed_output_says_that_its_optimizer_is_no_longer_flat():

@@ -3,12 +3,13 @@
 That saves `state.NAME.exp_avg` and `param_groups.NAME.lr`, group after group, and no list of the groups.
 """
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from itertools import groupby
 from typing import Any
 
 from ckptcompat.core import conversions, limits
 from ckptcompat.core.checkpoint import Checkpoint
+from ckptcompat.core.keys import join
 from ckptcompat.core.parts import find_parts
 from ckptcompat.core.reports import Change
 from ckptcompat.core.storage import dense_chunks
@@ -56,6 +57,28 @@ def unflatten_optimizers(checkpoint: Checkpoint, saved_order: Iterable[TreePath]
                 message += f". The scheduler has {count(len(rates), 'rate')}"
             log.note(conversions.RANKS, message, (*path, "param_groups"))
     return log.changes()
+
+
+def flatten_again(root: Any, places: Collection[str], changes: Iterable[Change]) -> tuple[Change, ...]:
+    """Give the optimizers at these places their saved form. Returns the changes that still hold."""
+    for path, node in find_parts(root).optimizers:
+        if dotted(path) in places:
+            state, groups = node.pop("state"), node.pop("param_groups")
+            node.update(_dotted_entries(_STATE, state))
+            for group in groups:
+                options = {option: value for option, value in group.items() if option != "params"}
+                node.update({f"{_GROUPS}{n}.{k}": v for n in group["params"] for k, v in options.items()})
+    undone = {(conversions.CONTAINER.id, place) for place in places}
+    undone |= {(conversions.RANKS.id, join(place, "param_groups")) for place in places}
+    return tuple(c for c in changes if not (c.keys and all((c.rule, key) in undone for key in c.keys)))
+
+
+def _dotted_entries(prefix: str, node: dict[Any, Any]) -> Iterator[tuple[str, Any]]:
+    for key, value in node.items():
+        if isinstance(value, dict):
+            yield from _dotted_entries(f"{prefix}{key}.", value)
+        else:
+            yield f"{prefix}{key}", value
 
 
 def _seems_flat(node: Any) -> bool:
