@@ -10,13 +10,13 @@ from ckptcompat.core.options.groups import RecordOptions
 from ckptcompat.core.options.kinds import PathName
 from ckptcompat.core.reports import RecordingReport
 from ckptcompat.core.text import summarize_keys
-from ckptcompat.files import atomic
-from ckptcompat.pipeline.opening import Source, open_source
+from ckptcompat.models.sources.factory import Factory
+from ckptcompat.pipeline.opening import Source
 
 
 class RecordCall(RecordOptions, kw_only=False):
-    factory: str
-    source: Source
+    factory: Factory
+    source: Source | None
     destination: PathName
 
 
@@ -24,28 +24,23 @@ class RecordCall(RecordOptions, kw_only=False):
 def record(call: RecordCall) -> RecordingReport:
     """Write a reference for `verify`: what the model and each of its layers compute under `python`.
 
-    `factory` is `package.module:factory` or `file.py:factory`, and is imported there. The checkpoint is read
-    here and handed over as arrays, so its code runs nowhere. `inputs` are as for `verify`.
+    `factory`, `inputs` and the options that steer the rules are as for `verify`. Another interpreter imports
+    the factory, so it must then be named by a string. The checkpoint is read here and handed over as arrays,
+    so its code runs nowhere. It is migrated only if the model cannot load it as it is, and the report and
+    the reference then say so. If `source` is None, the factory loads the weights itself.
     """
-    factory, source, destination = call.factory, call.source, call.destination
-    if not isinstance(factory, str):
-        raise UsageError("another interpreter cannot be given a function", "Name it as file.py:factory.")
+    destination = call.destination
     if not (isinstance(destination, str | os.PathLike) and os.fspath(destination).endswith(".npz")):
         raise UsageError(f"the output {destination!r} is no .npz file", "Name one, such as recorded.npz.")
-    path = Path(destination)
 
     from ckptcompat.verification.reference.record_job import RecordJob  # It imports torch.
 
-    job = RecordJob(factory, call.model_args, call.inputs)
-    with open_source(source, call.select, as_file=True) as opened, opened.selecting(call.select) as select:
-        if opened.files.includes(Path(os.path.realpath(path))):  # It may lead through a missing folder.
-            raise UsageError("the output would replace the input", "Name another output.")
-        atomic.check_destination(path, call.overwrite)
-        job.add_weights(opened.checkpoint, select)
-    summary = job.record(path, call, opened.name)
-    if lost := summary["lost_attributes"]:
-        message = (
-            f"recorded without the pickled model's {summarize_keys(lost)}, which the model has no place for"
-        )
-        warnings.warn(f"{opened.name}: {message}", MigrationWarning, stacklevel=3)
-    return RecordingReport(opened.name, factory, os.fspath(path), **summary)
+    report = RecordJob(call.factory, call.source, call).record(Path(destination))
+    messages = []
+    if lost := summarize_keys(report.lost_attributes):
+        messages.append(f"recorded without the pickled model's {lost}, which the model has no place for")
+    if rules := ", ".join(report.migrated):
+        messages.append(f"recorded after {rules}, so the reference cannot show those changes to be right")
+    for message in messages:
+        warnings.warn(f"{report.source}: {message}", MigrationWarning, stacklevel=3)
+    return report

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from ckptcompat.models.load import installed_release, read_migrated
 from ckptcompat.models.sources.factory import importable, resolve, users_code
 from ckptcompat.verification.arguments import ModelInput
 from ckptcompat.verification.input_grammar import SHAPE, form_of, split_keyword
+from ckptcompat.verification.portable.indices import highest_indices
 from ckptcompat.verification.reference_file import read_arguments, read_array
 
 Range = tuple[float, float]
@@ -52,6 +53,13 @@ class RandomTensor:
             raise refusal
         return cls(tuple(map(int, lengths.split("x"))), dtype, (float(low), float(high)) if low else None)
 
+    @property
+    def lacks_range(self) -> bool:
+        """Whether it is of integers, and the model has to show how large they may be."""
+        if self.bounds or self.dtype in (None, torch.bool):
+            return False
+        return not (self.dtype.is_floating_point or self.dtype.is_complex)
+
     def draw(self, model: nn.Module, float_bounds: Range | None) -> torch.Tensor:
         """Draw it for `model`. `float_bounds` hold for floats that have no bounds of their own."""
         dtype = self.dtype or floating_dtype(model)
@@ -60,10 +68,7 @@ class RandomTensor:
                 if bounds := self.bounds or float_bounds:
                     return torch.empty(self.lengths).uniform_(*bounds).to(dtype)
                 return torch.randn(self.lengths).to(dtype)
-            # Valid as an index into every embedding, whichever one it reaches.
-            embeddings = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
-            vocabulary = min((embedding.num_embeddings for embedding in embeddings), default=2)
-            low, high = self.bounds or (0, 1 if dtype is torch.bool else vocabulary - 1)
+            low, high = self.bounds or (0, 1)
             return torch.randint(int(low), int(high) + 1, self.lengths).to(dtype)
         except (RuntimeError, TypeError) as error:
             cause = f"{spell(inputs=['x'.join(map(str, self.lengths))])}: torch cannot make such a tensor"
@@ -87,6 +92,35 @@ def read_inputs(inputs: Any) -> ModelInput:
         args += part.args
         kwargs |= part.kwargs
     return ModelInput(tuple(args), kwargs)
+
+
+def with_index_ranges(given: ModelInput, build: Callable[[], nn.Module]) -> ModelInput:
+    """Let each random integer input range over the embedding that it feeds.
+
+    `build` gives a model to try that on, which is then in a used state. It is called only if needed.
+    """
+    unbounded = {n: v for n, v in given.by_name.items() if isinstance(v, RandomTensor) and v.lacks_range}
+    if not unbounded:
+        return given
+    model = build()
+    model.train(False)
+    device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
+    drawn = given.map_values(lambda _, v: v.draw(model, None) if isinstance(v, RandomTensor) else v)
+
+    def run(constants: dict[str, int]) -> None:
+        def filled(name: str, tensor: torch.Tensor) -> torch.Tensor:
+            return (torch.full_like(tensor, constants[name]) if name in constants else tensor.clone()).to(
+                device
+            )
+
+        arguments = drawn.map(filled)
+        model(*arguments.args, **arguments.kwargs)
+
+    bounded = {
+        name: replace(unbounded[name], bounds=(0, min(highest, torch.iinfo(drawn.by_name[name].dtype).max)))
+        for name, highest in highest_indices(model, list(unbounded), run).items()
+    }
+    return given.map_values(bounded.get)
 
 
 def floating_dtype(model: nn.Module) -> torch.dtype:

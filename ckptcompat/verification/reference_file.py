@@ -1,16 +1,18 @@
-"""Reads what the original model computed. docs/references.md describes the format."""
+"""Reads what the original model computed. docs/reference/stored-formats.md describes the format."""
 
 from __future__ import annotations
 
 import json
+import math
 import os
 import zipfile
 import zlib
+from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import numpy as np
 import torch
@@ -19,8 +21,9 @@ from packaging.version import Version
 from ckptcompat.core import releases
 from ckptcompat.core.errors import UnreadableError, errors_name_file
 from ckptcompat.verification.arguments import ModelInput, Tensors
+from ckptcompat.verification.portable import sampling
 
-_FORMATS = 1, 2
+_FORMATS = 1, 2, 3
 _HOW = "Write it with `ckptcompat record`, or with numpy.savez(path, input=..., output=...)."
 _DAMAGE = AttributeError, EOFError, LookupError, TypeError, ValueError, zipfile.BadZipFile, zlib.error
 
@@ -31,6 +34,8 @@ class Sample:
 
     shape: tuple[int, ...]
     values: torch.Tensor
+    # Weighted sums over all of a layer's tensor, where `values` are only a part.
+    sums: torch.Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,12 @@ class Reference:
     release: Version | None
     # The plain tensors of the pickled model that the recorded run went without.
     lost: tuple[str, ...] = ()
+    # Its format, which decides how tensors are sampled.
+    layout: int = 1
+    # The rules and options that changed the weights before they were recorded.
+    migrated: tuple[str, ...] = ()
+    # The checksum of each weight that was in half precision already when it was recorded.
+    rounded: frozenset[int] = frozenset()
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> Reference:
@@ -67,11 +78,15 @@ class Reference:
             if unknown := sorted(gradients.keys() - arguments.tensors.keys()):
                 cause = f"this reference has a gradient for {unknown[0]!r}, but no such input"
                 raise UnreadableError(cause, _HOW)
+            if narrow := about.get("bfloat16"):  # Which NumPy lacks, and which sets the tolerance.
+                outputs |= {name: outputs[name].bfloat16() for name in narrow}
+                gradients = {name: gradient.bfloat16() for name, gradient in gradients.items()}
             parameter_grads = samples_from(about.get("parameter_grads", {}), archive)
             events = events_from(about.get("events", []), archive)
             release = releases.of_version(about["torch"]) if "torch" in about else None
-            lost = tuple(map(str, about.get("lost", ())))
-            return cls(arguments, outputs, gradients, parameter_grads, events, release, lost)
+            lost, migrated = (tuple(map(str, about.get(name, ()))) for name in ("lost", "migrated"))
+            more = lost, _layout(archive), migrated, frozenset(map(int, about.get("rounded", ())))
+            return cls(arguments, outputs, gradients, parameter_grads, events, release, *more)
 
     def paired(self, outputs: Tensors) -> Tensors:
         """Pair the outputs with the recorded ones: by name, or by order if a tuple has become a dict."""
@@ -99,7 +114,15 @@ def events_from(entries: list[dict[str, Any]], arrays: Mapping[str, Any]) -> lis
 
 
 def samples_from(entries: dict[str, Any], arrays: Mapping[str, Any]) -> dict[str, Sample]:
-    return {name: Sample(tuple(e["shape"]), _tensor(arrays[e["array"]])) for name, e in entries.items()}
+    def sample(entry: dict[str, Any]) -> Sample:
+        def read(name: str) -> torch.Tensor:
+            return _tensor(arrays[name]).bfloat16() if entry.get("bfloat16") else _tensor(arrays[name])
+
+        return Sample(
+            tuple(entry["shape"]), read(entry["array"]), read(entry["sums"]) if "sums" in entry else None
+        )
+
+    return {name: sample(entry) for name, entry in entries.items()}
 
 
 @contextmanager
@@ -123,13 +146,17 @@ def _archive(path: str | os.PathLike[str]) -> Iterator[Mapping[str, Any]]:
             raise UnreadableError("this is not a reference: it is no complete .npz file", _HOW)
         file.seek(0)
         with np.load(file, allow_pickle=False) as archive:
-            if "format_version" in archive and archive["format_version"].item() not in _FORMATS:
+            if _layout(archive) not in _FORMATS:
                 raise UnreadableError("this reference has a newer format", "Upgrade ckptcompat.")
             yield archive
 
 
+def _layout(archive: Mapping[str, Any]) -> int:
+    return archive["format_version"].item() if "format_version" in archive else 1
+
+
 def _about(archive: Mapping[str, Any]) -> dict[str, Any]:
-    is_recorded = "about" in archive and "format_version" in archive and archive["format_version"].item() > 1
+    is_recorded = "about" in archive and _layout(archive) > 1
     return dict(json.loads(archive["about"].item())) if is_recorded else {}
 
 
@@ -141,7 +168,9 @@ def _family(archive: Mapping[str, Any], name: str) -> Tensors:
 
 def _arguments(archive: Mapping[str, Any]) -> ModelInput:
     if "args" in (about := _about(archive)):
-        return ModelInput(_rebuilt(about["args"], archive), _rebuilt(about["kwargs"], archive))
+        drawn = {name: _drawn(recipe) for name, recipe in about.get("drawn", {}).items()}
+        arrays = ChainMap(drawn, cast(dict[str, Any], archive))
+        return ModelInput(_rebuilt(about["args"], arrays), _rebuilt(about["kwargs"], arrays))
     if not (inputs := _family(archive, "input")):
         raise UnreadableError("it has no array 'input'", _HOW)
     if "input" in inputs:
@@ -155,6 +184,19 @@ def _arguments(archive: Mapping[str, Any]) -> ModelInput:
         node[leaf] = tensor
     positional = {key: tree.pop(key) for key in list(tree) if key.isdecimal()}
     return ModelInput(tuple(_listed(positional)), {key: _listed(value) for key, value in tree.items()})
+
+
+def _drawn(recipe: dict[str, Any]) -> Any:
+    if (
+        math.prod(map(int, recipe["lengths"])) > sampling.MOST_DRAWN
+        or np.dtype(recipe["dtype"]).kind not in "biufc"
+    ):
+        raise UnreadableError("this reference asks for an input that `record` never draws", _HOW)
+    array = sampling.drawn(recipe)
+    if not np.allclose(array.reshape(-1)[: len(recipe["start"])].real, recipe["start"]):
+        cause = f"NumPy {np.__version__} draws another input than the one that was recorded"
+        raise UnreadableError(cause, "Record again, with the input in an .npy file.")
+    return array
 
 
 def _listed(node: Any) -> Any:

@@ -14,7 +14,7 @@ from torch import nn
 
 import ckptcompat
 from ckptcompat import IncompatibleError, RecordingError, UsageError, WriteError
-from ckptcompat.verification.reference import portable
+from ckptcompat.verification import portable
 
 from fixtures import recorded_models
 from tests.support.helpers import FIXTURES, MAIN, cli, cli_json, fixture, reference, spec
@@ -233,7 +233,7 @@ def test_the_command_records_a_file_from_0_3(python):
 @pytest.mark.parametrize(
     ("options", "error", "cause"),
     [
-        ({"model_args": {"width": 5}}, IncompatibleError, "old.pth: it does not fit"),
+        ({"model_args": {"width": 5}}, IncompatibleError, "old.pth: none of its 2 state dicts fits"),
         ({"model_args": {"width": 4, "trouble": "1 / 0"}}, RecordingError, r"ZeroDivisionError.*é\.py:\d+"),
         ({"model_args": {"width": 4, "trouble": "words.data.random_(7)"}}, RecordingError, "random"),
         ({"python": [sys.executable, "-c", "import os; os._exit(9)"]}, RecordingError, "status 9"),

@@ -15,7 +15,7 @@ from torch.nn.utils import parametrizations
 
 import ckptcompat
 from ckptcompat import IncompatibleError, UsageError
-from ckptcompat.verification.reference.portable.tracing import Trace
+from ckptcompat.verification.portable.tracing import Trace
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +37,7 @@ def write_reference(model, x, *, layers):
     arrays = {"input": x.numpy(), "output": model(x).detach().numpy()}
     if trace:
         about = {"events": trace.events, "args": {"tuple": [{"array": "input"}]}, "kwargs": {"dict": []}}
-        arrays |= trace.arrays | {"format_version": 2, "about": json.dumps(about)}
+        arrays |= trace.arrays | {"format_version": 3, "about": json.dumps(about)}
     np.savez("r.npz", **arrays)
 
 

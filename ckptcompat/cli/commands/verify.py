@@ -35,11 +35,16 @@ def verify(
 @command(RecordOptions)
 def record(
     console: Console,
-    source: Annotated[str, typer.Argument(metavar="SRC", help="The original checkpoint.")],
     model: Model,
     destination: Annotated[
         str, typer.Option("--output", "-o", metavar="FILE.npz", help="The reference to write.")
     ],
+    source: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[SRC]", help="The original checkpoint; without it, the factory loads its own."
+        ),
+    ] = None,
     **keywords: Any,
 ) -> None:
     """Run a model under its old PyTorch, and store what each layer computes, for verify --reference."""

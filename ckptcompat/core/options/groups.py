@@ -221,7 +221,7 @@ class Destination(Options, kw_only=False):
     )
 
 
-class RecordOptions(ModelOptions, OverwriteOptions):
+class RecordOptions(ModelOptions, RuleOptions, OverwriteOptions):
     """The options of `record`."""
 
     inputs: kinds.Inputs = kinds.Inputs(ModelOptions.declared()["inputs"].help, "--input", default=MISSING)

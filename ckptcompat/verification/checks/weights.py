@@ -15,6 +15,7 @@ from ckptcompat.models.load import PreparedLoad
 from ckptcompat.tensors.blocks import equal_elements
 from ckptcompat.tensors.bridge import is_lazy, tie_of
 from ckptcompat.verification.attributes import Holder, holders
+from ckptcompat.verification.checks import plausibility
 from ckptcompat.verification.model_under_test import ModelUnderTest
 from ckptcompat.verification.passes import plain_values
 from ckptcompat.verification.report_builder import ReportBuilder
@@ -30,6 +31,8 @@ def check(tested: ModelUnderTest, report: ReportBuilder, earlier: None) -> nn.Mo
         return None
     with tested.devices.paused():
         _check_finite(model, report)
+        if tested.call.source is not None:
+            plausibility.check(model, report)
     return model
 
 
@@ -83,10 +86,16 @@ def _check_loaded(model: nn.Module, prepared: PreparedLoad, report: ReportBuilde
         n for n, buffer in model.named_buffers() if tie_of(buffer) not in saved and n not in restored
     ]
     detail = f"{count(len(from_file) + len(converted), 'tensor')} loaded"
-    if waived := prepared.report.missing_keys:
-        detail += f"; not in the file, so still as built: {summarize_keys(waived)}"
-    else:
+    waived = prepared.report.missing_keys
+    asked = (key for change in prepared.report.changes if change.rule == steps.DROP.id for key in change.keys)
+    # The option also names a pickled model's plain tensors, which are not among the file's keys.
+    dropped = prepared.left_out or list(asked)
+    if not (waived or dropped):
         detail += ", none missing or left over"
+    if waived:
+        detail += f"; not in the file, so still as built: {summarize_keys(waived)}"
+    if dropped:
+        detail += f"; in the file, but left out: {summarize_keys(dropped)}"
     if converted:
         detail += f"; the model's own hooks fill {summarize_keys(sorted(converted))}"
     if restored:

@@ -1,12 +1,17 @@
 """Compares a run with a reference, layer by layer."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 
+import torch
+
 from ckptcompat.core.reports import LayerComparison
-from ckptcompat.verification.closeness import Comparison, compare
+from ckptcompat.verification.closeness import Comparison
 from ckptcompat.verification.reference_file import LayerEvent, Sample
+
+# Compares a tensor with the recorded one, given its place in the run.
+Compare = Callable[[Hashable, torch.Tensor, torch.Tensor], Comparison]
 
 
 @dataclass(frozen=True)
@@ -23,7 +28,7 @@ def label(layer: str) -> str:
 
 
 def compare_layers(
-    actual: list[LayerEvent], recorded: list[LayerEvent], rtol: float | None, atol: float | None
+    actual: list[LayerEvent], recorded: list[LayerEvent], compare: Compare
 ) -> tuple[tuple[LayerComparison, ...], FirstDifference | None]:
     """Compare the calls of layers that both runs have, and find the first that differs."""
     counterparts = dict(_numbered(recorded))
@@ -34,7 +39,9 @@ def compare_layers(
             callers.pop()
         samples = counterparts[key].samples if key in counterparts else {}
         shared = [path for path in samples if path in event.samples]
-        found = [_compare(event.samples[path], samples[path], rtol, atol) for path in shared]
+        found = [
+            x for path in shared for x in _compare((key, path), event.samples[path], samples[path], compare)
+        ]
         worst = max(found, key=lambda comparison: (not comparison.matches, comparison.error), default=None)
         if worst and event.is_output:
             row = LayerComparison(event.layer, event.type, worst.error, worst.relative_error, worst.matches)
@@ -62,7 +69,12 @@ def _numbered(events: list[LayerEvent]) -> Iterator[tuple[tuple[str, bool, int],
         yield (event.layer, event.is_output, calls[event.layer, event.is_output]), event
 
 
-def _compare(actual: Sample, recorded: Sample, rtol: float | None, atol: float | None) -> Comparison:
+def _compare(place: Hashable, actual: Sample, recorded: Sample, compare: Compare) -> Iterator[Comparison]:
     if actual.shape != recorded.shape and not (actual.values.numel() == recorded.values.numel() <= 1):
-        return Comparison(False, "has another shape")
-    return compare(actual.values, recorded.values, rtol, atol)
+        yield Comparison(False, "has another shape")
+        return
+    yield (sampled := compare(place, actual.values, recorded.values))
+    if actual.sums is not None and recorded.sums is not None:
+        summed = compare((place, "sums"), actual.sums, recorded.sums)
+        if sampled.matches and not summed.matches:
+            yield summed

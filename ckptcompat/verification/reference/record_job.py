@@ -1,11 +1,14 @@
-"""Hands a model, its weights and its input to an old interpreter, which records a reference."""
+"""Hands a model, its weights and its input to an interpreter, which records a reference."""
 
 import json
 import os
+import pickle
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -13,23 +16,26 @@ from typing import Any
 import numpy as np
 import torch
 
-from ckptcompat.core.checkpoint import Checkpoint
+from ckptcompat.core import releases
 from ckptcompat.core.environment import outside_run
-from ckptcompat.core.errors import IncompatibleError, RecordingError, UsageError
+from ckptcompat.core.errors import CheckpointError, IncompatibleError, RecordingError, UsageError
 from ckptcompat.core.options import spell
-from ckptcompat.core.options.groups import RecordOptions
-from ckptcompat.core.parts import find_parts
-from ckptcompat.core.recorded import RecordedModel, name_of
-from ckptcompat.core.selection import choice, locate
-from ckptcompat.core.text import dotted, summarize_keys
-from ckptcompat.core.tree import Select
+from ckptcompat.core.options.declaration import current_speller
+from ckptcompat.core.options.groups import RecordOptions, RuleOptions
+from ckptcompat.core.reports import RecordingReport
+from ckptcompat.engine.settings import PlanSettings
 from ckptcompat.files import atomic
-from ckptcompat.models.sources.factory import checked_spec
-from ckptcompat.tensors.bridge import Materializer
+from ckptcompat.models.load import installed_release
+from ckptcompat.models.sources.factory import Factory, checked_spec, name_of
+from ckptcompat.pipeline.opening import OpenCheckpoint, Source, open_source
+from ckptcompat.verification.call import VerifyCall
 from ckptcompat.verification.inputs import RandomTensor, read_inputs
-from ckptcompat.verification.reference.portable.tracing import to_array
+from ckptcompat.verification.packing import packed
+from ckptcompat.verification.reference import own_recorder
+from ckptcompat.verification.reference.handover import Entry, Handover, is_plain, with_key_options
 from ckptcompat.workers.jobs import describe_status
 from ckptcompat.workers.launching import end
+from ckptcompat.workers.pickled_values import unpickled
 
 _PACKAGE = "_ckptcompat_recorder"
 _SCRIPT = f"""
@@ -38,106 +44,126 @@ sys.path.insert(0, os.path.dirname(os.path.abspath(__file__)))
 from {_PACKAGE}.main import main
 main(sys.path[0])
 """
+_OWN_SCRIPT = f"""
+import os, sys
+sys.path[:] = {{path!a}}
+from {own_recorder.__name__} import main
+main(os.path.dirname(os.path.abspath(__file__)))
+"""
 _ERRORS = {"usage": UsageError, "incompatible": IncompatibleError, "run": RecordingError}
 
 
 class RecordJob:
-    """What the old interpreter is given: JSON and plain arrays."""
+    """What the interpreter is given: JSON and plain arrays, and for ckptcompat's own also the call."""
 
-    def __init__(self, factory: str, model_args: Mapping[str, Any], inputs: Any) -> None:
-        folder = checked_spec(factory, "factory").folder
-        self.arrays: dict[str, Any] = {}
+    def __init__(self, factory: Factory, source: Source | None, options: RecordOptions) -> None:
+        self.options, self.is_own = options, options.python == (sys.executable,)
+        if not (self.is_own or isinstance(factory, str)):
+            raise UsageError("another interpreter cannot be given a function", "Name it as file.py:factory.")
+        rules = options.values_of(RuleOptions)
+        call = VerifyCall(factory, source, select=options.select, model_args=options.model_args, **rules)
+        self.call, self.settings = packed(call), PlanSettings.parse(installed_release(), options)
+        self.handover, self.source_name = Handover(takes_anything=self.is_own), ""
         self.shapes: list[tuple[str, dict[str, Any]]] = []
-        self.fields: dict[str, Any] = {"model": factory, "folder": str(folder)}
-        self.fields["model_args"] = self._outline(model_args, "model_args")
-        if self.arrays:
-            next_step = "Give it numbers, text, lists and dicts."
-            raise UsageError("the factory's arguments hold a tensor", next_step)
+        self.fields: dict[str, Any] = {"model": name_of(factory), "state_dicts": None}
+        if isinstance(factory, str):
+            self.fields["folder"] = str(checked_spec(factory, "factory").folder)
+        if not self.is_own:
+            self.fields["model_args"] = self._outline(options.model_args, "model_args")
+            if self.handover.arrays:
+                next_step = "Give it numbers, text, lists and dicts."
+                raise UsageError("the factory's arguments hold a tensor", next_step)
         with torch.random.fork_rng(devices=[]):
-            arguments = read_inputs(inputs)
+            arguments = read_inputs(options.inputs)
         outlines = arguments.map_values(lambda path, value: self._outline(value, path))
         self.fields |= {"args": {"tuple": outlines.args}, "kwargs": {"dict": list(outlines.kwargs.items())}}
-        self.fields |= {"shapes": self.shapes, "given": list(self.arrays)}
+        self.fields |= {"shapes": self.shapes, "given": list(self.handover.arrays)}
 
-    def add_weights(self, checkpoint: Checkpoint, select: Select | None) -> None:
-        """Add every state dict that could be meant, since only the old model can tell which fits."""
-        root = checkpoint.root
-        contents, reader = find_parts(root), Materializer()
-        entries, obstacles = [], []
-        for path, node in contents.state_dicts if select is None else [locate(root, select, contents)]:
-            state = reader.tree(node)
-            if odd := [key for key, value in state.items() if not _is_plain(value)]:
-                obstacles += odd
-                continue
-            tensors = [(key, self._add(f"weight.{len(self.arrays)}", value)) for key, value in state.items()]
-            metadata = getattr(state, "_metadata", None)
-            versions = metadata and list(metadata.items())
-            entries.append(
-                {"path": dotted(path), "choice": choice(path), "tensors": tensors, "metadata": versions}
-                | self._attributes(checkpoint.recorded.get(id(node)), reader)
-            )
-        if not entries:
-            cause = "it holds no state dict"
-            if obstacles:
-                cause = f"only dense tensors can be handed over, unlike {summarize_keys(obstacles)}"
-            raise IncompatibleError(cause, "Write the reference in the old environment, with numpy.savez.")
-        self.fields["state_dicts"] = entries
-
-    def record(self, path: Path, options: RecordOptions, source_name: str) -> dict[str, Any]:
-        """Run the job and write its reference to `path`. Returns the recorder's fields of the report."""
+    def record(self, path: Path) -> RecordingReport:
+        """Run the job and write its reference to `path`."""
+        if self.call.source is None:
+            atomic.check_destination(path, self.options.overwrite)
+        else:
+            self._add_weights(path)
         with atomic.staging(path) as staging, tempfile.TemporaryDirectory(prefix="ckptcompat-") as name:
             folder = Path(name).resolve()
-            (folder / "job.json").write_text(json.dumps(self.fields, default=str, skipkeys=True))
-            np.savez(folder / "job.npz", **self.arrays)
-            result = _run_recorder(options.python, folder, options.timeout)
+            self._install(folder)
+            result = self._run(folder, self.fields["state_dicts"])
+            if "keys" in result and not self.is_own:
+                result = self._run_on_changed_weights(folder, result)
+            if (raised := folder / own_recorder.RAISED).exists():
+                raise pickle.loads(raised.read_bytes())
             if "error" in result:
-                kind, cause, next_step = result["error"]
-                error = _ERRORS[kind](cause, next_step)
-                error.file = source_name if kind == "incompatible" else None
-                raise error
+                raise self._error(*result["error"])
             staged = Path(shutil.move(folder / "reference.npz", staging / path.name))
             with staged.open("r+b") as file:
                 os.fsync(file.fileno())
-            atomic.publish([staged], path.parent, options.overwrite, [])
-        return result | {
-            "arrays": tuple(result["arrays"]),
-            "lost_attributes": tuple(result["lost_attributes"]),
-        }
+            atomic.publish([staged], path.parent, self.options.overwrite, [])
+        summary: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in result.items()}
+        return RecordingReport(self.source_name, self.fields["model"], os.fspath(path), **summary)
 
-    def _attributes(self, saved: RecordedModel | None, reader: Materializer) -> dict[str, Any]:
-        """The plain tensors of a pickled model, and the names of those that cannot be handed over."""
-        if saved is None:
-            return {"attributes": None, "lost": []}
-        items = []
-        lost: list[str] = []
-        for path, layer in saved.layers().items():
-            lost += (name_of(path, (name,)) for name in layer.unsearched)
-            for steps, value in layer.tensors.items():
-                if value.is_alias:
-                    continue
-                if not _is_plain(tensor := reader.tensor(value.tensor)):
-                    lost.append(name_of(path, steps))
-                    continue
-                array = self._add(f"attribute.{len(self.arrays)}", tensor)
-                place = {"name": name_of(path, steps), "layer": path, "steps": steps}
-                items.append(place | {"array": array, "is_array": value.is_array})
-        return {"attributes": items, "lost": lost}
+    def _opened(self) -> AbstractContextManager[OpenCheckpoint]:
+        source = unpickled(self.call.source)
+        if hasattr(source, "seek"):
+            source.seek(0)
+        return open_source(source, self.call.select, as_file=True)
 
-    def _add(self, name: str, tensor: torch.Tensor) -> str:
-        self.arrays[name] = to_array(tensor)
-        return name
+    def _add_weights(self, output: Path) -> None:
+        with self._opened() as opened, opened.selecting(self.call.select) as select:
+            if opened.files.includes(Path(os.path.realpath(output))):  # It may lead through a missing folder.
+                raise UsageError("the output would replace the input", "Name another output.")
+            atomic.check_destination(output, self.options.overwrite)
+            self.source_name = opened.name
+            self.fields["state_dicts"] = self.handover.as_saved(opened.checkpoint, select)
+
+    def _run_on_changed_weights(self, folder: Path, refusal: dict[str, Any]) -> dict[str, Any]:
+        """Change as little as will make an old model take them. The rules cannot look at that model."""
+        entries = with_key_options(self.fields["state_dicts"], refusal["keys"], self.settings)
+        if entries and "keys" not in (result := self._run(folder, entries)):
+            return result
+        options = RuleOptions(**self.options.values_of(RuleOptions) | {"allow_missing": ()})
+        settings = PlanSettings.parse(releases.of_version(refusal["torch"]), options)
+        with self._opened() as opened:
+            entries = self.handover.migrated(opened, settings, self.call.select)
+        entries = with_key_options(entries, refusal["keys"], self.settings) or entries
+        return self._run(folder, entries) if entries else refusal
+
+    def _install(self, folder: Path) -> None:
+        if self.is_own:
+            given = current_speller(), self.call, self.handover.others
+            (folder / own_recorder.CALL).write_bytes(pickle.dumps(given))
+            (folder / "record.py").write_text(_OWN_SCRIPT.format(path=list(map(str, sys.path))))
+            return
+        (folder / _PACKAGE).mkdir()
+        for file in resources.files("ckptcompat.verification.portable").iterdir():
+            if file.name.endswith(".py"):
+                (folder / _PACKAGE / file.name).write_bytes(file.read_bytes())
+        (folder / "record.py").write_text(_SCRIPT)
+
+    def _run(self, folder: Path, entries: list[Entry] | None) -> dict[str, Any]:
+        fields = self.fields | {"state_dicts": entries, "rounded": sorted(self.handover.rounded)}
+        (folder / "job.json").write_text(json.dumps(fields, default=str, skipkeys=True))
+        (folder / "result.json").unlink(missing_ok=True)
+        np.savez(folder / "job.npz", **self.handover.arrays)
+        return _run_recorder(self.options.python, folder, self.options.timeout)
+
+    def _error(self, kind: str, cause: str, next_step: str) -> CheckpointError:
+        error: CheckpointError = _ERRORS[kind](cause, next_step)
+        error.file = self.source_name if kind == "incompatible" else None
+        return error
 
     def _outline(self, value: Any, path: str) -> dict[str, Any]:
         """Describe `value` in JSON that refers to its tensors by their paths."""
         match value:
             case RandomTensor(lengths, dtype, bounds):
-                name = dtype and str(dtype).removeprefix("torch.")
+                # Floats are cast to the model's dtype in any case.
+                name = None if dtype is torch.bfloat16 else dtype and str(dtype).removeprefix("torch.")
                 if name and not hasattr(np, name.replace("bool", "bool_")):
                     raise UsageError(f"a reference cannot hold {name}", "Record in a dtype that NumPy has.")
                 self.shapes.append((path, {"lengths": lengths, "dtype": name, "bounds": bounds}))
                 return {"array": path}
-            case torch.Tensor() if _is_plain(value):
-                return {"array": self._add(path, value)}
+            case torch.Tensor() if is_plain(value):
+                return {"array": self.handover.add(path, value)}
             case Mapping() if all(isinstance(key, str | int) for key in value):
                 return {"dict": [(key, self._outline(item, f"{path}.{key}")) for key, item in value.items()]}
             case list() | tuple() if type(value) in (list, tuple):
@@ -149,11 +175,6 @@ class RecordJob:
 
 
 def _run_recorder(command: Sequence[str], folder: Path, timeout: float | None) -> dict[str, Any]:
-    (folder / _PACKAGE).mkdir()
-    for file in resources.files("ckptcompat.verification.reference.portable").iterdir():
-        if file.name.endswith(".py"):
-            (folder / _PACKAGE / file.name).write_bytes(file.read_bytes())
-    (folder / "record.py").write_text(_SCRIPT)
     argv = [*command, str(folder / "record.py")]
     env = outside_run() | {"CUDA_VISIBLE_DEVICES": "", "PYTHONDONTWRITEBYTECODE": "1"}
     try:
@@ -172,9 +193,3 @@ def _run_recorder(command: Sequence[str], folder: Path, timeout: float | None) -
         cause = f"the old interpreter {describe_status(status)} without a result"
         raise RecordingError(cause, f"Check that {spell('python')} is a Python in which the model runs.")
     return dict(json.loads((folder / "result.json").read_text()))
-
-
-def _is_plain(value: Any) -> bool:
-    if not isinstance(value, torch.Tensor) or value.is_quantized or value.is_meta:
-        return False
-    return value.layout is torch.strided and not (value.is_floating_point() and value.element_size() == 1)

@@ -19,6 +19,7 @@ from ckptcompat.tensors.bridge import is_lazy
 from ckptcompat.verification.arguments import ModelInput, Tensors
 from ckptcompat.verification.inputs import floating_dtype
 from ckptcompat.verification.passes import MODEL_ERRORS
+from ckptcompat.verification.reference.coverage import disturbed
 from ckptcompat.verification.search.puzzle import Assignment, Puzzle, Slot
 
 _Result = TypeVar("_Result")
@@ -96,7 +97,7 @@ class Bench:
     def disturbed(self, slot: Slot) -> Iterator[None]:
         """A block in which the slot holds other values, to see whether anything depends on them."""
         own = {key: tensor.data for key, tensor in self.tensors_of(slot).items()}
-        self.put({key: _disturbed(value) for key, value in own.items()})
+        self.put({key: disturbed(value) for key, value in own.items()})
         try:
             yield
         finally:
@@ -148,13 +149,6 @@ class Bench:
             except _Reached as stop:
                 return stop.args[0]
         raise LookupError("with these weights the layer is not called")
-
-
-def _disturbed(value: torch.Tensor) -> torch.Tensor:
-    if not (value.is_floating_point() or value.is_complex()):
-        return torch.zeros_like(value) if value.any() else torch.ones_like(value)
-    noise = torch.rand(value.shape, generator=torch.Generator().manual_seed(0)).to(value)
-    return value * (1 + noise) + noise / 4
 
 
 def attempt(function: Callable[[], _Result]) -> _Result | None:

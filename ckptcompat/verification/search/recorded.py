@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 
 from ckptcompat.verification.closeness import compare, tolerances
-from ckptcompat.verification.reference.portable.tracing import sample_step
-from ckptcompat.verification.reference_file import LayerEvent, Reference
+from ckptcompat.verification.portable.sampling import sample_step, sums
+from ckptcompat.verification.portable.tracing import to_array
+from ckptcompat.verification.reference_file import LayerEvent, Reference, Sample
 
 # This many values of each sample rule most of them out.
 _PROBE = 128
@@ -19,7 +20,7 @@ class _Shelf(NamedTuple):
     """The samples of tensors of one size, taken with one step."""
 
     # Each with the position of its event.
-    samples: list[tuple[int, torch.Tensor]]
+    samples: list[tuple[int, Sample]]
     probes: torch.Tensor
     sizes: torch.Tensor
 
@@ -27,17 +28,17 @@ class _Shelf(NamedTuple):
 class Recorded:
     def __init__(self, reference: Reference, rtol: float | None, atol: float | None) -> None:
         self.reference, self.rtol, self.atol = reference, rtol, atol
-        samples: dict[tuple[int, int], list[tuple[int, torch.Tensor]]] = {}
+        samples: dict[tuple[int, int], list[tuple[int, Sample]]] = {}
         for position, event in enumerate(reference.events):
             for sample in event.samples.values():
                 size, values = math.prod(sample.shape), sample.values
-                step = sample_step(size, "output" if event.is_output else "input")
+                step = sample_step(size, "output" if event.is_output else "input", reference.layout)
                 is_whole = values.shape == (len(range(0, size, step)),)
                 if is_whole and values.is_floating_point() and bool(_probe(values).ne(0).any()):
-                    samples.setdefault((size, step), []).append((position, values))
+                    samples.setdefault((size, step), []).append((position, sample))
         self._shelves: dict[int, dict[int, _Shelf]] = {}
         for (size, step), alike in samples.items():
-            probes = torch.stack([_probe(values) for _, values in alike])
+            probes = torch.stack([_probe(sample.values) for _, sample in alike])
             self._shelves.setdefault(size, {})[step] = _Shelf(alike, probes, probes.norm(dim=1))
 
     def has_size(self, size: int) -> bool:
@@ -71,7 +72,7 @@ class Recorded:
             near = _distances(values, shelf) < 3 * rtol + atol * _PROBE / shelf.sizes
             for index in near.nonzero().flatten().tolist():
                 position, sample = shelf.samples[index]
-                if self._agree(values, sample):
+                if self._agree(values, sample.values) and self._has_sums(tensor, sample):
                     found.append(position)
         return sorted(found)
 
@@ -83,6 +84,11 @@ class Recorded:
         return all(
             name in paired and self._agree(paired[name], x) for name, x in self.reference.outputs.items()
         )
+
+    def _has_sums(self, tensor: torch.Tensor, sample: Sample) -> bool:
+        if sample.sums is None:
+            return True
+        return self._agree(torch.from_numpy(sums(to_array(tensor))).to(tensor.dtype), sample.sums)
 
     def _agree(self, actual: torch.Tensor, recorded: torch.Tensor) -> bool:
         return compare(actual, recorded, self.rtol, self.atol).matches

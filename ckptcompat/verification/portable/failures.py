@@ -8,6 +8,10 @@ import traceback
 class RecorderError(Exception):
     """A failure to report to the caller. Its arguments are its kind, its cause and the next step."""
 
+    def __init__(self, *args, **facts):
+        super(RecorderError, self).__init__(*args)
+        self.facts = facts
+
 
 def described(error):
     text = " ".join("".join(traceback.format_exception_only(type(error), error)).split())[:400]

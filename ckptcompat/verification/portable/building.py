@@ -10,7 +10,7 @@ from . import attributes
 from .failures import RecorderError, described
 from .values import rebuilt, to_tensor
 
-_WRAPPERS = "module", "_orig_mod"
+WRAPPERS = "module", "_orig_mod"
 
 
 def build(job):
@@ -41,11 +41,16 @@ def _import_file(path):
 def load(model, state_dicts, arrays):
     """Load the only state dict that the old release's own `load_state_dict` takes.
 
-    Return its path, and the names of the pickled model's plain tensors that the model has no place for.
+    Return the fields of the report that say what was loaded. Without a checkpoint, `state_dicts` is None.
     """
+    if state_dicts is None:
+        return {"selected": "", "lost_attributes": [], "migrated": []}
+    built = {key: value.clone() for key, value in model.state_dict().items() if _may_lack(state_dicts, key)}
     fitting, reasons = [], []
     for entry in state_dicts:
         state, plain = _change_sides(model, entry, _state(entry, arrays, model.state_dict()), arrays)
+        _add_ties(model, state)
+        state.update((key, built[key]) for key in built if key not in state)
         try:
             model.load_state_dict(state)
             fitting.append((entry, state, plain))
@@ -56,7 +61,8 @@ def load(model, state_dicts, arrays):
         raise RecorderError("usage", "several state dicts fit the model", next_step)
     if not fitting:
         cause = "it does not fit the model under torch %s (%s)" % (torch.__version__, "; ".join(reasons[:3]))
-        raise RecorderError("incompatible", cause, "Record with the original file, model code and release.")
+        advice, keys = "Record with the original file, model code and release.", list(model.state_dict())
+        raise RecorderError("incompatible", cause, advice, keys=keys, torch=str(torch.__version__))
     entry, state, plain = fitting[0]
     model.load_state_dict(state)
     layers, lost = _layers(model), list(entry["lost"])
@@ -64,7 +70,30 @@ def load(model, state_dicts, arrays):
         homes = layers.get(_bare(item["layer"]), ())
         if not any(attributes.restore(home, item["steps"], array, item["is_array"]) for home in homes):
             lost.append(item["name"])
-    return entry["path"], lost
+    return {"selected": entry["path"], "lost_attributes": lost, "migrated": entry["migrated"]}
+
+
+def _may_lack(state_dicts, key):
+    return any(key in entry["may_lack"] for entry in state_dicts)
+
+
+def _add_ties(model, state):
+    """A tensor that the model holds under several keys needs only one of them, as in safetensors."""
+    keys = {}
+    for key, tensor in _own_tensors(model, ""):
+        keys.setdefault(id(tensor), []).append(key)
+    own = model.state_dict()
+    for tied in keys.values():
+        saved = [key for key in tied if key in state]
+        state.update((key, state[saved[0]]) for key in tied if saved and key in own and key not in state)
+
+
+def _own_tensors(layer, prefix):
+    items = list(layer._parameters.items()) + list(layer._buffers.items())
+    found = [(prefix + name, tensor) for name, tensor in items if tensor is not None]
+    for name, child in layer._modules.items():
+        found += _own_tensors(child, prefix + name + ".") if child is not None else []
+    return found
 
 
 def _layers(model, path=""):
@@ -98,7 +127,7 @@ def _change_sides(model, entry, state, arrays):
 
 
 def _bare(key):
-    return tuple(part for part in key.split(".") if part and part not in _WRAPPERS)
+    return tuple(part for part in key.split(".") if part and part not in WRAPPERS)
 
 
 def _state(entry, arrays, own):

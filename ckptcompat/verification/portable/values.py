@@ -5,13 +5,15 @@ from collections import OrderedDict
 import numpy as np
 import torch
 
-from .tracing import to_array
+from .tracing import is_bfloat16, to_array
 
 # Then no tensor had zero dimensions, and an empty one had no shape.
 IS_BEFORE_0_4 = not hasattr(torch, "no_grad")
 
 
 def to_tensor(array):
+    if not isinstance(array, np.ndarray):  # Only ckptcompat's own interpreter is given anything else.
+        return array
     if array.dtype.kind == "b" and not hasattr(torch, "BoolTensor"):
         array = array.astype("uint8")
     if IS_BEFORE_0_4 and not array.size:
@@ -35,12 +37,8 @@ def floating_dtype(model):
     return next((dtype for dtype in dtypes if dtype.kind == "f"), np.dtype("float32"))
 
 
-def drawn(shape, model):
-    dtype = np.dtype(shape["dtype"] or floating_dtype(model))
-    bounds, lengths = shape["bounds"], shape["lengths"]
-    if dtype.kind in "fc":
-        values = np.random.uniform(bounds[0], bounds[1], lengths) if bounds else np.random.randn(*lengths)
-        return values.astype(dtype)
-    sizes = [layer.num_embeddings for layer in model.modules() if hasattr(layer, "num_embeddings")]
-    low, high = bounds or (0, min(sizes) - 1 if sizes and dtype.kind != "b" else 1)
-    return np.random.randint(int(low), int(high) + 1, lengths).astype(dtype)
+def as_input(array, model):
+    """NumPy has no bfloat16, so the floats for such a model are stored wider than it takes them."""
+    floats = (p for p in model.parameters() if "float" in str(getattr(p, "dtype", "")))
+    is_narrow = array.dtype.kind == "f" and is_bfloat16(next(floats, None))
+    return to_tensor(array).to(torch.bfloat16) if is_narrow else to_tensor(array)

@@ -6,24 +6,24 @@ import os
 from .failures import RecorderError, described
 
 
-def main(folder):
+def main(folder, *more):
     with open(os.path.join(folder, "job.json")) as file:
         job = _native(json.load(file))
     try:
-        result = _record(job, folder)
+        result = _record(job, folder, more)
     except RecorderError as error:
-        result = {"error": error.args}
+        result = dict(error.facts, error=error.args)
     with open(os.path.join(folder, "result.json"), "w") as file:
         json.dump(result, file)
 
 
-def _record(job, folder):
+def _record(job, folder, more):
     try:
         from .running import record
     except Exception as error:
         cause = "the old interpreter cannot import torch and NumPy: " + described(error)
         raise RecorderError("usage", cause, "Name the interpreter of the old environment.")
-    return record(job, folder)
+    return record(job, folder, *more)
 
 
 def _native(value):

@@ -6,17 +6,15 @@ The same code runs under the old interpreter and under today's, so it keeps to P
 import numpy as np
 import torch
 
-# Of a larger tensor only about this many values are kept.
-SAMPLE_SIZES = {"input": 4096, "output": 65536}
-
-
-def sample_step(size, side):
-    """It is odd, so that the sample does not keep to one column."""
-    return 1 if size <= SAMPLE_SIZES[side] else (size // SAMPLE_SIZES[side] + 1) | 1
+from .sampling import FORMAT, sample_step, sums
 
 
 def is_tensor(value):
     return torch.is_tensor(value) or isinstance(value, torch.autograd.Variable)
+
+
+def is_bfloat16(tensor):
+    return str(getattr(tensor, "dtype", "")) == "torch.bfloat16"
 
 
 def tensors_in(value, path):
@@ -37,7 +35,7 @@ def to_array(tensor):
         data = data.dequantize()
     if data.is_sparse:
         data = data.to_dense()
-    if str(getattr(data, "dtype", "")) == "torch.bfloat16":
+    if is_bfloat16(data):
         data = data.float()
     if hasattr(data, "resolve_conj"):
         data = data.resolve_conj()
@@ -76,8 +74,9 @@ def trainable(model):
 class Trace(object):
     """Hooks every layer, and lists its calls in `events`: JSON values that refer to `arrays` by name."""
 
-    def __init__(self, model, is_sampling=True):
-        self.events, self.arrays, self.is_sampling = [], {}, is_sampling
+    def __init__(self, model, is_sampling=True, layout=FORMAT):
+        self.events, self.arrays, self.is_sampling, self.layout = [], {}, is_sampling, layout
+        self._names = {}
         # The layers that have been called and have not yet returned.
         self.open_layers = []
         for name, layer in bare_names(model):
@@ -89,10 +88,21 @@ class Trace(object):
         samples = {}
         for path, tensor in tensors:
             if not getattr(tensor, "is_nested", False):
-                array, name = to_array(tensor), "sample.%d" % len(self.arrays)
-                self.arrays[name] = array.reshape(-1)[:: sample_step(array.size, side)].copy()
-                samples[path] = {"array": name, "shape": list(array.shape)}
+                array = to_array(tensor)
+                step = sample_step(array.size, side, self.layout)
+                samples[path] = {"array": self._keep(array.reshape(-1)[::step]), "shape": list(array.shape)}
+                if is_bfloat16(tensor):
+                    samples[path]["bfloat16"] = True
+                if self.layout > 2 and step > 1 and side in ("input", "output"):
+                    samples[path]["sums"] = self._keep(sums(array))
         return samples
+
+    def _keep(self, array):
+        """What one layer returns is mostly what the next is given, and is kept once."""
+        key = array.dtype.str, array.tobytes()
+        name = self._names.setdefault(key, "sample.%d" % len(self.arrays))
+        self.arrays[name] = array.copy()
+        return name
 
     def _watch(self, name, layer):
         def note(side, value):

@@ -1,0 +1,4 @@
+from typing import Any
+
+class RecorderError(Exception):
+    facts: dict[str, Any]
