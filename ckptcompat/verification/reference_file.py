@@ -20,6 +20,7 @@ from packaging.version import Version
 
 from ckptcompat.core import releases
 from ckptcompat.core.errors import UnreadableError, errors_name_file
+from ckptcompat.core.text import printable
 from ckptcompat.verification.arguments import ModelInput, Tensors
 from ckptcompat.verification.portable import sampling
 
@@ -84,7 +85,8 @@ class Reference:
             parameter_grads = samples_from(about.get("parameter_grads", {}), archive)
             events = events_from(about.get("events", []), archive)
             release = releases.of_version(about["torch"]) if "torch" in about else None
-            lost, migrated = (tuple(map(str, about.get(name, ()))) for name in ("lost", "migrated"))
+            lost = tuple(map(str, about.get("lost", ())))
+            migrated = tuple(printable(str(rule)) for rule in about.get("migrated", ()))
             more = lost, _layout(archive), migrated, frozenset(map(int, about.get("rounded", ())))
             return cls(arguments, outputs, gradients, parameter_grads, events, release, *more)
 

@@ -71,7 +71,8 @@ def search(puzzle: Puzzle, model: nn.Module, options: MigrateOptions) -> Found:
             raise _with_untried(error, puzzle) from None
     if answer is None:
         raise _with_untried(_no_answer(puzzle, layers, outputs, bool(reference.events)), puzzle)
-    return _judged(answer, puzzle, layers.cut_short)
+    after = f" It was recorded after {', '.join(reference.migrated)}." if reference.migrated else ""
+    return _judged(answer, puzzle, layers.cut_short, _FOUND + after)
 
 
 def _with_untried(error: IncompatibleError, puzzle: Puzzle) -> IncompatibleError:
@@ -87,7 +88,7 @@ def _require_recorded(outputs: Tensors, reference: Reference) -> None:
         raise UsageError(cause, "Name each recorded array after its place among the model's outputs.")
 
 
-def _judged(answer: Answer, puzzle: Puzzle, cut_short: set[Slot]) -> Found:
+def _judged(answer: Answer, puzzle: Puzzle, cut_short: set[Slot], heading: str) -> Found:
     chosen, doubted = answer.assignment, answer.rivals.keys() | answer.unseen
     remarks = dict.fromkeys(cut_short, _IN_CALL_ORDER)
     proved = {slot: choice for slot, choice in chosen.items() if slot not in doubted}
@@ -108,7 +109,7 @@ def _judged(answer: Answer, puzzle: Puzzle, cut_short: set[Slot]) -> Found:
         raise _several(puzzle, doubted, answer, rule_text.rule_file(cases, _PARTIAL) if cases else None)
     cases = rule_text.cases(puzzle.pairs(chosen, remarks), puzzle.draft)
     values = {key: value for slot, x in chosen.items() for key, value in puzzle.values(slot, x).items()}
-    return Found(rule_text.rule_file(cases, _FOUND, is_proved=True) if cases else None, values)
+    return Found(rule_text.rule_file(cases, heading, is_proved=True) if cases else None, values)
 
 
 def _follow_layers(
