@@ -31,13 +31,13 @@ def trained(model):
     return model.eval()
 
 
-def write_reference(model, x, *, layers):
+def write_reference(model, x, *, layers, layout=3):
     """With `layers`, as `record` writes it, but in this process."""
-    trace = Trace(model) if layers else None
+    trace = Trace(model, layout=layout) if layers else None
     arrays = {"input": x.numpy(), "output": model(x).detach().numpy()}
     if trace:
         about = {"events": trace.events, "args": {"tuple": [{"array": "input"}]}, "kwargs": {"dict": []}}
-        arrays |= trace.arrays | {"format_version": 3, "about": json.dumps(about)}
+        arrays |= trace.arrays | {"format_version": layout, "about": json.dumps(about)}
     np.savez("r.npz", **arrays)
 
 
@@ -103,6 +103,12 @@ def transformer(depth=3, order="q k v"):
 def prepared(build, shape=(5, 6), *, layers):
     write_reference(model := trained(build()), torch.randn(shape), layers=layers)
     return model.state_dict()
+
+
+@pytest.mark.parametrize("layout", [2, 3])
+def test_sampled_layers_of_either_format_settle_more_than_outputs_could(layout):
+    write_reference(model := trained(chain(12)), torch.randn(900, 6), layers=True, layout=layout)
+    assert_finds(model.state_dict(), nameless(model.state_dict()), chain(12))
 
 
 @pytest.mark.parametrize("layers", [False, True])

@@ -207,7 +207,7 @@ def test_an_instance_is_refused_since_it_would_be_overwritten():
     [
         {"input": np.zeros(1)},
         {"input": np.array([{}]), "output": np.zeros(1)},
-        {"input": np.zeros(1), "output": np.zeros(1), "format_version": 3},
+        {"input": np.zeros(1), "output": np.zeros(1), "format_version": 4},
     ],
 )
 def test_a_bad_reference_is_named(arrays):
@@ -240,7 +240,8 @@ def test_a_model_that_keeps_its_hidden_state_is_not_run_twice():
     np.savez(
         "r.npz", input=x.detach(), output=output.detach(), input_grad=torch.autograd.grad(output.sum(), x)[0]
     )
-    assert outcome(factory, model.state_dict(), reference="r.npz") == ("pass", set())
+    # The first hidden state is zero, so its weights take no part.
+    assert outcome(factory, model.state_dict(), reference="r.npz") == ("warn", {"not-covered"})
     assert outcome(factory, inputs=ROWS) == ("pass", set())
     assert outcome(factory, inputs=ROWS, devices="sim:2") == ("warn", {"state-lost"})
 

@@ -111,7 +111,8 @@ def _coverage(comparer: ReferenceComparer, run: ReferenceRun, report: ReportBuil
             f"{summarize_keys(names)} took no part in the reference, which matches with other values too"
         )
         fix = "If they matter to you, also record an input or an output that uses them."
-        report.warn("not-covered", names, message, fix=fix)
+        if comparer.tested.call.source is not None:  # Otherwise there is no file to be in doubt about.
+            report.warn("not-covered", names, message, fix=fix)
     largest = sorted(run.rows.items(), key=lambda item: -item[1][1])[:_SHOWN]
     rows = ", ".join(f"{read:,} of {size:,} rows of {name}" for name, (read, size) in largest)
     return detail + (f"; the input reads {rows}" if rows else "")
