@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 OLD := fixtures/0.3.1/train_adam_weight_norm_dim_none
 
-.PHONY: demo zoo docs test test-fast lint lock
+.PHONY: demo zoo docs test test-fast test-gpu lint lock
 
 demo: $(READY)
 	mkdir -p build
@@ -23,6 +23,9 @@ test: $(READY)
 
 test-fast: $(READY)
 	$(BIN)/python -m pytest --numprocesses 2 -m 'not slow'
+
+test-gpu: $(READY)
+	$(BIN)/python -m pytest -p tests.gpu.proof tests/gpu tests/verification/test_simulation.py -k 'not simulated'
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -37,6 +37,7 @@ if torch.__version__ < "2.6":
 
 # In CI a test may be skipped only for what no script can install, or for a download that was not asked for.
 EXPECTED_SKIPS = "needs a real GPU", "needs two real GPUs", "would take the real GPUs", "CKPTCOMPAT_HUB_TESTS"
+EXPECTED_SKIPS += ("needs three real GPUs",)
 EXPECTED_SKIPS += "needs user namespaces", "only a machine without a GPU"
 EXPECTED_SKIPS += ("needs timm",)  # PyPI's torchvision, which timm imports, does not load beside a CPU torch.
 

@@ -79,6 +79,7 @@ def _sources(node: Any, output: int, model: nn.Module) -> Iterator[_Edge]:
 def _run_again(node: Any, model: nn.Module) -> list[torch.Tensor]:
     """The outputs of a checkpointed part, this time with a graph. Buffers and random state are put back."""
     import torch
+    from torch.utils.checkpoint import set_device_states
 
     inputs = list(node.inputs)
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
@@ -87,6 +88,8 @@ def _run_again(node: Any, model: nn.Module) -> list[torch.Tensor]:
             inputs[index] = tensor.clone()
         if node.preserve_rng_state:
             torch.set_rng_state(node.fwd_cpu_state)
+            if getattr(node, "had_device_in_fwd", False):
+                set_device_states(node.fwd_devices, node.fwd_device_states)
         settings = {"cuda": node.device_autocast_kwargs, "cpu": node.cpu_autocast_kwargs}
         for device, setting in settings.items():
             if setting and setting["enabled"]:

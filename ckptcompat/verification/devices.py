@@ -1,12 +1,16 @@
 """The devices that a model runs on, and all that the checks know of them."""
 
+import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import nn
+
+from ckptcompat.verification.gpu_variables import showing
 
 # What `Tensor.get_device` gives for the CPU.
 HOST = -1
@@ -60,17 +64,42 @@ class DeviceSet:
         return None
 
 
+class _RealGpus(DeviceSet):
+    @contextmanager
+    def building(self) -> Iterator[None]:
+        yield
+        _repeatable()  # The model's code may have asked for speed, as it was imported or built.
+
+
 @contextmanager
 def real_gpus(indices: list[int]) -> Iterator[DeviceSet]:
-    """A block in which the first of these GPUs is the current one, and cuDNN repeats its results."""
-    cudnn = torch.backends.cudnn
-    with torch.cuda.device(indices[0]), cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
-        yield DeviceSet(indices)
+    """Make the first of these GPUs the current one, and results repeatable, for the rest of the process."""
+    torch.cuda.set_device(indices[0])
+    _repeatable()
+    yield _RealGpus(indices)
+
+
+def _repeatable() -> None:
+    """It only sets: torch refuses to read these flags once code has mixed their old and new forms."""
+    cudnn: Any = torch.backends.cudnn
+    cudnn.benchmark, cudnn.deterministic, cudnn.allow_tf32 = False, True, False
+    if hasattr(cudnn, "fp32_precision"):
+        cudnn.fp32_precision = "ieee"
+    torch.set_float32_matmul_precision("highest")
+
+
+def exhausted_gpu(indices: list[int]) -> str | None:
+    """The GPU that has refused memory to this process, whoever caught the error."""
+    return next((f"cuda:{i}" for i in indices if torch.cuda.memory_stats(i).get("num_ooms")), None)
 
 
 @contextmanager
 def hidden_gpus() -> Iterator[DeviceSet]:
-    """A block in which code that picks its own device picks the CPU."""
-    hidden = patch.multiple(torch.cuda, is_available=lambda: False, device_count=lambda: 0)
-    with hidden if torch.cuda.device_count() else nullcontext():
+    """A block in which code that picks its own device picks the CPU, and CUDA finds no GPU if it starts."""
+    with ExitStack() as stack:
+        if torch.cuda.device_count():
+            stack.enter_context(patch.dict(os.environ, showing([])))
+            stack.enter_context(
+                patch.multiple(torch.cuda, is_available=lambda: False, device_count=lambda: 0)
+            )
         yield DeviceSet([])

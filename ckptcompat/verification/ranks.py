@@ -29,6 +29,12 @@ def torchrun_size() -> int | None:
     return int(size) if is_launched and size.isdecimal() else None
 
 
+def local_rank() -> int | None:
+    """Under torchrun, this process's number on its machine."""
+    number = os.environ.get("LOCAL_RANK", "")
+    return int(number) if torchrun_size() and number.isdecimal() else None
+
+
 def check_group_size(ddp: int | None) -> None:
     """Under torchrun the group is the one that it started."""
     if ddp is not None and torchrun_size() not in (None, ddp):
@@ -36,18 +42,22 @@ def check_group_size(ddp: int | None) -> None:
         raise UsageError(cause, f"Give {spell('ddp')} the size of the whole group.")
 
 
-def plan_ranks(request: VerifyCall, gpus_found: int, folder: Path) -> list[Rank]:
-    assert request.ddp is not None
-    # NCCL refuses two ranks on one GPU.
-    gpus = list(range(gpus_found) if request.devices == "auto" else dict.fromkeys(request.gpus))
+def gpus_for_ranks(call: VerifyCall, found: int) -> list[int]:
+    """A GPU for each rank on this machine, or else none. NCCL refuses two ranks on one GPU."""
+    assert call.ddp is not None
+    gpus = list(range(found) if call.devices == "auto" else dict.fromkeys(call.gpus))
+    here = int(os.environ.get("LOCAL_WORLD_SIZE", call.ddp)) if torchrun_size() else call.ddp
+    return gpus[:here] if len(gpus) >= here else []
+
+
+def plan_ranks(size: int, gpus: list[int], folder: Path) -> list[Rank]:
     if torchrun_size():
-        here = int(os.environ.get("LOCAL_WORLD_SIZE", request.ddp))
-        gpu = gpus[int(os.environ["LOCAL_RANK"])] if len(gpus) >= here else None
+        gpu = gpus[int(os.environ["LOCAL_RANK"])] if gpus else None
         meeting = f"ckptcompat-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}-{next(_calls)}"
         return [Rank(int(os.environ["RANK"]), meeting, gpu, {})]
     loopback = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
     environment = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback) if loopback else {}
     return [
-        Rank(number, str(folder / "store"), gpus[number] if len(gpus) >= request.ddp else None, environment)
-        for number in range(request.ddp)
+        Rank(number, str(folder / "store"), gpus[number] if gpus else None, environment)
+        for number in range(size)
     ]

@@ -15,9 +15,8 @@ from ckptcompat.core.reports import (
     VerificationReport,
 )
 from ckptcompat.verification.check_table import CHECKS
+from ckptcompat.verification.gpus.troubles import is_trouble
 
-# To `verify`, an input or a limit may be a bad guess. In a strict verification they are requirements.
-_STRICT_FAILURES = "model-error", "crash", "timeout", "out-of-memory"
 # These say that a check could not be made, which is more than a warning even where the check is advice.
 _BREAKDOWNS = "crash", "timeout", "out-of-memory", "replicas-unavailable", "gpus-unavailable"
 
@@ -31,6 +30,10 @@ class ModelTraits:
     gpus: int = 0
     # The model's code insists on CUDA, so even the run on one device is simulated.
     needs_gpu: bool = False
+    # No simulated one will do, as for a kernel of its own.
+    needs_real_gpu: bool = False
+    # It raised on one device, for whatever reason.
+    has_raised: bool = False
     trains: bool = False
     # What the model lets gradients be taken for.
     gradients: Gradients = "all"
@@ -44,6 +47,7 @@ class ModelTraits:
 class ReportBuilder:
     model: str
     traits: ModelTraits = field(default_factory=ModelTraits)
+    # To `verify`, an input or a limit may be a bad guess. In a strict verification they are requirements.
     is_strict: bool = False
     # The checks whose findings are only warnings.
     advisory: tuple[str, ...] = ()
@@ -57,6 +61,10 @@ class ReportBuilder:
     # The check in progress, and whether a crash or a hang ended it.
     running: str = next(iter(CHECKS))
     broke_down: bool = False
+    # The machine's first trouble in this stage.
+    trouble: Finding | None = None
+    # A rank ended its process on purpose, with its findings made.
+    has_given_up: bool = False
     on_begin: Callable[[ReportBuilder], object] | None = None
     _checks: dict[str, Check] = field(default_factory=dict)
 
@@ -93,8 +101,10 @@ class ReportBuilder:
     def add(self, check: str, finding: Finding, where: str = "") -> None:
         """Record a check's finding. A warning leaves its status as it is. `where` names the devices."""
         severity = finding.severity
-        if self.is_strict and severity is Verdict.INCONCLUSIVE and finding.kind in _STRICT_FAILURES:
+        if self.is_strict and severity is Verdict.INCONCLUSIVE and finding.kind == "model-error":
             severity = Verdict.FAIL
+        if is_trouble(finding):
+            self.trouble = self.trouble or finding
         if severity is not Verdict.WARN:
             status = "failed" if severity is Verdict.FAIL else "not run"
             self._conclude(check, status, f"{finding.kind.replace('-', ' ')} {where}".rstrip())
@@ -104,6 +114,14 @@ class ReportBuilder:
             self.fatal.add(check)
         if not any((known.kind, known.names) == (finding.kind, finding.names) for known in self.findings):
             self.findings.append(replace(finding, severity=severity, check=check or self.running))
+
+    def retract(self, kind: str) -> str | None:
+        """Drop the findings of a kind and what they concluded. Gives the check of the first."""
+        checks = [finding.check for finding in self.findings if finding.kind == kind]
+        self.findings = [finding for finding in self.findings if finding.kind != kind]
+        self.fatal -= set(checks)
+        self._checks = {name: check for name, check in self._checks.items() if name not in checks}
+        return next(iter(checks), None)
 
     def failed(self, check: str, kind: str, names: Iterable[str], message: str, **more: Any) -> None:
         self.add(check, Finding(kind, tuple(names), message, **more))

@@ -4,10 +4,13 @@ Each stage sees other devices, and a model's code may look at the devices as it 
 runs in a process of its own, whether `verify`, `migrate` or a zoo asks for it.
 """
 
+import math
 import pkgutil
 import tempfile
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +20,11 @@ from ckptcompat.core.text import count
 from ckptcompat.models.sources.factory import name_of
 from ckptcompat.verification.call import VerifyCall
 from ckptcompat.verification.check_table import CHECKS
+from ckptcompat.verification.gpu_variables import FULL_PRECISION, Environment, showing
+from ckptcompat.verification.gpus.access import GpuAccess
+from ckptcompat.verification.gpus.troubles import no_connection
 from ckptcompat.verification.packing import packed
-from ckptcompat.verification.ranks import check_group_size, plan_ranks
+from ckptcompat.verification.ranks import check_group_size, gpus_for_ranks, plan_ranks, torchrun_size
 from ckptcompat.verification.report_builder import ModelTraits, ReportBuilder
 from ckptcompat.workers.jobs import Job, JobOutcome, Supervisor
 
@@ -44,10 +50,7 @@ class Runner:
     def run(self) -> None:
         call = self.call
         check_group_size(call.ddp)
-        self._stage(_ONE_DEVICE)
-        if self.report.traits.needs_gpu:
-            self.report = self._new_report(ModelTraits(self.report.traits.gpus, needs_gpu=True))
-            self._stage(_ONE_DEVICE)
+        self._one_device()
         if self.report.broke_down:
             return
         if (found := self.report.traits.gpus) < call.gpus_needed:
@@ -55,11 +58,90 @@ class Runner:
             fix = f"Run it on a machine that has them, or simulate them with {spell(devices='sim:2')}."
             self.report.undecided("replicas", "gpus-unavailable", [call.devices], message, fix=fix)
             return
-        for is_simulated, indices in self._replica_devices():
-            if self._begins("replicas"):
-                self._stage(CHECKS["replicas"].target, is_simulated, indices)
+        self._replicas()
         if self._begins("ddp"):
             self._ddp()
+
+    @cached_property
+    def gpus(self) -> GpuAccess:
+        """For after the first stage, which counts them."""
+        return GpuAccess(self.call, self.report.traits.gpus, self.supervisor)
+
+    @property
+    def _are_gpus_optional(self) -> bool:
+        """Whether nobody asked for real GPUs, and the model does without."""
+        call = self.call
+        return call.devices == "auto" and not call.require_gpus and not self.report.traits.needs_real_gpu
+
+    def _one_device(self) -> None:
+        """Try the CPU, a simulated GPU and a real one, until the model runs."""
+        self._stage(_ONE_DEVICE)
+        found = self.report.traits.gpus
+        if self.report.traits.needs_gpu:
+            self.report = self._new_report(ModelTraits(found, needs_gpu=True))
+            self._stage(_ONE_DEVICE, environment=self._hiding())
+        earlier, indices = self.report, self.gpus.for_one_device
+        if not (indices and _has_not_run(earlier)):
+            return
+        # Any error may come from a kernel that was handed CPU tensors, and so may a crash.
+        self.report = self._new_report(ModelTraits(found, needs_gpu=True, needs_real_gpu=True))
+        trouble = self._on_gpus(indices, partial(self._stage, _ONE_DEVICE, indices[0]))
+        if not earlier.traits.needs_real_gpu:
+            if trouble or self.report.broke_down or self.report.traits.has_raised:
+                self.report = earlier
+        elif trouble:
+            self.report = earlier
+            earlier.add(earlier.retract("gpus-unavailable") or "forward", trouble)
+
+    def _replicas(self) -> None:
+        """Simulated GPUs compare exactly and know which tensor strayed, so `auto` uses both kinds."""
+        call, target = self.call, CHECKS["replicas"].target
+        if not (call.gpus or self.report.traits.needs_real_gpu) and self._begins("replicas"):
+            size = 2 if call.devices == "auto" else int(call.devices.removeprefix("sim:"))
+            self._stage(target, True, list(range(size)), environment=self._hiding())
+        indices = self.gpus.for_replicas
+        if not (indices and self._begins("replicas")):
+            return
+        if trouble := self._on_gpus(indices, partial(self._stage, target, False, indices)):
+            self._note("replicas", trouble, "only simulated GPUs ran it" * self._are_gpus_optional)
+
+    def _ddp(self) -> None:
+        gpus, traits = gpus_for_ranks(self.call, self.report.traits.gpus), self.report.traits
+        if traits.needs_gpu and not gpus:
+            message = "the model's code needs a real GPU for each rank"
+            self.report.undecided("ddp", "gpus-unavailable", ["ddp"], message)
+        elif not gpus:
+            self._ranks([], environment=self._hiding())
+        elif torchrun_size():  # A rank that kept its GPU from the others would wait for them for ever.
+            self._ranks(gpus, environment=FULL_PRECISION)
+        elif trouble := self._on_gpus(gpus, partial(self._ranks, gpus)):
+            has_time = self.supervisor.seconds < (self.supervisor.timeout or math.inf)
+            has_other_way = self._are_gpus_optional and has_time and not traits.needs_gpu
+            self._note("ddp", trouble, "the ranks ran on the CPU" * has_other_way)
+            if has_other_way:
+                self._ranks([], environment=self._hiding())
+
+    def _on_gpus(self, indices: list[int], stage: Callable[..., None]) -> Finding | None:
+        """Run a stage on real GPUs. If they have a trouble, nothing that it found counts."""
+        before = self.report
+        with self.gpus.reserved(indices) as environment:
+            if trouble := self.gpus.trouble(indices, environment):
+                return trouble
+            self.report = deepcopy(replace(before, trouble=None))
+            stage(environment=environment)
+        if trouble := self.report.trouble:
+            self.report = before
+        return trouble
+
+    def _note(self, check: str, trouble: Finding, instead: str) -> None:
+        """Record a trouble of the GPUs. It is only a warning if something was done `instead`."""
+        if instead:
+            trouble = replace(trouble, severity=Verdict.WARN, message=f"{instead}, since {trouble.message}")
+        self.report.add(check, trouble)
+
+    def _hiding(self) -> Environment:
+        """So that a stage runs just as on a machine without GPUs, and keeps off those of others."""
+        return showing([]) if self.report.traits.gpus else {}
 
     def _new_report(self, traits: ModelTraits) -> ReportBuilder:
         # Under `auto` a fault on replicas lies in the model's code, and nobody asked for replicas.
@@ -78,8 +160,9 @@ class Runner:
         report.begin(name)
         return True
 
-    def _stage(self, target: str, *arguments: Any) -> None:
-        (outcome,) = self.supervisor.run(Job(_run_stage, (target, self.call, self.report, *arguments)))
+    def _stage(self, target: str, *arguments: Any, environment: Environment | None = None) -> None:
+        job = Job(_run_stage, (target, self.call, self.report, *arguments), environment)
+        (outcome,) = self.supervisor.run(job)
         self.report = outcome.value or self.report
         if outcome.ending:
             self._blame(outcome, "the model's process")
@@ -88,46 +171,43 @@ class Runner:
         if outcome.error:
             raise outcome.error
         check = self.report.running
-        self.report.add(check, breakdown(outcome, who, check, f"during the {check} check", self.call.timeout))
-        self.report.broke_down = True
+        finding = breakdown(outcome, who, check, f"during the {check} check", self.call.timeout)
+        self.report.add(check, replace(finding, severity=Verdict.FAIL) if self.is_strict else finding)
+        # Running past a limit or dying is no trouble of the GPUs.
+        self.report.broke_down, self.report.trouble = True, None
 
-    def _replica_devices(self) -> list[tuple[bool, list[int]]]:
-        """For each run on replicas, whether its GPUs are simulated, and their numbers."""
-        call, found = self.call, self.report.traits.gpus
-        if call.gpus:
-            return [(False, call.gpus)]
-        if call.devices.startswith("sim:"):
-            return [(True, list(range(int(call.devices.removeprefix("sim:")))))]
-        if found >= 2:
-            return [(False, list(range(max(2, call.require_gpus))))]
-        return [(True, [0, 1]), (False, [0, 0])] if found else [(True, [0, 1])]
-
-    def _ddp(self) -> None:
+    def _ranks(self, gpus: list[int], *, environment: Environment) -> None:
+        assert self.call.ddp is not None
         with tempfile.TemporaryDirectory(prefix="ckptcompat-", ignore_cleanup_errors=True) as folder:
-            ranks = plan_ranks(self.call, self.report.traits.gpus, Path(folder))
-            if self.report.traits.needs_gpu and ranks[0].gpu is None:
-                message = "the model's code needs a real GPU for each rank"
-                self.report.undecided("ddp", "gpus-unavailable", ["ddp"], message)
-                return
-            shared = CHECKS["ddp"].target, self.call, self.report
+            ranks = plan_ranks(self.call.ddp, gpus, Path(folder))
+            # Without devices, so that a rank's report shows whether it has joined the others.
+            shared = CHECKS["ddp"].target, self.call, replace(self.report, devices=[], trouble=None)
             outcomes = self.supervisor.run(
                 *(
-                    Job(_run_stage, (*shared, rank.number, rank.meeting, rank.gpu), rank.environment)
-                    for rank in ranks
+                    Job(_run_stage, (*shared, r.number, r.meeting, r.gpu), environment | r.environment)
+                    for r in ranks
                 )
             )
-        if unfinished := [pair for pair in zip(ranks, outcomes, strict=True) if pair[1].ending]:
-            # The other ranks only notice that one has gone, or wait for it.
-            rank, outcome = min(
-                unfinished, key=lambda pair: (pair[1].ending in _WAITING, not pair[1].location)
-            )
-            if outcome.ending == "stopped":
-                outcome = replace(outcome, ending="timeout", cause="ran out of time")
-            self._blame(outcome, f"rank {rank.number}")
+        reports = [outcome.value for outcome in outcomes if outcome.value]
+        unfinished = [pair for pair in zip(ranks, outcomes, strict=True) if pair[1].ending]
+        if not unfinished or any(report.has_given_up for report in reports):
+            devices = [device for report in (self.report, *reports) for device in report.devices]
+            worst = max(reports, key=lambda r: (r.has_failed("ddp"), bool(r.trouble), len(r.findings)))
+            self.report = replace(worst, devices=devices, has_given_up=False)
+            return
+        # The other ranks only notice that one has gone, or wait for it.
+        rank, outcome = min(unfinished, key=lambda pair: (pair[1].ending in _WAITING, not pair[1].location))
+        if outcome.ending == "stopped":
+            outcome = replace(outcome, ending="timeout", cause="ran out of time")
+        if gpus and not outcome.error and not any(report.devices for report in reports):
+            self.report.add("ddp", no_connection("nccl", rank.number, f"it {outcome.cause} while joining"))
         else:
-            reports = [outcome.value for outcome in outcomes]
-            self.report = max(reports, key=lambda report: (report.has_failed("ddp"), len(report.findings)))
-            self.report.devices = [device for report in reports for device in report.devices]
+            self._blame(outcome, f"rank {rank.number}")
+
+
+def _has_not_run(report: ReportBuilder) -> bool:
+    """Whether the model raised or crashed on one device."""
+    return report.traits.has_raised or any(finding.kind == "crash" for finding in report.findings)
 
 
 def breakdown(outcome: JobOutcome, who: str, step: str, when: str, timeout: float | None) -> Finding:

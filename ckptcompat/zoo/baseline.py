@@ -9,6 +9,7 @@ from ckptcompat.core.errors import UsageError, errors_name_file
 from ckptcompat.core.options import spell
 from ckptcompat.core.reports import Verdict
 from ckptcompat.core.toml import read_text
+from ckptcompat.verification.gpus.troubles import is_trouble
 from ckptcompat.zoo.results import ModelResult
 
 FORMAT = 1
@@ -17,7 +18,7 @@ FORMAT = 1
 Known = dict[str, dict[str, list[str]]]
 
 # After these nothing is known of the model, so they excuse nothing and leave its entry as it is.
-_NOT_CHECKED = {"download-failed", "cluster-error", "interrupted", "gpus-unavailable", "write-failed"}
+_NOT_CHECKED = {"download-failed", "cluster-error", "interrupted", "write-failed"}
 
 
 def read(path: Path, is_updated: bool) -> Known:
@@ -54,7 +55,7 @@ def judged(result: ModelResult, known: Known) -> ModelResult:
     accepted, failures = known[result.name], _failures(result)
     if not failures:
         return replace(result, baseline="fixed")
-    is_known = not failures.keys() & _NOT_CHECKED and all(
+    is_known = _was_checked(result) and all(
         kind in accepted and set(names) <= set(accepted[kind]) for kind, names in failures.items()
     )
     return replace(result, baseline="known" if is_known else None)
@@ -62,13 +63,17 @@ def judged(result: ModelResult, known: Known) -> ModelResult:
 
 def updated(known: Known, results: Iterable[ModelResult], names: Collection[str]) -> Known:
     """The baseline after a run. Models that it left out keep their entries, so that shards can share it."""
-    found = {result.name: _failures(result) for result in results}
-    merged = known | {name: kinds for name, kinds in found.items() if not kinds.keys() & _NOT_CHECKED}
+    merged = known | {result.name: _failures(result) for result in results if _was_checked(result)}
     return {name: merged[name] for name in sorted(merged) if merged[name] and name in names}
 
 
 def as_text(known: Known) -> str:
     return json.dumps({"format": FORMAT, "known_failures": known}, indent=2) + "\n"
+
+
+def _was_checked(result: ModelResult) -> bool:
+    grave = (finding for finding in result.findings if finding.severity is not Verdict.WARN)
+    return not any(finding.kind in _NOT_CHECKED or is_trouble(finding) for finding in grave)
 
 
 def _failures(result: ModelResult) -> dict[str, list[str]]:

@@ -60,13 +60,6 @@ def test_a_migrated_file_trains():
     assert (report.verdict, check(report, "ddp").status) == ("pass", "passed")
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two real GPUs")
-def test_real_gpus_use_nccl():
-    report = verify(models.conv_net, ["5x3x8x8"], devices="cuda:1,cuda:0")
-    assert report.verdict == "pass"
-    assert "nccl" in check(report, "ddp").detail
-
-
 def test_unused_parameters_are_named():
     report = verify(net(lambda self, x: self.fc(x), spare=lambda: nn.Linear(1, 1, bias=False)))
     assert [(f.kind, f.names) for f in report.findings] == [("unused-parameter", ("spare.weight",))]
@@ -114,6 +107,35 @@ def test_a_rank_that_raises_dies_or_hangs_is_named(action, expected, cause):
     assert summary(report) == expected
     assert cause in report.findings[0].message
     assert check(report, "backward").status == "passed"
+
+
+def test_a_rank_that_raises_does_not_wait_for_one_that_misses_it():
+    """The sleep stands in for a collective of NCCL, which does not notice that a peer has gone."""
+
+    def forward(self, x):
+        if distributed.is_initialized():
+            1 / 0 if distributed.get_rank() else time.sleep(600)
+        return self.fc(x)
+
+    assert summary(verify(net(forward))) == ("fail", {"ddp-error"})
+
+
+@pytest.mark.parametrize(
+    ("error", "expected"),
+    [
+        (torch.cuda.OutOfMemoryError("CUDA out of memory"), ("inconclusive", {"out-of-memory"})),
+        (distributed.DistBackendError("NCCL: unhandled system error"), ("inconclusive", {"ddp-unavailable"})),
+        (distributed.DistBackendError("NCCL: invalid usage"), ("fail", {"ddp-error"})),
+    ],
+)
+def test_a_trouble_of_the_machine_in_a_rank_is_no_fault_of_the_model(error, expected):
+    """The errors are stand-ins."""
+    kind, message = type(error).__name__, str(error)
+
+    def fail(_):
+        raise getattr(distributed, kind, torch.cuda.OutOfMemoryError)(message)
+
+    assert summary(verify(on_rank_1(fail))) == expected
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")

@@ -283,6 +283,15 @@ class Location(Option[PathName | None, str | None]):
         return toml_path(value)
 
 
+def split_command(line: str, is_windows: bool) -> list[str]:
+    """On Windows a backslash escapes nothing."""
+    lexer = shlex.shlex(line, posix=True)
+    lexer.whitespace_split, lexer.commenters = True, ""
+    if is_windows:
+        lexer.escape, lexer.quotes = "", '"'
+    return list(lexer)
+
+
 class Command(Option[PathName | Sequence[str] | None, tuple[str, ...]]):
     """A program and its first arguments. By default this Python."""
 
@@ -290,7 +299,7 @@ class Command(Option[PathName | Sequence[str] | None, tuple[str, ...]]):
         words = [sys.executable] if value is None else value
         with suppress(OSError, TypeError, ValueError):
             if isinstance(value, str | os.PathLike):
-                words = [value] if Path(value).exists() else shlex.split(str(value), posix=os.name != "nt")
+                words = [value] if Path(value).exists() else split_command(str(value), os.name == "nt")
             if (command := tuple(map(os.fspath, words))) and shutil.which(command[0]):
                 return command
         raise BadValue(

@@ -2,19 +2,23 @@
 
 import os
 import re
-from contextlib import nullcontext
+from contextlib import ExitStack
 from datetime import timedelta
+from typing import NoReturn
 
 import torch
 from torch import distributed, nn
 from torch._C._distributed_c10d import FileStore, PrefixStore, Store
 from torch.distributed.rendezvous import rendezvous
 
-from ckptcompat.core.text import describe_exception, summarize_keys
+from ckptcompat.core.errors import CheckpointError
+from ckptcompat.core.reports import Finding
+from ckptcompat.core.text import summarize_keys
 from ckptcompat.verification.arguments import ModelInput, mapped, tensors_in
 from ckptcompat.verification.call import VerifyCall
 from ckptcompat.verification.closeness import beyond_tolerance
-from ckptcompat.verification.devices import DeviceSet, hidden_gpus
+from ckptcompat.verification.devices import DeviceSet, exhausted_gpu, hidden_gpus, real_gpus
+from ckptcompat.verification.gpus import troubles
 from ckptcompat.verification.model_under_test import ModelUnderTest
 from ckptcompat.verification.passes import MODEL_ERRORS, non_finite, raised
 from ckptcompat.verification.replicas.warnings import unused_parameters
@@ -24,39 +28,60 @@ from ckptcompat.verification.report_builder import ReportBuilder
 STEPS = 3
 # What gloo's and NCCL's errors say when another rank has gone.
 _LOST_PEER = re.compile(r"connection (closed|reset)|broken pipe|timed out|remote process exited", re.I)
+# What CUDA's libraries and the CPU's allocator say in place of an OutOfMemoryError.
+_NO_MEMORY = re.compile(r"out of memory|_ALLOC_FAILED|can't allocate memory")
+# What NCCL says of a collective that was called wrongly, as by the model.
+_MISUSE = re.compile(r"invalid (usage|argument)")
 
 
 def check(call: VerifyCall, report: ReportBuilder, rank: int, meeting: str, gpu: int | None) -> None:
     """Train as one rank. `meeting` is a file to find the others in; under torchrun, a name in its store."""
     report.begin("ddp")
     assert call.ddp is not None
-    backend, devices = ("gloo", DeviceSet([])) if gpu is None else ("nccl", DeviceSet([gpu]))
-    try:
-        if gpu is not None:
-            torch.cuda.set_device(gpu)
-        _join(backend, meeting, rank, call.ddp, call.timeout)
-    except Exception as error:
-        message = f"rank {rank} could not join: {describe_exception(error)}"
-        report.undecided("ddp", "ddp-unavailable", ["ddp"], message)
-        return
-    report.devices.append(devices.first)
-    tested = ModelUnderTest(call, report.traits, devices)
-    try:
-        with hidden_gpus() if gpu is None else nullcontext(), tested.running():
-            if not _can_train(tested, report):
-                return
-            _train(tested, report)
-        distributed.barrier()
-    except MODEL_ERRORS as error:
-        if _LOST_PEER.search(str(error)):
+    backend = "nccl" if gpu is not None and distributed.is_nccl_available() else "gloo"
+    with ExitStack() as stack:
+        try:
+            devices = stack.enter_context(hidden_gpus() if gpu is None else real_gpus([gpu]))
+            _join(backend, meeting, rank, call.ddp, call.timeout)
+            _greet(devices.first)
+        except Exception as error:
+            _give_up(report, troubles.no_connection(backend, rank, error))
+        report.devices.append(devices.first)
+        report.begin("ddp")  # The runner learns that from here on a hang may be the model's.
+        tested = ModelUnderTest(call, report.traits, devices)
+        try:
+            with tested.running():
+                if not _can_train(tested, report):
+                    return
+                _train(tested, report)
+            distributed.barrier()
+        except MODEL_ERRORS as error:
+            if not _LOST_PEER.search(str(error)):
+                _give_up(report, _explain(error, backend, rank, devices))
             message = f"rank {rank} lost another rank, which died, hung or raised"
             report.undecided("ddp", "rank-lost", ["ddp"], message)
-        else:
-            report.add("ddp", raised(f"rank {rank}", error, "ddp-error", "ddp"))
-        return
+            return
     where = "the CPU" if gpu is None else "real GPUs"
     who = f"{call.ddp} processes ({backend}, on {where})"
     report.passed("ddp", f"{who} took {STEPS} steps, with the right gradients and equal weights")
+
+
+def _explain(error: BaseException, backend: str, rank: int, devices: DeviceSet) -> Finding:
+    cause = error.__cause__ if isinstance(error, CheckpointError) and error.__cause__ else error
+    is_memory = isinstance(cause, MemoryError | torch.cuda.OutOfMemoryError) or _NO_MEMORY.search(str(cause))
+    if is_memory or exhausted_gpu(devices.indices):
+        return troubles.out_of_memory(f"rank {rank} on {devices.first}")
+    if isinstance(cause, distributed.DistError) and not _MISUSE.search(str(cause)):
+        return troubles.no_connection(backend, rank, cause)
+    return raised(f"rank {rank}", error, "ddp-error", "ddp")
+
+
+def _give_up(report: ReportBuilder, finding: Finding) -> NoReturn:
+    """Hand in the report and end the job, which stops the other ranks. NCCL would let them wait for ever."""
+    report.add("ddp", finding)
+    report.has_given_up = True
+    report.begin("ddp")
+    raise SystemExit(1)
 
 
 def _join(backend: str, meeting: str, rank: int, size: int, seconds: float | None) -> None:
@@ -68,6 +93,14 @@ def _join(backend: str, meeting: str, rank: int, size: int, seconds: float | Non
         shared, *_ = next(rendezvous("env://", rank, size, timeout=patience))
         store = PrefixStore(meeting, shared)
     distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=patience)
+
+
+def _greet(device: str) -> None:
+    """NCCL connects the ranks only at their first collective, so make one before the model's code runs."""
+    present = torch.ones(1, device=device)
+    distributed.all_reduce(present)
+    if present.item() != distributed.get_world_size():
+        raise RuntimeError("a sum over the ranks came out wrong")
 
 
 def _can_train(tested: ModelUnderTest, report: ReportBuilder) -> bool:
@@ -94,6 +127,7 @@ def _train(tested: ModelUnderTest, report: ReportBuilder) -> None:
     if unused:
         report.add("ddp", unused)
     expected = {name: _mean(gradient) for name, gradient in _gradients(alone).items()}
+    del alone, result  # So that the GPU does not hold two models.
 
     model = tested.fresh(training=training)
     device_ids = [torch.cuda.current_device()] if tested.devices.indices else None

@@ -17,6 +17,7 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
+from ckptcompat.verification.gpu_variables import FULL_PRECISION, VISIBILITY
 from ckptcompat.workers import locations
 from ckptcompat.zoo.cache.fingerprints import fingerprint_of
 
@@ -55,9 +56,7 @@ class DependencyTracker:
         os.stat = self._watching(os.stat, lambda path, *_: self.file(path))
         os.lstat = self._watching(os.lstat, lambda path, *_: self.file(path))
         variables: Any = type(os.environ)
-        variables.__getitem__ = self._watching(
-            variables.__getitem__, lambda _, name: self._note(f"variable:{os.fsdecode(name)}")
-        )
+        variables.__getitem__ = self._watching(variables.__getitem__, self._variable)
 
     def finish(self) -> Dependencies:
         for name in sys.modules.keys() - self._modules:
@@ -97,6 +96,11 @@ class DependencyTracker:
         for folder in sys.path if path is None else path:
             if isinstance(folder, str) and not _is_installed(Path(folder)):
                 self.file(Path(folder, name.rpartition(".")[2]), "module")
+
+    def _variable(self, _: object, name: str | bytes) -> None:
+        # Each stage gets its own value of these. The caller's is part of every key.
+        if os.fsdecode(name) not in (*VISIBILITY, *FULL_PRECISION):
+            self._note(f"variable:{os.fsdecode(name)}")
 
     def _note(self, dependency: str) -> None:
         if dependency not in self.known.fingerprints and not self._is_busy:

@@ -16,6 +16,7 @@ from typing import Any
 
 from ckptcompat.core.reports import Change, Check, Finding, Grade, LayerComparison, Verdict
 from ckptcompat.verification.check_table import LEVELS
+from ckptcompat.verification.gpus.troubles import is_trouble
 from ckptcompat.zoo.cache import machine
 from ckptcompat.zoo.cache.fingerprints import digest, fingerprint_of
 from ckptcompat.zoo.manifest.entries import Entry
@@ -61,8 +62,8 @@ class ResultCache:
         return replace(result, cached=True)
 
     def put(self, slot: Path, result: ModelResult, read: dict[str, str]) -> None:
-        """A failure may be bad luck, so it is always checked again."""
-        if result.exit_code:
+        """A failure may be bad luck, and a trouble of the machine may pass. Both are checked again."""
+        if result.exit_code or any(map(is_trouble, result.findings)):
             return
         stored = result.to_dict()
         record = {"format": FORMAT, "read": read, "result": stored, "digest": digest([read, stored])}

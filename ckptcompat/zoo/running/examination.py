@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from ckptcompat.core.text import count
 from ckptcompat.engine import steps
 from ckptcompat.formats.registry import label_of
 from ckptcompat.models.sources.factory import build
+from ckptcompat.verification.gpu_variables import Environment, showing
+from ckptcompat.verification.report_builder import ModelTraits
 from ckptcompat.verification.runner import MODULES, Runner, breakdown
 from ckptcompat.workers import locations
 from ckptcompat.workers.confinement import Confinement
@@ -40,6 +43,7 @@ class Examination(Confinement):
         self.entry, self.threads, self.progress = entry, threads, ModelProgress()
         # What the result depends on, if it is to be cached.
         self.dependencies = Dependencies() if is_cached else None
+        self.runner: Runner | None = None
 
     def examine(self, output: Path | None) -> ModelProgress:
         """Go as far as the model allows. `output` is the path of the migrated file, less its suffix."""
@@ -62,9 +66,16 @@ class Examination(Confinement):
                 outcomes[index] = replace(outcome, value=value)
         return outcomes
 
-    def _step(self, name: str, when: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    def _step(
+        self,
+        name: str,
+        when: str,
+        function: Callable[..., Any],
+        *arguments: Any,
+        environment: Environment | None = None,
+    ) -> Any:
         self.progress.running = name
-        (outcome,) = self.run(Job(function, (self.entry, *arguments)))
+        (outcome,) = self.run(Job(function, (self.entry, *arguments), environment))
         if outcome.ending:
             finding = breakdown(outcome, "the model's process", name, when, self.entry.timeout)
             raise outcome.error or _StepFailed(replace(finding, severity=Verdict.FAIL))
@@ -72,7 +83,7 @@ class Examination(Confinement):
 
     def _verify(self) -> bool:
         """Whether the weights fit the model, so that the whole file can be migrated for it."""
-        runner = Runner(self.entry.verify_call(), self, is_strict=True)
+        runner = self.runner = Runner(self.entry.verify_call(), self, is_strict=True)
         try:
             runner.run()
         finally:
@@ -89,10 +100,14 @@ class Examination(Confinement):
         loaded = verification.migration.changes if verification and verification.migration else ()
         if (has_failed or not output) and any(change.rule == steps.MOVED_ATTRIBUTE.id for change in loaded):
             return  # Only a live model takes these, so `migrate` would refuse a file that nobody asked for.
-        needs_gpu = bool(verification and verification.traits.needs_gpu)
-        report = self._step(
-            "migrate", "while migrating the file", _migrate, None if has_failed else output, needs_gpu
-        )
+        traits = verification.traits if verification else ModelTraits()
+        with ExitStack() as stack:
+            gpus, environment = [], showing([]) if traits.gpus else {}
+            if self.runner and traits.needs_real_gpu and (gpus := self.runner.gpus.for_one_device):
+                environment = stack.enter_context(self.runner.gpus.reserved(gpus))
+            arguments = None if has_failed else output, traits.needs_gpu, gpus
+            when = "while migrating the file"
+            report = self._step("migrate", when, _migrate, *arguments, environment=environment)
         progress.changes, progress.destination, progress.is_planned = report.changes, report.destination, True
 
 
@@ -142,9 +157,11 @@ def _read(_: Publish, entry: Entry) -> ModelProgress:
     )
 
 
-def _migrate(_: Publish, entry: Entry, output: Path | None, needs_gpu: bool) -> MigrationReport:
+def _migrate(
+    _: Publish, entry: Entry, output: Path | None, needs_gpu: bool, gpus: list[int]
+) -> MigrationReport:
     from ckptcompat.models.load import installed_release
-    from ckptcompat.verification.devices import hidden_gpus
+    from ckptcompat.verification.devices import hidden_gpus, real_gpus
     from ckptcompat.verification.simulation.patches import simulated_gpus
 
     to, model, destination = installed_release(), None, None
@@ -153,7 +170,8 @@ def _migrate(_: Publish, entry: Entry, output: Path | None, needs_gpu: bool) -> 
             output.name + default_output(Path(entry.checkpoint), to, entry.select).suffix
         )
     if entry.factory:
-        with simulated_gpus(1, entry.verify_call().package) if needs_gpu else hidden_gpus():
+        simulated = simulated_gpus(1, entry.verify_call().package)
+        with real_gpus(gpus) if gpus else simulated if needs_gpu else hidden_gpus():
             model = build(entry.factory, entry.model_args)
     return migrate(
         entry.checkpoint,

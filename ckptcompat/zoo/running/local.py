@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import nullcontext
 
 from ckptcompat.zoo.cache import machine
 from ckptcompat.zoo.options import CacheOptions
@@ -20,16 +19,12 @@ _MOST_JOBS_BY_DEFAULT = 8
 def run(tasks: Sequence[Task], caching: CacheOptions, jobs: int | None, deliver: Deliver) -> None:
     jobs = min(jobs or min(machine.cores(), _MOST_JOBS_BY_DEFAULT), len(tasks))
     examiner, release = Examiner(caching, jobs), machine.torch_release()
-    stop, gpus = threading.Event(), threading.Lock()
-
-    def do(task: Task) -> ModelResult:
-        with gpus if task.entry.gpus_needed else nullcontext():
-            return examiner.do(task, stop.is_set)
+    stop = threading.Event()
 
     # The threads only wait, each for one process.
     with ThreadPoolExecutor(jobs) as pool:
         try:
-            for future in as_completed([pool.submit(do, task) for task in tasks]):
+            for future in as_completed([pool.submit(examiner.do, task, stop.is_set) for task in tasks]):
                 deliver(future.result(), release)
         finally:
             stop.set()

@@ -1,0 +1,1 @@
+"""Real GPUs: whose turn it is, whether they work, and which troubles are theirs."""

@@ -1,0 +1,1 @@
+"""The tests that need real GPUs. `make test-gpu` runs them, and fails where there is none."""
