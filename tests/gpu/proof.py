@@ -1,4 +1,4 @@
-"""The plugin of `make test-gpu`: it insists on a GPU, and prints each real verdict beside the simulation's."""
+"""The plugin of `make test-gpu`: it insists on a GPU, and prints real and simulated verdicts side by side."""
 
 import pytest
 import torch

@@ -44,6 +44,7 @@ def step(model, optimizer, x):
     optimizer.step()
 
 
+@pytest.mark.filterwarnings("ignore::ckptcompat.MigrationWarning")  # It tells of the other kernel.
 @pytest.mark.parametrize("options", [{}, {"fused": True}, {"capturable": True}], ids=str)
 def test_training_from_the_cpu_goes_on_on_a_gpu(options):
     original, model, x = models.mlp(), models.mlp().cuda(), torch.randn(5, 6)

@@ -139,7 +139,11 @@ class DependencyTracker:
                 self.file(arguments[0])
         elif event in ("os.listdir", "os.scandir"):
             # Imports list the manifest's folder, in which reports come and go. `find_spec` covers them.
-            if "importlib" not in sys._getframe(1).f_code.co_filename:
+            # So does `locations`, when the model's code asks the simulation whether there is a GPU.
+            if (
+                "importlib" not in sys._getframe(1).f_code.co_filename
+                and locations.__file__ not in _callers()
+            ):
                 self.file(arguments[0] or ".", "folder")
         elif event in _SPAWNS:  # Libraries run `uname` and the like as they are imported.
             caller = next(filter(_is_outside_python, _callers()), "")
