@@ -44,7 +44,8 @@ def test_a_healthy_model_passes(name, devices, both):
     if name == "scripted":
         jit()  # Its skip would not get out of the model's process.
     factory, inputs, *options = HEALTHY[name]
-    _, real = both(name, devices, factory, inputs=inputs, **dict(*options))
+    options = {key: value for key, value in dict(*options).items() if key != "devices"}
+    _, real = both(name, devices, factory, inputs=inputs, **options)
     if not (name in RACING_ON_ONE_GPU and devices == "cuda:0,cuda:0"):
         assert (real.findings, check(real, "replicas").status) == ((), "passed")
 
