@@ -17,6 +17,7 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
+from ckptcompat.verification.gpu_variables import FULL_PRECISION, VISIBILITY
 from ckptcompat.workers import locations
 from ckptcompat.zoo.cache.fingerprints import fingerprint_of
 
@@ -55,9 +56,7 @@ class DependencyTracker:
         os.stat = self._watching(os.stat, lambda path, *_: self.file(path))
         os.lstat = self._watching(os.lstat, lambda path, *_: self.file(path))
         variables: Any = type(os.environ)
-        variables.__getitem__ = self._watching(
-            variables.__getitem__, lambda _, name: self._note(f"variable:{os.fsdecode(name)}")
-        )
+        variables.__getitem__ = self._watching(variables.__getitem__, self._variable)
 
     def finish(self) -> Dependencies:
         for name in sys.modules.keys() - self._modules:
@@ -98,6 +97,11 @@ class DependencyTracker:
             if isinstance(folder, str) and not _is_installed(Path(folder)):
                 self.file(Path(folder, name.rpartition(".")[2]), "module")
 
+    def _variable(self, _: object, name: str | bytes) -> None:
+        # Each stage gets its own value of these. The caller's is part of every key.
+        if os.fsdecode(name) not in (*VISIBILITY, *FULL_PRECISION):
+            self._note(f"variable:{os.fsdecode(name)}")
+
     def _note(self, dependency: str) -> None:
         if dependency not in self.known.fingerprints and not self._is_busy:
             with self._untracked():
@@ -135,7 +139,11 @@ class DependencyTracker:
                 self.file(arguments[0])
         elif event in ("os.listdir", "os.scandir"):
             # Imports list the manifest's folder, in which reports come and go. `find_spec` covers them.
-            if "importlib" not in sys._getframe(1).f_code.co_filename:
+            # So does `locations`, when the model's code asks the simulation whether there is a GPU.
+            if (
+                "importlib" not in sys._getframe(1).f_code.co_filename
+                and locations.__file__ not in _callers()
+            ):
                 self.file(arguments[0] or ".", "folder")
         elif event in _SPAWNS:  # Libraries run `uname` and the like as they are imported.
             caller = next(filter(_is_outside_python, _callers()), "")
