@@ -7,14 +7,13 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from ckptcompat.core.errors import UsageError
+from ckptcompat.models.broadcast import BROADCAST, watch_broadcast
 
 if TYPE_CHECKING:
     import torch
     from torch import nn
     from torch.utils.hooks import RemovableHandle
 
-# The node through which DataParallel copies all parameters to all replicas at once.
-_BROADCAST = "BroadcastBackward"
 _REENTRANT_CHECKPOINT = "CheckpointFunctionBackward"
 
 # A node of the autograd graph, and the number of the output of its forward that was used.
@@ -39,7 +38,7 @@ def find_unused_parameters(model: nn.Module, loss: torch.Tensor) -> list[str]:
     pending: list[_Edge] = [(loss.grad_fn, loss.output_nr)]
     while pending:
         node, output = pending.pop()
-        edge = node, output if type(node).__name__ == _BROADCAST else 0
+        edge = node, output if type(node).__name__ == BROADCAST else 0
         if node is not None and edge not in seen:
             seen.add(edge)
             reached.add(id(getattr(node, "variable", None)))
@@ -62,12 +61,12 @@ def keep_unused_gradients_none(model: nn.Module) -> RemovableHandle:
     if any(isinstance(layer, nn.DataParallel) for layer in wrapped.modules()):
         cause = "the DataParallel is inside this model, which is not itself replicated"
         raise UsageError(cause, "Pass the DataParallel.")
-    return wrapped.register_forward_pre_hook(_watch_broadcast)
+    return wrapped.register_forward_pre_hook(watch_broadcast)
 
 
 def _sources(node: Any, output: int, model: nn.Module) -> Iterator[_Edge]:
     kind = type(node).__name__
-    if kind == _BROADCAST:  # Its outputs are the inputs over again for each device.
+    if kind == BROADCAST:  # Its outputs are the inputs over again for each device.
         yield node.next_functions[output % node.num_inputs]
     elif kind == _REENTRANT_CHECKPOINT and hasattr(node, "tensor_indices"):
         # The new graph leads on to those of its inputs that the part really uses.
@@ -95,23 +94,3 @@ def _run_again(node: Any, model: nn.Module) -> list[torch.Tensor]:
     for buffer, saved in buffers:
         buffer.data.copy_(saved)
     return [t for t in (outputs if isinstance(outputs, tuple) else [outputs]) if isinstance(t, torch.Tensor)]
-
-
-def _watch_broadcast(replica: nn.Module, _: object) -> None:
-    copies = (x for layer in replica.modules() for x in vars(layer).get("_former_parameters", {}).values())
-    node: Any = next((copy.grad_fn for copy in copies if copy.grad_fn), None)
-    token = object()
-    # Replicas call this from several threads, and only one may go on.
-    if type(node).__name__ != _BROADCAST or node.metadata.setdefault(__name__, token) is not token:
-        return
-    count, is_used = node.num_inputs, list[bool]()
-
-    # Before the node runs, a gradient that never arrived is still None.
-    def before(arrived: tuple[Any, ...]) -> None:
-        is_used[:] = (any(x is not None for x in arrived[index::count]) for index in range(count))
-
-    def after(sums: tuple[Any, ...], _: object) -> tuple[Any, ...]:
-        return tuple(total if used else None for total, used in zip(sums, is_used, strict=True))
-
-    node.register_prehook(before)
-    node.register_hook(after)

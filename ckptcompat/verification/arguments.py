@@ -48,7 +48,9 @@ class ModelInput:
 
         def select(_: str, tensor: torch.Tensor) -> torch.Tensor:
             is_batched = tensor.dim() > dim and tensor.shape[dim] == length
-            return tensor.index_select(dim, torch.tensor(rows)) if is_batched else tensor
+            return (
+                tensor.index_select(dim, torch.tensor(rows, device=tensor.device)) if is_batched else tensor
+            )
 
         return self.map(select)
 

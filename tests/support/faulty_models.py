@@ -58,8 +58,8 @@ def _gradient_only(self, x):
 
 
 def _keeping(self, x):
-    self.features = self.fc(x)
-    return self.features.tanh()
+    self.features = features = self.fc(x)
+    return features.tanh()
 
 
 def _refusing(self, x):

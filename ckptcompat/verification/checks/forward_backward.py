@@ -11,6 +11,7 @@ from ckptcompat.core.reports import Verdict
 from ckptcompat.core.text import count, summarize_keys
 from ckptcompat.verification.checks.nan_sources import explain_non_finite, find_input_range
 from ckptcompat.verification.model_under_test import ModelUnderTest
+from ckptcompat.verification.out_of_memory import out_of_memory
 from ckptcompat.verification.passes import MODEL_ERRORS, Pass, forward, non_finite, raised, with_nan
 from ckptcompat.verification.reference import match
 from ckptcompat.verification.report_builder import Gradients, ReportBuilder
@@ -35,6 +36,9 @@ def check_forward(tested: ModelUnderTest, report: ReportBuilder, model: nn.Modul
         return None
     report.traits.gradients, result = _first_pass(tested, model)
     if isinstance(result, BaseException):
+        if finding := out_of_memory("the forward pass", result, "forward"):
+            report.add("forward", finding)
+            return None
         tested.note_error(result)
         if tested.reference:  # The original took this very input.
             severity, fix = Verdict.FAIL, match.explain_error(tested)
@@ -83,6 +87,9 @@ def check_backward(tested: ModelUnderTest, report: ReportBuilder, first: FirstPa
             gradients = tested.gradients(result)
         except MODEL_ERRORS as error:
             who = f"a pass in {mode} mode"
+            if finding := out_of_memory(who, error, "backward"):
+                report.add("backward", finding)
+                return None
             if mode == "train":  # BatchNorm needs more than one row, and detection models need targets.
                 report.add("backward", raised(who, error, "train-mode-error", "forward", Verdict.WARN))
                 break

@@ -1,85 +1,95 @@
-"""Why replicas gave other values than one device."""
+"""Why replicas raised, or gave other values than one device. A suspicion is tried by running them again."""
 
 import math
-from collections.abc import Iterator
+import traceback
+from dataclasses import replace
 
-import torch
-
-from ckptcompat.core.options import spell
 from ckptcompat.core.reports import Finding, Verdict
-from ckptcompat.core.text import summarize_keys
-from ckptcompat.verification.arguments import Tensors
-from ckptcompat.verification.closeness import beyond_tolerance
-from ckptcompat.verification.passes import MODEL_ERRORS, forward
+from ckptcompat.core.text import describe_exception, summarize_keys
+from ckptcompat.verification.out_of_memory import out_of_memory
+from ckptcompat.verification.passes import raised
 from ckptcompat.verification.replicas.agreement import Distances
+from ckptcompat.verification.replicas.diagnosis import compiled, diagnose
+from ckptcompat.verification.replicas.parameter_lists import parameters_listed
 from ckptcompat.verification.replicas.runs import ReplicaRuns, RunResult
+from ckptcompat.verification.replicas.splitting import misplaced_batch
+from ckptcompat.workers import locations
 
 
-def mismatch(found: Distances, mode: str) -> Finding:
-    what = "" if next(iter(found)).startswith("output") else "the gradient of "
+def of_error(runs: ReplicaRuns, split: RunResult, whole: RunResult) -> Finding:
+    """The finding for the error of a run on replicas. `whole` is the batch on one device, in eval mode."""
+    error = split.error
+    assert error is not None
+    if finding := out_of_memory("a pass on replicas", error, split.phase):
+        return finding
+    if split.phase == "double backward":
+        fix = "Compute the penalty inside forward, and return it for each row."
+        who = "on replicas only, a gradient penalty"
+        return raised(who, error, "double-backward-error", "backward", Verdict.WARN, fix)
+    finding = compiled(whole.model, error) or diagnose(runs.tested, split, is_replicated=True)
+    if finding.kind in ("replica-error", "created-on-cpu") and (listing := _lacks_parameters(runs, split)):
+        return listing
+    if finding.kind == "replica-error" or split.phase == "gather":
+        return misplaced_batch(runs, whole) or finding
+    return finding
+
+
+def _lacks_parameters(runs: ReplicaRuns, split: RunResult) -> Finding | None:
+    """A finding if the model lists its parameters, and this error goes away once replicas have them."""
+    error = split.error
+    assert error is not None
+    with parameters_listed() as places:
+        again = runs.replicated(split.model.training).error
+    if not places or (
+        type(again) is type(error) and again and locations.of_error(again) == locations.of_error(error)
+    ):
+        return None
+    passed = {frame.f_code.co_filename + f":{line}" for frame, line in traceback.walk_tb(error.__traceback__)}
+    place = next((place for place in places if passed.intersection(place)), places[0])
+    message = f"parameters() is empty in a replica, so the model raised {describe_exception(error)}"
+    fix = "Take the dtype or device from the input, or from a weight by its name."
+    return _at(Finding("parameters-in-forward", ("parameters",), message, fix=fix), place)
+
+
+def mismatch(runs: ReplicaRuns, found: Distances, training: bool) -> Finding:
+    """Say why replicas give other values than the same chunks do on one device."""
+    mode, what = (
+        "train" if training else "eval",
+        "" if next(iter(found)).startswith("output") else "the gradient of ",
+    )
     message = f"in {mode} mode, replicas give other values than one device for {what}{summarize_keys(found)}"
-    fix = "In a replica, parameters() is empty and plain attributes still refer to the original model."
-    return Finding("replica-mismatch", tuple(found), f"{message} ({_worst(found)})", fix=fix)
+    message += f" ({_worst(found)})"
+    with parameters_listed() as places:
+        runs.replicated(training, order=0 if not what else 1)
+    if not places:
+        fix = "Let forward depend neither on its GPU's number nor on state that another replica changes."
+        return Finding("replica-mismatch", tuple(found), message, fix=fix)
+    fix = "Reach each weight by its name, as self.fc.weight, or compute the term outside DataParallel."
+    message += ": the model lists its parameters(), which is empty in a replica"
+    return _at(Finding("replica-mismatch", tuple(found), message, fix=fix), places[0])
+
+
+def _at(finding: Finding, place: list[str]) -> Finding:
+    line, *callers = place
+    message = finding.message + "".join(f"; forward gets there from {caller}" for caller in callers)
+    fix = finding.fix
+    if locations.is_installed(line):
+        fix += " The line is a library's: override it in a subclass, or use DistributedDataParallel."
+    return replace(finding, message=message, location=line, fix=fix)
 
 
 def explain_split(runs: ReplicaRuns, whole: RunResult, found: Distances) -> Finding:
     """Say why the chunks give another result than the whole batch, although the replicas are sound."""
-    if finding := wrong_dimension(runs, whole):
+    if finding := misplaced_batch(runs, whole):
         return finding
     if reshaped := [name for name in found if found[name] == math.inf and name in whole.outputs]:
-        message = f"{summarize_keys(reshaped)} is gathered along dimension {runs.dim}, not along its batch"
-        fix = "Put the batch in that dimension of every output, as by transposing an RNN's hidden state."
+        message = f"{summarize_keys(reshaped)} comes back from replicas in another shape than from one device"
+        fix = f"Put the batch in dimension {runs.dim} of every output."
         return Finding("output-not-batched", tuple(reshaped), message, fix=fix)
     changed = f"{summarize_keys(found)} ({_worst(found)})"
     message = f"even in eval mode rows affect each other, so splitting the batch changes {changed}"
     fix = "Compute what spans the batch outside the replicas, or the number of GPUs will matter."
     return Finding("batch-dependent", tuple(found), message, Verdict.WARN, fix=fix)
-
-
-def wrong_dimension(runs: ReplicaRuns, whole: RunResult) -> Finding | None:
-    """A finding if splitting the batch dimension changes the result, and splitting another does not."""
-    if whole.error or _splits(runs, whole, runs.dim):
-        return None
-    other = next((dim for dim in (0, 1) if dim != runs.dim and _splits(runs, whole, dim)), None)
-    if other is None:
-        return None
-    layers = [
-        name or type(layer).__name__
-        for name, layer in whole.model.named_modules()
-        if getattr(layer, "batch_first", None) is (other == 0)
-    ]
-    message = (
-        f"splitting dimension {runs.dim} changes the result and splitting dimension {other} does not, "
-        f"so the batch lies in dimension {other}" + (f" (see {summarize_keys(layers)})" if layers else "")
-    )
-    fix = f"Use DataParallel(model, dim={other}) and {spell(batch_dim=other)}, or change batch_first."
-    return Finding("wrong-batch-dimension", tuple(layers or ["input"]), message, fix=fix)
-
-
-def _splits(runs: ReplicaRuns, whole: RunResult, dim: int) -> bool:
-    """Whether the two halves of the input along `dim` give the outputs of the whole."""
-    rows = runs.arguments.rows(dim)
-    if rows < 2:
-        return False
-    halves = (runs.arguments.take(list(half), dim) for half in (range(rows // 2), range(rows // 2, rows)))
-    try:
-        parts = [forward(runs.fresh(False), half, "none", runs.devices.first).outputs for half in halves]
-    except MODEL_ERRORS:
-        return False
-    with runs.devices.paused():
-        batched = {name: output for name, output in whole.outputs.items() if output.numel() > 1}
-        return bool(batched) and all(
-            any(not beyond_tolerance({name: joined}, {name: output}) for joined in _joinings(parts, name))
-            for name, output in batched.items()
-        )
-
-
-def _joinings(parts: list[Tensors], name: str) -> Iterator[torch.Tensor]:
-    if all(name in part for part in parts):
-        first, second = (part[name] for part in parts)
-        for dim in range(min(first.dim(), second.dim())):
-            if first.shape[:dim] == second.shape[:dim] and first.shape[dim + 1 :] == second.shape[dim + 1 :]:
-                yield torch.cat([first, second], dim)
 
 
 def _worst(found: Distances) -> str:

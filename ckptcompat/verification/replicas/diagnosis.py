@@ -3,31 +3,36 @@
 import linecache
 import re
 import traceback
-from collections.abc import Iterator
 from types import FrameType
-from typing import Any
 
 import torch
 
+from ckptcompat.core.errors import CheckpointError
 from ckptcompat.core.options import spell
 from ckptcompat.core.reports import Finding, Verdict
 from ckptcompat.core.text import describe_exception, summarize_keys
-from ckptcompat.verification.arguments import children
 from ckptcompat.verification.attributes import Holder, holders, registered
 from ckptcompat.verification.devices import HOST, DeviceSet, DeviceTag
 from ckptcompat.verification.model_under_test import ModelUnderTest
+from ckptcompat.verification.out_of_memory import out_of_memory
 from ckptcompat.verification.passes import raised
+from ckptcompat.verification.replicas import gathering
 from ckptcompat.verification.replicas.runs import RunResult
 from ckptcompat.workers import locations
 
 # What torch's errors say: of tensors on two devices, of one being the CPU, and of `.numpy()` on a GPU.
-_MIX = re.compile(r"same device|should be the same|be either on cpu or on|is on cpu|but got .* on cpu", re.I)
+_MIX = re.compile(
+    r"same device|be either on cpu or on|is on cpu|but got .* on cpu"
+    # Convolutions word a difference of device like one of dtype. Only the first has one type of CUDA.
+    r"|\(torch\.cuda\.\w+\) and \w+ type \(torch\.\w+\)|\(torch\.\w+\) and \w+ type \(torch\.cuda\.\w+\)",
+    re.I,
+)
+_LENGTHS = re.compile(r"'lengths' argument should be a 1D CPU .* cuda")
 _ON_CPU, _TO_NUMPY = "cpu", "to numpy"
 # What the user's line may say.
 _FACTORY_CALL = re.compile(
     r"\btorch\.(zeros|ones|empty|full|arange|linspace|eye|rand|randn|tensor|from_numpy)\("
 )
-_LISTING = re.compile(r"(\b|_)parameters\b|\bstate_dict\b")
 _Cause = tuple[str, list[str], str]
 _FIXES = {
     "shared-across-replicas": "Hold layers in nn.ModuleList or nn.ModuleDict and tensors in buffers, and "
@@ -37,10 +42,8 @@ _FIXES = {
     "created-on-cpu": "Pass device=x.device, or move it with .to(x.device).",
     "hard-coded-device": "Take the device from the input, as x.device.",
     "device-mismatch": "Move the tensors to the device of the input.",
-    "parameters-in-forward": "Take the dtype or device from the input, or from a weight by its name.",
     "numpy-on-gpu": "Call .cpu() before .numpy().",
-    "output-keys-differ": "Return the same structure whatever the size and the contents of the batch.",
-    "output-not-gatherable": "Return tensors on the input's device, in tuples, lists or dicts.",
+    "lengths-on-gpu": "Pass lengths.cpu() to pack_padded_sequence.",
 }
 
 
@@ -48,6 +51,12 @@ def diagnose(tested: ModelUnderTest, run: RunResult, is_replicated: bool) -> Fin
     """The finding for the error of a run on one GPU, or on replicas."""
     error = run.error
     assert error is not None
+    if finding := out_of_memory(
+        "a pass on replicas" if is_replicated else "a pass on one GPU", error, run.phase
+    ):
+        return finding
+    if finding := lengths_on_gpu(error):
+        return finding
     if early := _chosen_early(run, error, is_imported_here=isinstance(tested.call.factory, str)):
         return early
     location, what = locations.of_error(error), describe_exception(error)
@@ -57,21 +66,32 @@ def diagnose(tested: ModelUnderTest, run: RunResult, is_replicated: bool) -> Fin
         return _finding("numpy-on-gpu", ["numpy"], f"on a GPU the model raised {what}", location)
     if not is_replicated:
         return raised("on one GPU the model", error, "model-error", run.phase, Verdict.INCONCLUSIVE)
-    if run.phase == "gather":
-        return _finding("output-not-gatherable", ["output"], f"gathering the replicas' outputs raised {what}")
-    if _has_sought_parameters(error):
-        message = f"parameters() is empty in a replica, so the model raised {what}"
-        return _finding("parameters-in-forward", ["parameters"], message, location)
+    if run.phase == "gather" and (
+        finding := gathering.refused(run.returned, tested.devices.indices[0], tested.call.batch_dim)
+    ):
+        return finding
     who = f"the {run.phase} pass on replicas" if run.device is None else f"the replica on cuda:{run.device}"
-    advice = f"Check {spell('batch_dim')}, and that the model takes any batch size."
-    return raised(who, error, "replica-error", run.phase, fix=f"{advice} Every tensor argument is split.")
+    fix = f"Let the model take any number of rows in the dimension that {spell('batch_dim')} names."
+    return raised(who, error, "replica-error", run.phase, fix=fix)
 
 
-def _has_sought_parameters(error: BaseException) -> bool:
-    """Whether the line that raised lists parameters; or, if something was not found, its function does."""
-    frames = _users_frames(error)
-    is_lacking = bool(frames) and isinstance(error, StopIteration | LookupError)
-    return bool(_LISTING.search(" ".join(frames[-1].f_code.co_names) if is_lacking else _source(error)))
+def lengths_on_gpu(error: BaseException) -> Finding | None:
+    if not _LENGTHS.search(str(error)):
+        return None
+    message = (
+        "the lengths for packing are on a GPU, where DataParallel puts every input, and must be on the CPU"
+    )
+    return _finding("lengths-on-gpu", ["lengths"], message, locations.of_error(error))
+
+
+def unmovable(error: BaseException) -> Finding:
+    """The finding for an error before any pass: in building the model, or in moving it or its input."""
+    if finding := out_of_memory("moving the model", error, "replicas"):
+        return finding
+    moving = f"moving the model raised {describe_exception(error)}"
+    message = error.cause if isinstance(error, CheckpointError) else moving
+    location = locations.of_error(error.__cause__ or error)
+    return Finding("model-error", ("replicas",), message, Verdict.INCONCLUSIVE, location)
 
 
 def compiled(model: torch.nn.Module, error: BaseException) -> Finding | None:
@@ -113,31 +133,6 @@ def _chosen_early(run: RunResult, error: BaseException, is_imported_here: bool) 
     fix = "Name the factory as file.py:name or package.module:name, so that its code sees the simulated GPUs."
     culprits = tuple(names or [tag.call])
     return Finding("device-chosen-early", culprits, message, Verdict.INCONCLUSIVE, tag.location, fix)
-
-
-def ungatherable(returned: list[Any], path: str = "output") -> Iterator[Finding]:
-    """Find what torch would refuse to gather, or would garble."""
-    first = returned[0]
-    if all(isinstance(value, torch.Tensor) for value in returned):
-        if any(value.device.type == "cpu" for value in returned):
-            message = f"{path} is on the CPU, and only GPU tensors gather"
-            yield _finding("output-not-gatherable", [path], message)
-    elif any(type(value) is not type(first) for value in returned):
-        kinds = " and ".join(dict.fromkeys(type(value).__name__ for value in returned))
-        yield _finding("output-keys-differ", [path], f"replicas return {kinds} as {path}")
-    elif isinstance(first, dict | list | tuple):
-        items = [dict(children(value)) for value in returned]
-        unshared = (str(key) for item in items for key in item if not all(key in other for other in items))
-        if odd := list(dict.fromkeys(unshared)):
-            message = f"only some replicas return {summarize_keys(odd)} in {path}"
-            yield _finding("output-keys-differ", odd if isinstance(first, dict) else [path], message)
-        else:
-            for key in items[0]:
-                yield from ungatherable([item[key] for item in items], f"{path}.{key}")
-    elif first is not None:
-        kind = type(first).__name__
-        message = f"{path} is of type {kind}, which DataParallel cannot gather"
-        yield _finding("output-not-gatherable", [kind, path], message)
 
 
 def _finding(kind: str, names: list[str], message: str, location: str | None = None) -> Finding:

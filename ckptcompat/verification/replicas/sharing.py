@@ -1,12 +1,18 @@
 """What replicas write into the original model.
 
-Simulated replicas run in turn, so each finds its own tensor where it has just put it. In threads they race.
+Replicas that run in turn each find their own tensor where they have just put it, and the last one's stays.
+In threads they race.
 """
 
+import threading
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+from unittest.mock import patch
 
+import torch
 from torch import nn
 
 from ckptcompat.core.reports import Finding, Verdict
@@ -25,9 +31,36 @@ def watching_stacks(model: nn.Module) -> Iterator[set[str]]:
     def look(*_: object) -> None:
         used.update(name for name, stack in empty.items() if any(tensors_in(list(stack), name)))
 
-    with nn.modules.module.register_module_forward_pre_hook(look) if empty else nullcontext():
+    with _turns(), nn.modules.module.register_module_forward_pre_hook(look) if empty else nullcontext():
         yield used
     used -= {name for name, stack in empty.items() if stack}
+
+
+def _turns() -> AbstractContextManager[object]:
+    """A block in which the threads of replicas wait for each other where a race would mislead.
+
+    On one GPU, what a model soundly stores by device would collide. And a pass without gradients shows in
+    `leftovers` what replicas share, whichever thread is faster. All other passes race, as in training.
+    """
+    apply = nn.DataParallel.parallel_apply
+
+    def in_turn(parallel: nn.DataParallel[Any], replicas: Any, inputs: Any, kwargs: Any) -> Any:
+        if torch.is_grad_enabled() and len(set(parallel.device_ids)) == len(parallel.device_ids):
+            return apply(parallel, replicas, inputs, kwargs)
+        done = [threading.Event() for _ in replicas]
+
+        def run(number: int, /, *args: Any, **keywords: Any) -> Any:
+            if number:
+                done[number - 1].wait()
+            try:
+                return replicas[number](*args, **keywords)
+            finally:
+                done[number].set()
+
+        waiting: Any = [partial(run, number) for number in range(len(replicas))]
+        return apply(parallel, waiting, inputs, kwargs)
+
+    return patch.object(nn.DataParallel, "parallel_apply", in_turn)
 
 
 def leftovers(model: nn.Module, stacks: set[str], first_gpu: int) -> Iterator[Finding]:

@@ -11,7 +11,14 @@ from ckptcompat.verification import attributes
 from ckptcompat.verification.model_under_test import ZERO_GRAD_WARNING
 from ckptcompat.verification.passes import MODEL_ERRORS, forward
 from ckptcompat.verification.replicas.runs import ReplicaRuns, RunResult
+from ckptcompat.verification.replicas.scratch import watching_uses
 from ckptcompat.verification.report_builder import ModelTraits
+
+_ZEROS = "from None into zeros, so weight decay and momentum move it, and DistributedDataParallel raises"
+_KEEP_NONE = (
+    "ckptcompat.keep_unused_gradients_none(model) for DataParallel, "
+    "and pass find_unused_parameters=True to DistributedDataParallel."
+)
 
 
 def scalars(alone: RunResult) -> Iterator[Finding]:
@@ -21,18 +28,30 @@ def scalars(alone: RunResult) -> Iterator[Finding]:
         yield Finding("scalar-output", names, message, Verdict.WARN, fix=fix)
 
 
+def without_gradient(model: nn.Module) -> list[str]:
+    return [name for name, p in model.named_parameters() if p.requires_grad and p.grad is None]
+
+
 def unused_parameters(model: nn.Module) -> Iterator[Finding]:
-    """Warn of parameters that a backward pass on one device left without a gradient, not even zeros."""
-    if names := tuple(name for name, p in model.named_parameters() if p.requires_grad and p.grad is None):
-        message = (
-            f"the loss does not depend on {summarize_keys(names)}. DataParallel turns such a gradient from "
-            "None into zeros, so weight decay and momentum move it, and DistributedDataParallel raises"
-        )
-        fix = (
-            "Remove or freeze it; or call ckptcompat.keep_unused_gradients_none(model) for DataParallel, "
-            "and pass find_unused_parameters=True to DistributedDataParallel."
-        )
-        yield Finding("unused-parameter", names, message, Verdict.WARN, fix=fix)
+    """Warn of what the last backward pass did not reach, where no other step can be tried."""
+    if names := without_gradient(model):
+        yield unused(names)
+
+
+def unused(names: list[str]) -> Finding:
+    message = (
+        f"the loss does not depend on {summarize_keys(names)}. DataParallel turns such a gradient {_ZEROS}"
+    )
+    fix = f"If no step ever trains it, freeze it with requires_grad_(False). Otherwise call {_KEEP_NONE}"
+    return Finding("unused-parameter", tuple(names), message, Verdict.WARN, fix=fix)
+
+
+def skipped(names: list[str]) -> Finding:
+    message = (
+        f"some steps skip {summarize_keys(names)}, by chance or for their input. "
+        f"In those, DataParallel turns its gradient {_ZEROS}"
+    )
+    return Finding("skipped-parameter", tuple(names), message, Verdict.WARN, fix=f"Call {_KEEP_NONE}")
 
 
 def lost_state(runs: ReplicaRuns, alone: RunResult, split: RunResult) -> Iterator[Finding]:
@@ -44,13 +63,14 @@ def lost_state(runs: ReplicaRuns, alone: RunResult, split: RunResult) -> Iterato
     before = attributes.snapshot(alone.model)
     flags = {name for name, value in before.items() if isinstance(value, bool)}
     other = runs.arguments.take([0, *range(runs.arguments.rows(runs.dim) - 1)], runs.dim)
-    with suppress(*MODEL_ERRORS):
+    with watching_uses(alone.model, lost) as uses, suppress(*MODEL_ERRORS):
         forward(alone.model, other, "none", runs.devices.first)
+        lost -= {name for name, use in uses.items() if use.is_scratch}
         lost &= attributes.changed(before, alone.model) | flags
     if names := tuple(sorted(lost)):
         message = f"forward assigns to {summarize_keys(names)}, which changes only a short-lived replica"
         fix = "Return the value, or keep it in a buffer and update that in place."
-        yield Finding("state-lost", names, message, Verdict.WARN, fix=fix)
+        yield Finding("state-lost", names, message, Verdict.WARN, uses[names[0]].assigned_at, fix)
 
 
 def zero_grad(traits: ModelTraits) -> Iterator[Finding]:

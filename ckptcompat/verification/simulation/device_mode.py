@@ -54,6 +54,8 @@ class FakeDeviceMode(TorchFunctionMode):
                 return self._move(name, args[0], args[1:], kwargs, sees_fake_gpus)
             if is_method and name == "pin_memory":
                 return args[0]
+            if is_method and name == "record_stream":
+                return None
             if is_method and name in ("numpy", "__array__"):
                 self._require_host(args[0])
             return self._call(func, name, args, kwargs, sees_fake_gpus)
@@ -82,6 +84,8 @@ class FakeDeviceMode(TorchFunctionMode):
             kwargs["device"] = "cpu"
         kwargs.pop("pin_memory", None)
         result = func(*args, **kwargs)
+        if name == "_pad_packed_sequence":  # It fills new tensors, and no operation passes a tag on.
+            return set_tag(result[0], tag_of(args[0])), set_tag(result[1], DeviceTag(HOST))
         if not isinstance(result, torch.Tensor):
             return result
         given = list(tensors_among([args, list(kwargs.values())]))

@@ -31,7 +31,8 @@ class SameDeviceMode(TorchDispatchMode):
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
         with torch._C.DisableTorchFunction():
             tag = None if name in _CROSSING else self._common_tag(name, args, kwargs)
-            result = func(*args, **kwargs)
+            is_on_gpu = tag is not None and tag.index != HOST
+            result = _as_on_cuda(func, name, args, kwargs) if is_on_gpu else func(*args, **kwargs)
             if name in _CONSTRUCTORS and self._is_called_by_user():
                 is_numpy = name == "lift_fresh" and "from_numpy" in sys._getframe(1).f_code.co_names
                 tag = DeviceTag(HOST, "from_numpy" if is_numpy else "Tensor", locations.of_caller())
@@ -54,7 +55,9 @@ class SameDeviceMode(TorchDispatchMode):
             self.gpus.last_clash = ()
             message = f"'lengths' argument should be a 1D CPU int64 tensor, but got {lengths.device}"
             raise RuntimeError(message)
-        if len({tag.index for _, tag in tagged}) > 1:
+        # A tensor without a tag may be on a GPU, so what may stay on the host does not decide beside it.
+        is_open = len(tagged) < len(tensors) and any(t.dim() and not tag_of(t) for t in tensors)
+        if is_open or len({tag.index for _, tag in tagged}) > 1:
             tagged = [pair for pair in tagged if pair[1].index != HOST or not _may_stay(pair[0], name, args)]
         tags = [tag for _, tag in tagged]
         if len({tag.index for tag in tags}) <= 1:
@@ -64,6 +67,13 @@ class SameDeviceMode(TorchDispatchMode):
         self.gpus.last_clash = tuple(tags)
         devices = " and ".join(dict.fromkeys(str(tag.device) for tag in tags))
         raise RuntimeError(f"Expected all tensors to be on the same device, but {name} was given {devices}")
+
+
+def _as_on_cuda(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run an operation, also for the dtypes that only CUDA's kernel takes and that code picks for a GPU."""
+    if name == "histc" and not args[0].is_floating_point() and "out" not in kwargs:
+        return func(args[0].double(), *args[1:], **kwargs).to(args[0].dtype)
+    return func(*args, **kwargs)
 
 
 def _may_stay(tensor: torch.Tensor, name: str, args: Any) -> bool:
