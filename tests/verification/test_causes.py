@@ -14,6 +14,9 @@ from torch import nn
 from torch.nn.utils import rnn
 
 import ckptcompat
+from ckptcompat.verification.call import VerifyCall
+from ckptcompat.verification.checks import single
+from ckptcompat.verification.report_builder import ModelTraits, ReportBuilder
 
 from tests.support.faulty_models import FAULTY, changed
 from tests.support.healthy_models import ROWS, SEQUENCES, Net, net
@@ -306,6 +309,13 @@ def test_listing_parameters_is_not_blamed_for_another_error():
         return self.fc(x).view(5, 4) + 0 * len(list(self.parameters()))
 
     assert [finding.kind for finding in on_replicas(net(forward), ROWS)] == ["replica-error"]
+
+
+@pytest.mark.parametrize(("devices", "severity"), [("sim:2", "fail"), ("cpu", "inconclusive")])
+def test_lengths_are_named_for_a_model_that_insists_on_a_gpu(devices, severity):
+    report = ReportBuilder("model", ModelTraits(needs_gpu=True))
+    single.check(VerifyCall(CASES["lengths"].faulty, inputs=sequences, devices=devices), report)
+    assert [(finding.kind, finding.severity) for finding in report.findings] == [("lengths-on-gpu", severity)]
 
 
 def test_an_unused_layer_is_told_from_skipped_ones():

@@ -1,6 +1,6 @@
 """Runs a model forward and backward on one device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from torch import nn
@@ -14,6 +14,7 @@ from ckptcompat.verification.model_under_test import ModelUnderTest
 from ckptcompat.verification.out_of_memory import out_of_memory
 from ckptcompat.verification.passes import MODEL_ERRORS, Pass, forward, non_finite, raised, with_nan
 from ckptcompat.verification.reference import match
+from ckptcompat.verification.replicas.diagnosis import lengths_on_gpu
 from ckptcompat.verification.report_builder import Gradients, ReportBuilder
 
 # What torch's errors mention when a tensor that requires grad is refused, as by `.numpy()`.
@@ -38,6 +39,10 @@ def check_forward(tested: ModelUnderTest, report: ReportBuilder, model: nn.Modul
     if isinstance(result, BaseException):
         if finding := out_of_memory("the forward pass", result, "forward"):
             report.add("forward", finding)
+            return None
+        if finding := lengths_on_gpu(result):  # The model insists on a GPU, so all its input went there.
+            is_asked = tested.call.devices not in ("cpu", "auto")
+            report.add("forward", finding if is_asked else replace(finding, severity=Verdict.INCONCLUSIVE))
             return None
         tested.note_error(result)
         if tested.reference:  # The original took this very input.

@@ -4,7 +4,8 @@ It joins tensors, and rebuilds all else by calling its type: with the pairs of a
 any other iterable.
 """
 
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,9 +19,6 @@ from ckptcompat.verification.passes import MODEL_ERRORS
 # They iterate, but not over what they hold, or in no order that replicas share, or only once.
 _ONLY_SEEM_ITERABLE = str, bytes, range, np.ndarray, Mapping, Set, Iterator
 _SAME_STRUCTURE = "Return the same structure whatever the size and the contents of the batch."
-_PLAIN_CONTAINER = (
-    "Return its tensors in a plain dict or tuple, as `return_dict=False` does in Hugging Face's."
-)
 STACK_ROWS = "Stack the rows' items into tensors, padded to a fixed size; or use DistributedDataParallel."
 
 
@@ -40,12 +38,12 @@ def ungatherable(returned: list[Any], path: str = "output") -> Iterator[Finding]
         if finding := _uneven(items, path, is_dict=isinstance(first, dict)):
             yield finding
         elif inner := [f for key in items[0] for f in ungatherable([i[key] for i in items], f"{path}.{key}")]:
-            yield from inner
+            yield from (replace(f, fix=_unpacking(first)) for f in inner) if _is_cache(first) else inner
         elif _is_garbled(first, items[0]):
             message = f"{path} loses its items when gather calls {kind} with an iterator over them"
-            yield _refusal([kind, path], message, _PLAIN_CONTAINER)
-    elif first is not None:
-        fix = _PLAIN_CONTAINER
+            yield _refusal([kind, path], message, _unpacking(first))
+    elif isinstance(first, _ONLY_SEEM_ITERABLE) or not isinstance(first, Iterable | None):
+        fix = _unpacking(first)
         if isinstance(first, int | float | np.ndarray | np.generic):
             fix = "Return it as a tensor on the input's device, with a value for each row."
         elif isinstance(first, str | bytes | torch.dtype | torch.device):
@@ -66,19 +64,37 @@ def refused(returned: list[Any], gpu: int, dim: int, path: str = "output") -> Fi
         what, kind = describe_exception(error), type(returned[0]).__name__
         if isinstance(returned[0], torch.Tensor):
             return unjoinable(path, [value.shape for value in returned], dim)
-        return _refusal([kind, path], f"when gather rebuilds {path}, {kind} raises {what}", _PLAIN_CONTAINER)
+        return _refusal(
+            [kind, path], f"when gather rebuilds {path}, {kind} raises {what}", _unpacking(returned[0])
+        )
     return None
 
 
 def unjoinable(path: str, shapes: Sequence[Sequence[int]], dim: int) -> Finding:
     """The finding for a tensor whose size in another dimension than `dim` depends on the replica."""
-    listed = " and ".join(dict.fromkeys(str(list(shape)) for shape in shapes))
+    listed = ", ".join(dict.fromkeys(str(list(shape)) for shape in shapes))
     message = f"the shape of {path} depends on the rows ({listed}), so it does not join along dimension {dim}"
     fix = (
         f"Give it the batch in dimension {dim}, and pad the others to a size that does not depend on the "
         "rows, as total_length does for pad_packed_sequence."
     )
     return _refusal([path], message, fix)
+
+
+def _unpacking(container: Any) -> str:
+    """The advice for an object that holds tensors. Hugging Face's have an option for it."""
+    if _is_cache(container):
+        return "Leave it out of the output, with use_cache=False."
+    has_option = isinstance(container, dict) and _library(container) in ("transformers", "diffusers")
+    return f"Return its tensors in a plain dict or tuple{', with return_dict=False' if has_option else ''}."
+
+
+def _is_cache(value: Any) -> bool:
+    return _library(value) == "transformers" and type(value).__name__.endswith("Cache")
+
+
+def _library(value: Any) -> str:
+    return type(value).__module__.partition(".")[0]
 
 
 def _items(values: list[Any]) -> list[dict[Any, Any]] | None:
