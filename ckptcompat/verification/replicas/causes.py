@@ -23,9 +23,8 @@ def of_error(runs: ReplicaRuns, split: RunResult, whole: RunResult) -> Finding:
     if finding := out_of_memory("a pass on replicas", error, split.phase):
         return finding
     if split.phase == "double backward":
-        fix = "Compute the penalty inside forward, and return it for each row."
         who = "on replicas only, a gradient penalty"
-        return raised(who, error, "double-backward-error", "backward", Verdict.WARN, fix)
+        return raised(who, error, "double-backward-error", "backward", Verdict.WARN)
     finding = compiled(whole.model, error) or diagnose(runs.tested, split, is_replicated=True)
     if finding.kind in ("replica-error", "created-on-cpu") and (listing := _lacks_parameters(runs, split)):
         return listing
