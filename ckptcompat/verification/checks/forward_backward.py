@@ -1,6 +1,6 @@
 """Runs a model forward and backward on one device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from torch import nn
@@ -11,8 +11,10 @@ from ckptcompat.core.reports import Verdict
 from ckptcompat.core.text import count, summarize_keys
 from ckptcompat.verification.checks.nan_sources import explain_non_finite, find_input_range
 from ckptcompat.verification.model_under_test import ModelUnderTest
+from ckptcompat.verification.out_of_memory import out_of_memory
 from ckptcompat.verification.passes import MODEL_ERRORS, Pass, forward, non_finite, raised, with_nan
 from ckptcompat.verification.reference import match
+from ckptcompat.verification.replicas.diagnosis import lengths_on_gpu
 from ckptcompat.verification.report_builder import Gradients, ReportBuilder
 
 # What torch's errors mention when a tensor that requires grad is refused, as by `.numpy()`.
@@ -35,6 +37,13 @@ def check_forward(tested: ModelUnderTest, report: ReportBuilder, model: nn.Modul
         return None
     report.traits.gradients, result = _first_pass(tested, model)
     if isinstance(result, BaseException):
+        if finding := out_of_memory("the forward pass", result, "forward"):
+            report.add("forward", finding)
+            return None
+        if finding := lengths_on_gpu(result):  # The model insists on a GPU, so all its input went there.
+            is_asked = tested.call.devices not in ("cpu", "auto")
+            report.add("forward", finding if is_asked else replace(finding, severity=Verdict.INCONCLUSIVE))
+            return None
         tested.note_error(result)
         if tested.reference:  # The original took this very input.
             severity, fix = Verdict.FAIL, match.explain_error(tested)
@@ -83,6 +92,9 @@ def check_backward(tested: ModelUnderTest, report: ReportBuilder, first: FirstPa
             gradients = tested.gradients(result)
         except MODEL_ERRORS as error:
             who = f"a pass in {mode} mode"
+            if finding := out_of_memory(who, error, "backward"):
+                report.add("backward", finding)
+                return None
             if mode == "train":  # BatchNorm needs more than one row, and detection models need targets.
                 report.add("backward", raised(who, error, "train-mode-error", "forward", Verdict.WARN))
                 break
