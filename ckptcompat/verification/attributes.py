@@ -116,14 +116,15 @@ def _reachable(
     elif isinstance(value, dict | list | tuple | set | deque):
         inner = list(value.values() if isinstance(value, dict) else value)
     elif isinstance(value, types.MethodType | types.FunctionType | functools.partial):
-        inner, via_function = _captured(value), True
+        inner, via_function = captured(value), True
     else:
         inner = list(getattr(value, "__dict__", {}).values())
     for item in inner:
         yield from _reachable(item, seen, depth - 1, via_layer, via_function)
 
 
-def _captured(function: Any) -> list[Any]:
+def captured(function: Any) -> list[Any]:
+    """The values that a function, a method or a partial carries with it."""
     if isinstance(function, functools.partial):
         return [function.func, *function.args, *function.keywords.values()]
     if isinstance(function, types.MethodType):

@@ -1,12 +1,12 @@
 """How far two results may be apart."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
 
-from ckptcompat.tensors.blocks import equal_elements, wide_values
+from ckptcompat.tensors.blocks import BLOCK_ELEMENTS, dense, equal_elements, wide_values, widened
 
 # rtol and atol, by the bytes in a real number. Kernels and the order of sums change between releases.
 _TOLERANCES = {8: (1e-7, 1e-10), 4: (1e-4, 1e-6), 2: (1e-2, 1e-4)}
@@ -88,13 +88,13 @@ def beyond_tolerance(
 
     `is_strict` is for two runs that differ at most in the order in which gradients are summed.
     """
-    sizes = {name: _size(wide_values(tensor).flatten()) for name, tensor in expected.items()}
+    sizes = {name: _size(tensor) for name, tensor in expected.items()}
     floor = max(_NOISE * max(sizes.values(), default=0.0), _LEAST_GRADIENT) if are_gradients else 0.0
     found = {}
     for name, tensor in expected.items():
-        absent = torch.zeros(tensor.shape) if are_gradients else None
+        absent = torch.zeros((), device="cpu").expand(tensor.shape) if are_gradients else None
         other = actual.get(name, absent)
-        apart = math.inf if other is None else distance(other, tensor, floor)
+        apart = math.inf if other is None else _distance(other, tensor, max(sizes[name], floor))
         if apart > _allowed(tensor, are_gradients, is_strict):
             found[name] = apart
     return found
@@ -102,12 +102,29 @@ def beyond_tolerance(
 
 def distance(actual: torch.Tensor, expected: torch.Tensor, floor: float = 0.0) -> float:
     """The Euclidean distance, relative to the size of `expected` or to `floor`."""
+    return _distance(actual, expected, max(_size(expected), floor))
+
+
+def _distance(actual: torch.Tensor, expected: torch.Tensor, size: float) -> float:
     if actual.shape != expected.shape:
         return math.inf
-    actual, expected = wide_values(actual).flatten(), wide_values(expected).flatten()
-    errors = torch.where(equal_elements(actual, expected), 0.0, (actual - expected).abs())
-    error = float(errors.square().mean().sqrt()) if errors.numel() else 0.0
-    return math.inf if math.isnan(error) else error / max(_size(expected), floor, 1e-30)
+    total = 0.0
+    for one, other in zip(_blocks(actual), _blocks(expected), strict=True):
+        squares = _squares(one - other)
+        if not math.isfinite(squares):
+            squares = _squares(torch.where(equal_elements(one, other), 0.0, (one - other).abs()))
+        total += squares
+    error = math.sqrt(total / max(expected.numel(), 1))
+    return math.inf if math.isnan(error) else error / max(size, 1e-30)
+
+
+def _blocks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Its values in double precision, in parts that fit the processor's cache."""
+    return map(widened, dense(tensor).reshape(-1).split(BLOCK_ELEMENTS))
+
+
+def _squares(values: torch.Tensor) -> float:
+    return abs(torch.vdot(values, values).item())
 
 
 def is_rescaled(actual: torch.Tensor, expected: torch.Tensor) -> bool:
@@ -117,8 +134,12 @@ def is_rescaled(actual: torch.Tensor, expected: torch.Tensor) -> bool:
     return bool(torch.vdot(expected, error).abs() > _ALIGNED * expected.norm() * error.norm())
 
 
-def _size(values: torch.Tensor) -> float:
+def _size(tensor: torch.Tensor) -> float:
     """The root mean square, without masks unless all values are that large."""
+    sums = [_squares(block) for block in _blocks(tensor)]
+    if all(squares < _MASK_MAGNITUDE**2 for squares in sums):  # Then there is no mask.
+        return math.sqrt(sum(sums) / max(tensor.numel(), 1))
+    values = wide_values(tensor).flatten()
     finite = values.abs()[values.isfinite()]
     ordinary = finite[finite < _MASK_MAGNITUDE]
     chosen = ordinary if 10 * ordinary.count_nonzero() > finite.numel() else finite

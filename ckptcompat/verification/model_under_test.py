@@ -1,13 +1,14 @@
 """The model under test, with its inputs and its loss.
 
-Every pass gets a model of its own, built and loaded anew. A model may keep state from call to call, and
-`deepcopy` fails on weight norm and leaves lambdas bound to the old model.
+Every pass gets a model of its own from the factory. A model may keep state from call to call, and `deepcopy`
+fails on weight norm and leaves lambdas bound to the old model. Only the first is initialised and loaded.
+Later ones take its weights, provided that they are like it in all else.
 """
 
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property
 from typing import Any
 from unittest.mock import patch
@@ -27,16 +28,22 @@ from ckptcompat.verification.arguments import ModelInput, Tensors
 from ckptcompat.verification.call import VerifyCall
 from ckptcompat.verification.devices import DeviceSet, hidden_gpus, real_gpus
 from ckptcompat.verification.inputs import RandomTensor, Range, floating_dtype, read_inputs
-from ckptcompat.verification.passes import Pass, forward, random_weights, reseed, weighted_sum
+from ckptcompat.verification.passes import MODEL_ERRORS, Pass, forward, random_weights, reseed, weighted_sum
+from ckptcompat.verification.rebuilding.fingerprint import Fingerprint, fingerprint
+from ckptcompat.verification.rebuilding.original import Original
+from ckptcompat.verification.rebuilding.random_fills import RandomFills
 from ckptcompat.verification.reference_file import Reference
-from ckptcompat.verification.report_builder import ModelTraits
-from ckptcompat.workers.pickled_values import unpickled
+from ckptcompat.verification.report_builder import Gradients, ModelTraits
+from ckptcompat.workers import printing
+from ckptcompat.workers.pickled_values import placed, unpickled
 
 # The beginnings of torch's warnings that become findings.
 SCALAR_WARNING = "Was asked to gather along dimension 0"
 ZERO_GRAD_WARNING = "Calling .zero_grad() from a module created with nn.DataParallel()"
 # What torch's errors mention when the model's code asks for a GPU and none is in sight.
 WANTS_CUDA = re.compile(r"cuda|nvidia", re.IGNORECASE)
+# What they mention when a tensor that requires grad is refused, as by `.numpy()`.
+GRADIENT_REFUSED = "grad"
 
 
 def use_devices(indices: list[int], is_simulated: bool, package: str) -> AbstractContextManager[DeviceSet]:
@@ -53,8 +60,10 @@ def use_devices(indices: list[int], is_simulated: bool, package: str) -> Abstrac
 class ModelUnderTest:
     def __init__(self, call: VerifyCall, traits: ModelTraits, devices: DeviceSet) -> None:
         self.call, self.traits, self.devices = call, traits, devices
-        model_args = {name: unpickled(value) for name, value in (call.model_args or {}).items()}
-        self._builder = Builder(call.factory, model_args)
+        model_args = {k: unpickled(placed(v, devices.first)) for k, v in (call.model_args or {}).items()}
+        self._builder = Builder(placed(call.factory, devices.first), model_args)
+        self._fills, self._rebuilds_quickly = RandomFills(), False
+        self._original: Original | None = None
         self.reference = None if call.reference is None else Reference.read(call.reference)
         # Once it is loaded: how its layers differ from those that the file records, if it records any.
         self.differences: list[Finding] | None = None
@@ -68,6 +77,7 @@ class ModelUnderTest:
             torch.enable_grad(),
             warnings.catch_warnings(),
             patch.object(nn.parallel, "data_parallel", _call_module),
+            _restoring_cudnn(),
         ):
             show = warnings.showwarning
 
@@ -98,7 +108,18 @@ class ModelUnderTest:
         return self._source
 
     def build(self) -> nn.Module:
+        """A model as the factory makes it."""
+        return self._fills.recorded(self._build)
+
+    def build_blank(self) -> nn.Module:
+        """A model for questions that do not depend on its weights, which may be zeros."""
+        if self._rebuilds_quickly:
+            return self._fills.skipped(self._build, zeroing=True)
+        return self.build()
+
+    def _build(self) -> nn.Module:
         reseed()
+        printing.begin_round()
         with self.devices.building():
             model = self._builder()
         for layer in model.modules():
@@ -119,22 +140,53 @@ class ModelUnderTest:
         self.differences = prepared.recovered.differences
         return prepared
 
-    def fresh(self, *, training: bool = False, model: nn.Module | None = None) -> nn.Module:
-        """A new model, loaded and on its device. A `model` that is given is only made ready to run."""
-        if model is None:
+    def fresh(
+        self, *, training: bool = False, model: nn.Module | None = None, lazily: bool = False
+    ) -> nn.Module:
+        """A new model, loaded and on its device. A `model` that is given is only made ready to run.
+
+        With `lazily`, its parameters take no memory until they are written to.
+        """
+        if model is None and (model := self._rebuilt(lazily)) is None:
             model = self.build()
             if self.call.source is not None:
                 self.load(model)
         if any(map(is_lazy, model.parameters())):
             model.eval()
             forward(model, self.arguments(model), "none", "cpu")
-        model.to(self.devices.first)
+        if self._original is None:
+            self._original = self._move_and_keep(model)
+        else:
+            if lazily and not self._rebuilds_quickly:
+                self._original.share_equal(self._fingerprint(model))
+            model.to(self.devices.first)
         model.train(training)  # An override may return nothing.
         if self.devices.has_cuda_kernels and not training:
-            for layer in model.modules():
-                if isinstance(layer, nn.RNNBase):  # cuDNN has no backward pass for them in eval mode.
-                    layer.training, layer.dropout = True, 0.0
+            _allow_backward_through_rnns(model)
         return model
+
+    def _rebuilt(self, lazily: bool) -> nn.Module | None:
+        """A model with the original's weights, unless initialising or loading does more than set those."""
+        if self._original and self._rebuilds_quickly:
+            with suppress(*MODEL_ERRORS):  # The factory may have computed with weights that had no values.
+                model = self._fills.skipped(self._build)
+                if (found := self._fingerprint(model)).digest == self._original.digest:
+                    self._original.restore(found, lazily=lazily)
+                    return model
+            self._rebuilds_quickly = False
+        return None
+
+    def _move_and_keep(self, model: nn.Module) -> Original:
+        found = self._fingerprint(model)
+        self._rebuilds_quickly = found.digest is not None
+        original = Original(found)
+        model.to(self.devices.first)
+        original.keep_parameters(found)
+        return original
+
+    def _fingerprint(self, model: nn.Module) -> Fingerprint:
+        with self.devices.paused():
+            return fingerprint(model)
 
     @cached_property
     def given(self) -> ModelInput | None:
@@ -158,13 +210,24 @@ class ModelUnderTest:
         bounds = bounds or self.traits.input_range
         return self.given.map_values(lambda _, v: v.draw(model, bounds) if isinstance(v, RandomTensor) else v)
 
+    def gradients_in(self, training: bool) -> Gradients:
+        """What the model lets gradients be taken for, in train mode or in eval mode."""
+        return "parameters" if training and self.traits.trains_on_plain_inputs else self.traits.gradients
+
     def forward(self, model: nn.Module, arguments: ModelInput, seed: int = 0) -> Pass:
-        return forward(model, arguments, self.traits.gradients, self.devices.first, seed)
+        return forward(model, arguments, self.gradients_in(model.training), self.devices.first, seed)
 
     def run(self, *, training: bool = False, bounds: Range | None = None) -> Pass:
-        """A forward pass of a fresh model."""
-        model = self.fresh(training=training)
-        return self.forward(model, self.arguments(model, bounds))
+        """A forward pass of a fresh model. In train mode the inputs require grad only if it allows that."""
+        model, gradients = self.fresh(training=training), self.gradients_in(training)
+        try:
+            return forward(model, self.arguments(model, bounds), gradients, self.devices.first)
+        except MODEL_ERRORS as error:
+            if not (training and gradients == "all" and GRADIENT_REFUSED in str(error)):
+                raise
+        del model
+        self.traits.trains_on_plain_inputs = True
+        return self.run(training=True, bounds=bounds)
 
     def gradients(self, result: Pass) -> Tensors:
         """The gradients of the loss, or none if no output has one."""
@@ -173,7 +236,7 @@ class ModelUnderTest:
     @cached_property
     def loss_function(self) -> Any:
         loss = self.call.loss
-        return resolve(loss, "loss") if isinstance(loss, str) else unpickled(loss)
+        return resolve(loss, "loss") if isinstance(loss, str) else unpickled(placed(loss, self.devices.first))
 
     def loss(self, result: Pass) -> torch.Tensor:
         if self.loss_function is None:
@@ -185,6 +248,24 @@ class ModelUnderTest:
             cause = f"the loss gave a {type(value).__name__}, not a floating-point tensor"
             raise UsageError(cause, next_step)
         return value.mean()
+
+
+def _allow_backward_through_rnns(model: nn.Module) -> None:
+    """cuDNN has no backward pass for them in eval mode."""
+    for layer in model.modules():
+        if isinstance(layer, nn.RNNBase):
+            layer.training, layer.dropout = True, 0.0
+        elif isinstance(layer, torch.jit.ScriptModule) and hasattr(layer, "weight_hh_l0"):
+            torch.backends.cudnn.enabled = False  # Its dropout is compiled in, so it must stay in eval mode.
+
+
+@contextmanager
+def _restoring_cudnn() -> Iterator[None]:
+    was_enabled = torch.backends.cudnn.enabled
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = was_enabled
 
 
 def _call_module(

@@ -3,7 +3,9 @@
 import random
 import zlib
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,7 @@ from ckptcompat.core.reports import Finding, Verdict
 from ckptcompat.core.text import describe_exception
 from ckptcompat.verification.arguments import ModelInput, Tensors, outputs_in
 from ckptcompat.verification.report_builder import Gradients
-from ckptcompat.workers import locations
+from ckptcompat.workers import locations, printing
 
 # A model that calls `exit` has failed like one that raises.
 MODEL_ERRORS = Exception, SystemExit
@@ -54,19 +56,26 @@ class Pass:
 
     def backward(self, loss: torch.Tensor, models: Iterable[nn.Module], *, keep: bool = False) -> Tensors:
         """The gradients of the inputs, parameters and buffers that received one, summed over `models`."""
-        leaves = [*self.inputs.items()]
+        named, models = [*self.inputs.items()], list(models)
         for model in models:
-            leaves += (*model.named_parameters(), *model.named_buffers())
-        leaves = [(name, leaf) for name, leaf in leaves if leaf.requires_grad and leaf.is_leaf]
-        for _, leaf in leaves:
-            leaf.grad = None
-        if loss.requires_grad:
-            loss.backward(retain_graph=keep)
+            named += (*model.named_parameters(), *model.named_buffers())
+        leaves = {(name, id(t)): t for name, t in named if t.requires_grad and t.is_leaf}
         gradients: Tensors = {}
-        for name, leaf in leaves:
-            if leaf.grad is not None:
-                gradients[name] = leaf.grad.to_dense() + gradients[name] if name in gradients else leaf.grad
-        return gradients
+
+        def take(name: str, leaf: torch.Tensor) -> None:
+            if (gradient := leaf.grad) is not None:
+                leaf.grad = None
+                gradients[name] = gradients[name].to_dense().add_(gradient) if name in gradients else gradient
+
+        with ExitStack() as hooks:
+            for (name, _), leaf in leaves.items():
+                leaf.grad = None
+                if len(models) > 1 and name not in self.inputs:  # Or each would hold a full set.
+                    hooks.enter_context(leaf.register_post_accumulate_grad_hook(partial(take, name)))
+            if loss.requires_grad:
+                loss.backward(retain_graph=keep)
+        found = ((name, gradients.get(name, leaf.grad)) for (name, _), leaf in leaves.items())
+        return {name: gradient for name, gradient in found if gradient is not None}
 
 
 def forward(model: Any, arguments: ModelInput, gradients: Gradients, device: str, seed: int = 0) -> Pass:
@@ -82,13 +91,14 @@ def forward(model: Any, arguments: ModelInput, gradients: Gradients, device: str
     with torch.set_grad_enabled(gradients != "none"):
         passed = arguments.map(prepare)
         reseed(seed)
+        printing.begin_round()
         returned = model(*passed.args, **passed.kwargs)
     return Pass(model, returned, outputs_in(returned), inputs)
 
 
 def weighted_sum(outputs: Tensors, weights: Callable[[str, torch.Size], torch.Tensor]) -> torch.Tensor:
     """A loss from the outputs that have a gradient. Masked values are left out."""
-    total = torch.zeros(())
+    total = torch.zeros((), device="cpu")
     for name, output in outputs.items():
         if output.requires_grad:
             dense = output.to_padded_tensor(0.0) if output.is_nested else output.to_dense()
@@ -100,7 +110,9 @@ def weighted_sum(outputs: Tensors, weights: Callable[[str, torch.Size], torch.Te
 
 def random_weights(name: str, shape: torch.Size) -> torch.Tensor:
     """Weights that are the same in every pass. After a softmax or LayerNorm a plain sum has no gradient."""
-    return torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
+    # The model's code may have made a GPU the default device.
+    generator = torch.Generator("cpu").manual_seed(zlib.crc32(name.encode()))
+    return torch.randn(shape, generator=generator, device="cpu")
 
 
 def plain_values(tensor: torch.Tensor) -> torch.Tensor:
@@ -114,7 +126,12 @@ def plain_values(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def non_finite(tensors: Mapping[str, torch.Tensor]) -> list[str]:
-    return [name for name, tensor in tensors.items() if not plain_values(tensor).isfinite().all()]
+    return [name for name, tensor in tensors.items() if not _is_finite(plain_values(tensor))]
+
+
+def _is_finite(values: torch.Tensor) -> bool:
+    # A sum takes a tenth of the time and no memory, but may overflow.
+    return bool((values.is_floating_point() and values.sum().isfinite()) or values.isfinite().all())
 
 
 def with_nan(tensors: Mapping[str, torch.Tensor]) -> list[str]:

@@ -1,5 +1,7 @@
 """Carries the caller's functions and objects to another process."""
 
+import copy
+import importlib
 import io
 import marshal
 import pickle
@@ -18,6 +20,8 @@ class PickledValue:
     def __init__(self, argument: str, value: object) -> None:
         self.argument, self.__name__ = argument, getattr(value, "__name__", type(value).__name__)
         self.__module__ = getattr(value, "__module__", "")
+        # Where the tensors go that the caller had on a GPU. This process may see other GPUs, or none.
+        self.device = "cpu"
         try:
             self.data = _dumps(value)
         except Exception as error:
@@ -27,6 +31,37 @@ class PickledValue:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return unpickled(self)(*args, **kwargs)
+
+
+def placed(value: Any, device: str) -> Any:
+    """The value, set to open with the caller's GPU tensors on `device`."""
+    if isinstance(value, PickledValue):
+        value = copy.copy(value)
+        value.device = device
+    return value
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, value: PickledValue) -> None:
+        super().__init__(io.BytesIO(value.data))
+        self.device = value.device
+
+    def find_class(self, module: str, name: str) -> Any:
+        is_storage = (module, name) == ("torch.storage", "_load_from_bytes")
+        return self._storage if is_storage else super().find_class(module, name)
+
+    def _storage(self, data: bytes) -> Any:
+        torch = importlib.import_module("torch")
+
+        def place(storage: Any, location: str) -> Any:
+            if location == "cpu" or self.device == "cpu":
+                return storage
+            # As a tensor, since that can also go to a simulated GPU.
+            whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+            return whole.to(self.device).untyped_storage()
+
+        # The caller's own process has just written these bytes.
+        return torch.load(io.BytesIO(data), map_location=place, weights_only=False)
 
 
 def _dumps(value: object) -> bytes:
@@ -48,7 +83,7 @@ def unpickled(value: Any) -> Any:
     if not isinstance(value, PickledValue):
         return value
     try:
-        return pickle.loads(value.data)
+        return _Unpickler(value).load()
     except Exception as error:
         cause = f"{value.argument} cannot be unpickled: {describe_exception(error)}"
         raise UsageError(cause, _NEXT_STEP) from error

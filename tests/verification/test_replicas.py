@@ -13,7 +13,7 @@ import ckptcompat
 from ckptcompat.verification import simulation
 from ckptcompat.verification.call import VerifyCall
 from ckptcompat.verification.checks import single
-from ckptcompat.verification.replicas import checks
+from ckptcompat.verification.replicas import stage
 from ckptcompat.verification.report_builder import ModelTraits, ReportBuilder
 from ckptcompat.verification.simulation.patches import simulated_gpus
 from ckptcompat.verification.simulation.same_device import SameDeviceMode
@@ -36,10 +36,10 @@ BACK_ENDS = [
 pytestmark = pytest.mark.filterwarnings("ignore:None of the inputs have", "ignore:.*torch.jit.script")
 
 
-def after_stage(stage, factory, inputs, *arguments, **fields):
+def after_stage(check_stage, factory, inputs, *arguments, **fields):
     """Run one stage in this process, where a test's patches reach it. `fields` are the ReportBuilder's."""
     report = ReportBuilder("model", **fields)
-    stage(VerifyCall(factory, inputs=inputs), report, *arguments)
+    check_stage(VerifyCall(factory, inputs=inputs), report, *arguments)
     return report
 
 
@@ -110,7 +110,7 @@ def test_the_code_for_real_gpus_names_faults_without_the_simulations_help(name, 
     """It runs on simulated GPUs here, but is not told so. That says nothing of real ones."""
     factory, inputs, *_, culprit = FAULTY[name]
     with simulated_gpus(2):
-        report = after_stage(checks.check, factory, inputs, False, [0, 1], traits=ModelTraits(trains=True))
+        report = after_stage(stage.check, factory, inputs, False, [0, 1], traits=ModelTraits(trains=True))
     assert [finding.kind for finding in report.findings] == [kind]
     assert culprit in report.findings[0].names or kind == "device-mismatch"
 
@@ -170,7 +170,7 @@ def test_missing_gpus_are_not_simulated(options):
 
 def test_a_simulation_that_misses_a_known_fault_gives_no_verdict(monkeypatch):
     monkeypatch.setattr(SameDeviceMode, "_common_tag", lambda *_: None)
-    assert_unavailable(after_stage(checks.check, listed, ROWS, True, [0, 1]))
+    assert_unavailable(after_stage(stage.check, listed, ROWS, True, [0, 1]))
 
 
 @pytest.mark.parametrize(
@@ -184,7 +184,7 @@ def test_a_simulation_that_misses_a_known_fault_gives_no_verdict(monkeypatch):
 def test_a_torch_without_a_private_part_gives_no_verdict(part, monkeypatch):
     monkeypatch.delattr(part)
     for advisory in ((), ("replicas",)):  # As under sim:2, and as under auto.
-        assert_unavailable(after_stage(checks.check, models.mlp, ["5x6"], True, [0, 1], advisory=advisory))
+        assert_unavailable(after_stage(stage.check, models.mlp, ["5x6"], True, [0, 1], advisory=advisory))
     needs_gpu = ModelTraits(needs_gpu=True)
     assert_unavailable(after_stage(single.check, lambda: models.mlp().cuda(), ["5x6"], traits=needs_gpu))
     assert_sound_on_the_cpu()
@@ -195,7 +195,7 @@ def test_a_simulation_that_cannot_be_imported_leaves_the_other_checks(monkeypatc
     for name in ("same_device", "patches", "self_test"):
         monkeypatch.delitem(sys.modules, f"{simulation.__name__}.{name}", raising=False)
         monkeypatch.delattr(simulation, name, raising=False)
-    assert_unavailable(after_stage(checks.check, models.mlp, ["5x6"], True, [0, 1]))
+    assert_unavailable(after_stage(stage.check, models.mlp, ["5x6"], True, [0, 1]))
     assert_sound_on_the_cpu()
 
 
@@ -234,7 +234,7 @@ def test_a_compiled_module_is_named(name):
 
     for findings in (
         verified(factory, inputs=ROWS, devices="sim:2").findings,
-        after_stage(checks.check, factory, ROWS, True, [0, 1]).findings,
+        after_stage(stage.check, factory, ROWS, True, [0, 1]).findings,
     ):
         assert [(f.kind, f.names[0]) for f in findings] == [
             ("shared-across-replicas", name or "torch.compile")

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import count
+from unittest.mock import patch
 
 import torch
 
@@ -58,14 +60,18 @@ class ReplicaChecks:
         split = runs.replicated(False, order=whole.order)
         yield from self._faults(split, whole)
         yield from self._compare_eval(whole, split)
+        whole.release()
+        split.release()
         yield from self._faults(runs.replicated(False, order=0), whole)
         if self.tested.traits.trains:
             alone = runs.single_device(True)
             if alone.error:
                 yield diagnose(self.tested, alone, is_replicated=False)
+            alone.release()
             split = runs.replicated(True)
             yield from self._faults(split, whole)
             yield from self._compare_per_chunk(split, training=True)
+            split.release()
             yield from warnings.scalars(alone)
             if alone.gradients:
                 yield from warnings.unused_parameters(alone.model)
@@ -77,14 +83,19 @@ class ReplicaChecks:
             with torch.autocast("cuda"):
                 if not runs.single_device(False).error:
                     yield from self._faults(runs.replicated(False), whole, may_overflow=True)
+        rows, replicas = runs.arguments.rows(runs.dim), len(self.devices.indices)
+        if (busy := len(_chunks(rows, replicas))) < replicas:
+            message = f"{rows} rows reach only {busy} of the {replicas} GPUs, and the model takes no more"
+            fix = "Give it an input whose rows divide among them, or name fewer GPUs."
+            yield Finding("batch-too-small", ("input",), message, Verdict.INCONCLUSIVE, fix=fix)
 
     def _fill_batch(self) -> RunResult:
         """Choose the batch and run it on one device. Rows may repeat, as BatchNorm needs two in a replica."""
         runs, replicas = self.runs, len(self.devices.indices)
-        given = runs.arguments = self.tested.arguments(self.tested.build())
+        given = runs.arguments = self.tested.arguments(runs.fresh(False))
         rows = given.rows(runs.dim)
-        if rows and (rows < 2 * replicas or rows % -(-rows // replicas) == 1):
-            wanted = 3 * replicas - 1
+        if rows and not _fills(rows, replicas):
+            wanted = next(length for length in count(max(rows, 3 * replicas - 1)) if _fills(length, replicas))
             runs.arguments = given.take([row % rows for row in range(wanted)], runs.dim)
             whole = runs.single_device(False, order=2)
             if not whole.error or whole.phase != "forward":
@@ -119,7 +130,7 @@ class ReplicaChecks:
             batched = {name: output for name, output in whole.outputs.items() if name not in single}
             whole = RunResult(whole.model, batched)
         found = agreement.differences(runs, split, whole)
-        if single or found:
+        if single or found or not self.tested.traits.trains:  # Else train mode gets the strict comparison.
             yield from self._compare_per_chunk(split, training=False)
         else:
             self.agreed.append("eval")
@@ -133,17 +144,45 @@ class ReplicaChecks:
         """Compare with the chunks run in turn, since BatchNorm and dropout rightly make the batch differ."""
         runs, mode = self.runs, "train" if training else "eval"
         expected = runs.per_chunk(training, order=split.order)
-        differences = partial(agreement.differences, runs, expected=expected, is_strict=self.devices.is_exact)
+        differences = partial(agreement.differences, runs, expected=expected)
         # Unless replicas draw the very random numbers that the chunks do, any use of them would differ.
-        seed = 0 if self.devices.is_exact else 1
+        is_exact = self.devices.is_exact
+        again = partial(runs.per_chunk, training, seed=0 if is_exact else 1)
         if expected.error:
             self.remarks.append(f"{mode} mode could not be compared")
-        elif not (found := differences(split)):
+        elif not (found := differences(split, is_strict=True)):
             self.agreed.append(mode)
-        elif differences(runs.per_chunk(training, seed=seed)):
-            self.remarks.append(f"{mode} mode is random, so its values were not compared")
-        else:
+        elif differences(again(), is_strict=is_exact):
+            expected.release()
+            yield from self._compare_without_dropout(training)
+        elif is_exact or differences(split) or not differences(again(nudged=True), is_strict=True):
             yield causes.mismatch(found, mode)
+        else:  # Real GPUs may choose other kernels for a replica, and this model shows their rounding.
+            self.agreed.append(mode)
+            self.remarks.append(f"rounding moves {mode} mode, so it was held to the wider tolerance")
+
+    def _compare_without_dropout(self, training: bool) -> Iterator[Finding]:
+        """Compare a mode that has turned out to be random, if only dropout makes it so."""
+        runs, mode = self.runs, "train" if training else "eval"
+        if training and runs.has_dropout and not self.devices.is_exact:
+            with patch.object(runs, "has_dropout", False):
+                if not (split := runs.replicated(True)).error:
+                    yield from self._compare_per_chunk(split, training=True)
+                    if mode in self.agreed:
+                        self.remarks.append("train mode was compared with dropout at p=0")
+                    return
+        self.remarks.append(f"{mode} mode is random, so its values were not compared")
+
+
+def _chunks(rows: int, replicas: int) -> list[int]:
+    """The rows that each replica gets. There may be fewer chunks than replicas, as of 9 rows for 4."""
+    length = -(-rows // replicas)
+    return [min(length, rows - start) for start in range(0, rows, length)]
+
+
+def _fills(rows: int, replicas: int) -> bool:
+    chunks = _chunks(rows, replicas)
+    return len(chunks) == replicas and min(chunks) > 1
 
 
 def _forward_only(run: RunResult) -> RunResult:

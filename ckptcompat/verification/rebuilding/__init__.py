@@ -1,0 +1,1 @@
+"""Makes a new model for each pass, without initialising or loading its weights again."""
