@@ -20,9 +20,10 @@ from ckptcompat.core.errors import CheckpointError
 from ckptcompat.core.options.declaration import current_speller
 from ckptcompat.workers import launching, locations
 from ckptcompat.workers.job_files import CALL, OUTPUT, PROGRESS, RESULT, STACK, STARTED, STATUS
-from ckptcompat.workers.launching import Server, end, interpreter
+from ckptcompat.workers.launching import Forker, Server, end, interpreter
+from ckptcompat.workers.printing import Repeats
 
-_POLL_SECONDS = 0.004
+POLL_SECONDS = 0.004
 # For a process that is out of time to write down where it is.
 _GRACE_SECONDS = 0.3
 _STARTUP_SECONDS = 300
@@ -35,6 +36,8 @@ class Job:
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
     environment: Mapping[str, str] | None = None
+    # What forks it, if not the shared server.
+    server: Forker | None = None
 
 
 @dataclass(frozen=True)
@@ -56,15 +59,19 @@ class Supervisor:
         self.timeout, self.preload = timeout, preload
         # How long the jobs have taken so far.
         self.seconds = 0.0
+        self.lines_shown = set[int]()
+
+    @property
+    def time_left(self) -> float | None:
+        return None if self.timeout is None else max(self.timeout - self.seconds, 0.01)
 
     def run(self, *jobs: Job) -> list[JobOutcome]:
         """Run the jobs side by side, until all have returned or one has ended otherwise."""
-        time_left = None if self.timeout is None else max(self.timeout - self.seconds, 0.01)
         with ExitStack() as stack:
-            running = [stack.enter_context(_RunningJob(job, time_left, self)) for job in jobs]
+            running = [stack.enter_context(RunningJob(job, self.time_left, self)) for job in jobs]
             outcomes: list[JobOutcome | None] = [None] * len(jobs)
             while not all(outcomes) and not any(outcome and outcome.ending for outcome in outcomes):
-                time.sleep(_POLL_SECONDS)
+                time.sleep(POLL_SECONDS)
                 outcomes = [outcome or job.poll() for job, outcome in zip(running, outcomes, strict=True)]
                 if excess := self.watch([job.pid for job in running if job.pid]):
                     outcomes = [
@@ -97,17 +104,18 @@ def _default_dtype() -> str:
     return str(ask()).removeprefix("torch.") if ask else "float32"
 
 
-class _RunningJob:
+class RunningJob:
     def __init__(self, job: Job, timeout: float | None, supervisor: Supervisor) -> None:
         self.job, self.timeout, self.supervisor = job, timeout, supervisor
         self.pid: int | None = None
         self.created = time.monotonic()
         self.started: float | None = None
-        self.server: Server | None = None
+        self.server: Forker | None = None
         self.process: subprocess.Popen[bytes] | None = None
         self.decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self.repeats = Repeats(supervisor.lines_shown)
 
-    def __enter__(self) -> _RunningJob:
+    def __enter__(self) -> RunningJob:
         with ExitStack() as stack:
             folder = tempfile.TemporaryDirectory(prefix="ckptcompat-", ignore_cleanup_errors=True)
             self.folder = Path(stack.enter_context(folder)).resolve()
@@ -127,7 +135,8 @@ class _RunningJob:
             (self.folder / STATUS).touch()
             stack.callback(self._stop)
             if launching.CAN_FORK:
-                self.server = Server.shared()
+                own = self.job.server
+                self.server = own if own and own.status() is None else Server.shared()
                 self.server.send("import", *self.supervisor.preload)
                 self.server.send("start", str(self.folder))
             self.cleanup = stack.pop_all()
@@ -145,12 +154,12 @@ class _RunningJob:
             and not (self.server and self.server.status() is None)
         ):
             self.process = interpreter("work_alone", str(self.folder), output=self.output)
-        status = self._status()
+        status = self.status()
         self._relay_output()
         if (self.folder / RESULT).exists():
             result = self._read(RESULT)
             if isinstance(result, CheckpointError):
-                return JobOutcome(self._read(PROGRESS), "error", error=result)
+                return JobOutcome(self.progress(), "error", error=result)
             if isinstance(result, Exception):
                 return self.ended("crash", f"stopped on {result}")
             return JobOutcome(result)
@@ -163,15 +172,18 @@ class _RunningJob:
             return self.ended("timeout", "ran out of time")
         return None
 
+    def progress(self) -> Any:
+        return self._read(PROGRESS)
+
     def ended(self, ending: str, cause: str = "") -> JobOutcome:
         stack = (self.folder / STACK).read_text(errors="replace") if self.started else ""
-        return JobOutcome(self._read(PROGRESS), ending, cause, locations.in_dump(stack))
+        return JobOutcome(self.progress(), ending, cause, locations.in_dump(stack))
 
     @property
     def seconds(self) -> float:
         return time.monotonic() - self.started if self.started else 0.0
 
-    def _status(self) -> int | None:
+    def status(self) -> int | None:
         if self.process:
             return self.process.poll()
         assert self.server is not None
@@ -183,8 +195,11 @@ class _RunningJob:
         path = self.folder / name
         return pickle.loads(path.read_bytes()) if path.exists() else None
 
-    def _relay_output(self) -> None:
-        if text := self.decoder.decode(self.output.read()):
+    def finish_output(self) -> None:
+        self._relay_output(is_last=True)
+
+    def _relay_output(self, *, is_last: bool = False) -> None:
+        if text := self.repeats.drop(self.decoder.decode(self.output.read()), is_last=is_last):
             self.supervisor.relay(text)
 
     def _stop(self) -> None:
@@ -192,4 +207,4 @@ class _RunningJob:
             end(self.process)
         elif self.server:
             self.server.send("stop", str(self.folder))
-        self._relay_output()
+        self.finish_output()

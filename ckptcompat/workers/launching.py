@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
@@ -28,13 +29,26 @@ _lock = threading.Lock()
 _servers: dict[int, Server] = {}
 
 
-class Server:
-    """An interpreter that has imported what jobs need, and forks a process for each."""
+class Forker:
+    """A process that forks another for each job. `status` gives its exit status, once it has ended."""
+
+    def __init__(self, orders: IO[bytes], status: Callable[[], int | None]) -> None:
+        self.orders, self.status = orders, status
+
+    def send(self, order: str, *subjects: str) -> None:
+        """Order it to "import" modules, or to "start" or "stop" the job in a folder."""
+        # If it has gone, the job starts an interpreter of its own.
+        with _lock, suppress(OSError, ValueError):
+            self.orders.write(json.dumps([order, subjects]).encode() + b"\n")
+
+
+class Server(Forker):
+    """An interpreter that has imported what all jobs need."""
 
     def __init__(self) -> None:
         self.process, self.owner = interpreter("serve"), os.getpid()
         assert self.process.stdin is not None
-        self.orders, self.status = self.process.stdin, self.process.poll
+        super().__init__(self.process.stdin, self.process.poll)
         _servers[self.owner] = self
         atexit.register(self._close)
 
@@ -43,12 +57,6 @@ class Server:
         with _lock:
             server = _servers.get(os.getpid())
             return server if server and server.status() is None else cls()
-
-    def send(self, order: str, *subjects: str) -> None:
-        """Order it to "import" modules, or to "start" or "stop" the job in a folder."""
-        # If it has gone, the job starts an interpreter of its own.
-        with _lock, suppress(OSError, ValueError):
-            self.orders.write(json.dumps([order, subjects]).encode() + b"\n")
 
     def _close(self) -> None:
         self.orders.close()

@@ -12,16 +12,21 @@ import threading
 import time
 import traceback
 import warnings
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
 from ckptcompat.core.errors import CheckpointError
 from ckptcompat.core.options.declaration import spelled_by
+from ckptcompat.workers import printing
 from ckptcompat.workers.job_files import CALL, OUTPUT, PROGRESS, RESULT, STACK, STARTED, STATUS
 
 _IDLE_SECONDS = 120
+# What a branch's imports added to the environment and to `sys.path`. Its jobs do not import them again.
+_added_variables: dict[str, str] = {}
+_added_folders: list[str] = []
 
 
 def work(folder: Path) -> NoReturn:
@@ -32,12 +37,14 @@ def work(folder: Path) -> NoReturn:
         os.dup2(output, 1)
         os.dup2(output, 2)
         sys.stdout = sys.stderr
+        printing.mark_rounds_in(output)
         directory, environment, sys.path[:], timeout, dtype, preload, call = pickle.loads(
             (folder / CALL).read_bytes()
         )
         os.chdir(directory)
         os.environ.clear()
-        os.environ.update(environment)
+        os.environ.update(environment | _added_variables)
+        sys.path += _added_folders
         importlib.invalidate_caches()
         _import_all(preload)
         speller, function, arguments = pickle.loads(call)
@@ -77,6 +84,25 @@ def work_alone(folder: str) -> NoReturn:
     threading.Thread(target=end_with_caller, args=[os.dup(0)], daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     work(Path(folder))
+
+
+@contextmanager
+def handing_on_changes() -> Iterator[None]:
+    """The jobs that this process forks keep what the block adds to the environment and to `sys.path`."""
+    variables, folders = dict(os.environ), list(sys.path)
+    yield
+    _added_variables.update(os.environ.items() - variables.items())
+    _added_folders.extend(folder for folder in sys.path if folder not in folders)
+
+
+def become_server(announce: Callable[[], object]) -> NoReturn:
+    """Turn a job into a server."""
+    faulthandler.cancel_dump_traceback_later()
+    # If it were killed as a job, its own jobs would live on. It ends them, and itself, when stdin closes.
+    os.setpgid(0, os.getpgid(os.getppid()))
+    sys.stderr.flush()
+    announce()
+    serve()
 
 
 def serve() -> NoReturn:
