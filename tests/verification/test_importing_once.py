@@ -70,9 +70,8 @@ def test_a_librarys_constant_is_still_on_the_cpu():
 
 @pytest.mark.slow
 def test_a_library_that_starts_a_thread_is_imported_by_each_stage(library):
-    library.write_text(
-        f"{LIBRARY}import threading\nTHREAD = threading.Timer(600, print)\nTHREAD.daemon = True\nTHREAD.start()"
-    )
+    thread = "import threading; THREAD = threading.Timer(600, print); THREAD.daemon = True; THREAD.start()"
+    library.write_text(LIBRARY + thread)
     assert verified(MODEL.replace('print("running")', "assert gadgets.THREAD.is_alive()")) == ("pass", set())
 
 

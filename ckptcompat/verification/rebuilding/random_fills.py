@@ -53,7 +53,7 @@ class RandomFills:
         return model
 
     def skipped(self, build: Callable[[], nn.Module], *, zeroing: bool = False) -> nn.Module:
-        """Build without the fills that were noted. Those parameters hold anything, or with `zeroing` zeros."""
+        """Build without the noted fills. Those parameters hold anything, or with `zeroing` zeros."""
         needless = iter(self._needless)
 
         def skip(tensor: torch.Tensor, fill: Callable[[], object]) -> None:
