@@ -44,6 +44,8 @@ ZERO_GRAD_WARNING = "Calling .zero_grad() from a module created with nn.DataPara
 WANTS_CUDA = re.compile(r"cuda|nvidia", re.IGNORECASE)
 # What they mention when a tensor that requires grad is refused, as by `.numpy()`.
 GRADIENT_REFUSED = "grad"
+# Not zero, by which a norm would divide.
+_BLANK_WEIGHT = 0.01
 
 
 def use_devices(indices: list[int], is_simulated: bool, package: str) -> AbstractContextManager[DeviceSet]:
@@ -112,9 +114,9 @@ class ModelUnderTest:
         return self._fills.recorded(self._build)
 
     def build_blank(self) -> nn.Module:
-        """A model for questions that do not depend on its weights, which may be zeros."""
-        if self._rebuilds_quickly:
-            return self._fills.skipped(self._build, zeroing=True)
+        """A model for questions that do not depend on its weights, which may all have one value."""
+        with suppress(*MODEL_ERRORS):
+            return self._fills.skipped(self._build, _BLANK_WEIGHT)
         return self.build()
 
     def _build(self) -> nn.Module:

@@ -134,7 +134,7 @@ def test_weights_are_drawn_once(monkeypatch):
     with under_test(tied) as tested:
         for _ in range(3):
             tested.fresh()
-        assert not tested.build_blank()[0].weight.any()
+        assert len(tested.build_blank()[0].weight.unique()) == 1
     assert len(drawn) == 4
 
 

@@ -52,15 +52,15 @@ class RandomFills:
         self._needless = [fill if is_needless(fill) else None for fill in fills]
         return model
 
-    def skipped(self, build: Callable[[], nn.Module], *, zeroing: bool = False) -> nn.Module:
-        """Build without the noted fills. Those parameters hold anything, or with `zeroing` zeros."""
+    def skipped(self, build: Callable[[], nn.Module], value: float | None = None) -> nn.Module:
+        """Build without the noted fills. Those parameters hold `value`, or else anything."""
         needless = iter(self._needless)
 
         def skip(tensor: torch.Tensor, fill: Callable[[], object]) -> None:
             if (first := next(needless, None)) and first.shape == tensor.shape:
                 torch.set_rng_state(first.state_after)
-                if zeroing:
-                    tensor.zero_()
+                if value is not None:
+                    tensor.fill_(value)
             else:
                 fill()
 
