@@ -136,14 +136,23 @@ def is_rescaled(actual: torch.Tensor, expected: torch.Tensor) -> bool:
 
 def _size(tensor: torch.Tensor) -> float:
     """The root mean square, without masks unless all values are that large."""
-    sums = [_squares(block) for block in _blocks(tensor)]
-    if all(squares < _MASK_MAGNITUDE**2 for squares in sums):  # Then there is no mask.
-        return math.sqrt(sum(sums) / max(tensor.numel(), 1))
-    values = wide_values(tensor).flatten()
-    finite = values.abs()[values.isfinite()]
-    ordinary = finite[finite < _MASK_MAGNITUDE]
-    chosen = ordinary if 10 * ordinary.count_nonzero() > finite.numel() else finite
-    return float(chosen.square().mean().sqrt()) if chosen.numel() else 0.0
+    # The sum of squares and the count: of the finite values, and of those that are no masks.
+    finite_sum = ordinary_sum = 0.0
+    finite_count = ordinary_count = non_zero = 0
+    for block in _blocks(tensor):
+        finite = ordinary = block
+        squares = finite_squares = _squares(block)
+        if not (squares < _MASK_MAGNITUDE**2 or block.abs().max() < _MASK_MAGNITUDE):
+            finite = block if math.isfinite(squares) else block[block.isfinite()]
+            ordinary = finite[finite.abs() < _MASK_MAGNITUDE]
+            finite_squares, squares = _squares(finite), _squares(ordinary)
+        finite_sum, finite_count = finite_sum + finite_squares, finite_count + len(finite)
+        ordinary_sum, ordinary_count = ordinary_sum + squares, ordinary_count + len(ordinary)
+        if 10 * non_zero <= tensor.numel():
+            non_zero += int(ordinary.count_nonzero())
+    if 10 * non_zero > finite_count:
+        return math.sqrt(ordinary_sum / ordinary_count)
+    return math.sqrt(finite_sum / max(finite_count, 1))
 
 
 def _allowed(tensor: torch.Tensor, is_gradient: bool, is_strict: bool) -> float:

@@ -161,6 +161,13 @@ def test_distances_in_blocks_are_those_of_the_whole():
     assert distance(actual, expected) == torch.inf
 
 
+@pytest.mark.parametrize(("masked", "size"), [(0, 2.0), (300_000, 2.0), (600_000, 1e9)])
+def test_masks_do_not_widen_the_tolerance_unless_all_values_are_that_large(masked, size):
+    expected = torch.full([600_000], 2.0, dtype=torch.float64)
+    expected[:masked] = -1e9
+    assert distance(expected + 1, expected) == pytest.approx(1 / size)
+
+
 def test_a_sum_that_overflows_is_not_taken_for_an_infinity():
     assert non_finite({"large": torch.full([4], 3e38), "both": torch.tensor([torch.inf, -torch.inf])}) == [
         "both"
