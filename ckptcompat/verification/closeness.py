@@ -88,6 +88,8 @@ def beyond_tolerance(
 
     `is_strict` is for two runs that differ at most in the order in which gradients are summed.
     """
+    if all(name in actual and _is_identical(actual[name], tensor) for name, tensor in expected.items()):
+        return {}
     sizes = {name: _size(tensor) for name, tensor in expected.items()}
     floor = max(_NOISE * max(sizes.values(), default=0.0), _LEAST_GRADIENT) if are_gradients else 0.0
     found = {}
@@ -116,6 +118,10 @@ def _distance(actual: torch.Tensor, expected: torch.Tensor, size: float) -> floa
         total += squares
     error = math.sqrt(total / max(expected.numel(), 1))
     return math.inf if math.isnan(error) else error / max(size, 1e-30)
+
+
+def _is_identical(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return one.dtype == other.dtype and one.element_size() > 1 and torch.equal(dense(one), dense(other))
 
 
 def _blocks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:

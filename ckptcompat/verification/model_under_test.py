@@ -157,7 +157,7 @@ class ModelUnderTest:
             model.eval()
             forward(model, self.arguments(model), "none", "cpu")
         if self._original is None:
-            self._original = self._move_and_keep(model)
+            self._original = self._move_and_keep(model, lazily)
         else:
             if lazily and not self._rebuilds_quickly:
                 self._original.share_equal(self._fingerprint(model))
@@ -178,12 +178,12 @@ class ModelUnderTest:
             self._rebuilds_quickly = False
         return None
 
-    def _move_and_keep(self, model: nn.Module) -> Original:
+    def _move_and_keep(self, model: nn.Module, lazily: bool) -> Original:
         found = self._fingerprint(model)
         self._rebuilds_quickly = found.digest is not None
         original = Original(found)
         model.to(self.devices.first)
-        original.keep_parameters(found)
+        original.keep_parameters(found, lazily=lazily)
         return original
 
     def _fingerprint(self, model: nn.Module) -> Fingerprint:

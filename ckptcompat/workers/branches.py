@@ -2,7 +2,6 @@
 
 import os
 import pkgutil
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -10,7 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from ckptcompat.workers import launching, worker
-from ckptcompat.workers.jobs import POLL_SECONDS, Job, RunningJob, Supervisor
+from ckptcompat.workers.jobs import Job, RunningJob, Supervisor
 
 
 @contextmanager
@@ -30,7 +29,7 @@ def branch(supervisor: Supervisor, target: str, *arguments: Any) -> Iterator[lau
         # Also for reading, or opening would wait for the job. Closing it ends the branch.
         orders = stack.enter_context(pipe.open("r+b", buffering=0))
         while not (has_ended := bool(running.poll())) and not running.progress():
-            time.sleep(POLL_SECONDS)
+            running.pause()
         supervisor.seconds += running.seconds
         running.finish_output()
         yield None if has_ended else launching.Forker(orders, running.status)

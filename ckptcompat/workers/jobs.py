@@ -23,7 +23,8 @@ from ckptcompat.workers.job_files import CALL, OUTPUT, PROGRESS, RESULT, STACK, 
 from ckptcompat.workers.launching import Forker, Server, end, interpreter
 from ckptcompat.workers.printing import Repeats
 
-POLL_SECONDS = 0.004
+# The pause between two looks at a job grows with its age, within these bounds.
+_POLL_SECONDS = 0.004, 0.02
 # For a process that is out of time to write down where it is.
 _GRACE_SECONDS = 0.3
 _STARTUP_SECONDS = 300
@@ -71,7 +72,7 @@ class Supervisor:
             running = [stack.enter_context(RunningJob(job, self.time_left, self)) for job in jobs]
             outcomes: list[JobOutcome | None] = [None] * len(jobs)
             while not all(outcomes) and not any(outcome and outcome.ending for outcome in outcomes):
-                time.sleep(POLL_SECONDS)
+                running[0].pause()
                 outcomes = [outcome or job.poll() for job, outcome in zip(running, outcomes, strict=True)]
                 if excess := self.watch([job.pid for job in running if job.pid]):
                     outcomes = [
@@ -171,6 +172,10 @@ class RunningJob:
         if self.timeout is not None and self.seconds > self.timeout + _GRACE_SECONDS:
             return self.ended("timeout", "ran out of time")
         return None
+
+    def pause(self) -> None:
+        shortest, longest = _POLL_SECONDS
+        time.sleep(min(max(self.seconds / 100, shortest), longest))
 
     def progress(self) -> Any:
         return self._read(PROGRESS)

@@ -115,7 +115,7 @@ def serve() -> NoReturn:
     unread, last_busy = b"", time.monotonic()
     try:
         while time.monotonic() - last_busy < _IDLE_SECONDS:
-            if select.select([0], [], [], 0.005 if running else 1)[0]:
+            if select.select([0], [], [], 0.02 if running else 1)[0]:
                 if not (received := os.read(0, 1 << 16)):
                     break
                 *orders, unread = (unread + received).split(b"\n")

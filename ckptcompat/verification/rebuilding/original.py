@@ -18,11 +18,11 @@ class Original:
             name: t.detach().clone() for name, t in found.weights.items() if not isinstance(t, nn.Parameter)
         }
 
-    def keep_parameters(self, found: Fingerprint) -> None:
+    def keep_parameters(self, found: Fingerprint, *, lazily: bool) -> None:
         """Take the parameters, now that the model has put each on its device."""
         for name, tensor in found.weights.items():
             if isinstance(tensor, nn.Parameter):
-                self._values[name] = tensor.detach().clone()
+                self._values[name] = _copy(tensor.detach(), lazily)
 
     def restore(self, found: Fingerprint, *, lazily: bool) -> None:
         """Give the values to a model with the same digest."""
