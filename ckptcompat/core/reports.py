@@ -241,10 +241,10 @@ class VerificationReport(Record):
 
     @property
     def checkpoint_verdict(self) -> Verdict | None:
-        """Whether the checkpoint is right for this model, on one device. None without a checkpoint."""
-        has_checkpoint = any(check.name == "weights" and check.status != "not run" for check in self.checks)
+        """Whether the checkpoint is right for this model, on one device. None if none was loaded."""
+        is_refused = any(check.name == "weights" and check.status == "failed" for check in self.checks)
         found = verdict_of(finding for finding in self.findings if finding.check not in REPLICATION_CHECKS)
-        return found if has_checkpoint or self.migration else None
+        return found if self.migration or is_refused else None
 
     @property
     def replication_verdict(self) -> Verdict | None:
@@ -279,3 +279,5 @@ class RecordingReport(Record):
     parameter_gradients: int
     # The plain tensors of a pickled model that could not be restored, so that the model ran with its own.
     lost_attributes: tuple[str, ...] = ()
+    # The rules and options that changed the weights first, since the model could not load them as they were.
+    migrated: tuple[str, ...] = ()

@@ -23,6 +23,7 @@ class DictDraft:
     def __init__(self, path: TreePath, node: dict[Any, Any], model: ModelSpec | None = None) -> None:
         self.path, self.node, self.model = path, node, model
         self.entries = dict(node)
+        self._saved_keys = list(node)
         metadata = getattr(node, "_metadata", None)
         self.metadata: dict[Any, Any] | None = metadata if isinstance(metadata, dict) else None
         self.changes: list[Change] = []
@@ -58,6 +59,11 @@ class DictDraft:
     def is_from_file(self, key: str) -> bool:
         found = self._lineages.get(key)
         return not isinstance(found, Lineage) or bool(found.origins)
+
+    def left_out(self) -> list[str]:
+        """The file's keys from which no entry comes any more."""
+        used = {origin for key in self.entries for origin in self.lineage(key).origins}
+        return [str(key) for key in self._saved_keys if key not in used]
 
     def view(self) -> DictView:
         return DictView(self.entries, self.lineage, self.has_layer, self.metadata or {}, self.model)

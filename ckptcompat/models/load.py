@@ -56,6 +56,8 @@ class PreparedLoad:
     # Where the tensors on the meta device get their memory.
     device: str
     ranks: Ranks
+    # The file's keys that an option, a rule or the model's library left out.
+    left_out: list[str]
 
     def install(self) -> None:
         self.ranks.exchange("prepared")
@@ -187,6 +189,7 @@ def prepare(
         recovered,
         shards.device,
         ranks,
+        [key for key in selected.left_out() if key not in restored],
     )
 
 

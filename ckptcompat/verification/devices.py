@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from ckptcompat.verification.gpu_variables import showing
+from ckptcompat.verification.other_accelerators import only_cuda
 
 # What `Tensor.get_device` gives for the CPU.
 HOST = -1
@@ -96,7 +97,7 @@ def exhausted_gpu(indices: list[int]) -> str | None:
 @contextmanager
 def hidden_gpus() -> Iterator[DeviceSet]:
     """A block in which code that picks its own device picks the CPU, and CUDA finds no GPU if it starts."""
-    with ExitStack() as stack:
+    with only_cuda(), ExitStack() as stack:
         if torch.cuda.device_count():
             stack.enter_context(patch.dict(os.environ, showing([])))
             stack.enter_context(

@@ -94,14 +94,14 @@ def read_inputs(inputs: Any) -> ModelInput:
     return ModelInput(tuple(args), kwargs)
 
 
-def with_index_ranges(given: ModelInput, build: Callable[[], nn.Module]) -> ModelInput:
-    """Let each random integer input range over the embedding that it feeds.
+def index_limits(given: ModelInput, build: Callable[[], nn.Module]) -> dict[str, int]:
+    """For each random integer input without a range, the last row of the embedding that it feeds.
 
     `build` gives a model to try that on, which is then in a used state. It is called only if needed.
     """
     unbounded = {n: v for n, v in given.by_name.items() if isinstance(v, RandomTensor) and v.lacks_range}
     if not unbounded:
-        return given
+        return {}
     model = build()
     model.train(False)
     device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
@@ -116,11 +116,12 @@ def with_index_ranges(given: ModelInput, build: Callable[[], nn.Module]) -> Mode
         arguments = drawn.map(filled)
         model(*arguments.args, **arguments.kwargs)
 
-    bounded = {
-        name: replace(unbounded[name], bounds=(0, min(highest, torch.iinfo(drawn.by_name[name].dtype).max)))
-        for name, highest in highest_indices(model, list(unbounded), run).items()
-    }
-    return given.map_values(bounded.get)
+    found = highest_indices(model, list(unbounded), run)
+    return {name: min(highest, torch.iinfo(drawn.by_name[name].dtype).max) for name, highest in found.items()}
+
+
+def within(given: ModelInput, limits: dict[str, int]) -> ModelInput:
+    return given.map_values(lambda name, v: replace(v, bounds=(0, limits[name])) if name in limits else v)
 
 
 def floating_dtype(model: nn.Module) -> torch.dtype:

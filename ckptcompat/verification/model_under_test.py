@@ -27,7 +27,14 @@ from ckptcompat.tensors.bridge import is_lazy
 from ckptcompat.verification.arguments import ModelInput, Tensors
 from ckptcompat.verification.call import VerifyCall
 from ckptcompat.verification.devices import DeviceSet, hidden_gpus, real_gpus
-from ckptcompat.verification.inputs import RandomTensor, Range, floating_dtype, read_inputs
+from ckptcompat.verification.inputs import (
+    RandomTensor,
+    Range,
+    floating_dtype,
+    index_limits,
+    read_inputs,
+    within,
+)
 from ckptcompat.verification.passes import MODEL_ERRORS, Pass, forward, random_weights, reseed, weighted_sum
 from ckptcompat.verification.rebuilding.fingerprint import Fingerprint, fingerprint
 from ckptcompat.verification.rebuilding.original import Original
@@ -196,7 +203,12 @@ class ModelUnderTest:
         if self.reference:
             return self.reference.arguments
         reseed()
-        return None if self.call.inputs is None else read_inputs(unpickled(self.call.inputs))
+        if self.call.inputs is None:
+            return None
+        given = read_inputs(unpickled(self.call.inputs))
+        if self.traits.index_limits is None:
+            self.traits.index_limits = index_limits(given, self.build_blank)
+        return within(given, self.traits.index_limits)
 
     @property
     def is_random(self) -> bool:

@@ -37,8 +37,12 @@ class ModelTraits:
     trains: bool = False
     # What the model lets gradients be taken for.
     gradients: Gradients = "all"
+    # In train mode it refuses an input that requires grad.
+    trains_on_plain_inputs: bool = False
     # Where random floats are drawn from, if the model does not take normal ones.
     input_range: tuple[float, float] | None = None
+    # The highest value of each random integer input that feeds an embedding.
+    index_limits: dict[str, int] | None = None
     # The text of each warning that the model has raised.
     warnings: set[str] = field(default_factory=set)
 

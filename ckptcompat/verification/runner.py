@@ -18,6 +18,7 @@ from ckptcompat.core.options import spell
 from ckptcompat.core.reports import Finding, Verdict, VerificationReport
 from ckptcompat.core.text import count
 from ckptcompat.models.sources.factory import name_of
+from ckptcompat.verification.branching import with_libraries
 from ckptcompat.verification.call import VerifyCall
 from ckptcompat.verification.check_table import CHECKS
 from ckptcompat.verification.gpu_variables import FULL_PRECISION, Environment, showing
@@ -27,6 +28,7 @@ from ckptcompat.verification.packing import packed
 from ckptcompat.verification.ranks import check_group_size, gpus_for_ranks, plan_ranks, torchrun_size
 from ckptcompat.verification.report_builder import ModelTraits, ReportBuilder
 from ckptcompat.workers.jobs import Job, JobOutcome, Supervisor
+from ckptcompat.workers.launching import Forker
 
 _ONE_DEVICE = f"{__package__}.checks.single:check"
 _WAITING = "timeout", "stopped"
@@ -36,7 +38,8 @@ MODULES = tuple(target.partition(":")[0] for target in (_ONE_DEVICE, *(c.target 
 
 def run_verification(call: VerifyCall) -> VerificationReport:
     runner = Runner(call, Supervisor(call.timeout, MODULES))
-    runner.run()
+    with with_libraries(call, runner.supervisor) as runner.server:
+        runner.run()
     return runner.report.finished()
 
 
@@ -46,6 +49,8 @@ class Runner:
     def __init__(self, call: VerifyCall, supervisor: Supervisor, *, is_strict: bool = False) -> None:
         self.call, self.supervisor, self.is_strict = packed(call), supervisor, is_strict
         self.report = self._new_report(ModelTraits())
+        # Forks the stages that use no real GPU, with the model's libraries imported.
+        self.server: Forker | None = None
 
     def run(self) -> None:
         call = self.call
@@ -75,11 +80,11 @@ class Runner:
 
     def _one_device(self) -> None:
         """Try the CPU, a simulated GPU and a real one, until the model runs."""
-        self._stage(_ONE_DEVICE)
+        self._stage(_ONE_DEVICE, server=self.server)
         found = self.report.traits.gpus
         if self.report.traits.needs_gpu:
             self.report = self._new_report(ModelTraits(found, needs_gpu=True))
-            self._stage(_ONE_DEVICE, environment=self._hiding())
+            self._stage(_ONE_DEVICE, environment=self._hiding(), server=self.server)
         earlier, indices = self.report, self.gpus.for_one_device
         if not (indices and _has_not_run(earlier)):
             return
@@ -98,7 +103,7 @@ class Runner:
         call, target = self.call, CHECKS["replicas"].target
         if not (call.gpus or self.report.traits.needs_real_gpu) and self._begins("replicas"):
             size = 2 if call.devices == "auto" else int(call.devices.removeprefix("sim:"))
-            self._stage(target, True, list(range(size)), environment=self._hiding())
+            self._stage(target, True, list(range(size)), environment=self._hiding(), server=self.server)
         indices = self.gpus.for_replicas
         if not (indices and self._begins("replicas")):
             return
@@ -160,8 +165,14 @@ class Runner:
         report.begin(name)
         return True
 
-    def _stage(self, target: str, *arguments: Any, environment: Environment | None = None) -> None:
-        job = Job(_run_stage, (target, self.call, self.report, *arguments), environment)
+    def _stage(
+        self,
+        target: str,
+        *arguments: Any,
+        environment: Environment | None = None,
+        server: Forker | None = None,
+    ) -> None:
+        job = Job(_run_stage, (target, self.call, self.report, *arguments), environment, server)
         (outcome,) = self.supervisor.run(job)
         self.report = outcome.value or self.report
         if outcome.ending:
@@ -182,9 +193,12 @@ class Runner:
             ranks = plan_ranks(self.call.ddp, gpus, Path(folder))
             # Without devices, so that a rank's report shows whether it has joined the others.
             shared = CHECKS["ddp"].target, self.call, replace(self.report, devices=[], trouble=None)
+            server = None if gpus else self.server
             outcomes = self.supervisor.run(
                 *(
-                    Job(_run_stage, (*shared, r.number, r.meeting, r.gpu), environment | r.environment)
+                    Job(
+                        _run_stage, (*shared, r.number, r.meeting, r.gpu), environment | r.environment, server
+                    )
                     for r in ranks
                 )
             )

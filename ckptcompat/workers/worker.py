@@ -2,6 +2,7 @@
 
 import faulthandler
 import importlib
+import io
 import json
 import os
 import pickle
@@ -36,6 +37,8 @@ def work(folder: Path) -> NoReturn:
         output = os.open(folder / OUTPUT, os.O_WRONLY | os.O_APPEND)
         os.dup2(output, 1)
         os.dup2(output, 2)
+        if isinstance(sys.stderr, io.TextIOWrapper):  # The caller reads UTF-8, whatever the code page.
+            sys.stderr.reconfigure(encoding="utf-8", errors="backslashreplace")
         sys.stdout = sys.stderr
         printing.mark_rounds_in(output)
         directory, environment, sys.path[:], timeout, dtype, preload, call = pickle.loads(

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from ckptcompat.verification.inputs import read_inputs, with_index_ranges
+from ckptcompat.verification.inputs import index_limits, read_inputs, within
 
 
 class Positions(nn.Embedding):
@@ -44,7 +44,8 @@ class Tables(nn.Module):
     ],
 )
 def test_the_range_is_that_of_the_table(body, expected):
-    given = with_index_ranges(read_inputs([f"{name}=4x6:int64" for name in expected]), lambda: Tables(body))
+    given = read_inputs([f"{name}=4x6:int64" for name in expected])
+    given = within(given, index_limits(given, lambda: Tables(body)))
     assert {name: value.bounds for name, value in given.kwargs.items()} == {
         name: (0, highest) for name, highest in expected.items()
     }
@@ -52,4 +53,4 @@ def test_the_range_is_that_of_the_table(body, expected):
 
 def test_no_model_is_built_for_inputs_that_have_a_range():
     given = read_inputs(["4x6:int64:3..9", "4x6:bool", "4x6"])
-    assert with_index_ranges(given, pytest.fail) is given
+    assert index_limits(given, pytest.fail) == {}

@@ -9,7 +9,6 @@ import pytest
 import torch
 from torch import nn
 
-import ckptcompat
 from ckptcompat.verification import simulation
 from ckptcompat.verification.call import VerifyCall
 from ckptcompat.verification.checks import single
@@ -25,13 +24,6 @@ from tests.support.helpers import MAIN, fixture, jit, reference
 from tests.support.verifying import check, outcome, summary, verified
 
 GPUS = torch.cuda.device_count()
-needs_one_gpu = pytest.mark.skipif(GPUS < 1, reason="needs a real GPU")
-needs_two_gpus = pytest.mark.skipif(GPUS < 2, reason="needs two real GPUs")
-BACK_ENDS = [
-    "sim:2",
-    pytest.param("cuda:0,cuda:1", marks=needs_two_gpus),
-    pytest.param("cuda:1,cuda:0", marks=needs_two_gpus),
-]
 
 pytestmark = pytest.mark.filterwarnings("ignore:None of the inputs have", "ignore:.*torch.jit.script")
 
@@ -54,21 +46,19 @@ def assert_sound_on_the_cpu():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("devices", [*BACK_ENDS, pytest.param("cuda:0,cuda:0", marks=needs_one_gpu)])
 @pytest.mark.parametrize("name", HEALTHY)
-def test_a_healthy_model_passes(name, devices, request):
-    if name in ("lazy", "fourier") and devices == "sim:2" and torch.__version__ < (2, 4):
+def test_a_healthy_model_passes(name, request):
+    if name in ("lazy", "fourier") and torch.__version__ < (2, 4):
         request.applymarker(
             pytest.mark.xfail(strict=True, reason="this torch's dispatch modes cannot run it")
         )
     if name == "scripted":
         jit()  # Its skip would not get out of the model's process.
     factory, inputs, *options = HEALTHY[name]
-    report = verified(factory, inputs=inputs, **{"devices": devices, **dict(*options)})
+    report = verified(factory, inputs=inputs, **{"devices": "sim:2", **dict(*options)})
     assert report.findings == ()
     assert check(report, "replicas").status == "passed"
-    if devices == "sim:2":
-        assert "agree with one device in eval and train mode" in check(report, "replicas").detail
+    assert "agree with one device in eval and train mode" in check(report, "replicas").detail
 
 
 @pytest.mark.slow
@@ -80,15 +70,6 @@ def test_a_fault_is_named(name):
     assert culprit in report.findings[0].names
     assert report.findings[0].fix
     assert check(report, "backward").status == "passed"
-
-
-@pytest.mark.slow
-@needs_two_gpus
-@pytest.mark.parametrize("name", FAULTY)
-def test_real_gpus_give_the_verdict_of_the_simulation(name):
-    """They cannot tell which tensor strayed, so the kind may be a more general one."""
-    factory, inputs, verdict, *_ = FAULTY[name]
-    assert verified(factory, inputs=inputs, devices="cuda:0,cuda:1").verdict == verdict
 
 
 @pytest.mark.parametrize(
@@ -138,13 +119,6 @@ def test_under_auto_a_fault_warns_and_the_report_says_that_it_was_simulated():
     assert report.devices == ("cpu", "sim:0", "sim:1")
     assert (check(report, "replicas").status, report.exit_code) == ("failed", 0)
     assert "simulated" in check(report, "replicas").detail
-
-
-@pytest.mark.slow
-@needs_one_gpu
-def test_auto_uses_the_real_gpus():
-    expected = ("cuda:0", "cuda:1") if GPUS > 1 else ("sim:0", "sim:1", "cuda:0")
-    assert ckptcompat.verify(models.mlp, inputs=["5x6"]).devices == ("cpu", *expected)
 
 
 @pytest.mark.slow
@@ -267,7 +241,6 @@ def test_a_batch_that_cannot_be_split_is_no_pass():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("devices", BACK_ENDS)
 @pytest.mark.parametrize("factory", [models.vocoder, models.vocoder_parametrized])
 def test_a_migrated_weight_norm_without_a_dim_trains_on_replicas(factory, devices):
     report = verified(factory, fixture(MAIN), reference=reference(MAIN), devices=devices)

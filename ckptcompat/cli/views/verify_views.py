@@ -40,8 +40,10 @@ def checks(report: VerificationReport) -> Iterator[Line]:
         [finding for finding in report.findings if finding.check in REPLICATION_CHECKS],
     )
     yield Line()
+    is_compared = any(check.name == "reference" and check.status != "not run" for check in report.checks)
+    proviso = "" if is_compared or report.checkpoint_verdict in (None, "fail") else " (without a reference)"
     answers = {
-        "Is the checkpoint right for this model?": report.checkpoint_verdict,
+        f"Is the checkpoint right for this model?{proviso}": report.checkpoint_verdict,
         "Does the model's code survive replication?": report.replication_verdict,
     }
     yield from (graded(answer or "not run", question) for question, answer in answers.items())
@@ -78,7 +80,7 @@ def _layers(layers: Sequence[LayerComparison]) -> Iterator[Line]:
 
 def recording(report: RecordingReport) -> Iterator[Line]:
     weights = f"{report.selected} in {report.source}" if report.selected else report.source
-    yield Line(f"{report.model} with {weights}", "bold")
+    yield Line(f"{report.model} with {weights or 'the weights that it is built with'}", "bold")
     yield Line(f"ran under PyTorch {report.torch} and Python {report.python}", label="  ")
     gradients = count(report.parameter_gradients, "parameter gradient")
     yield Line(
@@ -86,5 +88,9 @@ def recording(report: RecordingReport) -> Iterator[Line]:
     )
     if lost := summarize_keys(report.lost_attributes):
         yield Line(f"without the pickled model's {lost}, which the model has no place for", "yellow", "  ")
+    if rules := ", ".join(report.migrated):
+        yield Line(f"after {rules}, so this reference cannot show those changes to be right", "yellow", "  ")
+    elif report.source:
+        yield Line("with the weights as they were saved: no rule or option changed them", label="  ")
     yield Line()
     yield Line(f"Wrote {report.destination}. Pass it to verify as --reference.", "bold green")

@@ -10,15 +10,12 @@ from ckptcompat.core.options import spell
 from ckptcompat.core.reports import Verdict
 from ckptcompat.core.text import count, summarize_keys
 from ckptcompat.verification.checks.nan_sources import explain_non_finite, find_input_range
-from ckptcompat.verification.model_under_test import ModelUnderTest
+from ckptcompat.verification.model_under_test import GRADIENT_REFUSED, ModelUnderTest
 from ckptcompat.verification.out_of_memory import out_of_memory
 from ckptcompat.verification.passes import MODEL_ERRORS, Pass, forward, non_finite, raised, with_nan
 from ckptcompat.verification.reference import match
 from ckptcompat.verification.replicas.diagnosis import lengths_on_gpu
 from ckptcompat.verification.report_builder import Gradients, ReportBuilder
-
-# What torch's errors mention when a tensor that requires grad is refused, as by `.numpy()`.
-_GRADIENT_REFUSED = "grad"
 
 
 @dataclass(frozen=True)
@@ -76,7 +73,7 @@ def _first_pass(tested: ModelUnderTest, model: nn.Module) -> tuple[Gradients, Pa
             return mode, forward(model, arguments, mode, tested.devices.first)
         except MODEL_ERRORS as error:
             failure = error
-            if _GRADIENT_REFUSED not in str(error):
+            if GRADIENT_REFUSED not in str(error):
                 break
     return mode, failure
 

@@ -17,7 +17,7 @@ from ckptcompat.tensors.bridge import is_lazy, tie_of
 from ckptcompat.verification.attributes import Holder, holders
 from ckptcompat.verification.checks import plausibility
 from ckptcompat.verification.model_under_test import ModelUnderTest
-from ckptcompat.verification.passes import plain_values
+from ckptcompat.verification.passes import non_finite, plain_values
 from ckptcompat.verification.report_builder import ReportBuilder
 
 
@@ -112,13 +112,14 @@ def _check_finite(model: nn.Module, report: ReportBuilder) -> None:
         for name, tensor in (*parameters.items(), *model.named_buffers())
         if not is_lazy(tensor) and not tensor.is_meta
     }
-    if with_nan := [name for name, tensor in values.items() if tensor.isnan().any()]:
+    broken = non_finite(values)
+    if with_nan := [name for name in broken if values[name].isnan().any()]:
         report.failed("weights", "non-finite-weight", with_nan, f"there is NaN in {summarize_keys(with_nan)}")
     if negative := [name for name in values if name.endswith("running_var") and (values[name] < 0).any()]:
         message = f"a variance is negative in {summarize_keys(negative)}"
         report.failed("weights", "negative-variance", negative, message)
     # Masks and unused observers hold infinities on purpose, so other buffers are left alone.
-    suspects = (key for key in values if key in parameters or key.endswith(("running_mean", "running_var")))
+    suspects = (key for key in broken if key in parameters or key.endswith(("running_mean", "running_var")))
     if infinite := [name for name in suspects if name not in with_nan and values[name].isinf().any()]:
         report.warn("non-finite-weight", infinite, f"there is an infinity in {summarize_keys(infinite)}")
 
@@ -133,4 +134,6 @@ def _is_unsaved_weight(holder: Holder, saved: set[Any]) -> bool:
 def _holds(tensor: torch.Tensor, value: torch.Tensor) -> bool:
     held = plain_values(tensor).cpu()
     expected = plain_values(value if value.is_quantized else value.to("cpu", tensor.dtype))
-    return held.shape == expected.shape and bool(equal_elements(held, expected).all())
+    if held.shape != expected.shape:
+        return False
+    return torch.equal(held, expected) or bool(equal_elements(held, expected).all())

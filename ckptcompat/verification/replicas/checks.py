@@ -8,15 +8,16 @@ from unittest.mock import patch
 
 import torch
 
-from ckptcompat.core.errors import CheckpointError
 from ckptcompat.core.options import spell
 from ckptcompat.core.reports import Finding, Verdict
-from ckptcompat.core.text import describe_exception, summarize_keys
-from ckptcompat.verification.passes import MODEL_ERRORS, non_finite, raised
+from ckptcompat.core.text import summarize_keys
+from ckptcompat.verification.out_of_memory import memory_error
+from ckptcompat.verification.passes import MODEL_ERRORS, non_finite
 from ckptcompat.verification.replicas import agreement, causes, sharing, warnings
-from ckptcompat.verification.replicas.diagnosis import compiled, diagnose, ungatherable
+from ckptcompat.verification.replicas.diagnosis import diagnose, unmovable
+from ckptcompat.verification.replicas.gathering import ungatherable
 from ckptcompat.verification.replicas.runs import ReplicaRuns, RunResult
-from ckptcompat.workers import locations
+from ckptcompat.verification.replicas.unused import unused_or_skipped
 
 
 class ReplicaChecks:
@@ -36,10 +37,7 @@ class ReplicaChecks:
                 if finding.severity is not Verdict.WARN:
                     break
         except MODEL_ERRORS as error:
-            moving = f"moving the model raised {describe_exception(error)}"
-            message = error.cause if isinstance(error, CheckpointError) else moving
-            location = locations.of_error(error.__cause__ or error)
-            found.append(Finding("model-error", ("replicas",), message, Verdict.INCONCLUSIVE, location))
+            found.append(unmovable(error))
         return found
 
     def summary(self) -> str:
@@ -51,7 +49,7 @@ class ReplicaChecks:
         """Make the checks in turn. It is resumed only after a warning, so each can rely on the last."""
         runs = self.runs
         whole = self._fill_batch()
-        if whole.error and whole.phase != "double backward":
+        if whole.error and (whole.phase != "double backward" or memory_error(whole.error)):
             yield diagnose(self.tested, whole, is_replicated=False)
         if runs.arguments.rows(runs.dim) < 2:
             message = f"the input has no two rows in dimension {runs.dim}, so there is nothing to split"
@@ -74,7 +72,7 @@ class ReplicaChecks:
             split.release()
             yield from warnings.scalars(alone)
             if alone.gradients:
-                yield from warnings.unused_parameters(alone.model)
+                yield from unused_or_skipped(self.tested, alone.model)
             yield from warnings.lost_state(runs, alone, split)
         else:
             self.remarks.append("train mode was not tried")
@@ -107,14 +105,8 @@ class ReplicaChecks:
     def _faults(self, split: RunResult, whole: RunResult, may_overflow: bool = False) -> Iterator[Finding]:
         if split.returned and split.device is None:
             yield from ungatherable(split.returned)
-        if split.error and split.phase == "double backward":
-            who = "on replicas only, a gradient penalty"
-            yield raised(who, split.error, "double-backward-error", "backward", Verdict.WARN)
-        elif split.error:
-            finding = compiled(whole.model, split.error) or diagnose(self.tested, split, is_replicated=True)
-            if finding.kind in ("replica-error", "output-not-gatherable"):
-                finding = causes.wrong_dimension(self.runs, _forward_only(whole)) or finding
-            yield finding
+        if split.error:
+            yield causes.of_error(self.runs, split, _forward_only(whole))
         else:
             yield from sharing.leftovers(split.model, split.stacks, self.devices.indices[0])
         if not may_overflow and (broken := non_finite(split.gradients)):
@@ -148,7 +140,9 @@ class ReplicaChecks:
         # Unless replicas draw the very random numbers that the chunks do, any use of them would differ.
         is_exact = self.devices.is_exact
         again = partial(runs.per_chunk, training, seed=0 if is_exact else 1)
-        if expected.error:
+        if expected.error and memory_error(expected.error):
+            yield diagnose(self.tested, expected, is_replicated=False)
+        elif expected.error:
             self.remarks.append(f"{mode} mode could not be compared")
         elif not (found := differences(split, is_strict=True)):
             self.agreed.append(mode)
@@ -156,7 +150,7 @@ class ReplicaChecks:
             expected.release()
             yield from self._compare_without_dropout(training)
         elif is_exact or differences(split) or not differences(again(nudged=True), is_strict=True):
-            yield causes.mismatch(found, mode)
+            yield causes.mismatch(runs, found, training)
         else:  # Real GPUs may choose other kernels for a replica, and this model shows their rounding.
             self.agreed.append(mode)
             self.remarks.append(f"rounding moves {mode} mode, so it was held to the wider tolerance")

@@ -20,6 +20,7 @@ from ckptcompat.verification.closeness import beyond_tolerance
 from ckptcompat.verification.devices import DeviceSet, exhausted_gpu, hidden_gpus, real_gpus
 from ckptcompat.verification.gpus import troubles
 from ckptcompat.verification.model_under_test import ModelUnderTest
+from ckptcompat.verification.out_of_memory import memory_error
 from ckptcompat.verification.passes import MODEL_ERRORS, non_finite, raised
 from ckptcompat.verification.replicas.warnings import unused_parameters
 from ckptcompat.verification.report_builder import ReportBuilder
@@ -28,8 +29,6 @@ from ckptcompat.verification.report_builder import ReportBuilder
 STEPS = 3
 # What gloo's and NCCL's errors say when another rank has gone.
 _LOST_PEER = re.compile(r"connection (closed|reset)|broken pipe|timed out|remote process exited", re.I)
-# What CUDA's libraries and the CPU's allocator say in place of an OutOfMemoryError.
-_NO_MEMORY = re.compile(r"out of memory|_ALLOC_FAILED|can't allocate memory")
 # What NCCL says of a collective that was called wrongly, as by the model.
 _MISUSE = re.compile(r"invalid (usage|argument)")
 
@@ -68,8 +67,7 @@ def check(call: VerifyCall, report: ReportBuilder, rank: int, meeting: str, gpu:
 
 def _explain(error: BaseException, backend: str, rank: int, devices: DeviceSet) -> Finding:
     cause = error.__cause__ if isinstance(error, CheckpointError) and error.__cause__ else error
-    is_memory = isinstance(cause, MemoryError | torch.cuda.OutOfMemoryError) or _NO_MEMORY.search(str(cause))
-    if is_memory or exhausted_gpu(devices.indices):
+    if memory_error(error) or exhausted_gpu(devices.indices):
         return troubles.out_of_memory(f"rank {rank} on {devices.first}")
     if isinstance(cause, distributed.DistError) and not _MISUSE.search(str(cause)):
         return troubles.no_connection(backend, rank, cause)
