@@ -32,8 +32,8 @@ def zero_to_fp32(source: str) -> dict[str, Command]:
         return {}
     script = Path(spec.origin).parent / "utils" / "zero_to_fp32.py"
     options = "--safe_serialization", "--max_shard_size", "100GB"
-    # -P, since a types.py lies beside the script.
-    return {"zero_to_fp32": (sys.executable, "-P", str(script), source, "out", *options)}
+    command = sys.executable, "-P", str(script), source, "out", *options  # A types.py lies beside the script.
+    return {"zero_to_fp32": ("sh", "-c", '"$@" 2>/dev/null && sync out/*', "sh", *command)}
 
 
 def require_same_result() -> None:

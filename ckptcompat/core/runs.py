@@ -32,7 +32,7 @@ class JoinedStorage(Storage):
         for run in RunIndex(self.runs()).within(start, length):
             for piece in run.storage.part(run.start, run.length):
                 pieces.append(piece)
-                if (held := held + len(piece)) >= CHUNK_BYTES // 4:
+                if (held := held + len(piece)) >= CHUNK_BYTES // 16:
                     yield b"".join(pieces)
                     pieces, held = [], 0
         if held:

@@ -18,7 +18,7 @@ from ckptcompat.files.byte_source import ByteSource
 FileSource = str | os.PathLike[str] | IO[bytes]
 
 # A sharded checkpoint may have more files than a process may keep open.
-_MOST_OPEN = 4
+_MOST_OPEN = 8
 # To seek backwards, the streams of these modules read everything again from the start.
 _REWINDING = "bz2", "compression", "gzip", "lzma", "zipfile"
 # A proxy may answer to every attribute, without end.

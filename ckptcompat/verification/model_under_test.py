@@ -24,6 +24,7 @@ from ckptcompat.models.load import PreparedLoad, Training, installed_release, pr
 from ckptcompat.models.sources.factory import Builder, importable, resolve, users_code
 from ckptcompat.pipeline.opening import open_source
 from ckptcompat.tensors.bridge import is_lazy
+from ckptcompat.verification import attributes
 from ckptcompat.verification.arguments import ModelInput, Tensors
 from ckptcompat.verification.call import VerifyCall
 from ckptcompat.verification.devices import DeviceSet, hidden_gpus, real_gpus
@@ -35,7 +36,15 @@ from ckptcompat.verification.inputs import (
     read_inputs,
     within,
 )
-from ckptcompat.verification.passes import MODEL_ERRORS, Pass, forward, random_weights, reseed, weighted_sum
+from ckptcompat.verification.passes import (
+    MODEL_ERRORS,
+    Pass,
+    forward,
+    non_finite,
+    random_weights,
+    reseed,
+    weighted_sum,
+)
 from ckptcompat.verification.rebuilding.fingerprint import Fingerprint, fingerprint
 from ckptcompat.verification.rebuilding.original import Original
 from ckptcompat.verification.rebuilding.random_fills import RandomFills
@@ -71,7 +80,7 @@ class ModelUnderTest:
         self.call, self.traits, self.devices = call, traits, devices
         model_args = {k: unpickled(placed(v, devices.first)) for k, v in (call.model_args or {}).items()}
         self._builder = Builder(placed(call.factory, devices.first), model_args)
-        self._fills, self._rebuilds_quickly = RandomFills(), False
+        self._fills, self._rebuilds_quickly = RandomFills(traits.needless_fills), False
         self._original: Original | None = None
         self.reference = None if call.reference is None else Reference.read(call.reference)
         # Once it is loaded: how its layers differ from those that the file records, if it records any.
@@ -156,7 +165,7 @@ class ModelUnderTest:
 
         With `lazily`, its parameters take no memory until they are written to.
         """
-        if model is None and (model := self._rebuilt(lazily)) is None:
+        if model is None and (model := self._rebuilt(lazily)) is None and (model := self._loaded()) is None:
             model = self.build()
             if self.call.source is not None:
                 self.load(model)
@@ -181,8 +190,19 @@ class ModelUnderTest:
                 model = self._fills.skipped(self._build)
                 if (found := self._fingerprint(model)).digest == self._original.digest:
                     self._original.restore(found, lazily=lazily)
+                    self.traits.needless_fills = self._fills.needless
                     return model
-            self._rebuilds_quickly = False
+            self._rebuilds_quickly, self.traits.needless_fills = False, ()
+        return None
+
+    def _loaded(self) -> nn.Module | None:
+        """A later stage's first model, without initialising it, if the checkpoint gives every weight."""
+        if self._original is None and self.traits.needless_fills and self.call.source is not None:
+            with suppress(*MODEL_ERRORS):
+                self.load(model := self._fills.skipped(self._build, torch.nan))
+                with self.devices.paused():
+                    held = {str(at): x.tensor for at, x in enumerate(attributes.holders(model))}
+                    return None if non_finite(attributes.registered(model) | held) else model
         return None
 
     def _move_and_keep(self, model: nn.Module, lazily: bool) -> Original:

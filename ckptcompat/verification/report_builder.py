@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -21,6 +21,9 @@ from ckptcompat.verification.gpus.troubles import is_trouble
 _BREAKDOWNS = "crash", "timeout", "out-of-memory", "replicas-unavailable", "gpus-unavailable"
 
 Gradients = Literal["all", "parameters", "none"]
+# For each random fill of a build in turn: its shape and the generator's state after it, with which all that
+# is drawn later stays the same. None for a fill that has to be made.
+NeedlessFills = Sequence[tuple[tuple[int, ...], bytes] | None]
 
 
 @dataclass
@@ -43,6 +46,8 @@ class ModelTraits:
     input_range: tuple[float, float] | None = None
     # The highest value of each random integer input that feeds an embedding.
     index_limits: dict[str, int] | None = None
+    # Set once a build without these fills has proved to differ from a full one in its weights alone.
+    needless_fills: NeedlessFills = ()
     # The text of each warning that the model has raised.
     warnings: set[str] = field(default_factory=set)
 

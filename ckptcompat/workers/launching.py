@@ -24,6 +24,9 @@ _BOOTSTRAP = (
     "from ckptcompat.workers import worker; getattr(worker, sys.argv[2])(*sys.argv[3:])"
 )
 
+# Each pass frees a model's gradients and makes them anew. glibc would hand those pages back in between.
+_REUSE_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
+
 _lock = threading.Lock()
 # By process id, since a fork of the caller must not use its parent's.
 _servers: dict[int, Server] = {}
@@ -83,7 +86,7 @@ def interpreter(*arguments: str, output: IO[bytes] | None = None) -> subprocess.
             stdout=sink,
             stderr=sink,
             start_new_session=True,
-            env=outside_run(),
+            env=_REUSE_MEMORY | outside_run(),
         )
 
 

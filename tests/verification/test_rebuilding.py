@@ -90,9 +90,9 @@ MODELS = {
 
 
 @contextmanager
-def under_test(factory, state=None, devices=None, inputs=("5x4",), **options):
+def under_test(factory, state=None, devices=None, inputs=("5x4",), traits=None, **options):
     call = VerifyCall(factory, state, inputs=list(inputs), **options)
-    tested = ModelUnderTest(call, ModelTraits(trains=True), devices or DeviceSet([]))
+    tested = ModelUnderTest(call, traits or ModelTraits(trains=True), devices or DeviceSet([]))
     with tested.running():
         yield tested
 
@@ -118,6 +118,25 @@ def test_each_model_is_as_if_built_and_loaded(name, has_checkpoint, lazily, monk
         for _ in range(3):
             assert torch.equal(tested.fresh(training=True, lazily=lazily)(X), expected)
     assert len(loads) == (0 if state is None else 1 if is_quick else 3)
+
+
+@pytest.mark.parametrize("is_complete", [False, True])
+@pytest.mark.parametrize("name", MODELS)
+def test_a_later_stage_initialises_only_if_it_has_to(name, is_complete, monkeypatch):
+    factory, is_quick = MODELS[name]
+    torch.manual_seed(5)
+    state, options = factory().state_dict(), {}
+    if not is_complete:
+        del state[lacking := next(iter(dict(factory().named_parameters())))]
+        options = {"allow_missing": [lacking]}
+    expected, traits = by_stock_torch(factory, state), ModelTraits(trains=True)
+    with under_test(factory, state, traits=traits, **options) as tested:
+        tested.fresh(), tested.fresh()
+    full, build = [], ModelUnderTest.build
+    monkeypatch.setattr(ModelUnderTest, "build", lambda self: full.append(1) or build(self))
+    with under_test(factory, state, traits=traits, **options) as tested:
+        assert torch.equal(tested.fresh(training=True)(X), expected)
+    assert (not full) == (is_quick and (is_complete or name == "tied"))
 
 
 def test_a_key_that_the_file_lacks_keeps_its_initial_value():

@@ -10,7 +10,9 @@ from unittest.mock import patch
 import torch
 from torch import nn
 
+from ckptcompat.tensors.blocks import bytes_of
 from ckptcompat.tensors.memory import is_ordinary
+from ckptcompat.verification.report_builder import NeedlessFills
 
 # All of `torch.nn.init` draws through these.
 _METHODS = "normal_", "uniform_"
@@ -22,16 +24,14 @@ class _Fill:
     shape: torch.Size
     is_of_parameter: bool
     storage: "weakref.ref[torch.UntypedStorage]"
-    # Of the generator. With it, all that is drawn later is as in the first build.
     state_after: torch.Tensor
 
 
 class RandomFills:
     """Learns from one build which fills went into weights, and skips those in later builds."""
 
-    def __init__(self) -> None:
-        # For each fill in turn. None for one that has to be made.
-        self._needless: list[_Fill | None] = []
+    def __init__(self, needless: NeedlessFills = ()) -> None:
+        self.needless = needless
 
     def recorded(self, build: Callable[[], nn.Module]) -> nn.Module:
         """Build in full, and note the fills of parameters: the model's, and those that tying has dropped."""
@@ -49,16 +49,16 @@ class RandomFills:
         def is_needless(fill: _Fill) -> bool:
             return fill.is_of_parameter if (storage := fill.storage()) is None else id(storage) in storages
 
-        self._needless = [fill if is_needless(fill) else None for fill in fills]
+        self.needless = [(tuple(x.shape), bytes_of(x.state_after)) if is_needless(x) else None for x in fills]
         return model
 
     def skipped(self, build: Callable[[], nn.Module], value: float | None = None) -> nn.Module:
         """Build without the noted fills. Those parameters hold `value`, or else anything."""
-        needless = iter(self._needless)
+        needless = iter(self.needless)
 
         def skip(tensor: torch.Tensor, fill: Callable[[], object]) -> None:
-            if (first := next(needless, None)) and first.shape == tensor.shape:
-                torch.set_rng_state(first.state_after)
+            if (first := next(needless, None)) and first[0] == tensor.shape:
+                torch.set_rng_state(torch.frombuffer(bytearray(first[1]), dtype=torch.uint8))
                 if value is not None:
                     tensor.fill_(value)
             else:
