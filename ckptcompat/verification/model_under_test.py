@@ -246,6 +246,8 @@ class ModelUnderTest:
 
     def gradients_in(self, training: bool) -> Gradients:
         """What the model lets gradients be taken for, in train mode or in eval mode."""
+        if not (training or self.traits.has_eval_backward):
+            return "none"
         return "parameters" if training and self.traits.trains_on_plain_inputs else self.traits.gradients
 
     def forward(self, model: nn.Module, arguments: ModelInput, seed: int = 0) -> Pass:

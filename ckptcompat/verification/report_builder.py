@@ -42,6 +42,8 @@ class ModelTraits:
     gradients: Gradients = "all"
     # In train mode it refuses an input that requires grad.
     trains_on_plain_inputs: bool = False
+    # False if the backward pass works in train mode only.
+    has_eval_backward: bool = True
     # Where random floats are drawn from, if the model does not take normal ones.
     input_range: tuple[float, float] | None = None
     # The highest value of each random integer input that feeds an embedding.

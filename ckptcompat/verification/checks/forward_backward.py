@@ -1,5 +1,6 @@
 """Runs a model forward and backward on one device."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -78,6 +79,12 @@ def _first_pass(tested: ModelUnderTest, model: nn.Module) -> tuple[Gradients, Pa
     return mode, failure
 
 
+def _can_train(tested: ModelUnderTest) -> bool:
+    with suppress(*MODEL_ERRORS):
+        return bool(tested.gradients(tested.run(training=True)))
+    return False
+
+
 def check_backward(tested: ModelUnderTest, report: ReportBuilder, first: FirstPass) -> Literal[True] | None:
     """Take gradients in eval and in train mode. True if that went well enough to go on."""
     if not first.is_sound:
@@ -97,6 +104,16 @@ def check_backward(tested: ModelUnderTest, report: ReportBuilder, first: FirstPa
                 break
             if isinstance(error, CheckpointError):
                 raise
+            if _can_train(tested):
+                report.traits.has_eval_backward = False
+                fix = (
+                    "Inference and training do without. A cache that is written in place is the usual cause."
+                )
+                who = "in eval mode only, the backward pass"
+                report.add(
+                    "backward", raised(who, error, "eval-backward-error", "backward", Verdict.WARN, fix)
+                )
+                continue
             tested.note_error(error)
             report.add("backward", raised(who, error, "model-error", "backward"))
             return None

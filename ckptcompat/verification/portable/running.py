@@ -47,18 +47,22 @@ def record(job, folder, make_original=Original):
     arrays = dict(np.load(os.path.join(folder, "job.npz")))
     original = make_original(job, arrays)
 
-    def run(with_input_grads, seed):
+    def run(gradients, seed):
         advice = "Check the shape and dtype of the input."
-        return attempt("run", "the model", advice, _run, original, with_input_grads, seed)
+        return attempt("run", "the model", advice, _run, original, gradients, seed)
 
     model, loaded = original.fresh()
     recipes = _draw_inputs(model, job, arrays)
     del model
-    try:
-        recorded, about = run(True, 0)
-    except RecorderError:  # A model that calls `.numpy()` on its input allows it no gradient.
-        recorded, about = run(False, 0)
-    _check_outputs(recorded, run(False, 1)[0])
+    # A model that calls `.numpy()` on its input allows it no gradient, and one with a cache may allow none.
+    for gradients in ("all", "parameters", "none"):
+        try:
+            recorded, about = run(gradients, 0)
+            break
+        except RecorderError:
+            if gradients == "none":
+                raise
+    _check_outputs(recorded, run("none", 1)[0])
 
     versions = {"torch": str(torch.__version__), "python": platform.python_version()}
     summary = dict(
@@ -111,14 +115,14 @@ def reseed(seed):
         function(seed)
 
 
-def _run(original, with_input_grads, seed):
+def _run(original, gradients, seed):
     """The arrays of the reference, and what its `about` says of them."""
     model, job, arrays = original.fresh()[0], original.job, original.arrays
     recorded, leaves = OrderedDict(), OrderedDict()
 
     def as_argument(name):
         array = recorded[name] = arrays[name]
-        requires_grad = with_input_grads and array.dtype.kind == "f"
+        requires_grad = gradients == "all" and array.dtype.kind == "f"
         variable = Variable(values.as_input(array, model), requires_grad=requires_grad)
         if variable.requires_grad:
             leaves[name] = variable
@@ -133,7 +137,7 @@ def _run(original, with_input_grads, seed):
     about["bfloat16"] = [name for name, output in outputs if tracing.is_bfloat16(output)]
     recorded.update((name, tracing.to_array(output)) for name, output in outputs)
     live = [output for _, output in outputs if getattr(output, "requires_grad", False)]
-    if live and not seed:
+    if live and gradients != "none":
         parameters = tracing.trainable(model)
         of_sum = _gradients(live, np.ones, leaves, parameters)
         of_cosines = _gradients(live, tracing.cosine_weights, leaves, parameters)

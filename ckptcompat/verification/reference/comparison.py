@@ -45,10 +45,11 @@ class ReferenceRun:
     met: ChangesMet = field(default_factory=dict)
     observed: Observed = field(default_factory=dict)
     # After a match: the parameters to which the recorded outputs give no gradient, those of them whose
-    # layer was never called, and the rows that were read of each embedding.
+    # layer was never called, the rows read of each embedding, and the stacked experts that were not reached.
     unreached: list[str] = field(default_factory=list)
     idle: list[str] = field(default_factory=list)
     rows: dict[str, tuple[int, int]] = field(default_factory=dict)
+    experts: list[str] = field(default_factory=list)
 
     @property
     def matches(self) -> bool:
@@ -92,6 +93,7 @@ class ReferenceComparer:
                         if parameter.numel() and not (name in gradients and gradients[name].to_dense().any())
                     ]
                     run.idle = _idle(model, {event.layer for event in events})
+                    run.experts = coverage.unreached_experts(model, gradients)
                     run.rows = coverage.rows_read(model, gradients)
         except MODEL_ERRORS as error:
             run.error = error

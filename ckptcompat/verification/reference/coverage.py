@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import ParametrizationList
 
 from ckptcompat.verification.arguments import Tensors
 
@@ -38,6 +39,22 @@ def disturbed(value: torch.Tensor) -> torch.Tensor:
         return torch.zeros_like(value) if value.any() else torch.ones_like(value)
     noise = torch.rand(value.shape, generator=torch.Generator().manual_seed(0)).to(value)
     return value * (1 + noise) + noise / 4
+
+
+def unreached_experts(model: nn.Module, gradients: Tensors) -> list[str]:
+    """The slices without a gradient, of parameters that stack the matrices of several experts."""
+    names = []
+    for path, layer in model.named_modules():
+        # A convolution's slices are channels, which may be dead.
+        is_stack = not (hasattr(layer, "kernel_size") or isinstance(layer, ParametrizationList))
+        for name, parameter in layer.named_parameters(path, recurse=False) if is_stack else ():
+            if parameter.dim() == 3 and min(parameter.shape) > 1 and name in gradients:
+                reached = gradients[name].to_dense().flatten(1).any(1).tolist()
+                if any(reached):
+                    names += [
+                        f"{name}[{index}]" for index, is_reached in enumerate(reached) if not is_reached
+                    ]
+    return names
 
 
 def rows_read(model: nn.Module, gradients: Tensors) -> dict[str, tuple[int, int]]:

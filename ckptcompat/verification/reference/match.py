@@ -105,7 +105,7 @@ def _warn_if_coarse(
 def _coverage(comparer: ReferenceComparer, run: ReferenceRun, report: ReportBuilder) -> str:
     """Warn of parameters that took no part, and return what the check's detail adds about them."""
     detail = ""
-    if names := coverage.uncovered(run.unreached, set(run.idle), comparer.still_matches):
+    if names := coverage.uncovered(run.unreached, set(run.idle), comparer.still_matches) + run.experts:
         detail = f"; not covered: {summarize_keys(names)}"
         message = (
             f"{summarize_keys(names)} took no part in the reference, which matches with other values too"
@@ -137,7 +137,11 @@ def _warn_if_weak(
         message = f"{summarize_keys(tiny)} differs by {worst:.0%}, and matches only because it is so small"
         report.warn("weak-reference", tiny, message, fix=f"Lower {spell('atol')}.")
     elif apart:
-        message = f"the output matches, although layers plainly differ, first {label(apart[0])}"
+        size = next(row.relative_error for row in run.layers if row.name == apart[0])
+        message = (
+            f"the output matches, although layers plainly differ, first {label(apart[0])} by {size:.0%}. "
+            "Its weights may be wrong"
+        )
         fix = "Unless you changed that layer, record scores before softmax or argmax, or another input."
         report.warn("weak-reference", dict.fromkeys(filter(None, apart)), message, fix=fix)
 

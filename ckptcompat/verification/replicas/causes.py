@@ -8,7 +8,7 @@ from ckptcompat.core.reports import Finding, Verdict
 from ckptcompat.core.text import describe_exception, summarize_keys
 from ckptcompat.verification.out_of_memory import out_of_memory
 from ckptcompat.verification.passes import raised
-from ckptcompat.verification.replicas.agreement import Distances
+from ckptcompat.verification.replicas.agreement import Distances, differences
 from ckptcompat.verification.replicas.diagnosis import compiled, diagnose
 from ckptcompat.verification.replicas.parameter_lists import parameters_listed
 from ckptcompat.verification.replicas.runs import ReplicaRuns, RunResult
@@ -28,9 +28,31 @@ def of_error(runs: ReplicaRuns, split: RunResult, whole: RunResult) -> Finding:
     finding = compiled(whole.model, error) or diagnose(runs.tested, split, is_replicated=True)
     if finding.kind in ("replica-error", "created-on-cpu") and (listing := _lacks_parameters(runs, split)):
         return listing
-    if finding.kind == "replica-error" or split.phase == "gather":
-        return misplaced_batch(runs, whole) or finding
+    if finding.kind != "replica-error" and split.phase != "gather":
+        return finding
+    training = split.model.training
+    if not runs.replicated(training, order=int(split.phase == "backward"), warmed=True).error:
+        return _set_up_late(f"replicas raise {describe_exception(error)}", locations.of_error(error))
+    if misplaced := misplaced_batch(runs, whole):
+        return misplaced
+    if (
+        finding.kind == "replica-error"
+        and not runs.per_chunk(training, order=int(split.phase == "backward")).error
+    ):
+        fix = (
+            "Each chunk runs on one device. Look for what this line takes from its GPU or from shared state."
+        )
+        return replace(finding, fix=fix)
     return finding
+
+
+def _set_up_late(effect: str, location: str | None = None) -> Finding:
+    message = (
+        "the model's first call sets something up, such as hooks or rescaled weights, "
+        f"and each replica does so again: {effect}"
+    )
+    fix = "Call the model once before you wrap it, in the mode that it will run in. Or set up in __init__."
+    return Finding("set-up-in-forward", ("forward",), message, location=location, fix=fix)
 
 
 def _lacks_parameters(runs: ReplicaRuns, split: RunResult) -> Finding | None:
@@ -61,6 +83,10 @@ def mismatch(runs: ReplicaRuns, found: Distances, training: bool) -> Finding:
     with parameters_listed() as places:
         runs.replicated(training, order=0 if not what else 1)
     if not places:
+        order = int(bool(what))
+        warm = runs.replicated(training, order=order, warmed=True)
+        if not (warm.error or differences(runs, warm, runs.per_chunk(training, order=order), is_strict=True)):
+            return _set_up_late(message)
         fix = "Let forward depend neither on its GPU's number nor on state that another replica changes."
         return Finding("replica-mismatch", tuple(found), message, fix=fix)
     fix = "Reach each weight by its name, as self.fc.weight, or compute the term outside DataParallel."

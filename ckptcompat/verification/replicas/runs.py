@@ -111,8 +111,14 @@ class ReplicaRuns:
         return self._run([model], model, self.devices.first, training, order, seed)
 
     @_with_own_weights_if_needed
-    def replicated(self, training: bool, *, order: int = 1) -> RunResult:
+    def replicated(self, training: bool, *, order: int = 1, warmed: bool = False) -> RunResult:
+        """With `warmed`, the model is first called once by itself."""
         probe = _Probe(self.fresh(training))
+        if (
+            warmed
+            and (alone := self._run([probe.model], probe.model, self.devices.first, training, 0, 0)).error
+        ):
+            return alone
         parallel = nn.DataParallel(probe, self.devices.indices, dim=self.dim)
         with sharing.watching_stacks(probe.model) as stacks:
             run = self._run([probe.model], parallel, "cpu", training, order, seed=0)
