@@ -108,9 +108,9 @@ def corrupt(path="corrupt.pth"):
     return path
 
 
-def hundred():
+def with_planted(size):
     tables = []
-    for index in range(100 - len(PLANTED)):
+    for index in range(size - len(PLANTED)):
         name, factory = HEALTHY[index % len(HEALTHY)]
         tables.append(
             {
@@ -122,32 +122,32 @@ def hundred():
             }
         )
     tables.insert(3, model("hangs", "hanging", timeout=3))
-    tables.insert(20, model("misfit", model_args={"width": 7}))
-    tables.insert(50, model("corrupt", checkpoint=corrupt()))
-    tables.insert(70, model("dies", "killing"))
+    tables.insert(size // 5, model("misfit", model_args={"width": 7}))
+    tables.insert(size // 2, model("corrupt", checkpoint=corrupt()))
+    tables.insert(size * 7 // 10, model("dies", "killing"))
     return manifest(*tables)
 
 
 REPORTS = "--junit", "out/zoo.xml", "--markdown", "out/zoo.md", "--html", "out/zoo.html", "--json"
 
 
-def assert_reports_the_planted(stdout):
+def assert_reports_the_planted(stdout, size):
     document = json.loads(stdout)
-    assert (document["format"], document["exit_code"], len(document["models"])) == (1, 1, 100)
+    assert (document["format"], document["exit_code"], len(document["models"])) == (1, 1, size)
     found = {
         row["name"]: row["findings"][0]["kind"] for row in document["models"] if row["verdict"] != "pass"
     }
     assert found == PLANTED
 
     cases = ElementTree.parse("out/zoo.xml").findall("testsuite/testcase")
-    assert len(cases) == 100
+    assert len(cases) == size
     failures = {case.get("name"): case.find("failure") for case in cases}
     assert {name: item.get("type") for name, item in failures.items() if item is not None} == PLANTED
 
     rows = re.findall(r"(?m)^\| `(.+?)` \| (\w+)", Path("out/zoo.md").read_text())
     page = re.findall(r'(?s)data-standing="(\w+)".*?<button[^>]*>(.*?)<', Path("out/zoo.html").read_text())
     for standings in (dict(rows), {name: word for word, name in page}):
-        assert len(standings) == 100
+        assert len(standings) == size
         assert {name for name, word in standings.items() if word != "passed"} == set(PLANTED)
 
 

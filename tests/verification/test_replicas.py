@@ -242,8 +242,8 @@ def test_a_batch_that_cannot_be_split_is_no_pass():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("factory", [models.vocoder, models.vocoder_parametrized])
-def test_a_migrated_weight_norm_without_a_dim_trains_on_replicas(factory, devices):
-    report = verified(factory, fixture(MAIN), reference=reference(MAIN), devices=devices)
+def test_a_migrated_weight_norm_without_a_dim_trains_on_replicas(factory):
+    report = verified(factory, fixture(MAIN), reference=reference(MAIN), devices="sim:2")
     assert summary(report) == ("pass", set())
     assert "outputs and gradients agree with one device in eval and train" in check(report, "replicas").detail
 

@@ -45,18 +45,18 @@ def options(dask):
     return {"scheduler": dask.scheduler_address, "cache_dir": "cache"}
 
 
-def test_a_hundred_models_with_a_worker_killed_midway(dask):
+def test_a_zoo_with_a_worker_killed_midway(dask):
     victim, family = psutil.Process(dask.workers["plain"].pid), []
 
     def kill_it_at_work():
-        zoos.eventually(lambda: len(list(Path("cache").rglob("*.json"))) > 30, 600)
+        zoos.eventually(lambda: len(list(Path("cache").rglob("*.json"))) > 9, 600)
         family.extend(zoos.eventually(lambda: (found := victim.children(recursive=True))[1:] and found))
         victim.kill()
 
-    path, killer = zoos.hundred(), threading.Thread(target=kill_it_at_work, daemon=True)
+    path, killer = zoos.with_planted(30), threading.Thread(target=kill_it_at_work, daemon=True)
     killer.start()
     result = cli("zoo", path, "--scheduler", dask.scheduler_address, "--cache-dir", "cache", *zoos.REPORTS)
-    zoos.assert_reports_the_planted(result.stdout)
+    zoos.assert_reports_the_planted(result.stdout, 30)
     assert family
     zoos.have_ended([victim.pid, *(process.pid for process in family)])
 

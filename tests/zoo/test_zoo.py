@@ -36,8 +36,8 @@ pytestmark = pytest.mark.slow
 
 
 def test_a_hundred_models_report_exactly_the_planted_ones():
-    result = cli("zoo", zoos.hundred(), "--jobs", 2, *zoos.REPORTS)
-    zoos.assert_reports_the_planted(result.stdout)
+    result = cli("zoo", zoos.with_planted(100), "--jobs", 2, *zoos.REPORTS)
+    zoos.assert_reports_the_planted(result.stdout, 100)
     assert result.stderr.count("/100] ") == 100
     zoos.have_ended(zoos.waiting_processes())
 

@@ -10,6 +10,7 @@ from ckptcompat.verification.out_of_memory import out_of_memory
 from ckptcompat.verification.passes import raised
 from ckptcompat.verification.replicas.agreement import Distances, differences
 from ckptcompat.verification.replicas.diagnosis import compiled, diagnose
+from ckptcompat.verification.replicas.gathering import ungatherable
 from ckptcompat.verification.replicas.parameter_lists import parameters_listed
 from ckptcompat.verification.replicas.runs import ReplicaRuns, RunResult
 from ckptcompat.verification.replicas.splitting import misplaced_batch
@@ -44,6 +45,15 @@ def of_error(runs: ReplicaRuns, split: RunResult, whole: RunResult) -> Finding:
         )
         return replace(finding, fix=fix)
     return finding
+
+
+def of_outputs(runs: ReplicaRuns, split: RunResult) -> list[Finding]:
+    """The findings for what the replicas returned, if `gather` cannot put it together."""
+    if findings := list(ungatherable(split.returned)):
+        warm = runs.replicated(split.model.training, order=0, warmed=True)
+        if not (warm.error or any(ungatherable(warm.returned))):
+            return [_set_up_late(findings[0].message)]
+    return findings
 
 
 def _set_up_late(effect: str, location: str | None = None) -> Finding:

@@ -15,7 +15,6 @@ from ckptcompat.verification.out_of_memory import memory_error
 from ckptcompat.verification.passes import MODEL_ERRORS, non_finite
 from ckptcompat.verification.replicas import agreement, causes, sharing, warnings
 from ckptcompat.verification.replicas.diagnosis import diagnose, unmovable
-from ckptcompat.verification.replicas.gathering import ungatherable
 from ckptcompat.verification.replicas.runs import ReplicaRuns, RunResult
 from ckptcompat.verification.replicas.unused import unused_or_skipped
 
@@ -104,7 +103,7 @@ class ReplicaChecks:
 
     def _faults(self, split: RunResult, whole: RunResult, may_overflow: bool = False) -> Iterator[Finding]:
         if split.returned and split.device is None:
-            yield from ungatherable(split.returned)
+            yield from causes.of_outputs(self.runs, split)
         if split.error:
             yield causes.of_error(self.runs, split, _forward_only(whole))
         else:

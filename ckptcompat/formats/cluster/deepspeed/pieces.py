@@ -53,9 +53,14 @@ def rounded_copy(hint: str) -> Change:
 def placeholders(weights: Mapping[Any, Any]) -> Iterator[str]:
     """The weights of shape [0]. Biases, observers and dummies have that shape on purpose."""
     for key, value in weights.items():
-        if getattr(value, "shape", None) == (0,) and _WEIGHT.fullmatch(leaf_of(str(key))):
+        if _WEIGHT.fullmatch(leaf_of(str(key))) and _is_empty(value):
             statistics = weights.get(
                 join(layer_of(key), "running_mean")
             )  # A norm that was pruned to nothing.
-            if value.dtype.is_floating and getattr(statistics, "shape", None) != (0,):
+            if value.dtype.is_floating and not _is_empty(statistics):
                 yield key
+
+
+def _is_empty(value: Any) -> bool:
+    """For ours or torch's, whose nested tensors have no shape."""
+    return not getattr(value, "is_nested", False) and getattr(value, "shape", None) == (0,)
