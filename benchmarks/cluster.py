@@ -49,10 +49,15 @@ ROWS = {
             "cp and sync": copy("usual.safetensors"),
             "to safetensors": ours("usual", RESULT),
             **zero_to_fp32("usual"),
+        },
+        require_same_result,
+    ),
+    "others": Row(
+        zero("usual", GIB, 8),
+        {
             "with --dtype bfloat16": ours("usual", RESULT, "--dtype", "bfloat16"),
             "to .pth, with the moments": ours("usual"),
         },
-        require_same_result,
     ),
     "ranks": Row(
         {key: command for n in (8, 64, 256) for key, command in zero(f"ranks-{n}", GIB, n).items()},
