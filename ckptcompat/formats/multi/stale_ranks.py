@@ -35,6 +35,8 @@ class Steps:
             self._counters.setdefault(found[1], {}).setdefault(chunks[0].stored.file, []).append(tensor)
 
     def refuse_stale(self, layout: Layout) -> None:
+        if not self._together:  # Each counter costs a read.
+            return
         for by_file in self._counters.values():
             shown = {file: step for file, own in by_file.items() if (step := _one_step(own)) is not None}
             for files in self._together:

@@ -31,15 +31,12 @@ def of_error(runs: ReplicaRuns, split: RunResult, whole: RunResult) -> Finding:
         return listing
     if finding.kind != "replica-error" and split.phase != "gather":
         return finding
-    training = split.model.training
-    if not runs.replicated(training, order=int(split.phase == "backward"), warmed=True).error:
+    training, order = split.model.training, int(split.phase == "backward")
+    if not runs.replicated(training, order=order, warmed=True).error:
         return _set_up_late(f"replicas raise {describe_exception(error)}", locations.of_error(error))
     if misplaced := misplaced_batch(runs, whole):
         return misplaced
-    if (
-        finding.kind == "replica-error"
-        and not runs.per_chunk(training, order=int(split.phase == "backward")).error
-    ):
+    if finding.kind == "replica-error" and not runs.per_chunk(training, order=order).error:
         fix = (
             "Each chunk runs on one device. Look for what this line takes from its GPU or from shared state."
         )

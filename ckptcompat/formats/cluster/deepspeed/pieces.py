@@ -53,10 +53,9 @@ def rounded_copy(hint: str) -> Change:
 def placeholders(weights: Mapping[Any, Any]) -> Iterator[str]:
     """The weights of shape [0]. Biases, observers and dummies have that shape on purpose."""
     for key, value in weights.items():
-        if _WEIGHT.fullmatch(leaf_of(str(key))) and _is_empty(value):
-            statistics = weights.get(
-                join(layer_of(key), "running_mean")
-            )  # A norm that was pruned to nothing.
+        if _is_empty(value) and _WEIGHT.fullmatch(leaf_of(str(key))):
+            # A norm that was pruned to nothing has empty statistics too.
+            statistics = weights.get(join(layer_of(key), "running_mean"))
             if value.dtype.is_floating and not _is_empty(statistics):
                 yield key
 
