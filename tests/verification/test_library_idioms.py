@@ -58,6 +58,19 @@ def test_hooks_that_each_replica_installs_again(unpacks):
     assert not on_replicas(lambda: Hooked(unpacks, is_called=True), ["6x4"])
 
 
+class Linearised(nn.Linear):
+    """A replica gives the same square and the same slope, but another curvature."""
+
+    def forward(self, x):
+        y = super().forward(x)
+        return 2 * y * y.detach() - (y * y).detach() if getattr(self, "_is_replica", False) else y * y
+
+
+def test_a_mismatch_of_the_second_order_is_not_laid_to_the_first_call():
+    (finding,) = on_replicas(lambda: Linearised(4, 3), ["6x4"])
+    assert finding.kind == "replica-mismatch"
+
+
 class Experts(nn.Module):
     def __init__(self):
         super().__init__()

@@ -79,18 +79,21 @@ def _lacks_parameters(runs: ReplicaRuns, split: RunResult) -> Finding | None:
     return _at(Finding("parameters-in-forward", ("parameters",), message, fix=fix), place)
 
 
-def mismatch(runs: ReplicaRuns, found: Distances, training: bool) -> Finding:
-    """Say why replicas give other values than the same chunks do on one device."""
+def mismatch(runs: ReplicaRuns, found: Distances, training: bool, order: int) -> Finding:
+    """Say why replicas give other values than the same chunks do on one device.
+
+    `order` is that of the gradients that were compared.
+    """
     mode, what = (
         "train" if training else "eval",
         "" if next(iter(found)).startswith("output") else "the gradient of ",
     )
     message = f"in {mode} mode, replicas give other values than one device for {what}{summarize_keys(found)}"
     message += f" ({_worst(found)})"
+    order = order if what else 0
     with parameters_listed() as places:
-        runs.replicated(training, order=0 if not what else 1)
+        runs.replicated(training, order=order)
     if not places:
-        order = int(bool(what))
         warm = runs.replicated(training, order=order, warmed=True)
         if not (warm.error or differences(runs, warm, runs.per_chunk(training, order=order), is_strict=True)):
             return _set_up_late(message)

@@ -149,7 +149,7 @@ class ReplicaChecks:
             expected.release()
             yield from self._compare_without_dropout(training)
         elif is_exact or differences(split) or not differences(again(nudged=True), is_strict=True):
-            yield causes.mismatch(runs, found, training)
+            yield causes.mismatch(runs, found, training, split.order)
         else:  # Real GPUs may choose other kernels for a replica, and this model shows their rounding.
             self.agreed.append(mode)
             self.remarks.append(f"rounding moves {mode} mode, so it was held to the wider tolerance")
