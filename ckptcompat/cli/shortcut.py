@@ -1,4 +1,4 @@
-"""A plain `migrate` of one file, without typer, whose import takes as long as all the rest of that job.
+"""A plain `migrate` of one checkpoint, without typer, whose import takes as long as all the rest of that job.
 
 Anything else, and any mistake in the arguments, is left to typer.
 """
@@ -7,6 +7,7 @@ import atexit
 import gc
 import os
 import sys
+from contextlib import suppress
 from typing import Any
 
 import ckptcompat
@@ -28,7 +29,7 @@ _BY_FLAG = {
 def try_migrate(arguments: list[str]) -> None:
     """Migrate and exit, if the arguments are of that plain kind."""
     keywords = _parse(arguments)
-    if keywords is None or "model" in keywords:
+    if keywords is None or "model" in keywords or not _names_one(keywords):
         return
     # Skips Python's last collection. Only here, where no model's code can have left a file to flush.
     atexit.register(gc.freeze)
@@ -55,4 +56,15 @@ def _parse(arguments: list[str]) -> dict[str, Any] | None:
         if name in keywords or value.startswith("-"):
             return None
         keywords[name] = option.from_command_line(value) if option else value
-    return keywords if os.path.isfile(keywords.get("source", "")) else None  # noqa: PTH113 - it never raises.
+    return keywords if "source" in keywords else None
+
+
+def _names_one(keywords: dict[str, Any]) -> bool:
+    source = keywords["source"]
+    if not os.path.isdir(source):  # noqa: PTH112 - it never raises.
+        return os.path.isfile(source)  # noqa: PTH113
+    from ckptcompat.cli.batches import names_many
+
+    with suppress(ckptcompat.CheckpointError):
+        return not names_many([source], keywords.get("destination"), keywords.get("format"))
+    return False

@@ -9,14 +9,14 @@ from typing import Annotated, Any
 import typer
 
 import ckptcompat
+from ckptcompat.cli.batches import names_many
 from ckptcompat.cli.commands.splicing import command
 from ckptcompat.cli.console import Console
 from ckptcompat.cli.views import migrate_views, verify_views
 from ckptcompat.core.options import spell
 from ckptcompat.core.options.groups import Destination, MigrateOptions
 from ckptcompat.files import atomic
-from ckptcompat.formats import file_names, training_folders
-from ckptcompat.formats.discovery import checkpoints_below, is_one_checkpoint
+from ckptcompat.formats import file_names
 
 
 @command(Destination, MigrateOptions)
@@ -40,7 +40,7 @@ def migrate(
     keywords["dry_run"] |= check
     report: ckptcompat.BatchReport | ckptcompat.MigrationReport
     with console.working("Migrating") as progress, _offering_proposal(propose):
-        if not _names_many(sources, keywords["destination"], keywords["format"]):
+        if not names_many(sources, keywords["destination"], keywords["format"]):
             if propose and keywords["search"] and os.path.lexists(propose):  # A search may take minutes.
                 raise ckptcompat.WriteError("it already exists", "Give --propose a new file.", file=propose)
             report = ckptcompat.migrate(sources[0], progress=progress, **keywords)
@@ -55,26 +55,6 @@ def migrate(
         console.finish(report, migrate_views.batch(report), report.exit_code or exit_code)
     checks = list(verify_views.checks(report.verification)) if report.verification else []
     console.finish(report, migrate_views.migration(report, checks), exit_code)
-
-
-def _names_many(sources: list[str], destination: str | None, format: str | None) -> bool:
-    """Whether a command line asks for `migrate_all`."""
-    folder = Path(sources[0])
-    if len(sources) > 1 or not os.path.isdir(folder) or is_one_checkpoint(folder):  # noqa: PTH112
-        return len(sources) > 1
-    # With a format, the folder is the output itself, and none to put outputs in.
-    wants_folder = (
-        destination is not None
-        and not format
-        and (
-            file_names.names_folder(destination) or os.path.isdir(destination)  # noqa: PTH112
-        )
-    )
-    wants_one = format or (not wants_folder and file_names.suggests_checkpoint(destination or ""))
-    if wants_one and training_folders.is_one(folder):
-        return False
-    found = checkpoints_below(folder)
-    return len(found) > 1 or any(wants_folder or path.parent != folder or path.is_dir() for path in found)
 
 
 @contextmanager
