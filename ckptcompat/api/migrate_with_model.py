@@ -16,7 +16,8 @@ from ckptcompat.engine.plan import Plan
 from ckptcompat.engine.rules.loading import builtin_rules
 from ckptcompat.engine.settings import PlanSettings
 from ckptcompat.engine.steps import LIBRARY_IDS
-from ckptcompat.models.sources.factory import build
+from ckptcompat.models.sources.blueprint import Saved
+from ckptcompat.models.sources.builder import Builder
 from ckptcompat.pipeline.opening import OpenCheckpoint
 from ckptcompat.verification.call import VerifyCall
 from ckptcompat.verification.runner import MODULES, run_verification
@@ -43,9 +44,11 @@ def fitted_plan(
     from ckptcompat.models.values import check_values
     from ckptcompat.tensors.bridge import Materializer
 
-    model = (
-        options.model if isinstance(options.model, nn.Module) else build(options.model, options.model_args)
-    )
+    if isinstance(options.model, nn.Module):
+        model = options.model
+    else:
+        saved = Saved(opened.source, options.select, options.classes)
+        model = Builder(options.model, options.model_args, saved, options.method)()
     if prepare:
         prepare(describe(model))
     if options.search:

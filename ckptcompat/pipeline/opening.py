@@ -35,7 +35,7 @@ class OpenCheckpoint:
     def __init__(
         self, source: Source, checkpoint: Checkpoint, files: InputFiles, kept: originals.Originals | None
     ) -> None:
-        self.originals = kept
+        self.source, self.originals = source, kept
         self.name, self.checkpoint, self.files = source_name(source), checkpoint, files
         self.path = Path(source) if isinstance(source, str | os.PathLike) else None
         self.container = registry.BY_ID[checkpoint.container]

@@ -58,6 +58,8 @@ def _without_ddp(call: VerifyCall) -> str:
     return "" if call.ddp else f"not asked for; {spell(ddp=2)} runs it"
 
 
+# Listed before the checks, where the checkpoint had a say in how the model was built.
+BUILDING = "model"
 CHECKS = {
     check.name: check
     for check in (

@@ -21,11 +21,12 @@ from ckptcompat.core.reports import Finding
 from ckptcompat.core.text import describe_exception
 from ckptcompat.engine.settings import PlanSettings
 from ckptcompat.models.load import PreparedLoad, Training, installed_release, prepare
-from ckptcompat.models.sources.factory import Builder, importable, resolve, users_code
+from ckptcompat.models.sources.factory import importable, resolve, users_code
 from ckptcompat.pipeline.opening import open_source
 from ckptcompat.tensors.bridge import is_lazy
 from ckptcompat.verification import attributes
 from ckptcompat.verification.arguments import ModelInput, Tensors
+from ckptcompat.verification.builders import builder_of
 from ckptcompat.verification.call import VerifyCall
 from ckptcompat.verification.devices import DeviceSet, hidden_gpus, real_gpus
 from ckptcompat.verification.inputs import (
@@ -78,8 +79,7 @@ def use_devices(indices: list[int], is_simulated: bool, package: str) -> Abstrac
 class ModelUnderTest:
     def __init__(self, call: VerifyCall, traits: ModelTraits, devices: DeviceSet) -> None:
         self.call, self.traits, self.devices = call, traits, devices
-        model_args = {k: unpickled(placed(v, devices.first)) for k, v in (call.model_args or {}).items()}
-        self._builder = Builder(placed(call.factory, devices.first), model_args)
+        self.builder = builder_of(call, self._source, devices.first)
         self._fills, self._rebuilds_quickly = RandomFills(traits.needless_fills), False
         self._original: Original | None = None
         self.reference = None if call.reference is None else Reference.read(call.reference)
@@ -139,7 +139,7 @@ class ModelUnderTest:
         reseed()
         printing.begin_round()
         with self.devices.building():
-            model = self._builder()
+            model = self.builder()
         for layer in model.modules():
             if isinstance(layer, nn.DataParallel):
                 layer.device_ids = []  # It only calls its module. Replicating is left to the checks.

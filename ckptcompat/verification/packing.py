@@ -23,6 +23,7 @@ def packed(request: VerifyCall) -> VerifyCall:
         request,
         factory=_pack("the factory", request.factory),
         source=_pack("the checkpoint", source),
+        classes=_pack("classes=", request.classes),
         inputs=_pack("inputs=", request.inputs),
         loss=_pack("loss=", request.loss),
         model_args=request.model_args and {k: _pack(k, v) for k, v in request.model_args.items()},

@@ -14,7 +14,7 @@ from ckptcompat.core.reports import (
     Verdict,
     VerificationReport,
 )
-from ckptcompat.verification.check_table import CHECKS
+from ckptcompat.verification.check_table import BUILDING, CHECKS
 from ckptcompat.verification.gpus.troubles import is_trouble
 
 # These say that a check could not be made, which is more than a warning even where the check is advice.
@@ -83,7 +83,8 @@ class ReportBuilder:
         return vars(self) | {"on_begin": None}
 
     def finished(self) -> VerificationReport:
-        names = (name for name, spec in CHECKS.items() if spec.is_always_listed or name in self._checks)
+        listed = (name for name, spec in CHECKS.items() if spec.is_always_listed)
+        names = sorted({*listed, *self._checks}, key=[BUILDING, *CHECKS].index)
         checks = (
             self._checks.get(name, Check(name, "not run", "an earlier check stopped it")) for name in names
         )

@@ -12,18 +12,22 @@ from ckptcompat.cli.views import verify_views
 from ckptcompat.core.options.groups import RecordOptions, VerifyOptions
 
 Model = Annotated[
-    str, typer.Option(metavar="SPEC", help="The model: package.module:factory or path/to/file.py:factory.")
+    str,
+    typer.Option(
+        metavar="SPEC",
+        help="The model: package.module:factory or path/to/file.py:factory. auto takes it from SRC.",
+    ),
 ]
 
 
 @command(VerifyOptions)
 def verify(
     console: Console,
-    model: Model,
     source: Annotated[
         str | None,
         typer.Argument(metavar="[SRC]", help="The checkpoint; without it, the freshly built model."),
     ] = None,
+    model: Model = "auto",
     **keywords: Any,
 ) -> None:
     """Load a checkpoint into a model, migrating it in memory, and run it alone and on replicas."""
@@ -35,7 +39,6 @@ def verify(
 @command(RecordOptions)
 def record(
     console: Console,
-    model: Model,
     destination: Annotated[
         str, typer.Option("--output", "-o", metavar="FILE.npz", help="The reference to write.")
     ],
@@ -45,6 +48,7 @@ def record(
             metavar="[SRC]", help="The original checkpoint; without it, the factory loads its own."
         ),
     ] = None,
+    model: Model = "auto",
     **keywords: Any,
 ) -> None:
     """Run a model under its old PyTorch, and store what each layer computes, for verify --reference."""

@@ -86,6 +86,10 @@ class ModelOptions(SelectOptions):
     model_args: kinds.Keywords = kinds.Keywords(
         "Arguments for the model's factory, each by its name.", "--model-arg"
     )
+    classes: kinds.Classes = kinds.Classes(
+        "Trust this class in a pickled model: package.module:Class or path/to/file.py:Class.", "--class"
+    )
+    method: kinds.Text = kinds.Text("Run the model by this method, in place of forward.", metavar="NAME")
     inputs: kinds.Inputs = kinds.Inputs(
         "An argument of the model, such as 5x3x8x8 or mask=5x12:int64:0..1; or a file or file.py:function.",
         "--input",

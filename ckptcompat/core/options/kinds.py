@@ -228,6 +228,18 @@ class Function(Option[str | Callable[..., Any] | None, str | Callable[..., Any] 
         return toml_path(value)
 
 
+class Classes(Option[Any, Any]):
+    """Classes, or SPECs that name them."""
+
+    typed, default, metavar = list[str], (), "SPEC"
+
+    def check(self, value: Any) -> Any:
+        return tuple(value) if isinstance(value, list) else value or ()
+
+    def from_toml(self, value: Any) -> list[str]:
+        return [toml_path(item) for item in (value if isinstance(value, list) else [value])]
+
+
 class Keywords(Option[Mapping[str, Any] | None, Mapping[str, Any]]):
     """A function's arguments by name."""
 

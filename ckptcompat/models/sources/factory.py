@@ -1,11 +1,11 @@
-"""Builds the user's model."""
+"""Finds the functions and classes that the user names."""
 
 from __future__ import annotations
 
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import reduce
 from pathlib import Path
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from torch import nn
 
 Factory = str | Callable[..., "nn.Module"]
+# In place of a factory: the checkpoint says what its model is.
+AUTO = "auto"
 
 
 class Spec(NamedTuple):
@@ -57,52 +59,20 @@ def check_factory(factory: object) -> None:
         raise UsageError(f"expected a factory, not a {type(factory).__name__}", next_step)
 
 
-def build(factory: Factory, model_args: Mapping[str, Any] | None = None) -> nn.Module:
-    return Builder(factory, model_args)()
-
-
-class Builder:
-    """Makes a new model at each call, and imports the model's code once."""
-
-    def __init__(self, factory: Factory, model_args: Mapping[str, Any] | None = None) -> None:
-        check_factory(factory)
-        self.factory, self.model_args, self.name = factory, model_args or {}, name_of(factory)
-        self._function = None if isinstance(factory, str) else factory
-
-    def __call__(self) -> nn.Module:
-        from torch import nn
-
-        found = resolve(self.name, "factory") if self._function is None else self._function
-        if isinstance(found, nn.Module):
-            # A file is run again for each model, so its model is new. A package's is shared.
-            if self.model_args or not Spec.split(self.name).is_file:
-                cause = f"the factory {self.name} is a model that is already built"
-                raise UsageError(cause, _form("factory"))
-            return found
-        self._function = found
-        doing = f"the factory {self.name}: building the model"
-        with importable(self.factory), users_code(doing, _form("factory")):
-            model = found(**self.model_args)
-        if not isinstance(model, nn.Module):
-            cause = f"the factory {self.name} gave a {type(model).__name__}, not a torch.nn.Module"
-            raise UsageError(cause, _form("factory"))
-        return model
-
-
 def checked_spec(text: str, role: str) -> Spec:
     """Split `text`, and refuse it if a part or its file is missing. `role` is what errors call it."""
     spec = Spec.split(text)
     if not (spec.module and spec.attribute):
-        raise UsageError(f"{text!r} names no {role}", _form(role))
+        raise UsageError(f"{text!r} names no {role}", form(role))
     if spec.is_file and not (spec.module.endswith(".py") and Path(spec.module).is_file()):
-        raise UsageError(f"there is no Python file {spec.module} for the {role}", _form(role))
+        raise UsageError(f"there is no Python file {spec.module} for the {role}", form(role))
     return spec
 
 
 def resolve(text: str, role: str) -> Any:
     """Import what a spec names."""
     spec = checked_spec(text, role)
-    with importable(text), users_code(f"the {role} {text}: importing {spec.module}", _form(role)):
+    with importable(text), users_code(f"the {role} {text}: importing {spec.module}", form(role)):
         module = _import_file(Path(spec.module)) if spec.is_file else importlib.import_module(spec.module)
     try:
         return reduce(getattr, spec.attribute.split("."), module)
@@ -136,7 +106,7 @@ def users_code(doing: str, next_step: str) -> Iterator[None]:
         raise UsageError(f"{doing} raised {describe_exception(error)}", next_step) from error
 
 
-def _form(role: str) -> str:
+def form(role: str) -> str:
     if role != "factory":
         name = "Class" if role == "class" else "function"
         return f"Write package.module:{name} or path/to/file.py:{name}."

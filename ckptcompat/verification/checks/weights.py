@@ -1,5 +1,6 @@
 """Accounts for every tensor of a model."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,9 +13,11 @@ from ckptcompat.core.text import count, summarize_keys
 from ckptcompat.engine import steps
 from ckptcompat.models.describe import state_of
 from ckptcompat.models.load import PreparedLoad
+from ckptcompat.models.sources.builder import Builder
 from ckptcompat.tensors.blocks import equal_elements
 from ckptcompat.tensors.bridge import is_lazy, tie_of
 from ckptcompat.verification.attributes import Holder, holders
+from ckptcompat.verification.check_table import BUILDING
 from ckptcompat.verification.checks import plausibility
 from ckptcompat.verification.model_under_test import ModelUnderTest
 from ckptcompat.verification.passes import non_finite, plain_values
@@ -24,6 +27,7 @@ from ckptcompat.verification.report_builder import ReportBuilder
 def check(tested: ModelUnderTest, report: ReportBuilder, earlier: None) -> nn.Module | None:
     """Build and load the model, and return it unless the checkpoint does not fit."""
     model = tested.build()
+    _report_building(tested.builder, report)
     _ = tested.given, tested.loss_function  # So that a mistake in them is told before any verdict.
     if tested.call.source is None:
         report.passed("weights", "no checkpoint was given, so these are the freshly built weights")
@@ -34,6 +38,14 @@ def check(tested: ModelUnderTest, report: ReportBuilder, earlier: None) -> nn.Mo
         if tested.call.source is not None:
             plausibility.check(model, report)
     return model
+
+
+def _report_building(builder: Builder, report: ReportBuilder) -> None:
+    report.model = builder.name
+    if builder.account:
+        report.passed(BUILDING, builder.account)
+    for finding in builder.findings:
+        report.add(BUILDING, finding)
 
 
 def _load(tested: ModelUnderTest, model: nn.Module, report: ReportBuilder) -> bool:
@@ -60,7 +72,8 @@ def _load(tested: ModelUnderTest, model: nn.Module, report: ReportBuilder) -> bo
             report.warn("lost-attribute", change.keys, message, fix=change.hint)
         elif not change.applied and change.rule != steps.SETTING.id:  # That has a check of its own.
             report.warn("undecided-change", change.keys, str(change))
-    report.migration = prepared.report.migration
+    assumed = tested.builder.blueprint.changes if tested.builder.is_auto else ()
+    report.migration = replace(prepared.report.migration, changes=(*assumed, *prepared.report.changes))
     return True
 
 

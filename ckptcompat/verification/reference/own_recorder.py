@@ -12,9 +12,10 @@ from ckptcompat.core.options.declaration import spelled_by
 from ckptcompat.engine import steps
 from ckptcompat.engine.settings import PlanSettings
 from ckptcompat.models.load import Training, installed_release, prepare
-from ckptcompat.models.sources.factory import Builder, importable
+from ckptcompat.models.sources.factory import importable
 from ckptcompat.pipeline.opening import open_source
 from ckptcompat.verification.arguments import outputs_in
+from ckptcompat.verification.builders import builder_of
 from ckptcompat.verification.call import VerifyCall
 from ckptcompat.verification.portable import building
 from ckptcompat.verification.portable import main as portable
@@ -36,8 +37,7 @@ class _OwnOriginal(Original):
         arrays.update(others)
         super().__init__(job, arrays)
         self.call, self.settings = call, PlanSettings.parse(installed_release(), call)
-        model_args = {name: unpickled(value) for name, value in (call.model_args or {}).items()}
-        self._builder = Builder(call.factory, model_args)
+        self._builder = builder_of(call, unpickled(call.source))
         # Those that have failed are taken off.
         self._ways = [self._as_saved, self._with_key_options, self._migrated]
         self._model_keys: list[str] = []

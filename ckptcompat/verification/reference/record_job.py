@@ -26,7 +26,7 @@ from ckptcompat.core.reports import RecordingReport
 from ckptcompat.engine.settings import PlanSettings
 from ckptcompat.files import atomic
 from ckptcompat.models.load import installed_release
-from ckptcompat.models.sources.factory import Factory, checked_spec, name_of
+from ckptcompat.models.sources.factory import AUTO, Factory, checked_spec, name_of
 from ckptcompat.pipeline.opening import OpenCheckpoint, Source, open_source
 from ckptcompat.verification.call import VerifyCall
 from ckptcompat.verification.inputs import RandomTensor, read_inputs
@@ -61,12 +61,15 @@ class RecordJob:
         if not (self.is_own or isinstance(factory, str)):
             raise UsageError("another interpreter cannot be given a function", "Name it as file.py:factory.")
         rules = options.values_of(RuleOptions)
-        call = VerifyCall(factory, source, select=options.select, model_args=options.model_args, **rules)
+        building = {name: getattr(options, name) for name in ("select", "model_args", "classes", "method")}
+        call = VerifyCall(factory, source, **building, **rules)
         self.call, self.settings = packed(call), PlanSettings.parse(installed_release(), options)
         self.handover, self.source_name = Handover(takes_anything=self.is_own), ""
         self.shapes: list[tuple[str, dict[str, Any]]] = []
         self.fields: dict[str, Any] = {"model": name_of(factory), "state_dicts": None}
-        if isinstance(factory, str):
+        if factory == AUTO:
+            self.fields["folder"] = str(Path.cwd())
+        elif isinstance(factory, str):
             self.fields["folder"] = str(checked_spec(factory, "factory").folder)
         if not self.is_own:
             self.fields["model_args"] = self._outline(options.model_args, "model_args")

@@ -16,7 +16,7 @@ from ckptcompat.core.reports import Finding, MigrationReport, Verdict, verdict_o
 from ckptcompat.core.text import count
 from ckptcompat.engine import steps
 from ckptcompat.formats.registry import label_of
-from ckptcompat.models.sources.factory import build
+from ckptcompat.verification.builders import builder_of
 from ckptcompat.verification.gpu_variables import Environment, showing
 from ckptcompat.verification.report_builder import ModelTraits
 from ckptcompat.verification.runner import MODULES, Runner, breakdown
@@ -172,7 +172,7 @@ def _migrate(
     if entry.factory:
         simulated = simulated_gpus(1, entry.verify_call().package)
         with real_gpus(gpus) if gpus else simulated if needs_gpu else hidden_gpus():
-            model = build(entry.factory, entry.model_args)
+            model = builder_of(entry.verify_call(), entry.checkpoint)()
     return migrate(
         entry.checkpoint,
         destination,
