@@ -14,8 +14,6 @@ from pathlib import Path
 from migrate import COMMAND, GIB, WORK, Command, Row, copy, main, ours
 
 RESULT = "out/x.safetensors"
-# What the disk alone takes.
-ZEROS = "sh", "-c", "dd if=/dev/zero of=out/x bs=1048576 count=1024 2>/dev/null && sync"
 
 
 def zero(name: str, nbytes: int, ranks: int, tensors: int = 256) -> dict[str, Command]:
@@ -49,7 +47,6 @@ ROWS = {
         zero("usual", GIB, 8),
         {
             "cp and sync": copy("usual.safetensors"),
-            "as many zeros, written and synced": ZEROS,
             "to safetensors": ours("usual", RESULT),
             **zero_to_fp32("usual"),
         },
