@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
+_SCHEME = r"(?i)[a-z][a-z0-9+.-]+://"
 
 
 def printable(text: str, keep: str = "") -> str:
@@ -84,3 +85,17 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     choices = list(choices)
     close = difflib.get_close_matches(word, choices, n=1)
     return f"Did you mean {close[0]!r}?" if close else f"The choices are: {', '.join(choices)}."
+
+
+def is_remote(location: object) -> bool:
+    """Whether this is an address. Only text can be one, since a Path has lost a slash."""
+    return isinstance(location, str) and "://" in location and re.match(_SCHEME, location) is not None
+
+
+def shown(location: str) -> str:
+    """The location without a URL's password or signed query, since reports get published."""
+    if not is_remote(location) or location.startswith("hf://"):
+        return location
+    scheme, _, rest = location.partition("://")
+    authority, slash, path = re.split("[?#]", rest)[0].partition("/")
+    return f"{scheme.lower()}://{authority.rpartition('@')[2]}{slash}{path}"

@@ -11,12 +11,12 @@ import tomli_w
 from ckptcompat.core.errors import UsageError, WriteError
 from ckptcompat.core.options import spell
 from ckptcompat.core.options.groups import RuleOptions
+from ckptcompat.core.text import is_remote
 from ckptcompat.files import atomic
 from ckptcompat.formats import file_names
 from ckptcompat.models.sources.factory import Spec
 from ckptcompat.zoo.cache.fingerprints import fingerprint_of
 from ckptcompat.zoo.manifest import reading
-from ckptcompat.zoo.manifest.addresses import is_remote
 from ckptcompat.zoo.manifest.entries import Entry
 from ckptcompat.zoo.manifest.keys import SHARED
 from ckptcompat.zoo.results import ModelResult

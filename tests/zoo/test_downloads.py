@@ -13,9 +13,9 @@ import pytest
 import urllib3
 
 import ckptcompat
+from ckptcompat.pipeline.downloads import fetching
+from ckptcompat.pipeline.downloads.addresses import hub_readings
 from ckptcompat.workers.launching import warm_up
-from ckptcompat.zoo import downloads
-from ckptcompat.zoo.manifest.addresses import hub_readings
 
 from tests.support import zoos
 from tests.support.helpers import cli
@@ -111,13 +111,13 @@ def test_retries_are_bounded(server):
 
 @pytest.fixture
 def pauses(monkeypatch):
-    monkeypatch.setattr(downloads, "time", SimpleNamespace(sleep=(asked := []).append))
+    monkeypatch.setattr(fetching, "time", SimpleNamespace(sleep=(asked := []).append))
     return asked
 
 
 def fetched(address):
     """Download in this process, and return the path."""
-    outcome = downloads.fetch(None, downloads.Download(address, None, Path("cache"), False, 30))
+    outcome = fetching.fetch(None, fetching.Download(address, None, Path("cache"), False, 30))
     assert not outcome.trouble
     return Path(outcome.path)
 

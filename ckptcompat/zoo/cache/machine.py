@@ -10,7 +10,8 @@ from pathlib import Path
 
 import psutil
 
-from ckptcompat.zoo.cache.fingerprints import digest, fingerprint_of
+from ckptcompat.files.digests import digest
+from ckptcompat.zoo.cache.fingerprints import fingerprint_of
 
 # Native code reads these out of sight.
 _VARIABLES = re.compile(
@@ -28,12 +29,6 @@ def memory() -> int:
     """In bytes. A container may have less than its host."""
     limits = [int(text) for text in map(_text, _CGROUP_LIMITS) if text.strip().isdecimal()]
     return min([psutil.virtual_memory().total, *limits])
-
-
-def cache_folder(given: Path | None) -> Path:
-    if chosen := given or os.environ.get("CKPTCOMPAT_CACHE"):
-        return Path(chosen).absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ckptcompat").absolute()
 
 
 def torch_release() -> str:

@@ -15,10 +15,11 @@ from pathlib import Path
 from typing import Any
 
 from ckptcompat.core.reports import Change, Check, Finding, Grade, LayerComparison, Verdict
+from ckptcompat.files.digests import digest
 from ckptcompat.verification.check_table import LEVELS
 from ckptcompat.verification.gpus.troubles import is_trouble
 from ckptcompat.zoo.cache import machine
-from ckptcompat.zoo.cache.fingerprints import digest, fingerprint_of
+from ckptcompat.zoo.cache.fingerprints import fingerprint_of
 from ckptcompat.zoo.manifest.entries import Entry
 from ckptcompat.zoo.manifest.preflight import matching
 from ckptcompat.zoo.results import ModelResult

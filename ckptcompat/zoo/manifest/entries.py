@@ -12,8 +12,8 @@ from ckptcompat.core.options import kinds, spell
 from ckptcompat.core.options.declaration import BadValue, Option
 from ckptcompat.core.options.groups import VerifyOptions
 from ckptcompat.core.text import count, suggest
+from ckptcompat.pipeline.downloads.addresses import toml_address
 from ckptcompat.verification.call import VerifyCall
-from ckptcompat.zoo.manifest.addresses import toml_address
 from ckptcompat.zoo.options import LEAST_MEMORY
 
 

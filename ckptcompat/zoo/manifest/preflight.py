@@ -10,11 +10,10 @@ from pathlib import Path
 
 from ckptcompat.core import releases
 from ckptcompat.core.errors import UsageError
-from ckptcompat.core.text import suggest
+from ckptcompat.core.text import is_remote, suggest
 from ckptcompat.engine.settings import PlanSettings
 from ckptcompat.models.sources.factory import Spec
 from ckptcompat.verification.input_grammar import form_of, split_keyword
-from ckptcompat.zoo.manifest.addresses import is_remote
 from ckptcompat.zoo.manifest.entries import Entry
 from ckptcompat.zoo.manifest.keys import errors_name_key
 

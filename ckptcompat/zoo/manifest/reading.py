@@ -11,11 +11,10 @@ from typing import Any
 
 from ckptcompat.core.errors import UsageError, errors_name_file
 from ckptcompat.core.options.declaration import Option, spelled_by
-from ckptcompat.core.text import suggest
+from ckptcompat.core.text import is_remote, shown, suggest
 from ckptcompat.core.toml import Table, read_text, read_toml
 from ckptcompat.formats.discovery import checkpoints_below
 from ckptcompat.zoo.manifest import keys, preflight
-from ckptcompat.zoo.manifest.addresses import is_remote, shown
 from ckptcompat.zoo.manifest.entries import Entry, choose
 from ckptcompat.zoo.manifest.keys import as_keys, errors_name_key
 from ckptcompat.zoo.options import Overrides, ZooOptions

@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 
 from ckptcompat.core.options import spell
 from ckptcompat.core.reports import Change, Check, Finding, Grade, Verdict
-from ckptcompat.core.text import count
+from ckptcompat.core.text import count, shown
 from ckptcompat.verification.check_table import CHECKS, LEVELS
 from ckptcompat.verification.report_builder import ReportBuilder
-from ckptcompat.zoo.manifest.addresses import shown
 from ckptcompat.zoo.manifest.entries import Entry
 from ckptcompat.zoo.results import ModelResult
 

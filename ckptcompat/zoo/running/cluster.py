@@ -13,12 +13,11 @@ from typing import Any
 from distributed import Client, get_worker
 
 from ckptcompat.core.errors import UsageError
-from ckptcompat.core.text import count, describe_exception
+from ckptcompat.core.text import count, describe_exception, is_remote
 from ckptcompat.models.sources.factory import Spec
 from ckptcompat.workers.confinement import Stopped
 from ckptcompat.zoo.cache import machine
 from ckptcompat.zoo.cache.fingerprints import fingerprint_of
-from ckptcompat.zoo.manifest.addresses import is_remote
 from ckptcompat.zoo.manifest.entries import Entry
 from ckptcompat.zoo.options import CacheOptions
 from ckptcompat.zoo.reporting.levels import unchecked

@@ -7,13 +7,14 @@ from pathlib import Path
 
 from ckptcompat.core.options.declaration import spelled_by
 from ckptcompat.core.reports import Finding, Verdict
+from ckptcompat.core.text import is_remote, shown
+from ckptcompat.pipeline.downloads import fetching
+from ckptcompat.pipeline.downloads.cache import cache_folder
 from ckptcompat.workers.confinement import Confinement, Stopped
 from ckptcompat.workers.jobs import Job
 from ckptcompat.workers.launching import warm_up
-from ckptcompat.zoo import downloads
 from ckptcompat.zoo.cache import machine
 from ckptcompat.zoo.cache.result_cache import ResultCache
-from ckptcompat.zoo.manifest.addresses import is_remote, shown
 from ckptcompat.zoo.manifest.entries import Entry
 from ckptcompat.zoo.manifest.keys import as_keys
 from ckptcompat.zoo.options import CacheOptions
@@ -40,7 +41,7 @@ class Examiner:
     """Does the tasks that one run gives to one machine, from as many threads as there are `jobs`."""
 
     def __init__(self, caching: CacheOptions, jobs: int) -> None:
-        self.caching, self.folder = caching, machine.cache_folder(caching.cache_dir)
+        self.caching, self.folder = caching, cache_folder(caching.cache_dir)
         self.threads, self.memory = max(machine.cores() // jobs, 1), int(machine.memory() * _MEMORY_SHARE)
         self.cache = ResultCache(self.folder) if caching.cache else None
 
@@ -85,18 +86,16 @@ class Examiner:
 
     def _fetch(
         self, entry: Entry, address: str, sha256: str | None, should_stop: Callable[[], bool]
-    ) -> downloads.Fetched:
+    ) -> fetching.Fetched:
         assert entry.download_timeout is not None
-        wanted = downloads.Download(
-            address, sha256, self.folder, self.caching.offline, entry.download_timeout
-        )
-        if fetched := downloads.cached_copy(wanted):
+        wanted = fetching.Download(address, sha256, self.folder, self.caching.offline, entry.download_timeout)
+        if fetched := fetching.cached_copy(wanted):
             return fetched
         limit = entry.download_timeout * _DOWNLOAD_PATIENCE
-        (outcome,) = Confinement(limit, (), self.memory, should_stop).run(Job(downloads.fetch, (wanted,)))
+        (outcome,) = Confinement(limit, (), self.memory, should_stop).run(Job(fetching.fetch, (wanted,)))
         if outcome.error:
             raise outcome.error
-        return downloads.Fetched(trouble=f"the download {outcome.cause}") if outcome.ending else outcome.value
+        return fetching.Fetched(trouble=f"the download {outcome.cause}") if outcome.ending else outcome.value
 
     def _examine(
         self, entry: Entry, output: Path | None, slot: Path | None, should_stop: Callable[[], bool]

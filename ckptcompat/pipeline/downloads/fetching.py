@@ -12,9 +12,9 @@ from typing import Any
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from ckptcompat.core.text import describe_exception
+from ckptcompat.files.digests import digest, file_digest
 from ckptcompat.formats.multi.huggingface import STANDARD_FILES, shard_names
-from ckptcompat.zoo.cache.fingerprints import digest, fingerprint_of
-from ckptcompat.zoo.manifest.addresses import HubFile, hub_readings
+from ckptcompat.pipeline.downloads.addresses import HubFile, hub_readings
 
 FORMAT = 1
 
@@ -40,6 +40,8 @@ class Fetched:
     path: str = ""
     # Why there is no path; or, with one, why the copy could not be compared with the server's.
     trouble: str = ""
+    # The commit of a repository on the hub.
+    revision: str | None = None
 
 
 class _Failure(Exception):
@@ -58,7 +60,7 @@ def cached_copy(download: Download) -> Fetched | None:
         return None
     path = _cache_path(download)
     is_whole = path.is_file() and all((path.parent / name).is_file() for name in shard_names(path))
-    if is_whole and (download.is_offline or fingerprint_of(f"file:{path}") == download.sha256):
+    if is_whole and (download.is_offline or file_digest(path) == download.sha256):
         return Fetched(str(path))
     return Fetched(trouble="it is not in the cache, and this run is offline") if download.is_offline else None
 
@@ -129,7 +131,7 @@ def _request(url: str, path: Path, timeout: float, is_usable: bool) -> None:
     with suppress(LookupError, OSError, TypeError, ValueError):
         known = json.loads(note.read_bytes())
         # Only an ETag will do: Last-Modified stays the same within a second, and goes back with a rollback.
-        if is_usable and known["etag"] and known["sha256"] == fingerprint_of(f"file:{path}"):
+        if is_usable and known["etag"] and known["sha256"] == file_digest(path):
             headers["If-None-Match"] = known["etag"]
     with _as_failure(timeout), requests.get(url, headers=headers, stream=True, timeout=timeout) as response:
         if response.status_code == 304 and "If-None-Match" in headers:
@@ -149,8 +151,8 @@ def _request(url: str, path: Path, timeout: float, is_usable: bool) -> None:
             with staged.open("rb") as file:
                 if file.read(512).lstrip().lower().startswith((b"<!doctype html", b"<html")):
                     raise _Failure("the server sent a web page, such as a login or an error page")
-            found = fingerprint_of(f"file:{staged}")
-            if found != fingerprint_of(f"file:{path}"):  # Another model may be reading it.
+            found = file_digest(staged)
+            if found != file_digest(path):  # Another model may be reading it.
                 staged.replace(path)
             note.write_text(json.dumps({"etag": etag, "sha256": found}))
         finally:
@@ -221,7 +223,7 @@ def _from_repository(wanted: HubFile, download: Download) -> Fetched:
             commit = path.parents[name.count("/")].name
             for shard in shard_names(path):
                 get(str(PurePosixPath(name).parent / shard), commit)
-            return Fetched(str(path))
+            return Fetched(str(path), revision=commit)
         except errors.LocalEntryNotFoundError:
             reason = "this run is offline" if download.is_offline else "the hub did not serve it"
             failure = f"it is not in the cache, and {reason}"

@@ -1,4 +1,4 @@
-"""Where a manifest says that a file is: a path, a URL or an address on the Hugging Face hub."""
+"""The grammar of addresses: a URL, or a place on the Hugging Face hub."""
 
 import re
 from typing import Any, NamedTuple
@@ -6,6 +6,7 @@ from urllib.parse import unquote, urlsplit
 
 from ckptcompat.core.errors import UsageError
 from ckptcompat.core.options.kinds import toml_path
+from ckptcompat.core.text import is_remote, shown
 
 _KIND = r"(?:(?P<kind>model|dataset|space|kernel)s/)?"
 _REPOSITORY = r"(?P<repository>[\w.-]+/[\w.-]+)"
@@ -17,7 +18,6 @@ _HUB_PATTERNS = (
     rf"hf://(?!buckets/){_KIND}{_REPOSITORY}(?:@(?P<revision>{_REF_WITH_SLASHES}|[^/]+))?{_FILE}",
     rf"hf://(?!buckets/)(?P<kind>){_REPOSITORY}(?:@(?P<revision>[^/]+))?{_FILE}",
 )
-_REMOTE = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 
 
 class HubFile(NamedTuple):
@@ -38,18 +38,6 @@ def hub_readings(address: str) -> list[HubFile]:
         for m in matches
     )
     return list(dict.fromkeys(readings))
-
-
-def is_remote(location: str) -> bool:
-    return _REMOTE.match(location) is not None
-
-
-def shown(location: str) -> str:
-    """The location without a URL's password or signed query, since reports get published."""
-    if not is_remote(location) or location.startswith("hf://"):
-        return location
-    parts = urlsplit(location)
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
 
 def toml_address(value: Any) -> str:
