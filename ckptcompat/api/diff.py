@@ -19,7 +19,7 @@ from ckptcompat.core.text import shortened
 from ckptcompat.core.tree import QuantizedTensor, Select, SparseTensor, Tensor, TorchValue, leaves
 from ckptcompat.engine.rules.loading import builtin_rules
 from ckptcompat.formats.output.write import Progress
-from ckptcompat.pipeline.opening import OpenCheckpoint, Source, open_source
+from ckptcompat.pipeline.opening import OpenCheckpoint, Source, fetched, open_source
 
 
 @dataclass(frozen=True)
@@ -84,8 +84,8 @@ def diff(call: DiffCall) -> DiffReport:
     `select` picks one state dict in each. One of the two may instead be bare weights.
     """
     with (
-        open_source(call.first, call.select, as_file=True) as one,
-        open_source(call.second, call.select, as_file=True) as other,
+        open_source(fetched(call.first, call.progress), call.select, as_file=True) as one,
+        open_source(fetched(call.second, call.progress), call.select, as_file=True) as other,
     ):
         old, new = _sides([one, other], call.select)
         renamed = _find_renames(old, new)

@@ -13,8 +13,9 @@ from ckptcompat.core.reports import Grade, LoadReport, MigrationReport
 from ckptcompat.core.tree import Select
 from ckptcompat.engine.settings import PlanSettings
 from ckptcompat.formats.candidate import Everything
+from ckptcompat.formats.output.write import Progress
 from ckptcompat.models.bypass import unpatched
-from ckptcompat.pipeline.opening import Source, open_source
+from ckptcompat.pipeline.opening import Source, fetched, open_source
 
 if TYPE_CHECKING:
     from torch import nn
@@ -32,6 +33,8 @@ class _InMemory(LoadOptions):
 
 class LoadCall(_InMemory, SelectOptions, kw_only=False):
     source: Source
+    _: KW_ONLY
+    progress: Progress | None = None
 
 
 class MigrateStateDictCall(_InMemory, kw_only=False):
@@ -45,17 +48,18 @@ class LoadStateDictCall(ResumeOptions, kw_only=False):
     optimizer: "Optimizer | None" = None
     scheduler: "LRScheduler | None" = None
     scaler: "GradScaler | None" = None
+    progress: Progress | None = None
 
 
 @public(LoadCall)
 def load(call: LoadCall) -> Any:
     """Read a whole checkpoint to the CPU as plain, migrated data, without running its code.
 
-    `source` is a path, a binary file or a mapping. With `model`, which is only looked at, one state dict
-    in it is made to fit that model. `on_report` is given the `MigrationReport`. Any change that is not
-    exact raises a `MigrationWarning`.
+    `source` is a path, an address, a binary file or a mapping. With `model`, which is only looked at, one
+    state dict in it is made to fit that model. `on_report` is given the `MigrationReport`, and `progress` the
+    bytes of a download, done and in all. Any change that is not exact raises a `MigrationWarning`.
     """
-    data, report = _migrated(call.source, call, call.select)
+    data, report = _migrated(fetched(call.source, call.progress), call, call.select)
     _announce(report, call.on_report)
     return data
 
@@ -88,7 +92,7 @@ def load_state_dict(call: LoadStateDictCall) -> LoadReport:
     """Migrate `source` and load it into `model`, and into `optimizer`, `scheduler` and `scaler` if given.
 
     Everything is read and checked first, so a refusal leaves them all as they were. For a sharded model,
-    call it on every rank.
+    call it on every rank. `progress` is given the bytes of a download, done and in all.
     """
     from ckptcompat.models.load import Training, installed_release, prepare
     from ckptcompat.models.sharding.ranks import together
@@ -101,7 +105,8 @@ def load_state_dict(call: LoadStateDictCall) -> LoadReport:
     choice = Everything(call.select) if is_spread else call.select
     with together(call.model, call.source) as ranks, unpatched():
         settings = PlanSettings.parse(installed_release(), call)
-        with open_source(call.source, choice, for_live=True, with_training=bool(training.holders)) as opened:
+        source = fetched(call.source, call.progress)
+        with open_source(source, choice, for_live=True, with_training=bool(training.holders)) as opened:
             prepared = prepare(
                 call.model, opened, call.select, call.strict, settings, training, streams=True, ranks=ranks
             )

@@ -13,10 +13,12 @@ from ckptcompat.core.options.kinds import PathName
 from ckptcompat.core.reports import Change, MigrationReport
 from ckptcompat.engine.plan import Plan
 from ckptcompat.engine.settings import PlanSettings
+from ckptcompat.files.inputs import errors_name_addresses, source_name
+from ckptcompat.formats import file_names
 from ckptcompat.formats.output.write import Progress
 from ckptcompat.pipeline import placeholders
 from ckptcompat.pipeline.extract import extract_weights
-from ckptcompat.pipeline.opening import Source, open_source
+from ckptcompat.pipeline.opening import Given, Source, fetched, is_address, open_source
 from ckptcompat.pipeline.output import output_for
 
 
@@ -37,19 +39,31 @@ class MigrateCall(MigrateOptions, Destination, _MigrateSource, kw_only=False):
 def migrate(call: MigrateCall) -> MigrationReport:
     """Write `source` as a file that default `torch.load` accepts, fit for the release `to` and for `model`.
 
-    `source` is a path, a binary file or a mapping. The output appears whole or not at all. `model` is a
-    module, a function that builds one, or a SPEC; `verify` needs one of the last two. `progress` is given
-    the bytes done and in all. `adapter` is merged into the weights before anything else is done to them.
+    `source` is a path, an address, a binary file or a mapping. The output appears whole or not at all.
+    `model` is a module, a function that builds one, or a SPEC; `verify` needs one of the last two. `progress`
+    is given the bytes done and in all, first of each download. `adapter` is merged into the weights before
+    anything else is done to them.
     """
-    check_in_place(call, call.destination)
+    check_destination(call, call.destination)
     settings = PlanSettings.parse(call.to, call, call.form)
-    return migrate_one(call.source, call.destination, call, settings, call.progress)
+    source = fetched_source(call.source, call, call.progress)
+    options = replace(call, reference=fetched(call.reference, call.progress))
+    return migrate_one(source, call.destination, options, settings, call.progress)
 
 
-def check_in_place(options: MigrateOptions, destination: PathName | None) -> None:
+def check_destination(options: MigrateOptions, destination: PathName | None) -> None:
+    file_names.check_local(destination)
     if options.in_place and destination is not None:
         cause = f"{spell('in_place')} names the output already"
         raise UsageError(cause, f"Leave out {spell('destination')}.")
+
+
+def fetched_source(source: Given, options: MigrateOptions, progress: Progress | None = None) -> Given | str:
+    if options.in_place and is_address(source):
+        cause = f"{spell('in_place')} replaces a local file, and this is an address"
+        next_step = f"Leave it out, or name an output with {spell('destination')}."
+        raise UsageError(cause, next_step, file=source_name(source))
+    return fetched(source, progress)
 
 
 def migrate_one(
@@ -59,14 +73,17 @@ def migrate_one(
     settings: PlanSettings,
     progress: Progress | None = None,
 ) -> MigrationReport:
-    """Migrate one checkpoint, with options that have been checked."""
+    """Migrate one checkpoint, with options that have been checked. It and the reference are fetched."""
     with_training = bool(options.format) and not options.extract  # That format is for resuming.
-    with open_source(source, options.select, as_file=True, with_training=with_training) as opened:
+    with (
+        errors_name_addresses(options.reference),
+        open_source(source, options.select, as_file=True, with_training=with_training) as opened,
+    ):
         output, merge = output_for(opened, destination, options), None
         if options.adapter:
             from ckptcompat.pipeline.adapter.merge import Merge
 
-            merge = Merge(opened, options, settings)  # Before the check, since its files are inputs too.
+            merge = Merge(opened, options, settings, progress)  # Before the check: its files are inputs too.
         if not options.dry_run:
             output.check()
         extract = options.extract or output.is_safetensors

@@ -4,13 +4,13 @@ import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from packaging.version import Version
 
-from ckptcompat.api.migrate import check_in_place, migrate_one
+from ckptcompat.api.migrate import check_destination, fetched_source, migrate_one
 from ckptcompat.api.signatures import check_arguments, check_callbacks
 from ckptcompat.core.errors import CheckpointError, UsageError
 from ckptcompat.core.options import spell
@@ -19,10 +19,14 @@ from ckptcompat.core.options.kinds import PathName
 from ckptcompat.core.reports import MigrationReport, Record
 from ckptcompat.core.tree import Select
 from ckptcompat.engine.settings import PlanSettings
+from ckptcompat.files.inputs import source_name
 from ckptcompat.formats import file_names
 from ckptcompat.formats.discovery import checkpoints_below, is_one_checkpoint
-from ckptcompat.pipeline.opening import open_source
+from ckptcompat.pipeline.opening import fetched, is_address, open_source
 from ckptcompat.pipeline.output import name_in_folder, output_for
+
+# A path, or the local copy of an address.
+Input = Path | str
 
 
 @dataclass(frozen=True)
@@ -64,12 +68,13 @@ def migrate_all(
     """Migrate each of the files in `sources`, and every checkpoint below each of the folders.
 
     The outputs keep their names and subfolders under the folder `destination`; without one, each is written
-    beside its input. `options` are those of `migrate`. `progress` is given the checkpoints done and in all.
+    beside its input, or for an address into the working folder. `options` are those of `migrate`. `progress`
+    is given the checkpoints done and in all.
     """
     check_arguments("migrate_all", inspect.signature(MigrateOptions), (), options)
     check_callbacks({"progress": progress})
     checked = MigrateOptions(to=to, **options)
-    check_in_place(checked, destination)
+    check_destination(checked, destination)
     if checked.adapter:
         cause = f"{spell('adapter')} is merged into the one checkpoint that it was trained on"
         raise UsageError(cause, "Give that one alone to `migrate`.")
@@ -80,23 +85,35 @@ def migrate_all(
     given = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
     if not given or not all(isinstance(source, str | os.PathLike) for source in given):
         raise UsageError("sources= takes one path or more", "For a stream or a mapping, use `migrate`.")
-    inputs = dict(_inputs(map(Path, given), folder))
+    checked = replace(checked, reference=fetched(checked.reference))
+    inputs: dict[Input, Path] = {}
+    migrations, refusals = [], []
+    for source in dict.fromkeys(map(os.fspath, given)):
+        if not is_address(source):
+            inputs.update(_inputs(Path(source), folder))
+            continue
+        try:
+            inputs[fetched_source(source, checked)] = Path()
+        except CheckpointError as error:
+            refusals.append(_refusal(error.file or source_name(source), error))
     outputs = dict.fromkeys(inputs) if checked.in_place else _outputs(inputs, folder, checked)
 
-    migrations, refusals = [], []
     for done, (source, output) in enumerate(outputs.items(), 1):
         try:
             migrations.append(migrate_one(source, output, checked, settings))
         except CheckpointError as error:
-            cause = error.cause if error.file in (None, str(source)) else f"{error.file}: {error.cause}"
-            kind = type(error).__name__
-            refusals.append(Refusal(str(source), kind, cause, error.next_step, error.exit_code))
+            refusals.append(_refusal(source_name(source), error))
         if progress:
             progress(done, len(outputs))
     return BatchReport(tuple(migrations), tuple(refusals))
 
 
-def default_output(source: Path, to: Version, select: Select | None, format: str | None = None) -> Path:
+def _refusal(name: str, error: CheckpointError) -> Refusal:
+    cause = error.cause if error.file in (None, name) else f"{error.file}: {error.cause}"
+    return Refusal(name, type(error).__name__, cause, error.next_step, error.exit_code)
+
+
+def default_output(source: Input, to: Version, select: Select | None, format: str | None = None) -> Path:
     """Where `migrate` would write. The suffix depends on what the file really is."""
     with open_source(source, select) as opened:
         path = output_for(opened, None, MigrateOptions(to=str(to), format=format)).path
@@ -104,22 +121,21 @@ def default_output(source: Path, to: Version, select: Select | None, format: str
     return path
 
 
-def _inputs(sources: Iterable[Path], destination: Path | None) -> Iterator[tuple[Path, Path]]:
+def _inputs(source: Path, destination: Path | None) -> Iterator[tuple[Path, Path]]:
     """Each checkpoint, and its subfolder in the destination."""
-    for source in sources:
-        if not os.path.isdir(source) or is_one_checkpoint(source):  # noqa: PTH112
-            yield source, Path()
-        elif found := checkpoints_below(source, skip=destination):
-            yield from ((path, path.parent.relative_to(source)) for path in found)
-        else:
-            raise UsageError("there is no checkpoint below this folder", "Check the path.", file=str(source))
+    if not os.path.isdir(source) or is_one_checkpoint(source):  # noqa: PTH112
+        yield source, Path()
+    elif found := checkpoints_below(source, skip=destination):
+        yield from ((path, path.parent.relative_to(source)) for path in found)
+    else:
+        raise UsageError("there is no checkpoint below this folder", "Check the path.", file=str(source))
 
 
 def _outputs(
-    inputs: dict[Path, Path], folder: Path | None, options: MigrateOptions
-) -> dict[Path, Path | None]:
+    inputs: dict[Input, Path], folder: Path | None, options: MigrateOptions
+) -> dict[Input, Path | None]:
     """The output of each input. None for a file that cannot be read, of which `migrate` will say why."""
-    outputs: dict[Path, Path | None] = dict.fromkeys(inputs)
+    outputs: dict[Input, Path | None] = dict.fromkeys(inputs)
     for source, subfolder in inputs.items():
         with suppress(CheckpointError):
             beside = default_output(source, options.to, options.select, options.format)
@@ -129,19 +145,19 @@ def _outputs(
         outputs = {source: output for source, output in outputs.items() if source not in earlier}
 
     originals = {os.path.realpath(source): source for source in outputs}
-    claimed: dict[str, Path] = {}
+    claimed: dict[str, Input] = {}
     for source, output in outputs.items():
         if output is None:
             continue
         if original := originals.get(os.path.realpath(output)):
             raise UsageError(
-                f"an output would replace the input {original}",
+                f"an output would replace the input {source_name(original)}",
                 f"Name another folder with {spell('destination')}.",
             )
         # Some file systems ignore case.
         if (other := claimed.setdefault(os.path.realpath(output).casefold(), source)) != source:
             raise UsageError(
-                f"{other} and {source} would both become {output}",
+                f"{source_name(other)} and {source_name(source)} would both become {output}",
                 "Name a folder that holds both, so that its subfolders are kept, or migrate them one by one.",
             )
     return outputs

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from ckptcompat.core.errors import MigrationWarning
 from ckptcompat.core.reports import Grade
-from ckptcompat.files.inputs import FileSource
+from ckptcompat.files.inputs import FileSource, errors_name_addresses
 from ckptcompat.models.rebuilding.trust import Classes, trusting
 
 if TYPE_CHECKING:
@@ -26,15 +26,17 @@ def torch_load(
 ) -> Any:
     """Return what the program that wrote `f` held, as `torch.load` would, without running the file's code.
 
-    Keys stay as they are. Besides standard values and torch's own layers and optimizers, only `classes` are
-    rebuilt: anything else is an inert stand-in. `pickle_module`, `weights_only` and `mmap` make no
-    difference. Any change that is not exact raises a `MigrationWarning`.
+    `f` may also be an address. Keys stay as they are. Besides standard values and torch's own layers and
+    optimizers, only `classes` are rebuilt: anything else is an inert stand-in. `pickle_module`,
+    `weights_only` and `mmap` make no difference. Any change that is not exact raises a `MigrationWarning`.
     """
     from ckptcompat.models.rebuilding.loading import rebuild
+    from ckptcompat.pipeline.opening import fetched
 
     if unknown := pickle_load_args.keys() - _PICKLE_ARGUMENTS:
         raise TypeError(f"torch_load() got an unexpected keyword argument {min(unknown)!r}")
-    rebuilt = rebuild(f, map_location, trusted=trusting(classes), **pickle_load_args)
+    with errors_name_addresses(f := fetched(f)):
+        rebuilt = rebuild(f, map_location, trusted=trusting(classes), **pickle_load_args)
     if notable := [str(change) for change in rebuilt.changes if change.grade is not Grade.EXACT]:
         warnings.warn("\n  ".join([f"{rebuilt.source}:", *notable]), MigrationWarning, stacklevel=2)
     return rebuilt.value

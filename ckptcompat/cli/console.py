@@ -10,8 +10,15 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, redi
 from typing import Any, NoReturn
 
 from ckptcompat.cli.lines import Line, show
-from ckptcompat.core.errors import CheckpointError, IncompatibleError, VerificationError, WriteError
+from ckptcompat.core.errors import (
+    CachedCopyWarning,
+    CheckpointError,
+    IncompatibleError,
+    VerificationError,
+    WriteError,
+)
 from ckptcompat.core.reports import Record
+from ckptcompat.core.text import printable
 from ckptcompat.formats.output.write import Progress
 
 JSON_FORMAT = 1
@@ -32,6 +39,7 @@ class Console:
                 # Old models use deprecated APIs as a matter of course.
                 warnings.simplefilter("ignore", FutureWarning)
                 warnings.filterwarnings("ignore", ".*weight_norm is deprecated")
+                _show_own_warnings()
                 yield progress
         except CheckpointError as error:
             self._fail(error)
@@ -69,6 +77,19 @@ def _show_error(error: CheckpointError) -> None:
         show(lines, sys.stderr)
     except OSError:  # The exit code still tells.
         _discard(2)
+
+
+def _show_own_warnings() -> None:
+    """As a line of ours, without the place in the source. For a block that restores the warnings."""
+    as_usual = warnings.showwarning
+
+    def show_warning(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
+        if issubclass(category, CachedCopyWarning):
+            show([Line(str(message), label="warning: ", label_style="bold yellow")], sys.stderr)
+        else:
+            as_usual(message, category, *place, **more)
+
+    warnings.showwarning = show_warning
 
 
 def checking_stdout() -> AbstractContextManager[object]:
@@ -128,8 +149,10 @@ def _stdout_to_stderr() -> Iterator[None]:
 def _progress_bar(activity: str) -> Iterator[Progress]:
     from rich import console, progress
 
+    from ckptcompat.pipeline.downloads.watching import watched_by
+
     columns = (
-        progress.TextColumn(activity),
+        progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
         progress.TaskProgressColumn(),
         progress.TimeElapsedColumn(),
@@ -138,4 +161,20 @@ def _progress_bar(activity: str) -> Iterator[Progress]:
         *columns, console=console.Console(stderr=True), transient=True, redirect_stdout=False
     ) as bar:
         task = bar.add_task(activity, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+        download = bar.add_task("", visible=False)
+
+        def show_download(name: str, done: int, total: int | None) -> None:
+            size = f"{done / 1e6:,.0f}" + (f" of {total / 1e6:,.0f}" if total else "")
+            text, is_running = f"Downloading {printable(name)}, {size} MB", done != total
+            # Without a size the end is not known, so the line stays until the work reports.
+            bar.update(
+                download, description=text, completed=done * bool(total), total=total, visible=is_running
+            )
+            bar.update(task, visible=not (is_running and total))
+
+        def show_work(done: int, total: int) -> None:
+            bar.update(download, visible=False)
+            bar.update(task, completed=done, total=total, visible=True)
+
+        with watched_by(show_download):
+            yield show_work

@@ -101,6 +101,10 @@ class MigrationWarning(UserWarning):
     """A change was assumed, lost something, or was left undecided."""
 
 
+class CachedCopyWarning(MigrationWarning):
+    """The server of an address was out of reach, so an earlier download was used."""
+
+
 def damaged(detail: str) -> UnreadableError:
     return UnreadableError(
         f"the file is corrupt: {detail}", "Restore it from a backup, or copy or download it again."

@@ -94,8 +94,13 @@ def is_remote(location: object) -> bool:
 
 def shown(location: str) -> str:
     """The location without a URL's password or signed query, since reports get published."""
-    if not is_remote(location) or location.startswith("hf://"):
+    if not is_remote(location):
         return location
     scheme, _, rest = location.partition("://")
+    # A password with a slash or the like in it would otherwise pass for a port and a path.
+    if re.match(r"[^/?#@\[]*:(?!\d*([/?#]|$))[^@]*@", rest):
+        rest = rest.partition("@")[2]
+    if scheme == "hf":  # Here an @ starts the revision, and a file may have any name.
+        return "hf://" + re.split(r"\?\w+=", rest)[0]
     authority, slash, path = re.split("[?#]", rest)[0].partition("/")
     return f"{scheme.lower()}://{authority.rpartition('@')[2]}{slash}{path}"

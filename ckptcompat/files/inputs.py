@@ -10,9 +10,9 @@ from functools import partial
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import IO, Any
 
-from ckptcompat.core.errors import UnreadableError, UsageError, errors_name_file
+from ckptcompat.core.errors import CheckpointError, UnreadableError, UsageError, errors_name_file
 from ckptcompat.core.storage import CHUNK_BYTES
-from ckptcompat.core.text import describe_exception
+from ckptcompat.core.text import describe_exception, shown
 from ckptcompat.files.byte_source import ByteSource
 
 FileSource = str | os.PathLike[str] | IO[bytes]
@@ -23,6 +23,20 @@ _MOST_OPEN = 8
 _REWINDING = "bz2", "compression", "gzip", "lzma", "zipfile"
 # A proxy may answer to every attribute, without end.
 _MOST_LAYERS = 16
+
+
+class LocalCopy(str):
+    """The path of a downloaded file. It goes wherever a path does, and messages call it by its address."""
+
+    # Both without a password or a query: the address as it was given, and that of the file's folder.
+    address: str
+    folder: str
+    # The name of the repository or subfolder, if the address names that and no file.
+    folder_name: str
+    # The commit of a repository on the hub.
+    revision: str | None
+    # Why it may be out of date, as a whole message.
+    doubt: str
 
 
 class InputFiles(ExitStack):
@@ -137,10 +151,25 @@ def names_in(folder: Path) -> list[str]:
 
 def source_name(source: object) -> str:
     """What messages call a path, a stream or a mapping."""
+    if isinstance(source, LocalCopy):
+        return source.address
     if isinstance(source, str | os.PathLike):
-        return str(os.fspath(source))
+        return shown(str(os.fspath(source)))
     name = None if isinstance(source, Mapping) else getattr(source, "name", None)
     return name if isinstance(name, str) and name else f"<{type(source).__name__}>"
+
+
+@contextmanager
+def errors_name_addresses(*sources: object) -> Iterator[None]:
+    """Where an error is about a file in the cache, name that file's address."""
+    try:
+        yield
+    except CheckpointError as error:
+        for copy in (source for source in sources if isinstance(source, LocalCopy)):
+            if error.file and (file := Path(error.file)).is_relative_to(folder := Path(copy).parent):
+                beside = f"{copy.folder}/{file.relative_to(folder).as_posix()}".removesuffix("/.")
+                error.file = copy.address if file == Path(copy) else beside
+        raise
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from ckptcompat.core.errors import UsageError
 from ckptcompat.core.options.kinds import PathName
+from ckptcompat.core.text import is_remote, shown
 from ckptcompat.formats.registry import CONTAINERS
 from ckptcompat.formats.single import torch_zip
 
@@ -48,6 +49,13 @@ def names_folder(given: PathName) -> bool:
 def seems_packed(name: str) -> bool:
     _, dot, suffix = name.lower().rpartition(".")
     return bool(dot) and suffix in _PACKED.split()
+
+
+def check_local(output: object) -> None:
+    """Refuse an address, which would become a folder named after its scheme."""
+    if is_remote(output):
+        next_step = "Name a local path, and upload the result yourself."
+        raise UsageError("an output cannot go to an address", next_step, file=shown(str(output)))
 
 
 def check_output_file(given: PathName) -> None:

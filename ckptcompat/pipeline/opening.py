@@ -7,26 +7,31 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 from ckptcompat.core import conversions, limits, originals, selection
 from ckptcompat.core.checkpoint import Checkpoint
 from ckptcompat.core.errors import UsageError, errors_name_file
 from ckptcompat.core.model_spec import ModelSpec
 from ckptcompat.core.reports import Change, MigrationReport
-from ckptcompat.core.text import describe_exception, is_within
+from ckptcompat.core.text import describe_exception, is_remote, is_within
 from ckptcompat.core.training_spec import TrainingSpec
 from ckptcompat.core.tree import Select, StoredTensor, Tensor, tensors_in
 from ckptcompat.engine.plan import Plan, plan
 from ckptcompat.engine.settings import PlanSettings
-from ckptcompat.files.inputs import InputFiles, source_name
+from ckptcompat.files.inputs import InputFiles, errors_name_addresses, source_name
 from ckptcompat.formats import registry
 from ckptcompat.formats.candidate import MemberChoice
 from ckptcompat.formats.cluster.deepspeed import pieces
+from ckptcompat.formats.output.write import Progress
 from ckptcompat.formats.reading import read_checkpoint
 from ckptcompat.pipeline import placeholders
 
 Source = str | os.PathLike[str] | IO[bytes] | Mapping[Any, Any]
+Given = TypeVar("Given")
+
+# What a Path makes of an address.
+_MANGLED = tuple(f"{scheme}:{os.sep}" for scheme in ("hf", "http", "https"))
 
 
 class OpenCheckpoint:
@@ -94,6 +99,28 @@ class OpenCheckpoint:
         )
 
 
+def is_address(source: object) -> bool:
+    if is_remote(source):
+        return True
+    is_path = isinstance(source, str | os.PathLike)
+    return is_path and str(source).startswith(_MANGLED) and not os.path.lexists(str(source))
+
+
+def fetched(
+    source: Given, progress: Progress | None = None, *, is_adapter: bool = False, warns: bool = True
+) -> Given | str:
+    """The `LocalCopy` of an address, and anything else as it is.
+
+    A call that opens its source more than once does this first, so that all it reads is of one version.
+    Without `warns`, it has to report the copy's `doubt` itself.
+    """
+    if not is_address(source):
+        return source
+    from ckptcompat.pipeline.downloads.copies import local_copy
+
+    return local_copy(str(source), progress, is_adapter, warns)
+
+
 @contextmanager
 def open_source(
     source: Source,
@@ -103,13 +130,14 @@ def open_source(
     for_live: bool = False,
     with_training: bool = False,
 ) -> Iterator[OpenCheckpoint]:
-    """Read a checkpoint, whose name then goes into errors.
+    """Read a checkpoint, whose name then goes into errors. An address is fetched first.
 
     `select` chooses among the checkpoints of an archive: give `plan` the same.
     `as_file` reads a mapping as if it were saved. `for_live` remembers what each plain value was in the file.
     `with_training` also reads what lies beside the weights in a Trainer or Accelerate folder.
     """
-    with errors_name_file(source_name(source)), InputFiles() as files:
+    source = fetched(source)
+    with errors_name_addresses(source), errors_name_file(source_name(source)), InputFiles() as files:
         try:
             with originals.remembered() if for_live else nullcontext() as kept:
                 checkpoint = _read(source, files, select, as_file, with_training)

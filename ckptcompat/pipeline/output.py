@@ -16,8 +16,9 @@ from ckptcompat.core.options.groups import MigrateOptions
 from ckptcompat.core.options.kinds import PathName
 from ckptcompat.core.parts import find_parts
 from ckptcompat.core.reports import Change
-from ckptcompat.core.text import dotted
+from ckptcompat.core.text import dotted, is_remote
 from ckptcompat.files import atomic
+from ckptcompat.files.inputs import LocalCopy
 from ckptcompat.files.zip.piecewise import checked_at_the_end
 from ckptcompat.formats import file_names
 from ckptcompat.formats.output import shard_sets, support, write
@@ -142,6 +143,12 @@ class Output:
             atomic.check_destination(path, self.options.overwrite)
 
     def _spare_inputs(self, paths: list[Path]) -> None:
+        inputs = self.opened.source, self.options.reference, self.options.adapter
+        if any(isinstance(given, LocalCopy) or is_remote(given) for given in inputs):
+            from ckptcompat.pipeline.downloads.cache import spare_cache
+
+            for path in paths:
+                spare_cache(path)
         if any(map(self.opened.files.includes, paths)):
             next_step = f"Name another output with {spell('destination')}"
             if not (self.options.adapter or self.options.format):
@@ -232,7 +239,11 @@ def _default_path(opened: OpenCheckpoint, is_safetensors: bool) -> Path | None:
     if (given := opened.path) is None:
         return None
     suffix = ".safetensors" if is_safetensors else ".pth"
-    if given.is_dir():
+    if isinstance(copy := opened.source, LocalCopy):  # In the working folder, and never in the cache.
+        if copy.folder_name:
+            return Path(f"{copy.folder_name}.migrated{suffix}")
+        given = Path(given.name)
+    elif given.is_dir():
         given = given if given.name not in ("", "..") else given.resolve()
         return given.parent / f"{given.name}.migrated{suffix}"
     bare = Path(file_names.without_format(given.name) or "checkpoint")

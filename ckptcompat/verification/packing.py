@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ckptcompat.files.inputs import InputFiles
+from ckptcompat.files.inputs import InputFiles, LocalCopy
 from ckptcompat.verification.call import VerifyCall
 from ckptcompat.workers.pickled_values import PickledValue
 
@@ -32,7 +32,7 @@ def packed(request: VerifyCall) -> VerifyCall:
 
 def _pack(argument: str, value: Any) -> Any:
     is_texts = isinstance(value, list | tuple) and all(type(item) is str for item in value)
-    if is_texts or type(value) in (type(None), str, int, float, bool, PickledValue):
+    if is_texts or type(value) in (type(None), str, int, float, bool, LocalCopy, PickledValue):
         return value
     is_other_mapping = isinstance(value, Mapping) and not isinstance(value, dict)
     return PickledValue(argument, dict(value) if is_other_mapping and argument == "the checkpoint" else value)

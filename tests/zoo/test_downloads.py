@@ -13,7 +13,7 @@ import pytest
 import urllib3
 
 import ckptcompat
-from ckptcompat.pipeline.downloads import fetching
+from ckptcompat.pipeline.downloads import fetching, transfer
 from ckptcompat.pipeline.downloads.addresses import hub_readings
 from ckptcompat.workers.launching import warm_up
 
@@ -111,7 +111,7 @@ def test_retries_are_bounded(server):
 
 @pytest.fixture
 def pauses(monkeypatch):
-    monkeypatch.setattr(fetching, "time", SimpleNamespace(sleep=(asked := []).append))
+    monkeypatch.setattr(transfer, "time", SimpleNamespace(sleep=(asked := []).append))
     return asked
 
 

@@ -16,7 +16,9 @@ All = Annotated[bool, typer.Option("--all", help="List every entry, without grou
 @command(InspectOptions)
 def inspect(
     console: Console,
-    source: Annotated[str, typer.Argument(metavar="SRC", help="The checkpoint: a file or a folder.")],
+    source: Annotated[
+        str, typer.Argument(metavar="SRC", help="The checkpoint: a file, a folder or an address.")
+    ],
     show_all: All = False,
     show_source: Annotated[bool, typer.Option("--source", help="Print the embedded source code.")] = False,
     **keywords: Any,
@@ -30,7 +32,7 @@ def inspect(
 @command(SelectOptions)
 def diff(
     console: Console,
-    first: Annotated[str, typer.Argument(metavar="A", help="A checkpoint.")],
+    first: Annotated[str, typer.Argument(metavar="A", help="A checkpoint, or its address.")],
     second: Annotated[str, typer.Argument(metavar="B", help="Another, in any format.")],
     show_all: All = False,
     **keywords: Any,

@@ -23,7 +23,8 @@ from ckptcompat.formats import file_names
 def migrate(
     console: Console,
     sources: Annotated[
-        list[str], typer.Argument(metavar="SRC...", help="A checkpoint, several, or a folder of them.")
+        list[str],
+        typer.Argument(metavar="SRC...", help="A checkpoint or its address, several, or a folder of them."),
     ],
     check: Annotated[
         bool, typer.Option("--check", help="Write nothing; exit 1 if it needs migrating.")

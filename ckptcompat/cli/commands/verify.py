@@ -9,6 +9,7 @@ import ckptcompat
 from ckptcompat.cli.commands.splicing import command
 from ckptcompat.cli.console import Console
 from ckptcompat.cli.views import verify_views
+from ckptcompat.core.errors import CachedCopyWarning
 from ckptcompat.core.options.groups import RecordOptions, VerifyOptions
 
 Model = Annotated[
@@ -25,7 +26,9 @@ def verify(
     console: Console,
     source: Annotated[
         str | None,
-        typer.Argument(metavar="[SRC]", help="The checkpoint; without it, the freshly built model."),
+        typer.Argument(
+            metavar="[SRC]", help="The checkpoint or its address; without it, the freshly built model."
+        ),
     ] = None,
     model: Model = "auto",
     **keywords: Any,
@@ -45,7 +48,8 @@ def record(
     source: Annotated[
         str | None,
         typer.Argument(
-            metavar="[SRC]", help="The original checkpoint; without it, the factory loads its own."
+            metavar="[SRC]",
+            help="The original checkpoint or its address; without it, the factory loads its own.",
         ),
     ] = None,
     model: Model = "auto",
@@ -54,5 +58,6 @@ def record(
     """Run a model under its old PyTorch, and store what each layer computes, for verify --reference."""
     with console.working("Recording"):
         warnings.simplefilter("ignore", ckptcompat.MigrationWarning)  # The report says the same.
+        warnings.simplefilter("default", CachedCopyWarning)
         report = ckptcompat.record(model, source, destination, **keywords)
     console.finish(report, verify_views.recording(report), 0)

@@ -162,8 +162,9 @@ class OutputOptions(OverwriteOptions):
         choices=("dcp",),
         metavar="FORMAT",
     )
-    adapter: kinds.LocalPath = kinds.LocalPath(
-        "Merge the LoRA adapter that PEFT saved in this folder into the weights.", metavar="DIR"
+    adapter: kinds.FolderOrAddress = kinds.FolderOrAddress(
+        "Merge the LoRA adapter that PEFT saved in this folder, or at this address, into the weights.",
+        metavar="DIR",
     )
 
     def __post_init__(self) -> None:

@@ -18,7 +18,7 @@ from packaging.version import Version
 from ckptcompat.core import releases
 from ckptcompat.core.dtypes import CAST_TARGETS, DTYPES, DType
 from ckptcompat.core.options.declaration import BadValue, Option
-from ckptcompat.core.text import suggest
+from ckptcompat.core.text import is_remote, suggest
 from ckptcompat.core.tree import Select
 
 PathName = str | os.PathLike[str]
@@ -55,6 +55,11 @@ class LocalPath(Option[PathName | None, Path | None]):
         if value is not None and not (isinstance(value, str | os.PathLike) and os.fspath(value)):
             raise BadValue("is not a path", "Give the name of a file or a folder.")
         return None if value is None else Path(value)
+
+
+class FolderOrAddress(Option[PathName | None, Path | str | None]):
+    def check(self, value: Any) -> Path | str | None:
+        return value if is_remote(value) else LocalPath("").check(value)
 
 
 class Texts(Option[PathName | Iterable[PathName], tuple[str, ...]]):
@@ -284,7 +289,7 @@ class Inputs(Option[Any, Any]):
 
 
 class Location(Option[PathName | None, str | None]):
-    """A path, which a manifest may also give as an address."""
+    """A path or an address."""
 
     def check(self, value: Any) -> str | None:
         if not isinstance(value, str | os.PathLike | None):

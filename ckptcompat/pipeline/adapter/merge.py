@@ -1,5 +1,7 @@
 """One merge: which state dict is the base, and what the plan has to say about it."""
 
+from pathlib import Path
+
 from ckptcompat.core.conversions import ADAPTER
 from ckptcompat.core.errors import IncompatibleError, UsageError
 from ckptcompat.core.model_spec import ModelSpec
@@ -17,19 +19,30 @@ from ckptcompat.engine.provenance import Provenance
 from ckptcompat.engine.settings import PlanSettings
 from ckptcompat.engine.weights.phases import rewrite_weights
 from ckptcompat.engine.weights.wrappers import seen_through_wrappers
+from ckptcompat.files.inputs import LocalCopy, errors_name_addresses
+from ckptcompat.formats.output.write import Progress
 from ckptcompat.pipeline.adapter.editing import Editor
 from ckptcompat.pipeline.adapter.placing import Placement, place
 from ckptcompat.pipeline.adapter.reading import read_adapter
-from ckptcompat.pipeline.opening import OpenCheckpoint
+from ckptcompat.pipeline.opening import OpenCheckpoint, fetched
 
 
 class Merge:
     """It comes before the rules, so that they and the model see the weights that will be written."""
 
-    def __init__(self, opened: OpenCheckpoint, options: MigrateOptions, settings: PlanSettings) -> None:
+    def __init__(
+        self,
+        opened: OpenCheckpoint,
+        options: MigrateOptions,
+        settings: PlanSettings,
+        progress: Progress | None = None,
+    ) -> None:
         assert options.adapter is not None
         self._opened, self._options, self._settings = opened, options, settings
-        self._adapter = read_adapter(options.adapter, opened.files, settings.rules.sure_wrappers)
+        given = fetched(options.adapter, progress, is_adapter=True)
+        folder = Path(given).parent if isinstance(given, LocalCopy) else Path(given)
+        with errors_name_addresses(given):
+            self._adapter = read_adapter(folder, opened.files, settings.rules.sure_wrappers)
         self._path: TreePath = ()
         self._changes: list[Change] = []
 

@@ -15,15 +15,14 @@ from ckptcompat.core.reports import Finding
 from ckptcompat.core.text import summarize_keys
 from ckptcompat.core.tree import StoredTensor
 from ckptcompat.files.inputs import InputFiles
+from ckptcompat.formats.multi.huggingface import ADAPTER_CONFIG, ADAPTER_FILES
 from ckptcompat.formats.reading import read_checkpoint
 from ckptcompat.pipeline.adapter.config import WITH_PEFT, LoraConfig, read_config
 from ckptcompat.pipeline.adapter.patterns import values_for
 from ckptcompat.pipeline.adapter.updates import same_values
 from ckptcompat.tensors.lazy import is_real
 
-_CONFIG = "adapter_config.json"
 # In the order in which PEFT looks for them.
-_WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
 _PREFIX = "base_model.model."
 _PART = re.compile(
     r"(.+)\.lora_(A\.weight|B\.weight|B\.bias|embedding_A|embedding_B|magnitude_vector)(?:(?<=vector)\.weight)?"
@@ -70,12 +69,12 @@ def mismatch(cause: str, keys: Iterable[str], next_step: str) -> IncompatibleErr
 
 def read_adapter(folder: Path, files: InputFiles, wrappers: Container[str]) -> Adapter:
     """Its files join `files`, so that no output replaces them."""
-    present = [name for name in (_CONFIG, *_WEIGHTS) if os.path.isfile(folder / name)]  # noqa: PTH113
-    if _CONFIG not in present or len(present) < 2:
-        lacking = " or ".join(_WEIGHTS) if _CONFIG in present else _CONFIG
+    present = [name for name in (ADAPTER_CONFIG, *ADAPTER_FILES) if os.path.isfile(folder / name)]  # noqa: PTH113
+    if ADAPTER_CONFIG not in present or len(present) < 2:
+        lacking = " or ".join(ADAPTER_FILES) if ADAPTER_CONFIG in present else ADAPTER_CONFIG
         next_step = "Name the folder that PEFT's save_pretrained wrote."
         raise UnreadableError(f"this is no folder with {lacking}", next_step, file=str(folder))
-    with errors_name_file(str(folder / _CONFIG)):
+    with errors_name_file(str(folder / ADAPTER_CONFIG)):
         source, *_ = [files.open(folder / name) for name in present]
         adapter = Adapter(read_config(source))
     with errors_name_file(str(folder / present[1])):
