@@ -88,14 +88,14 @@ def migrate_all(
     checked = replace(checked, reference=fetched(checked.reference))
     inputs: dict[Input, Path] = {}
     migrations, refusals = [], []
-    for source in dict.fromkeys(map(os.fspath, given)):
-        if not is_address(source):
-            inputs.update(_inputs(Path(source), folder))
+    for place in dict.fromkeys(given):
+        if not is_address(place):
+            inputs.update(_inputs(Path(place), folder))
             continue
         try:
-            inputs[fetched_source(source, checked)] = Path()
+            inputs[fetched_source(os.fspath(place), checked)] = Path()
         except CheckpointError as error:
-            refusals.append(_refusal(error.file or source_name(source), error))
+            refusals.append(_refusal(error.file or source_name(place), error))
     outputs = dict.fromkeys(inputs) if checked.in_place else _outputs(inputs, folder, checked)
 
     for done, (source, output) in enumerate(outputs.items(), 1):

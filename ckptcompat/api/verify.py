@@ -1,6 +1,7 @@
 """`verify`: loads a checkpoint into a freshly built model, and runs it."""
 
 from dataclasses import replace
+from typing import Any
 
 from ckptcompat.api.signatures import public
 from ckptcompat.core.options.groups import VerifyOptions
@@ -35,7 +36,7 @@ def verify(call: WatchedVerifyCall) -> VerificationReport:
     # Once for all stages, and outside the model's time limit.
     source = fetched(call.source, call.progress, warns=False)
     reference = fetched(call.reference, call.progress, warns=False)
-    options = call.values_of(VerifyOptions) | {"reference": reference}
+    options: dict[str, Any] = call.values_of(VerifyOptions) | {"reference": reference}
     with errors_name_addresses(source, reference):
         report = run_verification(VerifyCall(call.factory, source, **options))
     doubts = [copy.doubt for copy in (source, reference) if isinstance(copy, LocalCopy) and copy.doubt]

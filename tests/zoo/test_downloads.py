@@ -1,77 +1,26 @@
 """Against a server on loopback, which also plays the hub. CKPTCOMPAT_HUB_TESTS=1 adds the real one."""
 
+# ruff: noqa: F811 - fixtures are imported.
+
 import hashlib
 import os
-import threading
-import time
 from email.utils import formatdate
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import urllib3
 
 import ckptcompat
-from ckptcompat.pipeline.downloads import fetching, transfer
+from ckptcompat.pipeline.downloads import fetching
 from ckptcompat.pipeline.downloads.addresses import hub_readings
 from ckptcompat.workers.launching import warm_up
 
 from tests.support import zoos
 from tests.support.helpers import cli
+from tests.support.servers import pauses, server  # noqa: F401
 from tests.support.zoos import checked, kinds, levels, manifest, model, own_cache  # noqa: F401
 
 pytestmark = pytest.mark.slow
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        name = self.path.partition("?")[0].rpartition("/")[2]
-        self.server.requests.append(name)
-        self.server.paths.append(self.path)
-        mishap = self.server.mishaps.pop(0) if self.server.mishaps else None
-        if mishap == "silence":
-            return time.sleep(1)
-        path = Path("served", name)
-        data = path.read_bytes() if path.exists() and self.server.serves(self.path) else b""
-        etag = f'"{hashlib.sha256(data).hexdigest()}"'
-        status = 404 if not data else 304 if self.headers["If-None-Match"] == etag else 200
-        self.send_response(mishap if isinstance(mishap, int) else status)
-        headers = {"ETag": etag, "Content-Length": len(data), "X-Repo-Commit": "c" * 40}
-        if mishap == "cut without a length":
-            del headers["Content-Length"]
-        headers |= self.server.extra_headers | ({} if data else {"X-Error-Code": "EntryNotFound"})
-        for key, value in headers.items():
-            self.send_header(key, value)
-        self.end_headers()
-        if status == 200 and self.command == "GET":
-            self.server.sent.append(name)
-            self.wfile.write(data[:100] if str(mishap).startswith("cut") else data)
-        return None
-
-    do_HEAD = do_GET
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def server(monkeypatch):
-    model()
-    Path("served").mkdir()
-    Path("served/net.pth").write_bytes(Path("net.pth").read_bytes())
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.requests, server.sent, server.mishaps = [], [], []
-        server.paths, server.extra_headers, server.serves = [], {}, lambda path: True
-        server.url = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setenv("HF_ENDPOINT", server.url)
-        monkeypatch.setenv("HF_HOME", str(Path("hub").absolute()))
-        for name in ("HF_HUB_OFFLINE", "HF_HUB_CACHE", "HF_TOKEN"):
-            monkeypatch.delenv(name, raising=False)
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield server
-        server.shutdown()
 
 
 def digest(path="served/net.pth"):
@@ -107,12 +56,6 @@ def test_retries_are_bounded(server):
     (finding,) = checked(table)["net"].findings
     assert (len(server.requests), "silent for 0.5 s, in 3 attempts" in finding.message) == (3, True)
     assert checked(table | {"download_timeout": 30}).exit_code == 0
-
-
-@pytest.fixture
-def pauses(monkeypatch):
-    monkeypatch.setattr(transfer, "time", SimpleNamespace(sleep=(asked := []).append))
-    return asked
 
 
 def fetched(address):

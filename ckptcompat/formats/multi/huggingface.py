@@ -20,7 +20,9 @@ from ckptcompat.formats.single import safetensors, shard_marks
 INDEX_SUFFIX = ".index.json"
 # What `from_pretrained` would take from a folder, in its order.
 STANDARD_FILES = [n + end for n in ("model.safetensors", "pytorch_model.bin") for end in ("", INDEX_SUFFIX)]
-ADAPTER_CONFIG, ADAPTER_FILES = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
+ADAPTER_CONFIG = "adapter_config.json"
+# In the order in which PEFT looks for them.
+ADAPTER_FILES = "adapter_model.safetensors", "adapter_model.bin"
 SHARD_NAME = re.compile(r"-\d+-of-(?!0*1\.)\d+\.(safetensors|bin)$")
 # Its stem goes into a command, so it has only plain characters.
 _NUMBERED = re.compile(r"([\w.-]+)-(\d{1,9})-of-(\d{1,9})\.(safetensors|bin)", re.ASCII)

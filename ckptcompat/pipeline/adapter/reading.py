@@ -22,7 +22,6 @@ from ckptcompat.pipeline.adapter.patterns import values_for
 from ckptcompat.pipeline.adapter.updates import same_values
 from ckptcompat.tensors.lazy import is_real
 
-# In the order in which PEFT looks for them.
 _PREFIX = "base_model.model."
 _PART = re.compile(
     r"(.+)\.lora_(A\.weight|B\.weight|B\.bias|embedding_A|embedding_B|magnitude_vector)(?:(?<=vector)\.weight)?"

@@ -40,9 +40,9 @@ def local_copy(address: str, progress: Progress | None, is_adapter: bool, warns:
 def _check(address: str) -> None:
     if not is_remote(address):
         scheme, _, rest = address.partition(":")
-        meant = shown(f"{scheme}:/{rest}".replace(os.sep, "/"))
+        whole = shown(f"{scheme}:/{rest}".replace(os.sep, "/"))
         next_step = "Give it as text, with two slashes. A Path drops one."
-        raise UsageError("this address has lost a slash", next_step, file=meant)
+        raise UsageError("this address has lost a slash", next_step, file=whole)
     check_address(address)
     if meant := hub_address_of_page(address):
         raise UsageError("this is a web page, and no file", f"Write it as {meant}", file=shown(address))

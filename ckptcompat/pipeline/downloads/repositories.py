@@ -1,5 +1,6 @@
 """One commit of a repository, on the hub or in its cache. huggingface_hub keeps that cache and the token."""
 
+import importlib
 import inspect
 import json
 import re
@@ -212,14 +213,12 @@ def _reworded(error: Any) -> Failure:
 @contextmanager
 def _bars_replaced(show: Callable[[int, int | None], object]) -> Iterator[dict[str, Any]]:
     """The options with which huggingface_hub tells `show` its progress. An old one is only silenced."""
-    import huggingface_hub
-    from huggingface_hub import utils
+    from huggingface_hub import constants, hf_hub_download
 
-    if "tqdm_class" in inspect.signature(huggingface_hub.hf_hub_download).parameters:
+    utils = importlib.import_module("huggingface_hub.utils")
+    if "tqdm_class" in inspect.signature(hf_hub_download).parameters:
         yield {"tqdm_class": type("Bar", (_Bar,), {"show": staticmethod(show)})}
-    elif (
-        utils.are_progress_bars_disabled() or huggingface_hub.constants.HF_HUB_DISABLE_PROGRESS_BARS is False
-    ):
+    elif utils.are_progress_bars_disabled() or constants.HF_HUB_DISABLE_PROGRESS_BARS is False:
         yield {}
     else:
         utils.disable_progress_bars()

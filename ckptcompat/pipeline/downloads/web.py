@@ -40,7 +40,8 @@ def cached_copy(download: Download) -> Fetched | None:
 def fetch(download: Download, watcher: Watcher) -> Fetched:
     if not download.is_adapter:
         return _fetch_file(download, watcher)
-    parts, failures = urlsplit(download.address), []
+    parts = urlsplit(download.address)
+    failures: list[Failure] = []
     for name in ADAPTER_FILES:
         address = parts._replace(path=f"{parts.path.rstrip('/')}/{name}").geturl()
         try:
