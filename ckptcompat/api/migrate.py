@@ -73,12 +73,12 @@ def migrate_one(
         if options.model is None:
             if merge:
                 merge.carry_out(None)
-            plan, found = opened.plan(settings, None, options.select, weights_only=extract), None
+            plan, found, built = opened.plan(settings, None, options.select, weights_only=extract), None, None
         else:
             from ckptcompat.api import migrate_with_model
 
             prepare = merge.carry_out if merge else None
-            plan, found = migrate_with_model.fitted_plan(opened, options, settings, extract, prepare)
+            plan, found, built = migrate_with_model.fitted_plan(opened, options, settings, extract, prepare)
         placeholders.refuse(plan)
         if merge:
             merge.note_in(plan)
@@ -89,7 +89,7 @@ def migrate_one(
         root, changes = _extract_and_cast(plan, extract, options.dtype)
         root, losses = output.adapt(root)
         report = opened.report(plan, output.container_for(root))
-        report = replace(report, changes=(*report.changes, *changes, *losses), proposal=found)
+        report = replace(report, changes=(*report.changes, *changes, *losses), proposal=found, model=built)
         if options.dry_run or (options.in_place and not (report.needs_migration or options.verify)):
             return report
 
@@ -98,7 +98,7 @@ def migrate_one(
             if options.verify and plan.selected:
                 where = () if extract else plan.selected.path
                 saved = opened.checkpoint.recorded.get(id(plan.selected.node))
-                verification = migrate_with_model.verified(staged, where, options, saved)
+                verification = migrate_with_model.verified(opened, staged, where, options, saved)
                 report = replace(report, verification=verification)
         backup = str(output.backup) if output.backup else None
         return replace(report, destination=str(output.result(staged)), backup=backup)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ckptcompat.core.errors import VerificationError
+from ckptcompat.core.errors import IncompatibleError, VerificationError
 from ckptcompat.core.model_spec import ModelSpec
 from ckptcompat.core.options.groups import DEFAULT_TIMEOUT, CheckOptions, MigrateOptions
 from ckptcompat.core.recorded import RecordedModel, name_of
@@ -19,7 +19,7 @@ from ckptcompat.engine.steps import LIBRARY_IDS
 from ckptcompat.models.sources.blueprint import Saved
 from ckptcompat.models.sources.builder import Builder
 from ckptcompat.pipeline.opening import OpenCheckpoint
-from ckptcompat.verification.call import VerifyCall
+from ckptcompat.verification.call import OutputCall
 from ckptcompat.verification.runner import MODULES, run_verification
 from ckptcompat.workers.launching import warm_up
 
@@ -30,8 +30,8 @@ def fitted_plan(
     settings: PlanSettings,
     weights_only: bool,
     prepare: Callable[[ModelSpec], None] | None = None,
-) -> tuple[Plan, str | None]:
-    """The plan for the model, and what a search found. Raises unless the keys, shapes and values fit.
+) -> tuple[Plan, str | None, str | None]:
+    """The plan, what a search found, and how the model was built. Raises unless the weights fit.
 
     `prepare` may change the tree first.
     """
@@ -45,25 +45,36 @@ def fitted_plan(
     from ckptcompat.tensors.bridge import Materializer
 
     if isinstance(options.model, nn.Module):
-        model = options.model
+        model, account, doubts = options.model, "", []
     else:
-        saved = Saved(opened.source, options.select, options.classes)
-        model = Builder(options.model, options.model_args, saved, options.method)()
+        saved = Saved(opened.source, options.select, options.classes, opened)
+        builder = Builder(options.model, options.model_args, saved)
+        model, account, doubts = builder(), builder.account, builder.findings
     if prepare:
         prepare(describe(model))
-    if options.search:
-        from ckptcompat.api.migrate_search import searched_plan
+    try:
+        if options.search:
+            from ckptcompat.api.migrate_search import searched_plan
 
-        plan, found = searched_plan(opened, model, options, settings, weights_only)
-    else:
-        plan, found = opened.plan(settings, describe(model), options.select, weights_only=weights_only), None
+            plan, found = searched_plan(opened, model, options, settings, weights_only)
+        else:
+            plan = opened.plan(settings, describe(model), options.select, weights_only=weights_only)
+            found = None
+    except IncompatibleError as error:
+        error.cause += "".join(f"\n  {doubt.message}. {doubt.fix}".rstrip() for doubt in doubts)
+        raise
+    account = "; ".join(filter(None, (account, *(doubt.message for doubt in doubts))))
     assert plan.fit is not None
     check_values(plan.fit.matched, model, lambda tensor: Materializer().tensor(tensor), "")
-    return plan, found
+    return plan, found, account or None
 
 
 def verified(
-    staged: Path, where: TreePath, options: MigrateOptions, saved: RecordedModel | None
+    opened: OpenCheckpoint,
+    staged: Path,
+    where: TreePath,
+    options: MigrateOptions,
+    saved: RecordedModel | None,
 ) -> VerificationReport:
     """Verify the written file, and raise unless it passes. The user's rules have done their work in it."""
     assert options.model is not None
@@ -73,7 +84,8 @@ def verified(
         "skip_rules": [id for id in options.skip_rules if id in LIBRARY_IDS or id in builtin_rules().by_id()],
         "allow_missing": options.allow_missing,
     }
-    result = run_verification(VerifyCall(options.model, staged, **keywords))
+    original = (str(opened.path), options.select) if opened.path else (str(staged), where)
+    result = run_verification(OutputCall(options.model, staged, original=original, **keywords))
     result = replace(result, migration=None)  # That of the temporary file.
     layers = saved.layers().items() if saved else ()
     if lost := [

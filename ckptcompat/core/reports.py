@@ -146,6 +146,8 @@ class MigrationReport(Record):
     verification: VerificationReport | None = None
     # What a search found, as the text of a rule file.
     proposal: str | None = None
+    # How the model was built, if the checkpoint had a say in that.
+    model: str | None = None
 
     _derived = ("needs_migration",)
 

@@ -129,6 +129,10 @@ def literal(value: Any) -> str:
     """A value as Python and TOML both write it."""
     if isinstance(value, list):
         return f"[{', '.join(map(literal, value))}]"
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{literal(key)}: {literal(item)}' for key, item in value.items())}}}"
+    if value is ...:
+        return "..."
     if isinstance(value, float):
         return f"{value:g}"
     return (

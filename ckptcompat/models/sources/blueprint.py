@@ -23,9 +23,14 @@ class Saved:
     select: Select | None = None
     # The classes that a pickled model may use, as the option gives them.
     classes: Any = ()
+    # If the caller has it open and has not planned yet. A stream may not be read twice.
+    already: OpenCheckpoint | None = None
 
     @contextmanager
     def opened(self) -> Iterator[OpenCheckpoint]:
+        if self.already:
+            yield self.already
+            return
         if hasattr(self.source, "seek"):
             self.source.seek(0)
         with open_source(self.source, self.select) as opened:

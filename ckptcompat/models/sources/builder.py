@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ckptcompat.core.errors import UsageError
+from ckptcompat.core.options import spell
 from ckptcompat.core.reports import Finding
 from ckptcompat.models.sources.blueprint import Blueprint, Saved
 from ckptcompat.models.sources.factory import (
@@ -20,6 +21,9 @@ from ckptcompat.models.sources.factory import (
     resolve,
     users_code,
 )
+from ckptcompat.models.sources.plain_settings import Settings
+from ckptcompat.models.sources.saved_arguments import Constructor, Filling, parameters_of
+from ckptcompat.models.sources.saved_settings import tables_in
 
 if TYPE_CHECKING:
     from torch import nn
@@ -33,12 +37,14 @@ class Builder:
         factory: Factory,
         model_args: Mapping[str, Any] | None = None,
         saved: Saved | None = None,
-        method: str | None = None,
+        device: str = "cpu",
     ) -> None:
         check_factory(factory)
         self.factory, self.model_args, self.name = factory, model_args or {}, name_of(factory)
-        self.saved, self.method, self.is_auto = saved, method, factory == AUTO
+        self.saved, self.device, self.is_auto = saved, device, factory == AUTO
         self._function = None if isinstance(factory, str) else factory
+        self._constructor: Constructor | None = None
+        self._filling: Filling = {}
         # After the first call: what the checkpoint contributed to the model, and any doubts about that.
         self.account = ""
         self.findings: list[Finding] = []
@@ -59,15 +65,56 @@ class Builder:
         found = resolve(self.name, "factory") if self._function is None else self._function
         if isinstance(found, nn.Module):
             # A file is run again for each model, so its model is new. A package's is shared.
-            if self.model_args or not Spec.split(self.name).is_file:
+            if self.model_args or Spec.split(self.name).layout.module:
                 cause = f"the factory {self.name} is a model that is already built"
                 raise UsageError(cause, form("factory"))
             return found
         self._function = found
-        doing = f"the factory {self.name}: building the model"
-        with importable(self.factory), users_code(doing, form("factory")):
-            model = found(**self.model_args)
+        with importable(self.factory):
+            model = self._call(self._constructor, self._filling) if self._constructor else self._first()
         if not isinstance(model, nn.Module):
             cause = f"the factory {self.name} gave a {type(model).__name__}, not a torch.nn.Module"
             raise UsageError(cause, form("factory"))
         return model
+
+    @property
+    def arguments(self) -> Mapping[str, Any]:
+        """After the first call: all that the factory is given."""
+        return self._constructor.arguments(self._filling) if self._constructor else self.model_args
+
+    def _first(self) -> Any:
+        """The checkpoint fills in only after a plain call fails, since a decorator may supply arguments."""
+        assert self._function is not None
+        tables = []
+        if self.saved and parameters_of(self._function):
+            with self.saved.opened() as opened:
+                tables = tables_in(opened, self.saved.select, name_of(self._function))
+        constructor = Constructor(self._function, self.model_args, tables, self.device)
+        try:
+            model = self._call(constructor, {})
+        except UsageError as error:
+            if constructor.lacking and isinstance(error.__cause__, TypeError):
+                raise constructor.refusal(self.name) from None
+            model = self._with_saved_values(constructor, error)
+        self._constructor, self.findings = constructor, list(constructor.differences(self._filling))
+        return model
+
+    def _with_saved_values(self, constructor: Constructor, failure: UsageError) -> Any:
+        failures = []
+        for filling in constructor.fillings():
+            try:
+                model = self._call(constructor, filling)
+            except UsageError as error:
+                error.cause += f"\n  it was {constructor.account(filling)}"
+                if isinstance(cause := error.__cause__, AttributeError) and isinstance(cause.obj, Settings):
+                    error.next_step = f"Give it, as {spell(model_args={cause.name: ...})}."
+                failures.append(error)
+            else:
+                self._filling, self.account = filling, constructor.account(filling)
+                return model
+        raise next(iter(failures), failure)
+
+    def _call(self, constructor: Constructor, filling: Filling) -> Any:
+        assert self._function is not None
+        with users_code(f"the factory {self.name}: building the model", form("factory")):
+            return self._function(**constructor.arguments(filling))

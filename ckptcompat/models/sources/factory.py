@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import reduce
@@ -16,6 +17,7 @@ from ckptcompat.core.errors import UsageError
 from ckptcompat.core.options import spell
 from ckptcompat.core.options.declaration import as_keywords, spelled_by
 from ckptcompat.core.text import describe_exception, suggest
+from ckptcompat.models.sources.layout import Layout, layout_of
 
 if TYPE_CHECKING:
     from torch import nn
@@ -42,9 +44,8 @@ class Spec(NamedTuple):
         return self.module.endswith(".py") or Path(self.module).name != self.module
 
     @property
-    def folder(self) -> Path:
-        """Where the module's neighbours are imported from."""
-        return Path(self.module).resolve().parent if self.is_file else Path.cwd()
+    def layout(self) -> Layout:
+        return layout_of(Path(self.module)) if self.is_file else Layout([str(Path.cwd())], [], self.module)
 
 
 def name_of(factory: object) -> str:
@@ -73,7 +74,7 @@ def resolve(text: str, role: str) -> Any:
     """Import what a spec names."""
     spec = checked_spec(text, role)
     with importable(text), users_code(f"the {role} {text}: importing {spec.module}", form(role)):
-        module = _import_file(Path(spec.module)) if spec.is_file else importlib.import_module(spec.module)
+        module = _imported(spec)
     try:
         return reduce(getattr, spec.attribute.split("."), module)
     except AttributeError:
@@ -84,13 +85,15 @@ def resolve(text: str, role: str) -> Any:
 
 @contextmanager
 def importable(factory: object) -> Iterator[None]:
-    """Put the folder of a spec on `sys.path` during the block. A function needs none."""
-    folders = [str(Spec.split(factory).folder)] if isinstance(factory, str) else []
-    sys.path[:0] = folders
+    """Put the folders of a spec on `sys.path` during the block. A function needs none."""
+    is_spec = isinstance(factory, str) and factory != AUTO
+    first, last, _ = Spec.split(str(factory)).layout if is_spec else Layout([], [])
+    last = [folder for folder in dict.fromkeys(last) if folder not in (*first, *sys.path)]
+    sys.path[:] = *first, *sys.path, *last
     try:
         yield
     finally:
-        for folder in set(folders) & set(sys.path):
+        for folder in {*first, *last} & set(sys.path):
             sys.path.remove(folder)
 
 
@@ -102,8 +105,28 @@ def users_code(doing: str, next_step: str) -> Iterator[None]:
             yield
     except UsageError:
         raise
+    except ModuleNotFoundError as error:
+        raise _missing_import(doing, error) from error
     except (Exception, SystemExit) as error:
         raise UsageError(f"{doing} raised {describe_exception(error)}", next_step) from error
+
+
+def _missing_import(doing: str, error: ModuleNotFoundError) -> UsageError:
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith("<")]
+    place = frames[-1] if frames[-1].filename not in (__file__, importlib.__file__) else None
+    cause = f"{doing} raised {describe_exception(error)}" + (
+        f", at {place.filename}:{place.lineno}" if place else ""
+    )
+    package, _, inner = (error.name or "what it needs").partition(".")
+    if inner and package in sys.modules:
+        home = next(iter(getattr(sys.modules[package], "__path__", ())), "another place")
+        return UsageError(
+            cause, f"The {package} in {home} has no {inner}. Install the version that the code needs."
+        )
+    return UsageError(
+        cause,
+        f"Install {package} for {sys.executable}. If it is your own, run from the folder that holds it.",
+    )
 
 
 def form(role: str) -> str:
@@ -113,6 +136,19 @@ def form(role: str) -> str:
     return (
         f"Write package.module:factory or path/to/file.py:factory; {spell('model_args')} gives it arguments."
     )
+
+
+def _imported(spec: Spec) -> ModuleType:
+    if not (name := spec.layout.module):
+        return _import_file(Path(spec.module))
+    top, root = name.partition(".")[0], Path(spec.layout.first[0])
+    found = importlib.util.find_spec(top) if spec.is_file else None
+    if found and not any(root / top == Path(x).resolve() for x in found.submodule_search_locations or ()):
+        cause = f"{spec.module} is in a package {top}, and Python has another of that name: {found.origin}"
+        raise UsageError(
+            cause, f"Give {root / top} an __init__.py, and use a process that has not imported the other."
+        )
+    return importlib.import_module(name)
 
 
 def _import_file(path: Path) -> ModuleType:

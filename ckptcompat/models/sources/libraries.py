@@ -25,10 +25,10 @@ def leading_imports(factory: object, is_installed: Callable[[str], bool]) -> lis
     spec = Spec.split(factory)
     reader = _Reader(spec, is_installed)
     with suppress(_Unknown, OSError, SyntaxError, ValueError, ImportError, RecursionError):
-        if spec.is_file:
-            reader.read_file(Path(spec.module), "", spec.attribute)
+        if module := spec.layout.module:
+            reader.read_module(module, spec.attribute)
         else:
-            reader.read_module(spec.module, spec.attribute)
+            reader.read_file(Path(spec.module), "", spec.attribute)
     return reader.found
 
 
@@ -39,8 +39,9 @@ class _Unknown(Exception):
 class _Reader:
     def __init__(self, spec: Spec, is_installed: Callable[[str], bool]) -> None:
         self.found: list[Import] = []
-        self._path, self._is_installed = [str(spec.folder), *sys.path], is_installed
-        self._own = "" if spec.is_file else spec.module.partition(".")[0]
+        first, last, module = spec.layout
+        self._path, self._is_installed = [*first, *sys.path, *last], is_installed
+        self._own = module.partition(".")[0]
         self._seen = set[Path]()
 
     def read_module(self, name: str, function: str = "", *, may_be_absent: bool = False) -> None:

@@ -6,7 +6,7 @@ from collections import OrderedDict
 
 import torch
 
-from . import attributes
+from . import attributes, methods
 from .failures import RecorderError, described
 from .values import rebuilt, to_tensor
 
@@ -15,15 +15,17 @@ WRAPPERS = "module", "_orig_mod"
 
 def build(job):
     place, _, attribute = job["model"].rpartition(":")
-    if job["folder"] not in sys.path:
-        sys.path.insert(0, job["folder"])
-    found = _import_file(place) if place.endswith(".py") else importlib.import_module(place)
+    first, last, module = job["layout"]
+    if sys.path[: len(first)] != first:
+        sys.path[:] = first + sys.path + last
+    found = importlib.import_module(module) if module else _import_file(place)
     for name in attribute.split("."):
         found = getattr(found, name)
     model = found if isinstance(found, torch.nn.Module) else found(**rebuilt(job["model_args"], None))
     if not isinstance(model, torch.nn.Module):
         cause = "the factory %s gave a %s, not a torch.nn.Module" % (job["model"], type(model).__name__)
         raise RecorderError("usage", cause, "Name a function that returns the model.")
+    methods.run_by(model, job["method"])
     return model
 
 

@@ -21,7 +21,17 @@ def to_tensor(array):
     return torch.from_numpy(np.array(array, ndmin=int(IS_BEFORE_0_4), order="C"))
 
 
+class Settings(dict):
+    """A checkpoint's saved settings, by key or by attribute."""
+
+    def __init__(self, *args):
+        super(Settings, self).__init__(*args)
+        self.__dict__ = self
+
+
 def rebuilt(outline, convert):
+    if "settings" in outline:
+        return Settings((key, rebuilt(item, convert)) for key, item in outline["settings"])
     if "array" in outline:
         return convert(outline["array"])
     if "dict" in outline:

@@ -67,10 +67,9 @@ class RecordJob:
         self.handover, self.source_name = Handover(takes_anything=self.is_own), ""
         self.shapes: list[tuple[str, dict[str, Any]]] = []
         self.fields: dict[str, Any] = {"model": name_of(factory), "state_dicts": None}
-        if factory == AUTO:
-            self.fields["folder"] = str(Path.cwd())
-        elif isinstance(factory, str):
-            self.fields["folder"] = str(checked_spec(factory, "factory").folder)
+        self.fields["method"] = options.method
+        if isinstance(factory, str) and factory != AUTO:
+            self.fields["layout"] = checked_spec(factory, "factory").layout
         if not self.is_own:
             self.fields["model_args"] = self._outline(options.model_args, "model_args")
             if self.handover.arrays:

@@ -16,7 +16,6 @@ from ckptcompat.core.reports import Finding, MigrationReport, Verdict, verdict_o
 from ckptcompat.core.text import count
 from ckptcompat.engine import steps
 from ckptcompat.formats.registry import label_of
-from ckptcompat.verification.builders import builder_of
 from ckptcompat.verification.gpu_variables import Environment, showing
 from ckptcompat.verification.report_builder import ModelTraits
 from ckptcompat.verification.runner import MODULES, Runner, breakdown
@@ -161,6 +160,7 @@ def _migrate(
     _: Publish, entry: Entry, output: Path | None, needs_gpu: bool, gpus: list[int]
 ) -> MigrationReport:
     from ckptcompat.models.load import installed_release
+    from ckptcompat.verification.builders import builder_of
     from ckptcompat.verification.devices import hidden_gpus, real_gpus
     from ckptcompat.verification.simulation.patches import simulated_gpus
 
