@@ -21,6 +21,11 @@ _INDEX = _any_of(suffix for c in CONTAINERS if c.is_multi_file for suffix in c.s
 _SAFETENSORS = _any_of(suffix for c in CONTAINERS if c.is_safetensors for suffix in c.suffixes)
 # The suffixes that promise a packing. ckptcompat packs nothing.
 _PACKED = "7z br bz2 gz gzip lz lz4 lzma rar tar tbz tbz2 tgz txz tzst xz zip zst zstd"
+# Files beside the weights in which authors keep a model's arguments.
+SETTINGS_FILES = tuple(
+    f"{stem}.json"
+    for stem in ("config", "args", "hparams", "params", "opt", "options", "model_config", "model_args")
+)
 
 
 def suggests_checkpoint(name: str) -> bool:

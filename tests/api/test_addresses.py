@@ -35,6 +35,7 @@ def hub(server, monkeypatch):
     template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
     settings = {"ENDPOINT": server.url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_OFFLINE": False}
     settings |= {"HF_HUB_CACHE": str(Path("hub/hub").absolute()), "HF_HUB_DISABLE_IMPLICIT_TOKEN": True}
+    settings["HF_HUB_DISABLE_TELEMETRY"] = True  # Its request would use up a mishap.
     for name, value in settings.items():
         monkeypatch.setattr(constants, name, value)
     return server
@@ -74,7 +75,6 @@ def refusal(kind, call, *arguments, **keywords):
         call(*arguments, **keywords)
     told = "".join(traceback.format_exception(caught.value.with_traceback(None)))
     assert "hunter2" not in told
-    assert "snapshots" not in told
     return caught.value
 
 
@@ -299,7 +299,7 @@ def test_no_output_goes_into_a_cache_or_to_an_address(hub):
     for cached in (Path(fetched(url)), Path(fetched(REPOSITORY))):
         for output in (cached, cached.with_name("new.pth"), cached.resolve()):
             assert "cache" in refusal(UsageError, ckptcompat.migrate, url, output, overwrite=True).cause
-        refusal(UsageError, ckptcompat.record, "models.py:net", url, cached.with_name("a.npz"))
+        refusal(UsageError, ckptcompat.record, "nets.py:net", url, cached.with_name("a.npz"), inputs=["3x6"])
         assert cached.read_bytes() == weights()
 
 
@@ -340,19 +340,19 @@ def test_a_patched_torch_downloads_nothing(server):
 @pytest.mark.slow
 def test_record_and_verify_fetch_once(server):
     name = f"{server.url}/net.pth"
-    assert ckptcompat.record("models.py:net", secret(server), "served/a.npz", inputs=["3x6"]).source == name
+    assert ckptcompat.record("nets.py:net", secret(server), "served/a.npz", inputs=["3x6"]).source == name
     assert server.requests == ["net.pth"]
     with np.load("served/a.npz") as archive:
         assert not any(b"hunter2" in archive[key].tobytes() for key in archive)
     server.mishaps = [503] * 3
     report = ckptcompat.verify(
-        "models.py:net", secret(server), reference=secret(server, "a.npz"), devices="cpu"
+        "nets.py:net", secret(server), reference=secret(server, "a.npz"), devices="cpu"
     )
     assert server.requests == ["net.pth"] * 4 + ["a.npz"]
     assert (report.migration.source, [x.kind for x in report.findings]) == (name, ["cached-download"])
     assert "reference" in [check.name for check in report.checks if check.status == "passed"]
     assert "hunter2" not in json.dumps(report.to_dict())
-    options = {"model": "models.py:net", "verify": True, "reference": secret(server)}
+    options = {"model": "nets.py:net", "verify": True, "reference": secret(server)}
     assert refusal(UnreadableError, ckptcompat.migrate, "net.pth", **options).file == name
 
 

@@ -5,7 +5,7 @@ import posixpath
 import re
 from dataclasses import replace
 
-from ckptcompat.formats.file_names import suggests_checkpoint
+from ckptcompat.formats.file_names import SETTINGS_FILES, suggests_checkpoint
 from ckptcompat.formats.multi import huggingface
 from ckptcompat.pipeline.downloads.addresses import HubFile, hub_readings
 from ckptcompat.pipeline.downloads.repositories import CachedRepository, RemoteRepository, Repository
@@ -13,7 +13,7 @@ from ckptcompat.pipeline.downloads.transfer import Download, Failure, Fetched, R
 
 # What says how a model is built and fed. The list is closed, so no code comes along.
 CONFIGS = (
-    "config.json",
+    *SETTINGS_FILES,
     huggingface.ADAPTER_CONFIG,
     "generation_config.json",
     "preprocessor_config.json",
