@@ -4,6 +4,7 @@
 
 import json
 import os
+import socket
 import sys
 import traceback
 from pathlib import Path
@@ -12,7 +13,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from huggingface_hub import constants
+from huggingface_hub import constants, file_download
 
 import ckptcompat
 from ckptcompat import MigrationWarning, UnreadableError, UsageError
@@ -38,7 +39,22 @@ def hub(server, monkeypatch):
     settings["HF_HUB_DISABLE_TELEMETRY"] = True  # Its request would use up a mishap.
     for name, value in settings.items():
         monkeypatch.setattr(constants, name, value)
+    # Before 1.0 it keeps a copy.
+    monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
     return server
+
+
+@pytest.fixture(autouse=True)
+def _only_loopback(server, monkeypatch):
+    """No request leaves, even if a release of huggingface_hub overlooks the settings above."""
+    resolve = socket.getaddrinfo
+
+    def guarded(host, port, *more, **keywords):
+        if (host, int(port)) != server.server_address:
+            pytest.fail(f"a request was meant for {host}:{port}")
+        return resolve(host, port, *more, **keywords)
+
+    monkeypatch.setattr(socket, "getaddrinfo", guarded)
 
 
 def push(hub, files):
@@ -130,6 +146,7 @@ def test_what_is_shown_of_an_address(address, expected):
         ("https://hf.co/datasets/a/b/tree/refs%2Fpr%2F1/unet", "hf://datasets/a/b@refs%2Fpr%2F1/unet"),
         ("https://huggingface.co/a/b", "hf://a/b"),
         ("hf://gpt2", "hf://owner/repository"),
+        ("hf://owner/repo/../other", "hf://owner/repository"),
         ("s3://me:hunter2@bucket/a.pth", "https://"),
         ("https://me:hunter2@[/a.pth", "Correct it"),
         (Path("https://me:hunter2@host/a.pth"), "as text"),

@@ -63,7 +63,8 @@ def check_address(address: str) -> None:
         parts = urlsplit(address)
     except ValueError:  # Its text may quote the password.
         raise UsageError(f"{shown(address)!r} is malformed", "Correct it.") from None
-    if parts.scheme == "hf" and not hub_readings(address):
+    is_sound = any(".." not in f"{x.revision}/{x.file}".split("/") for x in hub_readings(address)[:1])
+    if parts.scheme == "hf" and not is_sound:
         next_step = (
             "Write hf://owner/repository, hf://owner/repository/file or hf://owner/repository@revision/file."
         )

@@ -101,7 +101,7 @@ def _weights(repository: Repository, is_adapter: bool) -> str:
     if name := next(filter(repository.has, (posixpath.join(place, name) for name in usual)), None):
         return name
     if names is None:
-        raise repository.lacks(repr(place) if place else f"{usual[0]} and the like")
+        raise repository.lacks(repr(place) if place else f"{usual[0]} or the like")
     below = [name for name in names if not place or name.startswith(f"{place}/")]
     found = _checkpoints(below)
     if len(found) == 1 and posixpath.dirname(found[0]) == place and not is_adapter:

@@ -142,7 +142,8 @@ class RemoteRepository(Repository):
             raise self.lacks(name) from None
 
     def lacks(self, what: str) -> Failure:
-        return Refused(f"the repository lacks {what}", "Check the address, and name the file that you want.")
+        next_step = "Check the repository's name and revision, and name the file that you want."
+        return Refused(f"the hub did not serve {what}", next_step)
 
     def _download(self, name: str, revision: str | None) -> Path:
         from huggingface_hub import hf_hub_download
