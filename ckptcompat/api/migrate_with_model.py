@@ -16,6 +16,7 @@ from ckptcompat.engine.plan import Plan
 from ckptcompat.engine.rules.loading import builtin_rules
 from ckptcompat.engine.settings import PlanSettings
 from ckptcompat.engine.steps import LIBRARY_IDS
+from ckptcompat.files.inputs import LocalCopy
 from ckptcompat.models.sources.blueprint import Saved
 from ckptcompat.models.sources.builder import Builder
 from ckptcompat.pipeline.opening import OpenCheckpoint
@@ -84,7 +85,8 @@ def verified(
         "skip_rules": [id for id in options.skip_rules if id in LIBRARY_IDS or id in builtin_rules().by_id()],
         "allow_missing": options.allow_missing,
     }
-    original = (str(opened.path), options.select) if opened.path else (str(staged), where)
+    path = opened.source if isinstance(opened.source, LocalCopy) else str(opened.path)
+    original = (path, options.select) if opened.path else (str(staged), where)
     result = run_verification(OutputCall(options.model, staged, original=original, **keywords))
     result = replace(result, migration=None)  # That of the temporary file.
     layers = saved.layers().items() if saved else ()

@@ -25,7 +25,7 @@ def patch_torch(classes: Classes = (), *, allow_empty_load: bool = False) -> Abs
 
     That holds for models, optimizers and schedulers, in every thread. What torch would load correctly loads
     as before, but `strict=False` that loads nothing is an error without `allow_empty_load`. Any change that
-    is not exact raises a `MigrationWarning`.
+    is not exact raises a `MigrationWarning`. As in stock torch, `torch.load` takes no address.
     """
     options = PatchOptions(allow_empty_load=allow_empty_load)
     return applied(Patch(trusting(classes), options.allow_empty_load, _warn, as_keywords))

@@ -4,6 +4,7 @@
 
 import json
 import os
+import re
 import socket
 import sys
 import traceback
@@ -19,9 +20,10 @@ import ckptcompat
 from ckptcompat import MigrationWarning, UnreadableError, UsageError
 from ckptcompat.cli import console
 from ckptcompat.core.text import shown
+from ckptcompat.pipeline.downloads.hub import CONFIGS
 from ckptcompat.pipeline.opening import fetched, open_source
 
-from tests.support.helpers import cli, cli_json, python
+from tests.support.helpers import ROOT, cli, cli_json, python
 from tests.support.servers import pauses, server  # noqa: F401
 from tests.support.zoos import own_cache  # noqa: F401
 
@@ -155,6 +157,11 @@ def test_what_is_shown_of_an_address(address, expected):
 def test_a_wrong_address_gets_advice_without_a_request(monkeypatch, address, advice):
     monkeypatch.setattr("ckptcompat.pipeline.downloads.copies.fetch_here", None)
     assert advice in refusal(UsageError, ckptcompat.inspect, address).next_step
+
+
+def test_the_guide_lists_what_comes_with_the_weights():
+    guide = (ROOT / "docs/guides/addresses.md").read_text(encoding="utf-8")
+    assert set(re.findall(r"`(\w+\.json)`", guide)) == set(CONFIGS)
 
 
 def test_a_missing_huggingface_hub_is_named(monkeypatch):
