@@ -31,7 +31,7 @@ from ckptcompat.files.inputs import source_name
 from ckptcompat.formats.candidate import Everything
 from ckptcompat.formats.output.write import Progress
 from ckptcompat.formats.pickles.builders.torch_objects import CONSTANTS
-from ckptcompat.pipeline.opening import Source, open_source
+from ckptcompat.pipeline.opening import Source, fetched, open_source
 
 # What any checkpoint needs in order to rebuild its tensors and containers.
 _ROUTINE = {
@@ -108,6 +108,7 @@ class InspectCall(InspectOptions, kw_only=False):
 @public(InspectCall)
 def inspect(call: InspectCall) -> InspectionReport:
     """Describe `source` from its index alone. `progress` is given the bytes done and in all."""
+    call = replace(call, source=fetched(call.source, call.progress))
     try:
         return _inspect(call)
     except JoinError as error:

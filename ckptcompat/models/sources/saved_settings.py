@@ -12,6 +12,7 @@ from ckptcompat.core.recorded import RecordedLayer, RecordedModel
 from ckptcompat.core.selection import locate
 from ckptcompat.core.text import dotted
 from ckptcompat.core.tree import Select, TreePath, containers
+from ckptcompat.formats.file_names import SETTINGS_FILES
 from ckptcompat.formats.indexes import parse_json
 from ckptcompat.pipeline.opening import OpenCheckpoint
 
@@ -27,7 +28,6 @@ _NOT_OF_THE_MODEL = re.compile(
     r"(^|_)(optim|sched|solver|loss|criterion|trainer|callback|logg|loops|scaler|rng|metric|history)",
     re.IGNORECASE,
 )
-_BESIDE = "config", "args", "hparams", "params", "opt", "options", "model_config", "model_args"
 _LARGEST_FILE = 16 << 20
 _DEEPEST = 4
 _WRAPPERS = "module", "_orig_mod"
@@ -131,4 +131,4 @@ def _files_beside(path: Path | None) -> list[Path]:
     if path is None:
         return []
     folder = path if path.is_dir() else path.parent
-    return [file for name in _BESIDE if (file := folder / f"{name}.json").is_file()]
+    return [file for name in SETTINGS_FILES if (file := folder / name).is_file()]
