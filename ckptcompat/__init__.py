@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from ckptcompat.api.diff import Difference, DiffReport, Rename, diff
     from ckptcompat.api.inspect import CodeName, InspectionReport, Part, TensorInfo, inspect
     from ckptcompat.api.load import load, load_state_dict, migrate_state_dict
+    from ckptcompat.api.load_model import load_model
     from ckptcompat.api.migrate import migrate
     from ckptcompat.api.migrate_all import BatchReport, Refusal, migrate_all
     from ckptcompat.api.patch_torch import patch_torch
@@ -97,6 +98,7 @@ __all__ = [
     "keep_unused_gradients_none",
     "list_zoo",
     "load",
+    "load_model",
     "load_state_dict",
     "migrate",
     "migrate_all",
@@ -116,6 +118,7 @@ _HOMES = {
     "api.diff": ("Difference", "DiffReport", "Rename", "diff"),
     "api.inspect": ("CodeName", "InspectionReport", "Part", "TensorInfo", "inspect"),
     "api.load": ("load", "load_state_dict", "migrate_state_dict"),
+    "api.load_model": ("load_model",),
     "api.migrate": ("migrate",),
     "api.patch_torch": ("patch_torch",),
     "api.run": ("run",),

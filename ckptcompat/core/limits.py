@@ -29,6 +29,11 @@ RANKS = 100_000
 # Of the file that names a save of DeepSpeed's.
 TAG_BYTES = 1_000
 ADAPTER_CONFIG_BYTES = 10_000_000
+CONFIG_BYTES = 30_000_000
+# A config's model may have so many times the file's tensors and elements, and these on top.
+BUILT_RATIO = 8
+BUILT_LAYERS = 20_000
+BUILT_ELEMENTS = 500_000_000
 ADAPTER_KEY_LENGTH = 1_000
 SAVED_MODULES = 10_000
 # For one of an adapter's tables of regular expressions.

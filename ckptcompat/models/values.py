@@ -51,7 +51,7 @@ def check_values(entries: Mapping[str, Any], model: nn.Module, read: Read, path:
         if not is_lazy(live) and stored.shape == live.shape:
             filled[key] = live
         first = first_of_tie.setdefault(tie_of(live), key)
-        if not _holds_the_same(entries[first], stored, read):
+        if not holds_the_same(entries[first], stored, read):
             problems.setdefault("tie-conflict", []).extend([first, key])
         if f"torch.{stored.dtype.name}" != str(live.dtype):
             if (cast := (stored.identity, live.dtype, type(live))) not in outcomes:  # Once for all tied keys.
@@ -101,7 +101,7 @@ def _is_divisible(stored: Tensor) -> bool:
     return is_dense and is_numeric and stored.numel > BLOCK_ELEMENTS
 
 
-def _holds_the_same(one: Tensor, other: Tensor, read: Read) -> bool:
+def holds_the_same(one: Tensor, other: Tensor, read: Read) -> bool:
     if one.identity == other.identity:
         return True
     if one.shape == other.shape and _is_divisible(one) and _is_divisible(other):

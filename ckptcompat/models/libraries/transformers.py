@@ -15,6 +15,9 @@ from ckptcompat.models.libraries.tracing import traced
 from ckptcompat.models.libraries.twins import twin
 from ckptcompat.tensors.lazy import is_plain
 
+# An attribute that marks a model whose class the checkpoint's config chose, and not the user.
+FROM_CONFIG = "_ckptcompat_from_config"
+
 
 def convert(model: Any, entries: Mapping[str, Any], expected: Set[str]) -> Answer:
     from transformers import core_model_loading as loading
@@ -65,7 +68,21 @@ def renamed(model: Any, keys: Iterable[str]) -> dict[str, str]:
 def ignored(model: Any, missing: Set[str], unexpected: Set[str]) -> Ignored:
     left = SimpleNamespace(missing_keys=set(missing), unexpected_keys=set(unexpected))
     model._adjust_missing_and_unexpected_keys(left)
-    return Ignored(missing - left.missing_keys, unexpected - left.unexpected_keys)
+    spare = {key for key in unexpected if FROM_CONFIG in vars(model) and _is_of_another_head(model, key)}
+    return Ignored(missing - left.missing_keys, (unexpected - left.unexpected_keys) | spare)
+
+
+def _is_of_another_head(model: Any, key: str) -> bool:
+    """Whether it would hang right on the model or on a model in it, as a pooler or a pretraining head does.
+
+    `from_pretrained` passes over any key. But one more block, or one more bias, shows that the config is wrong.
+    """
+    layer = model
+    for name in key.split("."):
+        if (child := layer._modules.get(name)) is None:
+            return hasattr(layer, "base_model_prefix")
+        layer = child
+    return False
 
 
 def ties(model: Any) -> Mapping[str, str]:
