@@ -45,6 +45,9 @@ class RecordedModel(NamedTuple):
     state_dict: dict[str, Any]
     # By path, parents first. Only a caller that has a live model pays for them.
     layers: Callable[[], dict[str, RecordedLayer]]
+    # The pickle's reader and the model's record, from which the model itself can be rebuilt.
+    reader: Any
+    record: Any
 
 
 def name_of(layer: str, steps: Steps) -> str:

@@ -65,6 +65,12 @@ ALL = (
     SETTING := Step(
         "load/setting", Grade.UNDECIDED, "Layers that differ from those of a pickled model are flagged"
     ),
+    LIBRARY_CLASSES := Step(
+        "model/library-classes", Grade.ASSUMED, "A pickled model gets the classes of the installed library"
+    ),
+    RECOGNISED := Step(
+        "model/recognised", Grade.ASSUMED, "A torchvision classifier is recognised by its keys and shapes"
+    ),
     CAST := Step("load/cast", Grade.LOSSY, "Loading casts to the model's dtype, and refuses an overflow"),
     META := Step("load/meta", Grade.UNDECIDED, "Meta tensors that the file cannot fill are named"),
 )

@@ -228,15 +228,29 @@ class Function(Option[str | Callable[..., Any] | None, str | Callable[..., Any] 
         return toml_path(value)
 
 
-class Classes(Option[Any, Any]):
-    """Classes, or SPECs that name them."""
+class Classes(Option[str | type | Iterable[str | type] | Mapping[str, str | type], Any]):
+    """Classes, or SPECs that name them. A mapping gives each the name that it has in the file."""
 
     typed, default, metavar = list[str], (), "SPEC"
 
     def check(self, value: Any) -> Any:
-        return tuple(value) if isinstance(value, list) else value or ()
+        if isinstance(value, Mapping):
+            if not all(isinstance(name, str) for name in value):
+                raise BadValue("has a key that is no name", "Map each name in the file to its class.")
+            value, members = dict(value), value.values()
+        elif isinstance(value, Iterable) and not isinstance(value, str | type):
+            value = members = tuple(value)
+        elif type(value).__name__ == "PickledValue":  # Checked already, and on its way to another process.
+            return value
+        else:
+            value = members = () if value is None else (value,)
+        if not all(isinstance(member, str | type) for member in members):
+            raise BadValue("is not a class", "Give the class itself, or name it as path/to/file.py:Class.")
+        return value
 
-    def from_toml(self, value: Any) -> list[str]:
+    def from_toml(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: toml_path(item) for name, item in value.items()}
         return [toml_path(item) for item in (value if isinstance(value, list) else [value])]
 
 

@@ -16,10 +16,10 @@ from ckptcompat.core.options.flags import as_flags
 from ckptcompat.core.text import describe_exception
 from ckptcompat.engine.optimizers.owners import nearness
 from ckptcompat.models.patching.patch import subclasses
-from ckptcompat.models.programs.definitions import EXCERPT, SourceFile
+from ckptcompat.models.sources.definitions import EXCERPT, SourceFile
 from ckptcompat.models.programs.folder import Folder
 from ckptcompat.models.rebuilding.trust import Trusted, trusting
-from ckptcompat.models.sources.factory import Spec, resolve
+from ckptcompat.models.sources.named_classes import named_class
 
 _MAIN = "__main__", "__mp_main__"
 
@@ -67,17 +67,7 @@ class ProgramClasses:
 
     @cached_property
     def _named(self) -> Trusted:
-        return trusting([*map(self._resolved, self._specs)])
-
-    def _resolved(self, text: str) -> type:
-        if ":" not in text and not text.endswith(".py"):  # As a notice prints it.
-            text = ":".join(text.rsplit(".", 1))
-        spec = Spec.split(text)
-        if spec.is_file and spec.attribute in (file := self._folder.read(Path(spec.module))).classes:
-            return file.load(spec.attribute)
-        if not isinstance(found := resolve(text, "class"), type):
-            raise UsageError(f"{text} is not a class", "Name the class itself, not a function or an object.")
-        return found
+        return trusting([named_class(text, self._folder.read) for text in self._specs])
 
     def _imported(self, name: str) -> type | None:
         found = _lookup(name)

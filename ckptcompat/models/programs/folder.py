@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
-from ckptcompat.models.programs.definitions import SourceFile
+from ckptcompat.models.sources.definitions import SourceFile
 
 _INSTALLED = frozenset({"site-packages", "dist-packages", "node_modules", "__pycache__"})
 _SIGNS_OF_AN_ENVIRONMENT = "pyvenv.cfg", "conda-meta"

@@ -21,7 +21,7 @@ class Names:
     def __init__(self, trusted: Trusted, in_file: Collection[str], option: str) -> None:
         self._trusted, self._in_file, self._option = trusted, in_file, option
         self._classes: dict[str, type | None] = {}
-        self._contested: set[str] = set()
+        self.contested: set[str] = set()
         # The ids of the caller's classes that the file has named.
         self.callers: set[int] = set()
 
@@ -34,7 +34,7 @@ class Names:
         """What a stand-in for this name tells the user."""
         if refusal := layers.refusal(name):
             return Absent(name, f"{refusal.cause}. {refusal.next_step}")
-        if name in self._contested:
+        if name in self.contested:
             advice = f"The file has two classes of that name. Give {self._option} the full name of each."
             return Absent(name, advice)
         if name.rpartition(".")[2].lstrip("_")[:1].islower():
@@ -45,7 +45,7 @@ class Names:
         if (cls := self._trusted(name) or self._part_of_config(name)) is None:
             return None
         if name != f"{cls.__module__}.{cls.__qualname__}" and self._has_rival(name, cls):
-            self._contested.add(name)
+            self.contested.add(name)
             return None
         self.callers.add(id(cls))
         return cls

@@ -55,13 +55,18 @@ class ObjectRebuilder(ValueRebuilder):
         self._names, self._origin = names, origin
         self._made: list[tuple[Any, TreePath]] = []
 
-    def root(self) -> Any:
-        value = super().root()
+    def part(self, record: Any, place: TreePath) -> Any:
+        value = super().part(record, place)
         # Again, since an entry may have become an attribute, and a cycle fills a dict after its holder.
         for made, path in self._made:
             if isinstance(fields := getattr(made, "__dict__", None), dict):
                 self._disarmed(type(made), fields, path)
         return value
+
+    @property
+    def made(self) -> list[object]:
+        """The instances so far."""
+        return [value for value, _ in self._made]
 
     def _build(self, record: Any, path: TreePath) -> Any:
         value = super()._build(record, path)

@@ -53,7 +53,10 @@ class ValueRebuilder:
         self._bytes = set(map(id, reader.saved.python2_ascii if codec.encoding == "bytes" else ()))
 
     def root(self) -> Any:
-        return self._value(self._reader.saved.root, ())
+        return self.part(self._reader.saved.root, ())
+
+    def part(self, record: Any, place: TreePath) -> Any:
+        return self._value(record, place)
 
     def changes(self) -> list[Change]:
         return [replace(change, keys=tuple(filter(None, keys))) for change, keys in self._notes.items()]

@@ -59,7 +59,8 @@ def build_state_dict(reader: ReadContext, call: Call, path: TreePath) -> Ordered
     versions: OrderedDict[str, Any] = OrderedDict()
     layers: dict[str, LayerRecord] = {}
     state = OrderedDict(reader.convert_pairs(_entries(reader, call, path, "", (), versions, layers), path))
-    reader.recorded[id(state)] = RecordedModel(state, cache(partial(recorded_layers, reader, layers, state)))
+    described = cache(partial(recorded_layers, reader, layers, state))
+    reader.recorded[id(state)] = RecordedModel(state, described, reader, call)
     if versions:
         vars(state)["_metadata"] = versions
     return state
