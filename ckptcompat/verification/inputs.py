@@ -18,17 +18,13 @@ from ckptcompat.engine.settings import PlanSettings
 from ckptcompat.models.load import installed_release, read_migrated
 from ckptcompat.models.sources.factory import importable, resolve, users_code
 from ckptcompat.verification.arguments import ModelInput
-from ckptcompat.verification.input_grammar import SHAPE, form_of, split_keyword
+from ckptcompat.verification.input_grammar import SHAPE, form_of, not_an_input, parse_value, split_keyword
 from ckptcompat.verification.portable.indices import highest_indices
 from ckptcompat.verification.reference_file import read_arguments, read_array
 
 Range = tuple[float, float]
 
 _BOUND = re.compile(r"-?\d+(\.\d+)?")
-_FORMS = (
-    "Write it as 5x3x8x8, 5x12:int64, 5x12:int64:0..99 or mask=5x12:bool; "
-    "or name an .npy, .npz or .pt file, or a function as file.py:name."
-)
 
 
 @dataclass(frozen=True)
@@ -42,7 +38,7 @@ class RandomTensor:
 
     @classmethod
     def parse(cls, text: str) -> RandomTensor:
-        refusal = UsageError(f"{spell(inputs=[text])} is not a shape", _FORMS)
+        refusal = not_an_input(text)
         if not (found := SHAPE.fullmatch(text.strip().lower())):
             raise refusal
         lengths, name, low, high = found.groups()
@@ -84,7 +80,7 @@ def read_inputs(inputs: Any) -> ModelInput:
     listed = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
     listed = [os.fspath(item) if isinstance(item, os.PathLike) else item for item in listed]
     if listed and all(isinstance(item, int) for item in listed):
-        next_step = "Write a shape as a string, such as '5x3x8x8'."
+        next_step = "Write a shape as a string, such as '5x3x8x8', and an integer as '+5'."
         raise UsageError(f"the inputs {inputs!r} are bare numbers", next_step)
     args: list[Any] = []
     kwargs: dict[str, Any] = {}
@@ -99,13 +95,13 @@ def index_limits(given: ModelInput, build: Callable[[], nn.Module]) -> dict[str,
 
     `build` gives a model to try that on, which is then in a used state. It is called only if needed.
     """
-    unbounded = {n: v for n, v in given.by_name.items() if isinstance(v, RandomTensor) and v.lacks_range}
+    unbounded = [name for name, tensor in random_tensors(given).items() if tensor.lacks_range]
     if not unbounded:
         return {}
     model = build()
     model.train(False)
     device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
-    drawn = given.map_values(lambda _, v: v.draw(model, None) if isinstance(v, RandomTensor) else v)
+    arguments = drawn(given, model)
 
     def run(constants: dict[str, int]) -> None:
         def filled(name: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -113,15 +109,34 @@ def index_limits(given: ModelInput, build: Callable[[], nn.Module]) -> dict[str,
                 device
             )
 
-        arguments = drawn.map(filled)
-        model(*arguments.args, **arguments.kwargs)
+        passed = arguments.map(filled)
+        model(*passed.args, **passed.kwargs)
 
-    found = highest_indices(model, list(unbounded), run)
-    return {name: min(highest, torch.iinfo(drawn.by_name[name].dtype).max) for name, highest in found.items()}
+    found, tensors = highest_indices(model, unbounded, run), arguments.tensors
+    return {name: min(highest, torch.iinfo(tensors[name].dtype).max) for name, highest in found.items()}
 
 
 def within(given: ModelInput, limits: dict[str, int]) -> ModelInput:
-    return given.map_values(lambda name, v: replace(v, bounds=(0, limits[name])) if name in limits else v)
+    return _map_random(given, lambda name, v: replace(v, bounds=(0, limits[name])) if name in limits else v)
+
+
+def drawn(given: ModelInput, model: nn.Module, float_bounds: Range | None = None) -> ModelInput:
+    return _map_random(given, lambda _, tensor: tensor.draw(model, float_bounds))
+
+
+def random_tensors(given: ModelInput) -> dict[str, RandomTensor]:
+    found: dict[str, RandomTensor] = {}
+    _map_random(given, found.setdefault)
+    return found
+
+
+def _map_random(given: ModelInput, convert: Callable[[str, RandomTensor], Any]) -> ModelInput:
+    def mapped(path: str, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(mapped(f"{path}.{index}", item) for index, item in enumerate(value))
+        return convert(path, value) if isinstance(value, RandomTensor) else value
+
+    return given.map_values(mapped)
 
 
 def floating_dtype(model: nn.Module) -> torch.dtype:
@@ -143,11 +158,15 @@ def _read_item(item: Any) -> ModelInput:
 
 def _mapping_value(item: Any) -> Any:
     """Read a value of a mapping, where text that does not begin like a shape is itself the argument."""
-    is_shape = isinstance(item, str) and re.fullmatch(r"\d+[x:].*", item)
+    is_shape = isinstance(item, str) and re.fullmatch(r"\d+[x:].*|[(\[]+\d+[x:].*[)\]]", item)
     return _from_text(item) if is_shape else _as_tensor(item)
 
 
-def _from_text(text: str) -> torch.Tensor | RandomTensor:
+def _from_text(text: str) -> Any:
+    return parse_value(text, _tensor_from_text)
+
+
+def _tensor_from_text(text: str) -> torch.Tensor | RandomTensor:
     return read_array(text) if text.endswith(".npy") else RandomTensor.parse(text)
 
 

@@ -1,0 +1,1 @@
+"""Works out an input for a model that is given none."""
