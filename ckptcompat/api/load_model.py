@@ -6,18 +6,19 @@ from ckptcompat.api.load import OnReport, _announce
 from ckptcompat.api.signatures import public
 from ckptcompat.core.options import kinds
 from ckptcompat.core.options.groups import ModelOptions, RuleOptions, SelectOptions
-from ckptcompat.pipeline.opening import Source
+from ckptcompat.pipeline.opening import Source, fetched
+from ckptcompat.formats.output.write import Progress
 
 if TYPE_CHECKING:
     from torch import nn
 
-_BUILDING = ModelOptions.declared()
 
 
 class _Building(RuleOptions, SelectOptions):
-    classes: kinds.Classes = kinds.Classes(_BUILDING["classes"].help, "--class")
+    classes: kinds.Classes = kinds.Classes(ModelOptions.declared()["classes"].help, "--class")
     model_args: kinds.Keywords = kinds.Keywords("Values that override those of the config.", "--model-arg")
     on_report: OnReport | None = None
+    progress: Progress | None = None
 
 
 class LoadModelCall(_Building, kw_only=False):
@@ -29,12 +30,13 @@ def load_model(call: LoadModelCall) -> "nn.Module":
     """Build the model that `source` describes, and load it as `load_state_dict` would.
 
     It comes from a config beside the weights, from a pickled model, or from weights that are recognised. It
-    is on the CPU and in eval mode. `on_report` is given the `MigrationReport`. Any change that is not exact
-    raises a `MigrationWarning`. The random generators are left as they were.
+    is on the CPU and in eval mode. `on_report` is given the `MigrationReport`, and `progress` the bytes of a
+    download. Any change that is not exact raises a `MigrationWarning`. Random generators stay as they were.
     """
     from ckptcompat.models.sources.blueprint import Saved
     from ckptcompat.verification.whole_model import built_and_loaded
 
-    model, report = built_and_loaded(Saved(call.source, call.select, call.classes), call.model_args, call)
+    saved = Saved(fetched(call.source, call.progress), call.select, call.classes)
+    model, report = built_and_loaded(saved, call.model_args, call)
     _announce(report, call.on_report)
     return model

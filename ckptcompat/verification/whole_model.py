@@ -1,19 +1,21 @@
 """Builds a checkpoint's own model and loads it, in the caller's process."""
 
-from collections.abc import Mapping
-from contextlib import suppress
+import random
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
+import numpy as np
+import torch
 from torch import nn
 
-from ckptcompat.core.errors import UsageError, errors_name_file
+from ckptcompat.core.errors import IncompatibleError, UsageError, errors_name_file
 from ckptcompat.core.options.groups import RuleOptions
 from ckptcompat.core.reports import MigrationReport
-from ckptcompat.engine import steps
 from ckptcompat.engine.settings import PlanSettings
-from ckptcompat.files.inputs import source_name
+from ckptcompat.files.inputs import InputFiles, source_name
 from ckptcompat.models.bypass import unpatched
 from ckptcompat.models.libraries.transformers import FROM_CONFIG
 from ckptcompat.models.load import PreparedLoad, Training, installed_release, prepare
@@ -21,6 +23,7 @@ from ckptcompat.models.sources.blueprint import Saved
 from ckptcompat.models.sources.builder import Builder
 from ckptcompat.models.sources.factory import AUTO
 from ckptcompat.models.unfilled import Unfilled, has_gaps
+from ckptcompat.pipeline.opening import Source, open_source
 from ckptcompat.tensors.ambient import torch_defaults
 from ckptcompat.verification import idle_keys
 
@@ -28,12 +31,75 @@ from ckptcompat.verification import idle_keys
 def built_and_loaded(
     saved: Saved, model_args: Mapping[str, Any], options: RuleOptions
 ) -> tuple[nn.Module, MigrationReport]:
-    settings, builder = PlanSettings.parse(installed_release(), options), Builder(AUTO, model_args, saved)
-    load = partial(_load, saved, settings)
-    with errors_name_file(source_name(saved.source)), idle_keys.same_random_state(), torch_defaults(), unpatched():
-        changes, model = builder.blueprint.changes, None
-        with suppress(UsageError), Unfilled():  # Its code may have computed with those weights.
-            model = builder()
-        model = builder() if model is None else model
-        idle = idle_keys.lacking(partial(load, model), builder)
-        ...
+    PlanSettings.parse(installed_release(), options)  # So that a mistake in them is told before the work.
+    name = source_name(saved.source)
+    with errors_name_file(name), _rereadable(saved.source) as source:
+        with _same_random_state(), torch_defaults(), unpatched():
+            builder = Builder(AUTO, model_args, replace(saved, source=source))
+            changes = list(builder.blueprint.changes)
+            try:
+                model, report = _quickly(builder, options) or _in_full(builder, options)
+            except IncompatibleError as error:
+                if not (idle := idle_keys.find(builder, options, error)):
+                    raise
+                model, report = _in_full(builder, idle_keys.allowing(options, idle))
+                changes.append(idle_keys.change(idle))
+    for layer in model.modules():
+        vars(layer).pop(FROM_CONFIG, None)
+    model.eval()  # An override may return nothing.
+    return model, replace(report, source=name, changes=(*changes, *report.changes))
+
+
+def _quickly(builder: Builder, options: RuleOptions) -> tuple[nn.Module, MigrationReport] | None:
+    """Without initialising the weights. None if anything in the model would have kept such values."""
+    model = None
+    with suppress(UsageError), Unfilled():  # Its code may have computed with them.
+        model = builder()
+    if model is None:
+        return None
+    prepared = _load(model, builder, options)
+    return None if has_gaps(model, prepared.state) else (model, prepared.report.migration)
+
+
+def _in_full(builder: Builder, options: RuleOptions) -> tuple[nn.Module, MigrationReport]:
+    model = builder()
+    return model, _load(model, builder, options).report.migration
+
+
+def _load(model: nn.Module, builder: Builder, options: RuleOptions) -> PreparedLoad:
+    assert builder.saved is not None
+    source, select = builder.saved.source, builder.saved.select
+    if hasattr(source, "seek"):
+        source.seek(0)
+    settings = PlanSettings.parse(installed_release(), options)
+    with open_source(source, select, for_live=True) as opened:
+        prepared = prepare(model, opened, select, True, settings, Training(), streams=True)
+        prepared.install()
+    return prepared
+
+
+@contextmanager
+def _rereadable(source: Source) -> Iterator[Source]:
+    """The source is read several times from its start, which a pipe or a part of a stream does not allow."""
+    stream: Any = source
+    is_whole = not hasattr(stream, "read")
+    with suppress(Exception):  # Each stream refuses in its own way.
+        is_whole = is_whole or (stream.seekable() and stream.tell() == 0)
+    if is_whole:
+        yield source
+        return
+    with InputFiles() as files, tempfile.TemporaryFile() as copy:
+        copy.writelines(files.adopt(stream).chunks())
+        yield copy
+
+
+@contextmanager
+def _same_random_state() -> Iterator[None]:
+    pythons, numpys = random.getstate(), np.random.get_state()
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    try:
+        with torch.random.fork_rng(devices=gpus):
+            yield
+    finally:
+        random.setstate(pythons)
+        np.random.set_state(numpys)

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ _PORTABLE = "_ckptcompat_recorder.libraries"
 
 class Weights:
     def __init__(self, saved: Saved, opened: OpenCheckpoint) -> None:
-        self.saved, self.path = saved, opened.path
+        self.saved = replace(saved, already=None)  # A plan changes the tree, so each reads its own.
         root, parts = opened.checkpoint.root, find_parts(opened.checkpoint.root)
         with opened.selecting(saved.select) as select:
             found = parts.state_dicts if select is None else [locate(root, select, parts)]
