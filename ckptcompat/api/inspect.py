@@ -2,11 +2,11 @@
 
 from collections import deque
 from collections.abc import Hashable, Iterator
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 from ckptcompat.api.signatures import public
-from ckptcompat.core import releases, sparse
+from ckptcompat.core import releases, secrets, sparse
 from ckptcompat.core.dtypes import BY_STORAGE_NAME
 from ckptcompat.core.errors import IncompatibleError, JoinError, UnreadableError
 from ckptcompat.core.optimizer_kinds import state_names
@@ -23,6 +23,7 @@ from ckptcompat.core.reports import (
     Record,
     Verdict,
 )
+from ckptcompat.core.settings_summary import parsed, summarize_settings
 from ckptcompat.core.text import count, dotted, summarize_keys
 from ckptcompat.core.tree import SparseTensor, Storage, Tensor, leaves
 from ckptcompat.engine.provenance import Provenance
@@ -31,6 +32,7 @@ from ckptcompat.files.inputs import source_name
 from ckptcompat.formats.candidate import Everything
 from ckptcompat.formats.output.write import Progress
 from ckptcompat.formats.pickles.builders.torch_objects import CONSTANTS
+from ckptcompat.models.sources.torchvision import RecognisedModel, recognised
 from ckptcompat.pipeline.opening import Source, open_source
 
 # What any checkpoint needs in order to rebuild its tensors and containers.
@@ -91,6 +93,9 @@ class InspectionReport(Record):
     findings: tuple[Finding, ...]
     # How a training run spread it over ranks, if it did.
     layout: Layout | None = None
+    # What was saved beside the weights, as JSON values by dotted name. What is left out is described in <>.
+    settings: dict[str, Any] = field(default_factory=dict)
+    recognised: tuple[RecognisedModel, ...] = ()
 
     @property
     def exit_code(self) -> int:
@@ -138,6 +143,8 @@ def _inspect(call: InspectCall) -> InspectionReport:
         parts = tuple(_parts(contents))
         findings = tuple(_check_data(named, call.progress)) if call.check_data else ()
         origin = Provenance.of(checkpoint, contents).origin
+        settings = summarize_settings(checkpoint.root, contents, checkpoint.annotations)
+        models = tuple(recognised(opened, contents, settings))
         try:
             changes = opened.report(opened.plan(PlanSettings.parse(releases.NEWEST), None, None)).changes
         except IncompatibleError as error:
@@ -152,11 +159,13 @@ def _inspect(call: InspectCall) -> InspectionReport:
         code=_code(checkpoint.names),
         layers=tuple(checkpoint.layers),
         sources=tuple(checkpoint.sources),
-        metadata=checkpoint.annotations,
+        metadata={name: _annotation(name, text) for name, text in checkpoint.annotations.items()},
         changes=changes,
         data_checked=call.check_data,
         findings=findings,
         layout=checkpoint.layout,
+        settings=settings,
+        recognised=models,
     )
     return _with_training(report, call) if checkpoint.unread else report
 
@@ -168,6 +177,7 @@ def _with_training(report: InspectionReport, call: InspectCall) -> InspectionRep
             whole = opened.checkpoint
             # Only DeepSpeed has a second copy of the weights.
             others = {key: value for key, value in whole.root.items() if key != "model" or whole.layout}
+            settings = summarize_settings(others, find_parts(others), {})
             findings = tuple(_check_data(_by_name(others), call.progress)) if call.check_data else ()
     except UnreadableError as error:
         message = f"{error.file}: {error.cause}"
@@ -179,7 +189,12 @@ def _with_training(report: InspectionReport, call: InspectCall) -> InspectionRep
         code=_code(whole.names.union(code.name for code in report.code)),
         findings=(*report.findings, *findings),
         layout=whole.layout,
+        settings=settings | report.settings,
     )
+
+
+def _annotation(name: str, text: str) -> str:
+    return secrets.HIDDEN if secrets.holds_secret({name: parsed(text)}) else secrets.masked(text)
 
 
 def _by_name(root: Any) -> dict[str, Tensor]:

@@ -1,5 +1,6 @@
 """What `inspect` and `diff` look like as text."""
 
+import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
@@ -8,8 +9,11 @@ from ckptcompat.api.inspect import InspectionReport, TensorInfo
 from ckptcompat.cli.lines import Line
 from ckptcompat.cli.views.migrate_views import change_list, graded
 from ckptcompat.core.errors import JoinError
+from ckptcompat.core.keys import join
+from ckptcompat.core.options import spell
 from ckptcompat.core.releases import NEWEST, describe_range
 from ckptcompat.core.reports import Layout
+from ckptcompat.core.settings_summary import ANNOTATIONS
 from ckptcompat.core.text import count, pattern_of, shortened, size, summarize_keys
 from ckptcompat.formats.ranks import spell_ranks
 from ckptcompat.formats.registry import label_of
@@ -18,6 +22,7 @@ T = TypeVar("T")
 
 _MOST_LINES = 40
 _FEW_LINES = 8
+_ROW_WIDTH = 75
 
 
 def inspection(report: InspectionReport, show_all: bool, show_source: bool) -> Iterator[Line]:
@@ -43,6 +48,8 @@ def inspection(report: InspectionReport, show_all: bool, show_source: bool) -> I
         for part in report.parts
     ]
     yield from _section("Contents", parts, show_all)
+    yield from _section("Model", list(_models(report)), show_all)
+    yield from _section("Settings", list(_settings(report, show_all)), show_all, 2 * _MOST_LINES)
     yield from _section(
         "Metadata", [Line(f"{k}: {shortened(v)}", label="  ") for k, v in report.metadata.items()], show_all
     )
@@ -65,6 +72,55 @@ def inspection(report: InspectionReport, show_all: bool, show_source: bool) -> I
             "All tensor data was read: no NaN or infinity, and no CRC failed where there is one.", "green"
         )
     yield from findings
+
+
+def _models(report: InspectionReport) -> Iterator[Line]:
+    for found in report.recognised:
+        place = f"{where}: " if (where := join(found.path, found.prefix)) else ""
+        if found.model:
+            named = spell(model=found.model, model_args=found.model_args)
+            yield from (Line(f"{place}{named}", label="  "), Line(found.note, "dim", "    "))
+        else:
+            yield Line(f"{place}{found.note}", label="  ")
+
+
+def _settings(report: InspectionReport, show_all: bool) -> Iterator[Line]:
+    """The lone values, and then each table of them, such as the arguments, packed into a few lines."""
+    # An annotation that is only text has its line under Metadata.
+    annotations = {join(ANNOTATIONS, name) for name in report.metadata}
+    names = [name for name in report.settings if name not in annotations]
+    tables = _grouped(names, lambda name: name.partition(".")[0] if "." in name[1:-1] else None, False)
+    tables.sort(key=lambda table: "." in table[0][1:-1])
+    for table in tables:
+        texts = {name: _setting(report.settings[name], show_all) for name in table}
+        if "." not in table[0][1:-1]:
+            lone = [Line(f"{name}: {text}", label="  ") for name, text in texts.items()]
+            yield from _first(lone, show_all, _MOST_LINES // 2)
+            continue
+        yield Line(f"{table[0].partition('.')[0]}.", "cyan", "  ")
+        words = [f"{name.partition('.')[2]}={text}" for name, text in texts.items()]
+        rows = [Line(row, label="    ") for row in (words if show_all else _packed(words))]
+        yield from _first(rows, show_all, max(_MOST_LINES // len(tables), _FEW_LINES // 2))
+
+
+def _setting(value: object, show_all: bool) -> str:
+    if isinstance(value, str):
+        is_bare = re.fullmatch(r"<.*>|-?inf|nan", value)
+        text = value if show_all else shortened(value)
+        return text if is_bare else repr(text)
+    if show_all:
+        return str(value)
+    return f"{value:.6}" if isinstance(value, float) else shortened(str(value))
+
+
+def _packed(words: Iterable[str]) -> list[str]:
+    rows: list[str] = []
+    for word in words:
+        if rows and len(rows[-1]) + len(word) < _ROW_WIDTH:
+            rows[-1] += f"  {word}"
+        else:
+            rows.append(word)
+    return rows
 
 
 def _layout(layout: Layout | None) -> Iterator[Line]:

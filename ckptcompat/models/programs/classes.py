@@ -10,15 +10,14 @@ from typing import Any
 
 from torch import nn
 
-from ckptcompat.core.errors import UsageError
 from ckptcompat.core.options.declaration import spell, spelled_by
 from ckptcompat.core.options.flags import as_flags
 from ckptcompat.core.text import describe_exception
 from ckptcompat.engine.optimizers.owners import nearness
 from ckptcompat.models.patching.patch import subclasses
-from ckptcompat.models.sources.definitions import EXCERPT, SourceFile
 from ckptcompat.models.programs.folder import Folder
 from ckptcompat.models.rebuilding.trust import Trusted, trusting
+from ckptcompat.models.sources.definitions import EXCERPT, SourceFile
 from ckptcompat.models.sources.named_classes import named_class
 
 _MAIN = "__main__", "__mp_main__"

@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ckptcompat.core.errors import UsageError
-from ckptcompat.core.options import spell
 from ckptcompat.models.sources import configs, pickled, torchvision
 from ckptcompat.models.sources.blueprint import Blueprint, Saved
+from ckptcompat.models.sources.clues import unknown_model
 
 # The surest first. Each gives None if it does not apply, and raises if it does but cannot build the model.
 _SOURCES = pickled.find, configs.find, torchvision.find
@@ -17,5 +16,4 @@ def blueprint_of(saved: Saved, model_args: Mapping[str, Any]) -> Blueprint:
         for find in _SOURCES:
             if found := find(saved, opened, model_args):
                 return found
-        cause = "it does not say what its model is"
-        raise UsageError(cause, f"Name the model's class, as in {spell(model='models/net.py:Net')}.")
+        raise unknown_model(opened, saved.select)

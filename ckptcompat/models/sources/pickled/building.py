@@ -52,6 +52,8 @@ def blueprint(saved: Saved, opened: OpenCheckpoint, found: DictAt) -> Blueprint:
         return callers(name) or libraries(name)
 
     def build() -> nn.Module:
+        if unused:
+            return unused.pop()
         # A copy would fail on weight norm, and would keep a second model in memory.
         with saved.opened() as again:
             if not (same := chosen(again, saved.select)):
@@ -59,6 +61,7 @@ def blueprint(saved: Saved, opened: OpenCheckpoint, found: DictAt) -> Blueprint:
             return _rebuilt(again, same, trusted, libraries).model
 
     model, changes = _rebuilt(opened, found, trusted, libraries)
+    unused = [model]
     for library, version in libraries.versions.items():
         message = f"took the classes of {library} {version}".rstrip()
         hint = "They may compute otherwise than those that saved the model. A reference shows that."
