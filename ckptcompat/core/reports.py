@@ -234,6 +234,9 @@ class VerificationReport(Record):
     migration: MigrationReport | None = None
     # In the order in which the layers returned. Empty unless the reference holds layers.
     layers: tuple[LayerComparison, ...] = ()
+    # If no input was given: the one that was worked out, as the options of these names take it.
+    inputs: tuple[str, ...] = ()
+    batch_dim: int | None = None
 
     _derived = ("verdict", "checkpoint_verdict", "replication_verdict")
 
@@ -283,3 +286,5 @@ class RecordingReport(Record):
     lost_attributes: tuple[str, ...] = ()
     # The rules and options that changed the weights first, since the model could not load them as they were.
     migrated: tuple[str, ...] = ()
+    # If no input was given: the one that was worked out, as the option of this name takes it.
+    inputs: tuple[str, ...] = ()

@@ -19,7 +19,8 @@ _BRACKETS = {"(": ")", "[": "]"}
 _DEEPEST = 20
 _FORMS = (
     "Write it as 5x3x8x8, 5x12:int64, 5x12:int64:0..99 or mask=5x12:bool; "
-    "a value as None, True, 0.5 or +5 (a plain 5 is a shape); a tuple as (2x5x8,2x5x8) and a list as [5x3,+1]; "
+    "a value as None, True, 0.5 or +5 (a plain 5 is a shape); "
+    "a tuple as (2x5x8,2x5x8) and a list as [5x3,+1]; "
     "or name an .npy, .npz or .pt file, or a function as file.py:name."
 )
 

@@ -24,6 +24,8 @@ from ckptcompat.verification.reference_file import read_arguments, read_array
 
 Range = tuple[float, float]
 
+# For a model that takes no normal floats. Between them they suit log, sqrt, asin, atanh, logit and acosh.
+RANGES = (0.1, 0.9), (1.1, 1.9)
 _BOUND = re.compile(r"-?\d+(\.\d+)?")
 
 

@@ -1,4 +1,4 @@
-"""The model under test, with its inputs and its loss.
+"""The model under test: how it is built, loaded and run.
 
 Every pass gets a model of its own from the factory. A model may keep state from call to call, and `deepcopy`
 fails on weight norm and leaves lambdas bound to the old model. Only the first is initialised and loaded.
@@ -16,12 +16,12 @@ from unittest.mock import patch
 import torch
 from torch import nn
 
-from ckptcompat.core.errors import CheckpointError, UsageError
+from ckptcompat.core.errors import CheckpointError
 from ckptcompat.core.reports import Finding
 from ckptcompat.core.text import describe_exception
 from ckptcompat.engine.settings import PlanSettings
 from ckptcompat.models.load import PreparedLoad, Training, installed_release, prepare
-from ckptcompat.models.sources.factory import importable, resolve, users_code
+from ckptcompat.models.sources.factory import importable
 from ckptcompat.pipeline.opening import open_source
 from ckptcompat.tensors.bridge import is_lazy
 from ckptcompat.verification import attributes
@@ -29,30 +29,23 @@ from ckptcompat.verification.arguments import ModelInput, Tensors
 from ckptcompat.verification.builders import builder_of
 from ckptcompat.verification.call import VerifyCall
 from ckptcompat.verification.devices import DeviceSet, hidden_gpus, real_gpus
+from ckptcompat.verification.feeding import Feeding
 from ckptcompat.verification.inputs import (
-    RandomTensor,
     Range,
-    floating_dtype,
-    index_limits,
-    read_inputs,
-    within,
 )
 from ckptcompat.verification.passes import (
     MODEL_ERRORS,
     Pass,
     forward,
     non_finite,
-    random_weights,
     reseed,
-    weighted_sum,
 )
 from ckptcompat.verification.rebuilding.fingerprint import Fingerprint, fingerprint
 from ckptcompat.verification.rebuilding.original import Original
 from ckptcompat.verification.rebuilding.random_fills import RandomFills
-from ckptcompat.verification.reference_file import Reference
 from ckptcompat.verification.report_builder import Gradients, ModelTraits
 from ckptcompat.workers import printing
-from ckptcompat.workers.pickled_values import placed, unpickled
+from ckptcompat.workers.pickled_values import unpickled
 
 # The beginnings of torch's warnings that become findings.
 SCALAR_WARNING = "Was asked to gather along dimension 0"
@@ -76,13 +69,12 @@ def use_devices(indices: list[int], is_simulated: bool, package: str) -> Abstrac
     return patches.simulated_gpus(len(indices), package)
 
 
-class ModelUnderTest:
+class ModelUnderTest(Feeding):
     def __init__(self, call: VerifyCall, traits: ModelTraits, devices: DeviceSet) -> None:
-        self.call, self.traits, self.devices = call, traits, devices
+        super().__init__(call, traits, devices)
         self.builder = builder_of(call, self._source, devices.first)
         self._fills, self._rebuilds_quickly = RandomFills(traits.needless_fills), False
         self._original: Original | None = None
-        self.reference = None if call.reference is None else Reference.read(call.reference)
         # Once it is loaded: how its layers differ from those that the file records, if it records any.
         self.differences: list[Finding] | None = None
 
@@ -217,33 +209,6 @@ class ModelUnderTest:
         with self.devices.paused():
             return fingerprint(model)
 
-    @cached_property
-    def given(self) -> ModelInput | None:
-        """The input as the user gave it, before random tensors are drawn."""
-        if self.reference:
-            return self.reference.arguments
-        reseed()
-        if self.call.inputs is None:
-            return None
-        given = read_inputs(unpickled(self.call.inputs))
-        if self.traits.index_limits is None:
-            self.traits.index_limits = index_limits(given, self.build_blank)
-        return within(given, self.traits.index_limits)
-
-    @property
-    def is_random(self) -> bool:
-        values = self.given.by_name.values() if self.given else ()
-        return any(isinstance(value, RandomTensor) for value in values)
-
-    def arguments(self, model: nn.Module, bounds: Range | None = None, seed: int = 1) -> ModelInput:
-        assert self.given is not None
-        if self.reference:  # NumPy makes float64 unless told otherwise.
-            dtype = floating_dtype(model)
-            return self.given.map(lambda _, t: t.to(dtype) if t.is_floating_point() else t)
-        reseed(seed)
-        bounds = bounds or self.traits.input_range
-        return self.given.map_values(lambda _, v: v.draw(model, bounds) if isinstance(v, RandomTensor) else v)
-
     def gradients_in(self, training: bool) -> Gradients:
         """What the model lets gradients be taken for, in train mode or in eval mode."""
         if not (training or self.traits.has_eval_backward):
@@ -268,22 +233,6 @@ class ModelUnderTest:
     def gradients(self, result: Pass) -> Tensors:
         """The gradients of the loss, or none if no output has one."""
         return result.backward(self.loss(result), [result.model]) if result.is_differentiable else {}
-
-    @cached_property
-    def loss_function(self) -> Any:
-        loss = self.call.loss
-        return resolve(loss, "loss") if isinstance(loss, str) else unpickled(placed(loss, self.devices.first))
-
-    def loss(self, result: Pass) -> torch.Tensor:
-        if self.loss_function is None:
-            return weighted_sum(result.outputs, random_weights)
-        next_step = "It takes what the model returns, and returns a tensor."
-        with users_code("the loss", next_step):
-            value = self.loss_function(result.returned)
-        if not (isinstance(value, torch.Tensor) and value.is_floating_point()):
-            cause = f"the loss gave a {type(value).__name__}, not a floating-point tensor"
-            raise UsageError(cause, next_step)
-        return value.mean()
 
 
 def _allow_backward_through_rnns(model: nn.Module) -> None:

@@ -22,6 +22,7 @@ from ckptcompat.core import releases
 from ckptcompat.core.errors import UnreadableError, errors_name_file
 from ckptcompat.core.text import printable
 from ckptcompat.verification.arguments import ModelInput, Tensors
+from ckptcompat.verification.guessing.guess import Guess
 from ckptcompat.verification.portable import sampling
 
 _FORMATS = 1, 2, 3
@@ -68,6 +69,8 @@ class Reference:
     migrated: tuple[str, ...] = ()
     # The checksum of each weight that was in half precision already when it was recorded.
     rounded: frozenset[int] = frozenset()
+    # If nobody gave the input that was recorded.
+    guess: Guess | None = None
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> Reference:
@@ -88,7 +91,7 @@ class Reference:
             lost = tuple(map(str, about.get("lost", ())))
             migrated = tuple(printable(str(rule)) for rule in about.get("migrated", ()))
             more = lost, _layout(archive), migrated, frozenset(map(int, about.get("rounded", ())))
-            return cls(arguments, outputs, gradients, parameter_grads, events, release, *more)
+            return cls(arguments, outputs, gradients, parameter_grads, events, release, *more, _guess(about))
 
     def paired(self, outputs: Tensors) -> Tensors:
         """Pair the outputs with the recorded ones: by name, or by order if a tuple has become a dict."""
@@ -160,6 +163,12 @@ def _layout(archive: Mapping[str, Any]) -> int:
 def _about(archive: Mapping[str, Any]) -> dict[str, Any]:
     is_recorded = "about" in archive and _layout(archive) > 1
     return dict(json.loads(archive["about"].item())) if is_recorded else {}
+
+
+def _guess(about: dict[str, Any]) -> Guess | None:
+    if (guess := about.get("guess")) is None:
+        return None
+    return Guess(tuple(map(str, guess["inputs"])), max(int(guess["batch_dim"]), 0), bool(guess["is_batch"]))
 
 
 def _family(archive: Mapping[str, Any], name: str) -> Tensors:

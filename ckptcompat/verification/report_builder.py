@@ -16,6 +16,7 @@ from ckptcompat.core.reports import (
 )
 from ckptcompat.verification.check_table import BUILDING, CHECKS
 from ckptcompat.verification.gpus.troubles import is_trouble
+from ckptcompat.verification.guessing.guess import Guess
 
 # These say that a check could not be made, which is more than a warning even where the check is advice.
 _BREAKDOWNS = "crash", "timeout", "out-of-memory", "replicas-unavailable", "gpus-unavailable"
@@ -44,6 +45,9 @@ class ModelTraits:
     trains_on_plain_inputs: bool = False
     # False if the backward pass works in train mode only.
     has_eval_backward: bool = True
+    # The input, if it was worked out: in the first stage, or when the reference was recorded.
+    guess: Guess | None = None
+    is_guess_recorded: bool = False
     # Where random floats are drawn from, if the model does not take normal ones.
     input_range: tuple[float, float] | None = None
     # The highest value of each random integer input that feeds an embedding.
@@ -89,9 +93,12 @@ class ReportBuilder:
             self._checks.get(name, Check(name, "not run", "an earlier check stopped it")) for name in names
         )
         devices = tuple(dict.fromkeys(self.devices))
-        return VerificationReport(
+        report = VerificationReport(
             self.model, tuple(checks), tuple(self.findings), devices, self.migration, self.layers
         )
+        if (guess := self.traits.guess) and guess.inputs and not self.traits.is_guess_recorded:
+            return replace(report, inputs=guess.inputs, batch_dim=guess.batch_dim)
+        return report
 
     def begin(self, check: str) -> None:
         self.running = check
@@ -112,6 +119,10 @@ class ReportBuilder:
 
     def add(self, check: str, finding: Finding, where: str = "") -> None:
         """Record a check's finding. A warning leaves its status as it is. `where` names the devices."""
+        if (guess := self.traits.guess) and not is_trouble(finding):
+            finding = guess.tempered(
+                check or self.running, finding, is_recorded=self.traits.is_guess_recorded
+            )
         severity = finding.severity
         if self.is_strict and severity is Verdict.INCONCLUSIVE and finding.kind == "model-error":
             severity = Verdict.FAIL

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from ckptcompat.cli.lines import Line
 from ckptcompat.cli.views.migrate_views import COLOURS, INDENT, change_list, file_summary, graded
+from ckptcompat.core.options import spell
 from ckptcompat.core.reports import (
     REPLICATION_CHECKS,
     Finding,
@@ -33,6 +34,7 @@ def checks(report: VerificationReport) -> Iterator[Line]:
     yield Line(f"Checks with {report.model}", "bold")
     for check in report.checks:
         yield graded(check.status, f"{check.name}: {check.detail}")
+    yield from _worked_out(report.inputs, report.batch_dim)
     yield from _layers(report.layers)
     yield from _findings("Findings", [x for x in report.findings if x.check not in REPLICATION_CHECKS])
     yield from _findings(
@@ -48,6 +50,16 @@ def checks(report: VerificationReport) -> Iterator[Line]:
     }
     yield from (graded(answer or "not run", question) for question, answer in answers.items())
     yield Line(f"Verdict: {report.verdict}", f"bold {COLOURS[report.verdict]}")
+
+
+def _worked_out(inputs: Sequence[str], batch_dim: int | None = None) -> Iterator[Line]:
+    if inputs:
+        options = spell(inputs=list(inputs), **({"batch_dim": batch_dim} if batch_dim else {}))
+        yield from (
+            Line(),
+            Line("No input was given, so this one was worked out", "bold"),
+            Line(label=f"  {options}"),
+        )
 
 
 def _findings(heading: str, findings: Sequence[Finding]) -> Iterator[Line]:
@@ -92,5 +104,6 @@ def recording(report: RecordingReport) -> Iterator[Line]:
         yield Line(f"after {rules}, so this reference cannot show those changes to be right", "yellow", "  ")
     elif report.source:
         yield Line("with the weights as they were saved: no rule or option changed them", label="  ")
+    yield from _worked_out(report.inputs)
     yield Line()
     yield Line(f"Wrote {report.destination}. Pass it to verify as --reference.", "bold green")

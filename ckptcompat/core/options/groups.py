@@ -1,7 +1,6 @@
 """The options, in the groups in which they travel. To add one, add a field here."""
 
 import re
-from dataclasses import MISSING
 
 from ckptcompat.core.errors import UsageError
 from ckptcompat.core.options import kinds
@@ -91,7 +90,8 @@ class ModelOptions(SelectOptions):
     )
     method: kinds.Text = kinds.Text("Run the model by this method, in place of forward.", metavar="NAME")
     inputs: kinds.Inputs = kinds.Inputs(
-        "An argument of the model, such as 5x3x8x8 or mask=5x12:int64:0..1; or a file or file.py:function.",
+        "An argument of the model, such as 5x3x8x8, mask=5x12:bool, None or +3; or a file or "
+        "file.py:function. By default they are worked out.",
         "--input",
     )
     timeout: kinds.Seconds = kinds.Seconds("How long the model may take in all.", default=DEFAULT_TIMEOUT)
@@ -228,17 +228,10 @@ class Destination(Options, kw_only=False):
 class RecordOptions(ModelOptions, RuleOptions, OverwriteOptions):
     """The options of `record`."""
 
-    inputs: kinds.Inputs = kinds.Inputs(ModelOptions.declared()["inputs"].help, "--input", default=MISSING)
     python: kinds.Command = kinds.Command(
         "An interpreter that has the old torch, or a command that starts one; by default this one.",
         metavar="OLD_PYTHON",
     )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.inputs is None:
-            next_step = f"Give one, such as {spell(inputs=['5x3x8x8'])}."
-            raise UsageError("there is no input to run the model on", next_step)
 
 
 class InspectOptions(Options):

@@ -277,7 +277,14 @@ class Inputs(Option[Any, Any]):
         return list(value) if isinstance(value, Iterator) and not hasattr(value, "read") else value
 
     def from_toml(self, value: Any) -> Any:
-        return value if isinstance(value, dict) else LocalPaths("").from_toml(value)
+        if isinstance(value, dict):
+            return value
+        # Integers alone are more likely a shape that is miswritten.
+        if isinstance(value, list) and not all(type(item) is int for item in value):
+            value = [
+                f"{x:+}" if type(x) is int else repr(x) if isinstance(x, bool | float) else x for x in value
+            ]
+        return LocalPaths("").from_toml(value)
 
     def from_command_line(self, value: Any) -> Any:
         return value or None

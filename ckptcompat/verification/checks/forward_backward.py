@@ -8,15 +8,21 @@ from torch import nn
 
 from ckptcompat.core.errors import CheckpointError
 from ckptcompat.core.options import spell
-from ckptcompat.core.reports import Verdict
-from ckptcompat.core.text import count, summarize_keys
+from ckptcompat.core.reports import Finding, Verdict
+from ckptcompat.core.text import count, describe_exception, summarize_keys
+from ckptcompat.tensors.bridge import is_lazy
 from ckptcompat.verification.checks.nan_sources import explain_non_finite, find_input_range
-from ckptcompat.verification.model_under_test import GRADIENT_REFUSED, ModelUnderTest
+from ckptcompat.verification.gpus.troubles import wants_real_gpu
+from ckptcompat.verification.guessing.guess import Guess, no_input
+from ckptcompat.verification.guessing.search import work_out
+from ckptcompat.verification.guessing.trials import Trials
+from ckptcompat.verification.model_under_test import GRADIENT_REFUSED, WANTS_CUDA, ModelUnderTest
 from ckptcompat.verification.out_of_memory import out_of_memory
 from ckptcompat.verification.passes import MODEL_ERRORS, Pass, forward, non_finite, raised, with_nan
 from ckptcompat.verification.reference import match
 from ckptcompat.verification.replicas.diagnosis import lengths_on_gpu
 from ckptcompat.verification.report_builder import Gradients, ReportBuilder
+from ckptcompat.workers import locations
 
 
 @dataclass(frozen=True)
@@ -28,10 +34,7 @@ class FirstPass:
 
 def check_forward(tested: ModelUnderTest, report: ReportBuilder, model: nn.Module) -> FirstPass | None:
     """Run the loaded model in eval mode, and return that pass if it gave any output."""
-    if tested.given is None:
-        fix = f"Give it one, such as {spell(inputs=['5x3x8x8'])}, or give {spell('reference')}."
-        message = "the model was not run, since it has no input"
-        report.undecided("forward", "no-input", ["forward"], message, fix=fix)
+    if tested.given is None and not _work_out_input(tested, report, model):
         return None
     report.traits.gradients, result = _first_pass(tested, model)
     if isinstance(result, BaseException):
@@ -43,6 +46,11 @@ def check_forward(tested: ModelUnderTest, report: ReportBuilder, model: nn.Modul
             report.add("forward", finding if is_asked else replace(finding, severity=Verdict.INCONCLUSIVE))
             return None
         tested.note_error(result)
+        if tested.traits.guess and not tested.reference:
+            shown, cause = spell(inputs=list(tested.call.inputs)), describe_exception(result)
+            message = f"no input was given, and on the guess {shown} the model raised {cause}"
+            report.add("forward", no_input(message, locations.of_error(result)))
+            return None
         if tested.reference:  # The original took this very input.
             severity, fix = Verdict.FAIL, match.explain_error(tested)
         else:
@@ -60,6 +68,36 @@ def check_forward(tested: ModelUnderTest, report: ReportBuilder, model: nn.Modul
     if is_sound:
         report.passed("forward", "finite in eval mode" if is_finite else "finite in eval mode but for masks")
     return FirstPass(result, is_sound)
+
+
+def _work_out_input(tested: ModelUnderTest, report: ReportBuilder, model: nn.Module) -> bool:
+    """Try inputs on other models than the one that the checks go on with."""
+
+    def build() -> nn.Module:
+        if not any(map(is_lazy, model.parameters())):
+            return tested.fresh()
+        lazy = tested.build()  # `fresh` would need the input to complete it.
+        if tested.call.source is not None:
+            tested.load(lazy)
+        return lazy.to(tested.devices.first)
+
+    def needs_other_device(error: BaseException) -> bool:
+        is_wanted = wants_real_gpu(error) or (not tested.devices.indices and WANTS_CUDA.search(str(error)))
+        if is_wanted:
+            tested.note_error(error)
+        return bool(is_wanted)
+
+    if not any(map(is_lazy, model.parameters())):
+        tested.fresh(model=model)  # So that later ones take its weights, and need no loading.
+    report.traits.guess = Guess(batch_dim=tested.call.batch_dim)
+    report.begin("forward")  # If a trial hangs or crashes, the caller knows by now that it was one.
+    found = work_out(Trials(build, tested.devices.first, needs_other_device), tested.call.batch_dim)
+    if isinstance(found, Finding):
+        report.traits.has_raised = True
+        report.add("forward", found)
+        return False
+    tested.take(found)
+    return True
 
 
 def _first_pass(tested: ModelUnderTest, model: nn.Module) -> tuple[Gradients, Pass | BaseException]:

@@ -11,14 +11,12 @@ from torch.overrides import TorchFunctionMode
 from ckptcompat.core.options import spell
 from ckptcompat.core.text import summarize_keys
 from ckptcompat.verification.arguments import tensors_in
-from ckptcompat.verification.inputs import Range
+from ckptcompat.verification.inputs import RANGES, Range
 from ckptcompat.verification.model_under_test import ModelUnderTest
 from ckptcompat.verification.passes import MODEL_ERRORS, Pass, forward, non_finite, plain_values, with_nan
 from ckptcompat.verification.report_builder import ReportBuilder
 from ckptcompat.workers import locations
 
-# Between them they suit log, sqrt, asin, atanh, logit and acosh.
-_RANGES = (0.1, 0.9), (1.1, 1.9)
 _LOGARITHMS = {"log", "log2", "log10", "log1p", "logit", "xlogy", "logdet"}
 _INVERSES = {"acos", "asin", "acosh", "atanh", "arccos", "arcsin", "arccosh", "arctanh", "erfinv"}
 _DIVISIONS = {"div", "truediv", "true_divide", "rdiv", "rtruediv", "reciprocal"}
@@ -29,7 +27,7 @@ def find_input_range(tested: ModelUnderTest, report: ReportBuilder) -> bool:
     """Whether all is finite on other random inputs. If so, the remaining checks use those."""
     if not tested.is_random or report.has_failed("weights"):
         return False
-    report.traits.input_range = next((bounds for bounds in _RANGES if _is_finite(tested, bounds)), None)
+    report.traits.input_range = next((bounds for bounds in RANGES if _is_finite(tested, bounds)), None)
     if bounds := report.traits.input_range:
         message = (
             "normal random inputs give NaN or infinities and seem to lie outside the model's domain, "
@@ -60,7 +58,14 @@ def explain_non_finite(
     if origin:
         message += f", which {origin.call} first made"
     location = origin and origin.location
-    if origin and are_weights_finite and tested.is_random and _is_inputs_doing(tested, origin, training):
+    may_be_input = are_weights_finite and tested.is_random
+    if (
+        origin
+        and may_be_input
+        and (
+            _is_inputs_doing(tested, origin, training) or _may_be_the_guess(tested, report, origin, training)
+        )
+    ):
         doubt = "The random input may lie outside the model's domain, so this says nothing of the weights"
         fix = _real_input_advice()
         report.undecided("forward", "input-domain", broken, f"{message}. {doubt}", location=location, fix=fix)
@@ -93,6 +98,19 @@ def _is_inputs_doing(tested: ModelUnderTest, origin: _Origin, training: bool) ->
     """Whether the random input is to blame: it masks a whole row, or leaves a function's domain."""
     is_partial = origin.call in _PARTIAL_FUNCTIONS
     return origin.is_masked or (is_partial and _find_origin(tested, training, seed=2) != origin)
+
+
+def _may_be_the_guess(tested: ModelUnderTest, report: ReportBuilder, origin: _Origin, training: bool) -> bool:
+    """Whether nothing points to the weights: no check of them, and no finite run without them."""
+    doubts = (x for x in report.findings if x.kind == "implausible-weight")
+    if not tested.traits.guess or report.has_failed("weights") or any(doubts):
+        return False
+    if tested.call.source is None:  # There are no other weights to try.
+        return origin.call != "batch_norm" and _find_origin(tested, training, seed=2) != origin
+    with suppress(*MODEL_ERRORS):
+        model = tested.fresh(training=training, model=tested.build())
+        return bool(non_finite(forward(model, tested.arguments(model), "none", tested.devices.first).outputs))
+    return True
 
 
 def _find_origin(tested: ModelUnderTest, training: bool, seed: int) -> _Origin | None:

@@ -88,7 +88,7 @@ def _conclude_on_real_gpu(report: ReportBuilder, gpu: int) -> None:
 def _ask_for_real_gpu(call: VerifyCall, report: ReportBuilder, error: BaseException) -> None:
     """Take back the blame for `error`. The runner goes on to a real GPU, if it may use one."""
     report.traits.needs_real_gpu = True
-    step = report.retract("model-error") or report.running
+    step = report.retract("model-error") or report.retract("no-input") or report.running
     report.cleared.discard("backward")
     if not report.traits.gpus:
         lack, fix = "torch finds none", "Run it on a machine that has one."

@@ -11,7 +11,16 @@ from torch import nn
 
 from ckptcompat.verification.guessing.layers import as_sides
 from ckptcompat.verification.guessing.parameters import parameters_of, wrapped_by
-from ckptcompat.verification.guessing.sketch import ROWS, STEPS, Argument, Shape, Sketch, floats, integers
+from ckptcompat.verification.guessing.sketch import (
+    ROWS,
+    STEPS,
+    USUAL_STEPS,
+    Argument,
+    Shape,
+    Sketch,
+    floats,
+    integers,
+)
 from ckptcompat.verification.passes import MODEL_ERRORS
 
 # A larger image is tried only if the model refuses this, since attention grows with its fourth power.
@@ -32,7 +41,9 @@ def stated_inputs(model: nn.Module) -> list[Sketch]:
         sources += [_transformers(inner)] * ("transformers" in libraries)
         sources += [_diffusers(inner)] * ("diffusers" in libraries)
         for source in sources:
-            with suppress(*MODEL_ERRORS):  # Each attribute may be a property, or be something else by that name.
+            with suppress(
+                *MODEL_ERRORS
+            ):  # Each attribute may be a property, or be something else by that name.
                 for sketch in source:
                     found.append(sketch if inner is model else _through_wrapper(sketch, names))
         inner = wrapped_by(inner)
@@ -43,7 +54,9 @@ def _through_wrapper(sketch: Sketch, names: list[str]) -> Sketch:
     """A wrapper with names of its own is given the arguments in their order."""
     if not sketch.arguments or sketch.arguments[0].name in names:
         return sketch
-    renamed = (Argument(name, argument.value) for name, argument in zip(names, sketch.arguments, strict=False))
+    renamed = (
+        Argument(name, argument.value) for name, argument in zip(names, sketch.arguments, strict=False)
+    )
     return replace(sketch, arguments=tuple(renamed))
 
 
@@ -120,16 +133,21 @@ def _transformers(model: Any) -> Iterator[Sketch]:
     if type(model).__name__.endswith("ForMultipleChoice"):
         choices["input_ids"] = [replace(x, lengths=(ROWS, 2, STEPS)) for x in choices["input_ids"]]
     choices = {name: values for name, values in choices.items() if name in names}
+    longest = _setting(text, "max_target_positions", "max_position_embeddings")
+    longest = longest if longest and longest > 0 else None
     more: _Named = {}
-    if "decoder_input_ids" in names and "input_ids" not in names or _needs_decoder_ids(config, names):
+    if ("decoder_input_ids" in names and "input_ids" not in names) or _needs_decoder_ids(config, names):
         more["decoder_input_ids"] = _tokens(_part(config, "decoder", "text_config"))[0]
     if "use_cache" in names and more:
         more["use_cache"] = False  # It only serves generation, and DataParallel cannot gather this kind.
-    # All towers at once, as CLIP needs. A model that wants an image's place marked in the text gets text alone.
-    groups = [list(choices)] * (len(choices) > 1) + [[name] for name in sorted(choices, key=lambda x: x != main)]
+    # All towers at once, as CLIP needs. One that wants an image's place marked in the text gets text alone.
+    groups = [list(choices)] * (len(choices) > 1) + [
+        [name] for name in sorted(choices, key=lambda x: x != main)
+    ]
     for group in groups:
         for turn in range(max(len(choices[name]) for name in group)):
-            yield _by_keyword({name: choices[name][min(turn, len(choices[name]) - 1)] for name in group} | more)
+            values = {name: choices[name][min(turn, len(choices[name]) - 1)] for name in group}
+            yield replace(_by_keyword(values | more), steps=min(USUAL_STEPS, longest or USUAL_STEPS))
 
 
 def _needs_decoder_ids(config: Any, names: set[str]) -> bool:
@@ -168,13 +186,20 @@ def _sounds(config: Any) -> list[Shape]:
 def _diffusers(model: Any) -> Iterator[Sketch]:
     config, parameters = model.config, parameters_of(model)
     names = [parameter.name for parameter in parameters]
-    values: _Named = {name: integers(ROWS, bounds=(0, 999)) for name in ("timestep", "timesteps") if name in names}
-    width = _setting(config, "encoder_hid_dim", "caption_channels", "joint_attention_dim", "cross_attention_dim")
+    values: _Named = {
+        name: integers(ROWS, bounds=(0, 999)) for name in ("timestep", "timesteps") if name in names
+    }
+    width = _setting(
+        config, "encoder_hid_dim", "caption_channels", "joint_attention_dim", "cross_attention_dim"
+    )
     if width and "encoder_hidden_states" in names:
         values["encoder_hidden_states"] = floats(ROWS, STEPS, width if isinstance(width, int) else width[0])
     if (width := _setting(config, "pooled_projection_dim")) and "pooled_projections" in names:
         values["pooled_projections"] = floats(ROWS, width)
-    if _setting(config, "num_class_embeds", "num_embeds_ada_norm", "class_embed_type") and "class_labels" in names:
+    if (
+        _setting(config, "num_class_embeds", "num_embeds_ada_norm", "class_embed_type")
+        and "class_labels" in names
+    ):
         values["class_labels"] = integers(ROWS)
     channels, size = _setting(config, "in_channels") or 3, _setting(config, "sample_size")
     height, width = as_sides(size) or (32, 32)
@@ -184,6 +209,8 @@ def _diffusers(model: Any) -> Iterator[Sketch]:
     for extent in [*extents, (4, 16, 16)]:
         if "controlnet_cond" in names:
             scale = 2 ** (len(config.conditioning_embedding_out_channels) - 1)
-            values["controlnet_cond"] = floats(ROWS, config.conditioning_channels, *(scale * x for x in extent))
+            values["controlnet_cond"] = floats(
+                ROWS, config.conditioning_channels, *(scale * x for x in extent)
+            )
         first = Argument(names[0], floats(ROWS, channels, *extent))
         yield Sketch((first, *_by_keyword(values).arguments))

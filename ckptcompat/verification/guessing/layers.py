@@ -37,7 +37,9 @@ def taken_by(layer: nn.Module) -> list[Shape]:
     if hasattr(layer, "num_embeddings") or (known and "Embedding" in names):
         return _TOKENS
     if (found := _CONVOLUTION.search(names)) and (len(known) > 2 or hasattr(layer, "in_channels")):
-        channels = getattr(layer, "in_channels", None) or (known[0 if found[1] else 1] if known else _ANY_WIDTH)
+        channels = getattr(layer, "in_channels", None) or (
+            known[0 if found[1] else 1] if known else _ANY_WIDTH
+        )
         return _grids(channels, int(found[2]), is_transposed=bool(found[1]))
     if found := _NORM.search(names):
         width, rank = getattr(layer, "num_features", None) or _ANY_WIDTH, int(found[1])
@@ -72,7 +74,14 @@ def entry_shapes(model: nn.Module) -> list[Shape]:
     if sides := next(stated_sides(model), None):
         sized = [floats(*x.lengths[:2], *sides) for x in found if len(x.lengths) == 4]
         found = sized[:1] + found if found and len(found[0].lengths) == 4 else found + sized[:1]
-    usual = [floats(ROWS, 8), *_grids(3, 2)[:1], floats(ROWS, STEPS, 8), *_TOKENS, floats(ROWS), floats(ROWS, 1)]
+    usual = [
+        floats(ROWS, 8),
+        *_grids(3, 2)[:1],
+        floats(ROWS, STEPS, 8),
+        *_TOKENS,
+        floats(ROWS),
+        floats(ROWS, 1),
+    ]
     return list(dict.fromkeys(found + usual))
 
 
@@ -94,7 +103,9 @@ def states_of(model: nn.Module) -> Iterator[Any]:
     for layer in model.modules():
         if isinstance(layer, nn.RNNBase):
             depth = layer.num_layers * (1 + layer.bidirectional)
-            last, cell = (floats(depth, ROWS, n) for n in (layer.proj_size or layer.hidden_size, layer.hidden_size))
+            last, cell = (
+                floats(depth, ROWS, n) for n in (layer.proj_size or layer.hidden_size, layer.hidden_size)
+            )
             yield from [(last, cell), last] if isinstance(layer, nn.LSTM) else [last]
         elif isinstance(layer, nn.RNNCellBase):
             last = floats(ROWS, layer.hidden_size)

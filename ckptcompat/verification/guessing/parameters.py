@@ -12,7 +12,16 @@ import torch
 from torch import nn
 
 from ckptcompat.verification.guessing.layers import entry_shapes, states_of
-from ckptcompat.verification.guessing.sketch import ROWS, STEPS, Argument, Length, Shape, Sketch, floats, integers
+from ckptcompat.verification.guessing.sketch import (
+    ROWS,
+    STEPS,
+    Argument,
+    Length,
+    Shape,
+    Sketch,
+    floats,
+    integers,
+)
 
 _MASK_LENGTHS: list[tuple[Length, ...]] = [
     (ROWS, STEPS),
@@ -48,7 +57,9 @@ _BY_NAME: dict[str, list[Any]] = {
     r"(n|num|max)_.*|k|depth|step|steps|epoch|iters?|stage": [1],
     r"batch_?size|bsz?": [5],
 }
-_STATE = re.compile(r"(.*_)?(hidden|hid|h|hx|hc|h_?0|c_?0|cx|cell|states?|hxs|memory|mems|cache|past)(_.*|s)?")
+_STATE = re.compile(
+    r"(.*_)?(hidden|hid|h|hx|hc|h_?0|c_?0|cx|cell|states?|hxs|memory|mems|cache|past)(_.*|s)?"
+)
 _IMAGE = re.compile(r".*(img|image|pixel|frame).*")
 _TOKENS = re.compile(r"(.*_)?(ids?|idx|tokens?|words?|text|captions?)")
 _BY_TYPE: dict[str, list[Any]] = {"bool": [False], "int": [1], "float": [1.0]}

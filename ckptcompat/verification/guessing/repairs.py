@@ -57,9 +57,13 @@ def blind(trial: Trial, signature: Signature) -> Iterator[Sketch]:
         return
     # None leaves no trace in the call that it breaks.
     unseen = [at for at, x in enumerate(sketch.arguments) if not any(shapes_in(x.value))]
-    order = list(dict.fromkeys([*unseen, *places[::-1]] if "None" in trial.error else [*places[::-1], *unseen]))
+    order = list(
+        dict.fromkeys([*unseen, *places[::-1]] if "None" in trial.error else [*places[::-1], *unseen])
+    )
     if "None" in trial.error:
         yield from signature.widened(sketch)
+    if "IndexError" in trial.error:  # A table of positions may be shorter.
+        yield from (replace(sketch, steps=steps) for steps in (8, 4))
     choices = {at: signature.values(sketch.arguments[at].name) for at in order}
     for turn in range(max(map(len, choices.values()), default=0)):
         yield from (sketch.with_value([at], values[turn]) for at, values in choices.items() if values[turn:])
@@ -108,6 +112,7 @@ def _exchanged(
         if got == sketch.steps and not only_widths:
             yield replace(sketch, steps=wanted)
         if got == sketch.rows and not only_widths and wanted not in sketch.lengths(Shape((STEPS,))):
+            yield replace(sketch, rows=wanted)
             yield from (sketch.with_shapes([at], partial(_rows_as, wanted)) for at in places[1:])
 
 

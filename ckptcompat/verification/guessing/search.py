@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, count
 
 from ckptcompat.core.options import spell
-from ckptcompat.core.reports import Finding, Verdict
+from ckptcompat.core.reports import Finding
 from ckptcompat.core.text import count as counted
 from ckptcompat.verification.guessing import repairs, sizes
 from ckptcompat.verification.guessing.examples import stated_inputs
@@ -37,7 +37,9 @@ def work_out(trials: Trials, batch_dim: int = 0) -> Guess | Finding:
     stated, signature = stated_inputs(trials.model), Signature(trials.model)
     starts = [*stated, signature.first_sketch]
     if batch_dim == 1:
-        starts = [x.with_shapes(range(len(x.arguments)), transposed) for x in starts if x.batch_dim == 0] + starts
+        starts = [
+            x.with_shapes(range(len(x.arguments)), transposed) for x in starts if x.batch_dim == 0
+        ] + starts
     found = _search(trials, signature, starts)
     if found is None:
         return _failure(trials)
@@ -79,7 +81,9 @@ def _search(trials: Trials, signature: Signature, starts: list[Sketch]) -> Trial
             if trial.ran:
                 doubtful.append(trial)
                 deadline, starts = deadline or len(trials.made) + _PATIENCE, []
-                if trial.clue.kind == "non-finite":  # Its shapes are right, so other leads have no more to give.
+                if (
+                    trial.clue.kind == "non-finite"
+                ):  # Its shapes are right, so other leads have no more to give.
                     leads.clear()
                     if lead and lead.trial.clue == trial.clue:
                         leads.append(lead)
@@ -104,7 +108,7 @@ def _failure(trials: Trials) -> Finding:
     best = trials.fatal or max(tried, key=lambda trial: trial.progress)
     shown = spell(inputs=list(best.sketch.texts)) or "with no argument"
     message = (
-        f"no input was given, and none could be worked out: the model ran on none of {counted(len(tried), 'guess', 'guesses')}. "
-        f"The one that got furthest, {shown}, ended in {best.error}"
+        f"no input was given, and the model raised in {counted(len(tried), 'trial')} to work one out. "
+        f"The guess that got furthest, {shown}, ended in {best.error}"
     )
-    return replace(no_input(message), location=best.location)
+    return no_input(message, best.location)

@@ -40,7 +40,9 @@ def usual(sketch: Sketch, places: Sequence[int]) -> Iterator[Sketch]:
 
 def with_side(sketch: Sketch, side: int) -> Sketch:
     """With each image of this size."""
-    places = [at for at, x in enumerate(sketch.arguments) if any(len(s.lengths) > 3 for s in shapes_in(x.value))]
+    places = [
+        at for at, x in enumerate(sketch.arguments) if any(len(s.lengths) > 3 for s in shapes_in(x.value))
+    ]
     return _resizing(sketch, places, 2)(side)
 
 
@@ -100,7 +102,11 @@ def _bisected(
             return high if low and high <= ladder[-1] else None
         rungs = [rung for rung in ladder if low < rung < high]
         # Upwards by two rungs at most, since large sizes are dear.
-        size = rungs[min(len(rungs) // 2, 1) if high > ladder[-1] else len(rungs) // 2] if rungs else (low + high) // 2
+        size = (
+            rungs[min(len(rungs) // 2, 1) if high > ladder[-1] else len(rungs) // 2]
+            if rungs
+            else (low + high) // 2
+        )
 
 
 def _is_folded(trial: Trial) -> bool:

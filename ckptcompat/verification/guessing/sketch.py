@@ -82,7 +82,9 @@ class Sketch:
         return self._changed(places, edited)
 
     def _changed(self, places: Collection[int], change: Callable[[Any], Any]) -> Sketch:
-        changed = (replace(x, value=change(x.value)) if at in places else x for at, x in enumerate(self.arguments))
+        changed = (
+            replace(x, value=change(x.value)) if at in places else x for at, x in enumerate(self.arguments)
+        )
         return replace(self, arguments=tuple(changed))
 
     def _number(self, value: float | Length) -> float:

@@ -91,11 +91,13 @@ class Trials:
                 clue = replace(clue, mismatch=(int(found[1]), int(found[2])))
             place, is_too_large = locations.of_error(error), bool(memory_error(error))
             trial = Trial(sketch, len(watcher.reached), clue, described, place, is_too_large)
-            if self._is_fatal(error):
+            if self._is_fatal(error) or (
+                isinstance(error, NotImplementedError) and not watcher.reached and not clue.wanted
+            ):
                 self.fatal = trial
             return trial
         finally:
-            self._values += watcher.values
+            self._values += watcher.values + watcher.weights // 8
         return Trial(sketch, len(watcher.reached), _doubt(watcher, outputs))
 
 

@@ -58,7 +58,8 @@ def _tensors(values: Any) -> list[torch.Tensor]:
 class Watcher(TorchFunctionMode):
     def __init__(self, rows: int) -> None:
         super().__init__()
-        self.rows, self.values = rows, 0
+        # How many values were computed, and how many weights were read for that.
+        self.rows, self.values, self.weights = rows, 0, 0
         self.misreadings: list[Clue] = []
         # Calls that came back, each counted once, so that a longer loop is no progress.
         self.reached: set[tuple[int, str, int]] = set()
@@ -130,7 +131,10 @@ class Watcher(TorchFunctionMode):
         if self.values > _MOST_VALUES:
             raise TooLarge
         if made and sources:
-            self.reached.add((id(self._layers[-1][0]) if self._layers else 0, name, sys._getframe(1).f_lineno))
+            self.weights += sum(x.numel() for x in given if isinstance(x, nn.Parameter))
+            self.reached.add(
+                (id(self._layers[-1][0]) if self._layers else 0, name, sys._getframe(1).f_lineno)
+            )
             if name in ("view", "reshape") and self._is_folded(given[0], made[0]):
                 self.misreadings.append(Clue("folded", sources, [], self._mismatch(name, args, given)))
         return result

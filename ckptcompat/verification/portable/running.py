@@ -73,6 +73,8 @@ def record(job, folder, make_original=Original):
     )
     about.update(versions, args=job["args"], kwargs=job["kwargs"], drawn={}, rounded=job["rounded"])
     about.update(lost=loaded["lost_attributes"], migrated=loaded["migrated"])
+    if "guess" in job:
+        about["guess"] = job["guess"]
     for name, recipe in recipes.items():
         if _MOST_STORED < arrays[name].size <= sampling.MOST_DRAWN:
             about["drawn"][name] = dict(recipe, start=recorded.pop(name).reshape(-1)[:8].real.tolist())

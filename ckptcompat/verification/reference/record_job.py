@@ -9,6 +9,7 @@ import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import asdict
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,8 @@ from ckptcompat.models.load import installed_release
 from ckptcompat.models.sources.factory import AUTO, Factory, checked_spec, name_of
 from ckptcompat.pipeline.opening import OpenCheckpoint, Source, open_source
 from ckptcompat.verification.call import VerifyCall
+from ckptcompat.verification.guessing.for_recording import guessed_input
+from ckptcompat.verification.guessing.guess import Guess
 from ckptcompat.verification.inputs import RandomTensor, read_inputs
 from ckptcompat.verification.packing import packed
 from ckptcompat.verification.reference import own_recorder
@@ -75,11 +78,15 @@ class RecordJob:
             if self.handover.arrays:
                 next_step = "Give it numbers, text, lists and dicts."
                 raise UsageError("the factory's arguments hold a tensor", next_step)
+        if options.inputs is not None:
+            self._add_inputs(options.inputs)
+
+    def _add_inputs(self, inputs: Any) -> None:
         with torch.random.fork_rng(devices=[]):
-            arguments = read_inputs(options.inputs)
+            arguments = read_inputs(inputs)
         outlines = arguments.map_values(lambda path, value: self._outline(value, path))
         self.fields |= {"args": {"tuple": outlines.args}, "kwargs": {"dict": list(outlines.kwargs.items())}}
-        self.fields |= {"shapes": self.shapes, "given": list(self.handover.arrays)}
+        self.fields |= {"shapes": self.shapes, "given": list(arguments.tensors)}
 
     def record(self, path: Path) -> RecordingReport:
         """Run the job and write its reference to `path`."""
@@ -87,6 +94,11 @@ class RecordJob:
             atomic.check_destination(path, self.options.overwrite)
         else:
             self._add_weights(path)
+        guess = Guess()
+        if self.options.inputs is None:
+            guess = guessed_input(self.call, self.options.timeout, is_own=self.is_own)
+            self._add_inputs(guess.inputs)
+            self.fields["guess"] = asdict(guess)
         with atomic.staging(path) as staging, tempfile.TemporaryDirectory(prefix="ckptcompat-") as name:
             folder = Path(name).resolve()
             self._install(folder)
@@ -102,6 +114,7 @@ class RecordJob:
                 os.fsync(file.fileno())
             atomic.publish([staged], path.parent, self.options.overwrite, [])
         summary: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in result.items()}
+        summary["inputs"] = guess.inputs or ()
         return RecordingReport(self.source_name, self.fields["model"], os.fspath(path), **summary)
 
     def _opened(self) -> AbstractContextManager[OpenCheckpoint]:

@@ -13,7 +13,7 @@ from ckptcompat.core.errors import UsageError
 from ckptcompat.core.text import suggest
 from ckptcompat.engine.settings import PlanSettings
 from ckptcompat.models.sources.factory import Spec
-from ckptcompat.verification.input_grammar import form_of, split_keyword
+from ckptcompat.verification.input_grammar import form_of, parse_value, split_keyword
 from ckptcompat.zoo.manifest.addresses import is_remote
 from ckptcompat.zoo.manifest.entries import Entry
 from ckptcompat.zoo.manifest.keys import errors_name_key
@@ -72,8 +72,7 @@ def _check_input(folder: Path, text: str) -> None:
     elif form == "function":
         _check_spec(folder, text)
     elif form is None:
-        next_step = 'Write "5x3x8x8" or "mask=5x12:int64:0..1", or name a file or file.py:function.'
-        raise UsageError(f"the input {text!r} is not a shape", next_step)
+        parse_value(text, lambda item: _check_input(folder, item.strip()) if form_of(item.strip()) else None)
 
 
 def _check_spec(folder: Path, text: str) -> None:
