@@ -73,14 +73,15 @@ def ignored(model: Any, missing: Set[str], unexpected: Set[str]) -> Ignored:
 
 
 def _is_of_another_head(model: Any, key: str) -> bool:
-    """Whether it would hang right on the model or on a model in it, as a pooler or a pretraining head does.
+    """Whether it would hang right on a model or on its head, as a pooler or a pretraining head does.
 
-    `from_pretrained` passes over any key. But one more block, or one more bias, shows that the config is wrong.
+    `from_pretrained` passes over any key. But one more block, or one more bias, shows a wrong config.
     """
-    layer = model
-    for name in key.split("."):
+    layer, names = model, key.split(".")
+    for depth, name in enumerate(names):
         if (child := layer._modules.get(name)) is None:
-            return hasattr(layer, "base_model_prefix")
+            is_in_head = depth == 1 and model.base_model is not model and not name.isdigit()
+            return hasattr(layer, "base_model_prefix") or (is_in_head and len(names) > 2)
         layer = child
     return False
 

@@ -17,6 +17,7 @@ from ckptcompat.models.sources.builder import Builder
 from ckptcompat.tensors.blocks import equal_elements
 from ckptcompat.tensors.bridge import is_lazy, tie_of
 from ckptcompat.verification.attributes import Holder, holders
+from ckptcompat.verification import idle_keys
 from ckptcompat.verification.check_table import BUILDING
 from ckptcompat.verification.checks import plausibility
 from ckptcompat.verification.model_under_test import ModelUnderTest
@@ -50,7 +51,7 @@ def _report_building(builder: Builder, report: ReportBuilder) -> None:
 
 def _load(tested: ModelUnderTest, model: nn.Module, report: ReportBuilder) -> bool:
     try:
-        prepared = tested.load(model)
+        prepared = _load_despite_idle_keys(tested, model)
     except IncompatibleError as error:
         *others, last = error.findings or [Finding("incompatible", (), error.cause)]
         for finding in others:
@@ -73,8 +74,33 @@ def _load(tested: ModelUnderTest, model: nn.Module, report: ReportBuilder) -> bo
         elif not change.applied and change.rule != steps.SETTING.id:  # That has a check of its own.
             report.warn("undecided-change", change.keys, str(change))
     assumed = tested.builder.blueprint.changes if tested.builder.is_auto else ()
+    if keys := tested.traits.idle_keys:
+        idle = idle_keys.change(keys)
+        report.warn("idle-key", keys, f"{idle.message}: {summarize_keys(keys)}", fix=idle.hint)
+        assumed += (idle,)
+    if tested.builder.is_auto and (keys := _excused_by_transformers(model, prepared)):
+        message = f"transformers lets the file lack these, so they are untrained: {summarize_keys(keys)}"
+        report.warn("idle-key", keys, message, fix=f"If that is meant, name them in {spell('allow_missing')}.")
     report.migration = replace(prepared.report.migration, changes=(*assumed, *prepared.report.changes))
     return True
+
+
+def _load_despite_idle_keys(tested: ModelUnderTest, model: nn.Module) -> PreparedLoad:
+    try:
+        return tested.load(model)
+    except IncompatibleError as error:
+        with tested.devices.paused():
+            tested.traits.idle_keys = idle_keys.find(tested.builder, tested.call, error)
+        if not tested.traits.idle_keys:
+            raise
+    return tested.load(model)
+
+
+def _excused_by_transformers(model: nn.Module, prepared: PreparedLoad) -> tuple[str, ...]:
+    """The trainable parameters among them. A buffer or a frozen table is computed, and not drawn."""
+    own = (x for x in prepared.report.changes if x.rule == steps.LIBRARIES["transformers"].id)
+    excused = {key for change in own for key in change.keys} & set(prepared.report.missing_keys)
+    return tuple(key for key, tensor in model.named_parameters() if key in excused and tensor.requires_grad)
 
 
 def _check_loaded(model: nn.Module, prepared: PreparedLoad, report: ReportBuilder) -> None:

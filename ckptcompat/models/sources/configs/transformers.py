@@ -40,7 +40,7 @@ def blueprint(
     dtype = _dtype(config, values, overrides, weights)
     describe = partial(_Description, config, weights, values, overrides, dtype)
     with guards.asking(config):
-        kind = heads[_config_class(config, values)] if heads else _named_class(config, values)
+        kind = _named_class(config, values) if heads is None else _class_for_task(config, values, heads)
         changes += transformers_values.own_code(config, values, kind)
         if kind is None:
             kind, change = _class_by_keys(config, values, weights, describe)
@@ -149,6 +149,15 @@ def _config_class(config: Config, values: dict[str, Any]) -> Any:
     return library.CONFIG_MAPPING[name]
 
 
+def _class_for_task(config: Config, values: dict[str, Any], heads: Any) -> Any:
+    config_class = _config_class(config, values)
+    if config_class not in heads:
+        cause = f"describes a {values['model_type']} model, which has no class for the adapter's task_type"
+        raise config.refusal(cause, f"To choose one, {_choices(_classes_for(config_class))}")
+    kinds = found if isinstance(found := heads[config_class], list | tuple) else [found]
+    return next((kind for kind in kinds if kind.__name__ in (values.get("architectures") or ())), kinds[0])
+
+
 def _classes_for(config_class: Any) -> list[Any]:
     """The library's models for such a config."""
     library, package = import_module("transformers"), import_module(layer_of(config_class.__module__))
@@ -187,7 +196,10 @@ def _class_by_keys(
     config: Config, values: dict[str, Any], weights: Weights, describe: Callable[[Any], _Description]
 ) -> tuple[Any, Change]:
     config_class, scores, errors = _config_class(config, values), {}, []
-    for kind in _classes_for(config_class):
+    classes = _classes_for(config_class)
+    if _OLD_HEAD in str(values.get("architectures")):
+        classes = [kind for kind in classes if kind.can_generate() or kind.__name__.endswith("ForMaskedLM")]
+    for kind in classes:
         try:
             model = outline(describe(kind).build)
         except UsageError as error:  # Some heads need settings of their own.
@@ -197,7 +209,7 @@ def _class_by_keys(
         scores[kind] = sum(weights.misfits(model).values())
     if not scores:
         raise errors[0] if errors else config.refusal("names no class, and its model_type has none")
-    best = [kind for kind, score in scores.items() if score == min(scores.values())]
+    best = fitting = [kind for kind, score in scores.items() if score == min(scores.values())]
     # A head that is tied to the embeddings leaves no trace in a file, but the prefix of its base does.
     prefixed = {key.partition(".")[0] for key in weights.tensors}
     plain = [kind for kind in best if kind is import_module("transformers").MODEL_MAPPING.get(config_class, None)]
@@ -207,7 +219,8 @@ def _class_by_keys(
         cause = "does not name the model's class, and the keys fit several"
         raise config.refusal(cause, f"To choose, {_choices(best or plain)}")
     message = f"took the class to be {best[0].__name__}, whose keys fit best, since the config does not say"
-    return best[0], steps.CONFIG.change(message, hint=f"{spell('model_args')} can set architectures.")
+    others = [kind for kind in fitting if kind not in best]
+    return best[0], steps.CONFIG.change(message, hint=f"For another, {_choices(others)}" if others else "")
 
 
 def _choices(classes: list[Any]) -> str:
