@@ -28,6 +28,8 @@ def taken_by(layer: nn.Module) -> list[Shape]:
         return [_sequence(layer.embed_dim, layer.batch_first)]
     if isinstance(layer, nn.RNNCellBase):
         return _vectors(layer.input_size)
+    if isinstance(layer, nn.Bilinear):
+        return [floats(ROWS, layer.in1_features), floats(ROWS, layer.in2_features)]
     if isinstance(layer, nn.LayerNorm):
         return [floats(ROWS, *layer.normalized_shape), floats(ROWS, STEPS, *layer.normalized_shape)]
     # By name, since compiled and quantized layers are no instances of the plain ones.

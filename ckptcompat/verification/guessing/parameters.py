@@ -57,10 +57,9 @@ _BY_NAME: dict[str, list[Any]] = {
     r"(n|num|max)_.*|k|depth|step|steps|epoch|iters?|stage": [1],
     r"batch_?size|bsz?": [5],
 }
-_STATE = re.compile(
-    r"(.*_)?(hidden|hid|h|hx|hc|h_?0|c_?0|cx|cell|states?|hxs|memory|mems|cache|past)(_.*|s)?"
-)
+_STATE = re.compile(r"(.*_)?(hidden|hid|h|hx|hc|h_?0|c_?0|cx|cell|states?|hxs|mems|cache|past)(_.*|s)?")
 _IMAGE = re.compile(r".*(img|image|pixel|frame).*")
+_FLOATS = re.compile(r"z|(.*_)?(noise|latents?|feats?|features|embeds?|memory)")
 _TOKENS = re.compile(r"(.*_)?(ids?|idx|tokens?|words?|text|captions?)")
 _BY_TYPE: dict[str, list[Any]] = {"bool": [False], "int": [1], "float": [1.0]}
 _VARIADIC = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD
@@ -104,6 +103,8 @@ class Signature:
         is_first, name = name == next(iter(self.parameters), None), name.lower()
         if _IMAGE.fullmatch(name):
             entries.sort(key=lambda shape: len(shape.lengths) < 4)
+        elif _FLOATS.fullmatch(name) or "floattensor" in annotation:
+            entries.sort(key=lambda shape: bool(shape.dtype))
         elif _TOKENS.fullmatch(name) or "longtensor" in annotation:
             entries.sort(key=lambda shape: not shape.dtype)
         groups = [kind([shape] * count) for shape in entries[:2] for kind, count in ((tuple, 2), (list, 1))]

@@ -10,6 +10,7 @@ from ckptcompat.verification.guessing import sizes
 from ckptcompat.verification.guessing.parameters import Signature
 from ckptcompat.verification.guessing.sketch import ROWS, STEPS, Shape, Sketch, shapes_in, transposed
 from ckptcompat.verification.guessing.trials import Trial, Trials
+from ckptcompat.verification.guessing.watching import Clue
 from ckptcompat.verification.inputs import RANGES
 
 _NUMBER = re.compile(r"(?<![\w.])[1-9]\d{0,5}(?![\w]|\.\d)")
@@ -25,14 +26,11 @@ def learned(trial: Trial, trials: Trials) -> Iterator[Sketch]:
     elif clue.kind == "non-finite":
         yield sketch.with_shapes(everywhere, _inverted)
         yield from (sketch.with_shapes(everywhere, partial(_within, bounds)) for bounds in RANGES)
-    elif clue.kind == "transposed":
-        sequences = [at for at, x in enumerate(sketch.arguments) if "mask" not in x.name]
-        yield sketch.with_shapes(sequences, lambda x: transposed(x) if STEPS in x.lengths else x)
-        yield sketch.with_shapes(places, transposed)
-    elif clue.kind == "unbatched":
-        yield sketch.with_shapes(places, _with_steps)
-        yield from _as_wanted(sketch, places, clue.wanted)
+    elif clue.kind in ("transposed", "unbatched"):
+        yield from _read_rightly(sketch, clue)
     else:
+        if trial.misreading:
+            yield from _read_rightly(sketch, trial.misreading)
         is_deep = any(len(shape.lengths) > 2 or shape.dtype for shape in _shapes(sketch, places))
         if clue.mismatch:
             yield from _exchanged(sketch, places, *clue.mismatch, only_widths=True)
@@ -50,6 +48,17 @@ def learned(trial: Trial, trials: Trials) -> Iterator[Sketch]:
             yield from _exchanged(sketch, places, got, wanted)
 
 
+def _read_rightly(sketch: Sketch, clue: Clue) -> Iterator[Sketch]:
+    places = sorted(clue.sources)
+    if clue.kind == "transposed":
+        sequences = [at for at, x in enumerate(sketch.arguments) if "mask" not in x.name]
+        yield sketch.with_shapes(sequences, lambda x: transposed(x) if STEPS in x.lengths else x)
+        yield sketch.with_shapes(places, transposed)
+    else:
+        yield sketch.with_shapes(places, _with_steps)
+        yield from _as_wanted(sketch, places, clue.wanted)
+
+
 def blind(trial: Trial, signature: Signature) -> Iterator[Sketch]:
     """For an error that teaches nothing: other values for each argument, other sizes, and more arguments."""
     sketch, places = trial.sketch, _suspects(trial)
@@ -60,7 +69,7 @@ def blind(trial: Trial, signature: Signature) -> Iterator[Sketch]:
     order = list(
         dict.fromkeys([*unseen, *places[::-1]] if "None" in trial.error else [*places[::-1], *unseen])
     )
-    if "None" in trial.error:
+    if "None" in trial.error and not unseen:
         yield from signature.widened(sketch)
     if "IndexError" in trial.error:  # A table of positions may be shorter.
         yield from (replace(sketch, steps=steps) for steps in (8, 4))
@@ -109,9 +118,9 @@ def _exchanged(
 
     if wanted > 0:
         yield from (sketch.with_shapes(group, exchange) for group in _groups(places))
-        if got == sketch.steps and not only_widths:
+        if got == sketch.steps and wanted != sketch.rows and not only_widths:
             yield replace(sketch, steps=wanted)
-        if got == sketch.rows and not only_widths and wanted not in sketch.lengths(Shape((STEPS,))):
+        if got == sketch.rows and not only_widths and wanted != sketch.steps:
             yield replace(sketch, rows=wanted)
             yield from (sketch.with_shapes([at], partial(_rows_as, wanted)) for at in places[1:])
 

@@ -12,7 +12,7 @@ from ckptcompat.verification.guessing import repairs, sizes
 from ckptcompat.verification.guessing.examples import stated_inputs
 from ckptcompat.verification.guessing.guess import Guess, no_input
 from ckptcompat.verification.guessing.parameters import Signature
-from ckptcompat.verification.guessing.sketch import USUAL_ROWS, Sketch, transposed
+from ckptcompat.verification.guessing.sketch import USUAL_ROWS, Shape, Sketch, floats, integers, transposed
 from ckptcompat.verification.guessing.trials import Trial, Trials
 
 # How many passes may go into bettering an input that runs but is in doubt.
@@ -43,7 +43,9 @@ def work_out(trials: Trials, batch_dim: int = 0) -> Guess | Finding:
     found = _search(trials, signature, starts)
     if found is None:
         return _failure(trials)
-    sketch = found.sketch if found.sketch in stated else _fit_for_training(found.sketch, trials)
+    sketch = (
+        found.sketch if found.sketch in stated else _fit_for_training(_with_floats(found, trials), trials)
+    )
     dim, is_misread = sketch.batch_dim, found.clue and found.clue.kind != "non-finite"
     # The model may have read the rows as something else, or take only this many.
     is_batch = dim is not None and not is_misread and sketch.rows > 1 and trials.run(_smaller(sketch)).ran
@@ -93,6 +95,17 @@ def _search(trials: Trials, signature: Signature, starts: list[Sketch]) -> Trial
             elif lead.idle < 2 and trial.error != lead.trial.error:
                 follow(trial, lead.idle + 1)
     return min(doubtful, key=lambda x: bool(x.clue and x.clue.kind != "non-finite"), default=None)
+
+
+def _with_floats(found: Trial, trials: Trials) -> Sketch:
+    """Integers pass for floats in most arithmetic, so they stay only where floats do not run."""
+    sketch = found.sketch
+    for at, argument in enumerate(sketch.arguments):
+        shape = argument.value
+        if isinstance(shape, Shape) and shape == integers(*shape.lengths) and len(shape.lengths) > 1:
+            other = sketch.with_value([at], floats(*shape.lengths))
+            sketch = sketch if trials.run(other).clue else other
+    return sketch
 
 
 def _fit_for_training(sketch: Sketch, trials: Trials) -> Sketch:

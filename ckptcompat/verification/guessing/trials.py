@@ -22,8 +22,9 @@ from ckptcompat.workers import locations
 _MOST_PASSES = 500
 _MOST_VALUES = 2**32
 _LARGEST_INPUT = 2**24
-# What torch says of a product in compiled code, where no call can be watched.
+# What torch says of a product and of a view in compiled code, where no call can be watched.
 _PRODUCT = re.compile(r"multiplied \(\d+x(\d+) and (\d+)x\d+\)")
+_VIEW = re.compile(r"shape '\[-1, (\d+)\]' is invalid for input of size (\d+)")
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Trial:
     error: str = ""
     location: str | None = None
     is_too_large: bool = False
+    # A layer that misread its input before the error, and so may be its cause.
+    misreading: Clue | None = None
 
     @property
     def ran(self) -> bool:
@@ -87,10 +90,10 @@ class Trials:
             return replace(too_large, progress=len(watcher.reached))
         except MODEL_ERRORS as error:
             clue, described = watcher.clue(error), _last_line(error)
-            if not clue.mismatch and (found := _PRODUCT.search(described)):
-                clue = replace(clue, mismatch=(int(found[1]), int(found[2])))
+            clue = replace(clue, mismatch=clue.mismatch or _stated_mismatch(described, sketch.rows))
+            misreading = next((x for x in watcher.misreadings if x.kind != "folded"), None)
             place, is_too_large = locations.of_error(error), bool(memory_error(error))
-            trial = Trial(sketch, len(watcher.reached), clue, described, place, is_too_large)
+            trial = Trial(sketch, len(watcher.reached), clue, described, place, is_too_large, misreading)
             if self._is_fatal(error) or (
                 isinstance(error, NotImplementedError) and not watcher.reached and not clue.wanted
             ):
@@ -108,6 +111,12 @@ def _doubt(watcher: Watcher, outputs: dict[str, torch.Tensor]) -> Clue | None:
         if clue.kind != "folded" or not has_rows:
             return clue
     return Clue("non-finite") if non_finite(outputs) else None
+
+
+def _stated_mismatch(error: str, rows: int) -> tuple[int, int] | None:
+    if found := _PRODUCT.search(error):
+        return int(found[1]), int(found[2])
+    return (int(found[2]) // rows, int(found[1])) if (found := _VIEW.search(error)) else None
 
 
 def _last_line(error: BaseException) -> str:

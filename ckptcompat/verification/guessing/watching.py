@@ -101,7 +101,7 @@ class Watcher(TorchFunctionMode):
         if isinstance(layer, _CONVOLUTIONS):
             return "unbatched" if x.dim() == len(layer.kernel_size) + 1 else None
         if isinstance(layer, nn.RNNCellBase):
-            return "transposed" if x.dim() == 2 and len(x) % self.rows else None
+            return "unbatched" if x.dim() < 2 else "transposed" if len(x) % self.rows else None
         if not isinstance(layer, nn.RNNBase | nn.MultiheadAttention) or x.dim() < 2:
             return None
         if x.dim() == 2:
@@ -115,6 +115,13 @@ class Watcher(TorchFunctionMode):
             return func(*args, **kwargs)
         given = _tensors([args, list(kwargs.values())])
         sources = _sources(*given)
+        if (
+            name == "pack_padded_sequence"
+            and len(args) > 2
+            and given[0].dim() > 1
+            and given[0].shape[0 if args[2] else 1] != self.rows
+        ):
+            self.misreadings.append(Clue("transposed", _sources(given[0])))
         try:
             result = func(*args, **kwargs)
         except Exception as error:
