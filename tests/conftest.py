@@ -39,7 +39,8 @@ if torch.__version__ < "2.6":
 EXPECTED_SKIPS = "needs a real GPU", "needs two real GPUs", "would take the real GPUs", "CKPTCOMPAT_HUB_TESTS"
 EXPECTED_SKIPS += ("needs three real GPUs",)
 EXPECTED_SKIPS += "needs user namespaces", "only a machine without a GPU"
-EXPECTED_SKIPS += ("needs timm",)  # PyPI's torchvision, which timm imports, does not load beside a CPU torch.
+# PyPI's torchvision, which timm imports, does not load beside a CPU torch.
+EXPECTED_SKIPS += "needs timm", "needs torchvision"
 
 
 @pytest.hookimpl(wrapper=True)

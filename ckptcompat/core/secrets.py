@@ -34,8 +34,12 @@ def is_secret(name: str, value: Any) -> bool:
 
 
 def holds_secret(root: Any) -> bool:
-    members = (pair for _, node in containers(root) if isinstance(node, dict) for pair in node.items())
-    return any(is_secret(str(name), value) for name, value in members)
+    return any(
+        any(is_secret(str(name), value) for name, value in node.items())
+        if isinstance(node, dict)
+        else HIDDEN in masked_arguments(node)
+        for _, node in containers(root)
+    )
 
 
 def masked(text: str) -> str:

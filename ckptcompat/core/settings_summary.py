@@ -28,6 +28,7 @@ _LARGEST_UNIFORM = 50
 # Reading one value checks the whole storage.
 _LARGEST_STORAGE = 1 << 16
 _BULK = re.compile(r"(^|_)(rng|rngs|random_?states?|vocab|vocabulary|stoi|itos|freqs)($|_)", re.IGNORECASE)
+_MOMENTS = "exp_avg", "exp_avg_sq", "square_avg", "momentum_buffer"
 _PLAIN = str | bytes | int | float | complex | TorchValue | None
 
 
@@ -43,7 +44,7 @@ def summarize_settings(root: Any, parts: CheckpointParts, annotations: Mapping[s
     notes = {name: parsed(text) for name, text in annotations.items()}
     # Level by level, so that a large config cannot push the epoch out.
     pending = deque([((0,), "", root), ((1,), ANNOTATIONS, notes)])
-    visits = 0
+    visits, first_names = 0, dict[int, str]()
     while pending and len(found) < _MOST_SETTINGS and visits < _MOST_VISITS:
         place, prefix, node = pending.popleft()
         if id(node) in skipped or not _is_opened(node, is_weights=id(node) in weights or not prefix):
@@ -51,16 +52,20 @@ def summarize_settings(root: Any, parts: CheckpointParts, annotations: Mapping[s
         for index, (key, value) in enumerate(islice(_members(node, id(node) in weights), _MOST_SETTINGS)):
             visits += 1
             name = f"{prefix}.{key}" if prefix else key
-            if id(value) in skipped:
+            if id(value) in skipped or _is_moments(value):
                 continue
             if secrets.is_secret(key, value):
                 found[*place, index] = name, secrets.HIDDEN
-            elif id(value) in weights or (
-                len(place) < _DEEPEST and not _BULK.search(key) and _is_opened(value)
-            ):
-                pending.append(((*place, index), name, value))
-            elif not isinstance(value, Tensor) or (value.numel == 1 and not _BULK.search(key)):
-                found[*place, index] = name, _described(value) if _BULK.search(key) else _shown(value)
+            elif _BULK.search(key):
+                if not isinstance(value, Tensor):
+                    found[*place, index] = name, _described(value)
+            elif id(value) in weights or (len(place) < _DEEPEST and _is_opened(value)):
+                if (first := first_names.setdefault(id(value), name)) == name:
+                    pending.append(((*place, index), name, value))
+                elif id(value) not in weights:
+                    found[*place, index] = name, f"<as {first}>"
+            elif not isinstance(value, Tensor) or value.numel == 1:
+                found[*place, index] = name, _shown(value)
     kept = sorted(islice(found.items(), _MOST_SETTINGS), key=lambda item: item[0])
     settings: dict[str, Any] = {}
     for _, (name, value) in kept:
@@ -77,6 +82,11 @@ def parsed(text: str) -> Any:
         if text.lstrip()[:1] in ("{", "["):
             return json.loads(text)
     return text
+
+
+def _is_moments(node: Any) -> bool:
+    """Whether it is an optimizer's state for one parameter, which some frameworks keep apart."""
+    return isinstance(node, dict) and any(isinstance(node.get(name), Tensor) for name in _MOMENTS)
 
 
 def _is_metrics(node: dict[str, Any]) -> bool:

@@ -91,6 +91,7 @@ def _settings(report: InspectionReport, show_all: bool) -> Iterator[Line]:
     names = [name for name in report.settings if name not in annotations]
     tables = _grouped(names, lambda name: name.partition(".")[0] if "." in name[1:-1] else None, False)
     tables.sort(key=lambda table: "." in table[0][1:-1])
+    long = sum(len(table) > _FEW_LINES for table in tables) or 1
     for table in tables:
         texts = {name: _setting(report.settings[name], show_all) for name in table}
         if "." not in table[0][1:-1]:
@@ -100,7 +101,7 @@ def _settings(report: InspectionReport, show_all: bool) -> Iterator[Line]:
         yield Line(f"{table[0].partition('.')[0]}.", "cyan", "  ")
         words = [f"{name.partition('.')[2]}={text}" for name, text in texts.items()]
         rows = [Line(row, label="    ") for row in (words if show_all else _packed(words))]
-        yield from _first(rows, show_all, max(_MOST_LINES // len(tables), _FEW_LINES // 2))
+        yield from _first(rows, show_all, max(_MOST_LINES // long, _FEW_LINES // 2))
 
 
 def _setting(value: object, show_all: bool) -> str:

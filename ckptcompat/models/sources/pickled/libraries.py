@@ -21,6 +21,7 @@ _MODULES = re.compile(
 )
 _CONFIGS = {"PreTrainedConfig", "PretrainedConfig", "GenerationConfig"}
 # transformers takes any other name for a kernel, which it downloads and runs.
+_KERNEL = re.compile(r"_?(attn|experts)_implementation(_internal)?")
 _OWN_KERNELS = None, "eager", "sdpa", "grouped_mm", "batched_mm"
 
 
@@ -52,14 +53,13 @@ def check_kernels(made: list[object]) -> None:
     """Refuse a config by which the file would choose code."""
     for config in (value for value in made if _is_config(type(value))):
         for field, kernel in vars(config).items():
-            if re.search(r"_implementation(_internal)?$", field) and field.startswith(
-                ("_", "attn", "experts")
+            if _KERNEL.fullmatch(str(field)) and not (
+                isinstance(kernel, str | None) and kernel in _OWN_KERNELS
             ):
-                if not (isinstance(kernel, str | None) and kernel in _OWN_KERNELS):
-                    raise UsageError(
-                        f"the pickled model's config asks for the kernel {kernel!r}, and a file chooses no code",
-                        f"Name a function that builds the model, as in {spell(model='models/net.py:build')}.",
-                    )
+                raise UsageError(
+                    f"the pickled model asks for the kernel {kernel!r}, and a file chooses no code",
+                    f"Name a function that builds the model, as in {spell(model='models/net.py:build')}.",
+                )
 
 
 def _is_config(kind: type) -> bool:

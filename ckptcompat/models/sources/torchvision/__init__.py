@@ -38,7 +38,7 @@ class RecognisedModel(Record):
     # Of the state dict, and of the model within it.
     path: str
     prefix: str
-    # What `model` and `model_args` would be given. None if torchvision could not be asked.
+    # What `model` and `model_args` would be given. None if none fits, or torchvision cannot be asked.
     model: str | None
     model_args: dict[str, Any]
     # What was assumed, or why that model alone will not do.
@@ -91,9 +91,10 @@ def recognised(
     from ckptcompat.models.sources.torchvision import recognition
 
     for (path, _), match in matches:
-        error_or_none = recognition.obstacle(match, registry, settings)
-        note = error_or_none.cause if error_or_none else recognition.assumption(match, settings, "").message
-        yield RecognisedModel(dotted(path), match.sighting.prefix, match.spec, match.arguments, note)
+        obstacle = recognition.obstacle(match, registry, settings)
+        note = obstacle.cause if obstacle else recognition.assumption(match, settings, "").message
+        spec, arguments = (match.spec, match.arguments) if match.has_body else (None, {})
+        yield RecognisedModel(dotted(path), match.sighting.prefix, spec, arguments, note)
 
 
 def _sighted(state_dicts: list[DictAt]) -> Iterator[tuple[DictAt, Sighting]]:

@@ -1,4 +1,4 @@
-"""Tells from the names of its keys whether a state dict is worth showing to torchvision. It imports no torch."""
+"""Tells from its keys, without torch, whether a state dict is worth showing to torchvision."""
 
 import re
 from collections import OrderedDict
@@ -20,6 +20,8 @@ class Family(NamedTuple):
     head: str
     # How many keys the body has at least.
     least: int = 40
+    # The landmark's channels, where any plain stack of convolutions has such keys.
+    width: int | None = None
 
     @property
     def top(self) -> str:
@@ -29,8 +31,8 @@ class Family(NamedTuple):
 
 _BLOCKS = r"features\.\d+\.(\d+|{})"
 FAMILIES = (
-    Family("alexnet", "features.10", r"features\.(0|3|6|8|10)", "classifier.6", least=10),
-    Family("vgg", "features.0", r"features\.\d+", "classifier.6", least=16),
+    Family("alexnet", "features.10", r"features\.(0|3|6|8|10)", "classifier.6", least=10, width=256),
+    Family("vgg", "features.0", r"features\.\d+", "classifier.6", least=16, width=64),
     Family("squeezenet", "features.0", r"features\.(0|\d+\.(squeeze|expand1x1|expand3x3))", "classifier.1"),
     Family(
         "resnet|resnext|wide_resnet",
@@ -89,7 +91,8 @@ def sightings(node: dict[str, Any], wrappers: Container[str]) -> Iterator[Sighti
             children = {key.partition(".")[0] for key in body}
             # A block with a further layer is another architecture. A further child may be the author's head.
             is_changed = any(key.partition(".")[0] in children for key in inside.keys() - body)
-            if len(body) >= family.least and not is_changed:
+            width = getattr(inside.get(f"{family.landmark}.bias"), "numel", None)
+            if len(body) >= family.least and not is_changed and family.width in (None, width):
                 state = OrderedDict((k, v) for k, v in inside.items() if k in body or is_below(k, family.top))
                 _copy_versions(node, state, prefix, wrappers)
                 rest = (k for k in tensors if not (k.startswith(prefix) and k[len(prefix) :] in state))

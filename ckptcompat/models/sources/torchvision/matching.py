@@ -22,7 +22,7 @@ _AUXILIARY_HEADS = {"inception": ("AuxLogits.fc",), "googlenet": ("aux1.fc2", "a
 _PUBLISHED_CLASSES = 1000
 # The sizes put the right model first. Only a head of the author's own, or pruning, upsets that order.
 _MOST_TRIED = 3
-# How much of a model must fit for it to be named at all.
+# How many of a model's keys must be there for it to be named at all.
 _RESEMBLANCE = 0.8
 
 
@@ -63,7 +63,7 @@ def best_match(
             fit = Fitter(provenance, settings, model).closest([((), sighting.state)])[0].fit
         except IncompatibleError:
             return None
-        is_like = fit.filled >= _RESEMBLANCE * sum(
+        is_like = fit.overlap >= _RESEMBLANCE * sum(
             not _is_beside_body(key, sighting) for key in model.entries
         )
         return Match(sighting, name, arguments, heads, fit) if is_like else None

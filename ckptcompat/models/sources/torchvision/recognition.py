@@ -78,7 +78,7 @@ def assumption(match: Match, settings: Mapping[str, Any], path: str) -> Change:
     unseen = doubts.doubts_about(match.name) or ["whether a layer without weights was changed"]
     message += f". Weights do not show {'; or '.join(unseen)}"
     if match.heads:
-        hint = f"Its {' and '.join(match.heads)} has other classes than its head, so only a function can name it."
+        hint = f"No option builds it, since {' and '.join(match.heads)} kept another number of classes."
     else:
         hint = f"{options(match)} confirms it, and is the place to correct it."
     return replace(steps.RECOGNISED.change(message, hint=hint), path=path)
