@@ -1,13 +1,12 @@
 """A pickled model is its own blueprint. The model that was saved is the judge."""
 
 import argparse
-import io
+import importlib.machinery
 import sys
 import types
 import zipfile
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -45,6 +44,7 @@ def script(monkeypatch):
     """The module of a training script, whose file must never be run whole."""
     Path("trainer.py").write_text(SCRIPT + "open('ran', 'w')")
     monkeypatch.setitem(sys.modules, "trainer", module := types.ModuleType("trainer"))
+    module.__spec__ = importlib.machinery.ModuleSpec("trainer", None)
     exec(SCRIPT, vars(module))
     module.net = module.Net(module.Block(4, 2))
     module.net.act = torch.tanh
@@ -143,7 +143,7 @@ def test_a_model_of_transformers_gets_its_classes_and_chooses_no_kernel():
 
 
 @pytest.mark.slow
-def test_an_old_releases_model_is_verified_alone(script):
+def test_an_old_releases_model_is_verified_alone():
     with zipfile.ZipFile(FIXTURES / "layers/1.0.0.zip") as archive:
         Path("old.pth").write_bytes(archive.read("BatchNorm2d.pth"))
     report = ckptcompat.verify("auto", "old.pth", inputs="4x4x5x5")

@@ -49,11 +49,11 @@ def inspection(report: InspectionReport, show_all: bool, show_source: bool) -> I
     ]
     yield from _section("Contents", parts, show_all)
     yield from _section("Model", list(_models(report)), show_all)
-    yield from _section("Settings", list(_settings(report, show_all)), show_all, 2 * _MOST_LINES)
     yield from _section(
         "Metadata", [Line(f"{k}: {shortened(v)}", label="  ") for k, v in report.metadata.items()], show_all
     )
     yield from _section("Tensors", list(_tensor_tree(report.tensors, show_all)), show_all, 2 * _MOST_LINES)
+    yield from _section("Settings", list(_settings(report, show_all)), show_all, 2 * _MOST_LINES)
     groups = _grouped(report.layers, lambda layer: (pattern_of(layer.path), layer.type), show_all)
     layers = [
         Line(f"{_label([x.path for x in group]) or '(root)'}  {group[0].type}", label="  ")

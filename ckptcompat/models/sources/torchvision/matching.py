@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ckptcompat.core import releases
-from ckptcompat.core.errors import IncompatibleError
+from ckptcompat.core.errors import IncompatibleError, UsageError
 from ckptcompat.core.keys import is_below, leaf_of
 from ckptcompat.core.options import spell
 from ckptcompat.engine.fitting.fit import Fit
@@ -54,11 +54,17 @@ def best_match(
     """The model that fits, or else one that nearly does. `given` overrides the arguments that are read."""
     settings, sizes = PlanSettings.parse(releases.NEWEST), registry.sizes(sighting.family.names)
 
+    errors: dict[str, UsageError] = {}
+
     def attempt(name: str) -> Match | None:
         arguments = _arguments(sighting, name) | dict(given)
         heads = _other_heads(sighting, arguments)
-        with users_code(f"torchvision.models.{name}: building the model", f"Check {spell('model_args')}."):
-            model = describe(registry.outline(name, arguments, heads))
+        try:
+            with users_code(f"torchvision.models.{name}: building it", f"Check {spell('model_args')}."):
+                model = describe(registry.outline(name, arguments, heads))
+        except UsageError as error:  # Not every model of a family takes every argument.
+            errors[name] = error
+            return None
         try:
             fit = Fitter(provenance, settings, model).closest([((), sighting.state)])[0].fit
         except IncompatibleError:
@@ -74,11 +80,13 @@ def best_match(
     near: list[Match] = []
     for name in order[: _MOST_TRIED if is_in_order else None]:
         if (match := attempt(name)) and match.fit.is_exact:
-            twins = (attempt(x) for x in order if x != name and (given or sizes[x] & sizes[name]))
+            twins = (attempt(x) for x in order if x != name and sizes[x] & sizes[name])
             return replace(match, rivals=tuple(x.name for x in twins if x and x.fit.is_exact))
-        if match and match.has_body and not is_in_order:
+        if match and match.has_body and not (is_in_order or given):
             return match
         near += [match] if match else []
+    if order and order[0] in errors:
+        raise errors[order[0]]
     return min(near, key=lambda x: len([*x.fit.missing, *x.fit.unexpected, *x.fit.mismatched]), default=None)
 
 
