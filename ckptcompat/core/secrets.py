@@ -44,7 +44,7 @@ def holds_secret(root: Any) -> bool:
 
 def masked(text: str) -> str:
     """The text without the credentials in its addresses and options."""
-    pieces, done = [], 0
+    pieces, done = list[str](), 0
     for found in _ASSIGNED.finditer(text):
         if found.start(2) >= done and is_secret(found[1], found[2]):
             pieces += text[done : found.start(2)], HIDDEN

@@ -43,7 +43,7 @@ def summarize_settings(root: Any, parts: CheckpointParts, annotations: Mapping[s
     found: dict[tuple[int, ...], tuple[str, Any]] = {}
     notes = {name: parsed(text) for name, text in annotations.items()}
     # Level by level, so that a large config cannot push the epoch out.
-    pending = deque([((0,), "", root), ((1,), ANNOTATIONS, notes)])
+    pending = deque[tuple[tuple[int, ...], str, Any]]([((0,), "", root), ((1,), ANNOTATIONS, notes)])
     visits, first_names = 0, dict[int, str]()
     while pending and len(found) < _MOST_SETTINGS and visits < _MOST_VISITS:
         place, prefix, node = pending.popleft()
@@ -99,9 +99,10 @@ def _is_metrics(node: dict[str, Any]) -> bool:
 
 def _members(node: Any, is_weights: bool) -> Iterator[tuple[str, Any]]:
     for index, (key, value) in enumerate(node.items() if isinstance(node, dict) else enumerate(node)):
+        name = key_name(key, index)
         # People put an epoch among the weights. What has a dot is a layer's.
-        if not (is_weights and (isinstance(value, Tensor) or "." in key or key.startswith("_"))):
-            yield shortened(key_name(key, index), _LONGEST_TEXT), value
+        if not (is_weights and (isinstance(value, Tensor) or "." in name or name.startswith("_"))):
+            yield shortened(name, _LONGEST_TEXT), value
 
 
 def _is_opened(node: Any, is_weights: bool = False) -> bool:

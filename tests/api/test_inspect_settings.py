@@ -48,7 +48,8 @@ def test_values_of_every_kind_are_shown():
         "metrics.n": 7,
         "score": 0.5,
     }
-    assert "epoch: 417" in printed() and "nhid=32" in printed(show_all=False)
+    assert "epoch: 417" in printed()
+    assert "nhid=32" in printed(show_all=False)
 
 
 def test_bulk_is_only_described():
@@ -66,7 +67,9 @@ def test_bulk_is_only_described():
 
 def test_a_huge_config_is_cut_and_leaves_the_epoch():
     shown = settings_of(cfg={f"t{i}": {f"k{j}": "x" * 999 for j in range(50)} for i in range(50)}, epoch=3)
-    assert shown["epoch"] == 3 and "..." in shown and len(json.dumps(shown)) < 250_000
+    assert shown["epoch"] == 3
+    assert "..." in shown
+    assert len(json.dumps(shown)) < 250_000
     assert len(printed(show_all=False).splitlines()) < 100
 
 

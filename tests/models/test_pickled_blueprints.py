@@ -14,6 +14,7 @@ from torch import nn
 import ckptcompat
 from ckptcompat.models.sources.auto import blueprint_of
 from ckptcompat.models.sources.blueprint import Saved
+
 from tests.support.helpers import FIXTURES
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -64,7 +65,8 @@ def script(monkeypatch):
 def test_it_is_found_wherever_it_lies(saved):
     torch.save(saved(old := small()), "old.pth")
     new = ckptcompat.load_model("old.pth")
-    assert type(new) is nn.Sequential and torch.equal(new(X), old(X))
+    assert type(new) is nn.Sequential
+    assert torch.equal(new(X), old(X))
 
 
 def test_select_chooses_among_several():
@@ -84,7 +86,8 @@ def test_each_build_is_a_model_of_its_own():
     torch.save(old := nn.utils.weight_norm(nn.Linear(4, 2)), "old.pth")
     build = blueprint_of(Saved("old.pth"), {}).build
     for _ in range(3):
-        assert torch.equal((new := build())(X), old(X))
+        new = build()
+        assert torch.equal(new(X), old(X))
         new.weight_v.data.normal_()
 
 

@@ -1,4 +1,4 @@
-"""How a classifier is matched, against a small stand-in for torchvision. `test_torchvision` has the real one."""
+"""How a classifier is matched, against a small stand-in for torchvision."""
 
 import importlib.machinery
 import sys
@@ -71,7 +71,8 @@ def test_the_model_and_its_classes_are_read_from_the_weights(saved, built):
 def test_it_is_assumed_and_lists_the_other_candidates():
     blueprint = blueprint_of(Saved(resnet(3, num_classes=7).state_dict()), {})
     (change,) = blueprint.changes
-    assert change.grade == "assumed" and "resnext3 would fit as well" in change.message
+    assert change.grade == "assumed"
+    assert "resnext3 would fit as well" in change.message
     assert 'model="torchvision.models:resnet3", model_args={"num_classes": 7}' in change.hint
     assert blueprint.recipe == ("torchvision.models:resnet3", {"num_classes": 7})
 
@@ -114,7 +115,8 @@ def test_inspect_names_it():
     torch.save({"net": nn.ModuleDict({"model": resnet(2, num_classes=7)}).state_dict()}, "old.pth")
     (found,) = ckptcompat.inspect("old.pth").to_dict()["recognised"]
     expected = {"path": "net", "prefix": "model", "model": "torchvision.models:resnet2"}
-    assert found.items() >= expected.items() and found["model_args"] == {"num_classes": 7}
+    assert found.items() >= expected.items()
+    assert found["model_args"] == {"num_classes": 7}
 
 
 @pytest.mark.parametrize(
@@ -124,7 +126,8 @@ def test_without_a_working_torchvision_the_look_is_still_told(absent, words, mon
     monkeypatch.setitem(sys.modules, absent, None)
     assert words in refusal(resnet(2).state_dict())
     (found,) = ckptcompat.inspect("old.pth").recognised
-    assert found.model is None and "resnet of torchvision" in found.note
+    assert found.model is None
+    assert "resnet of torchvision" in found.note
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,8 @@ def test_an_mnasnet_with_its_first_stem():
     versions._metadata = {"": {"version": 1}}
     old.load_state_dict(versions, strict=False)
     torch.save(old.state_dict(), "old.pth")
-    assert old.layers[0].out_channels == 32 and computes_as(old)
+    assert old.layers[0].out_channels == 32
+    assert computes_as(old)
 
 
 def test_an_mnasnet_without_versions():
@@ -90,12 +91,14 @@ def test_an_argument_that_weights_cannot_show_is_named_and_can_be_given():
     dilation = {"replace_stride_with_dilation": [False, True, True]}
     torch.save((old := models.resnet50(**dilation)).state_dict(), "old.pth")
     assert "replace_stride_with_dilation" in ckptcompat.inspect("old.pth").recognised[0].note
-    assert computes_as(old, model_args=dilation) and not computes_as(old)
+    assert computes_as(old, model_args=dilation)
+    assert not computes_as(old)
 
 
 def test_a_width_that_torchvision_does_not_publish_can_be_given():
     torch.save((old := models.mobilenet_v2(width_mult=0.5)).state_dict(), "old.pth")
-    assert "mobilenet_v2" in refusal("old.pth") and computes_as(old, model_args={"width_mult": 0.5})
+    assert "mobilenet_v2" in refusal("old.pth")
+    assert computes_as(old, model_args={"width_mult": 0.5})
 
 
 def test_a_classifier_of_the_authors_is_not_guessed():

@@ -42,7 +42,7 @@ def saved_arguments(name: str, settings: Mapping[str, Any]) -> dict[str, Any]:
     for argument, (pattern, kind) in _ARGUMENTS.items():
         values = [v for key, v in settings.items() if leaf_of(key) == argument and isinstance(v, kind)]
         if re.match(pattern, name) and values and all(value == values[0] for value in values):
-            flags = values[0] if kind is list else [values[0]]
+            flags = values[0] if isinstance(values[0], list) else [values[0]]
             if all(flag in (True, False) for flag in flags):
                 arguments[argument] = values[0]
     return arguments

@@ -19,7 +19,7 @@ class Registry:
         self._models = importlib.import_module("torchvision.models")
         self._names: list[str] = self._models.list_models(self._models)
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self._names
 
     def sizes(self, pattern: str) -> dict[str, set[int]]:
