@@ -6,12 +6,11 @@ from ckptcompat.api.load import OnReport, _announce
 from ckptcompat.api.signatures import public
 from ckptcompat.core.options import kinds
 from ckptcompat.core.options.groups import ModelOptions, RuleOptions, SelectOptions
-from ckptcompat.pipeline.opening import Source, fetched
 from ckptcompat.formats.output.write import Progress
+from ckptcompat.pipeline.opening import Source, fetched
 
 if TYPE_CHECKING:
     from torch import nn
-
 
 
 class _Building(RuleOptions, SelectOptions):

@@ -26,9 +26,13 @@ ALL = (
     ),
     SEARCH := Step("fit/search", Grade.EXACT, "Keys are paired and turned so that the reference matches"),
     TIE := Step("fit/tie", Grade.EXACT, "A key that the model ties to another gets that one's tensor"),
-    CONFIG := Step("model/config", Grade.ASSUMED, "What a config leaves open, or is not followed in, is named"),
+    CONFIG := Step(
+        "model/config", Grade.ASSUMED, "What a config leaves open, or is not followed in, is named"
+    ),
     IDLE := Step(
-        "model/idle-key", Grade.ASSUMED, "A key that the file lacks and the eval output ignores stays as built"
+        "model/idle-key",
+        Grade.ASSUMED,
+        "A key that the file lacks and the eval output ignores stays as built",
     ),
     ORDER := Step("optimizer/order", Grade.ASSUMED, "Optimizer state follows parameters that change places"),
     RESET := Step(

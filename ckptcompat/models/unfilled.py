@@ -1,6 +1,6 @@
 """Builds a model without drawing the random weights that a load is about to replace."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -19,7 +19,9 @@ class Unfilled(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        is_initialiser = getattr(func, "__module__", "") == nn.init.__name__ and func.__name__ in _INITIALISERS
+        is_initialiser = (
+            getattr(func, "__module__", "") == nn.init.__name__ and func.__name__ in _INITIALISERS
+        )
         if (is_initialiser or func in _FILLS) and kwargs.get("generator") is None:
             tensor = args[0] if args else kwargs.get("tensor")
             if type(tensor) is nn.Parameter and tensor.is_floating_point():
@@ -28,12 +30,11 @@ class Unfilled(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def has_gaps(model: nn.Module, loaded: Collection[str]) -> bool:
-    """Whether a model that was built that way holds NaN in a tensor that the load did not replace."""
-    state = model.state_dict(keep_vars=True)
-    filled = {id(state[key]) for key in loaded if key in state}
-    rest = (t for layer in model.modules() for t in _tensors(vars(layer), 3) if id(t) not in filled)
-    return any(is_ordinary(t) and t.is_floating_point() and not t.is_meta and t.isnan().any() for t in rest)
+def has_gaps(model: nn.Module) -> bool:
+    """Whether any tensor of the model holds NaN."""
+    tensors = (t for layer in model.modules() for t in _tensors(vars(layer), 3) if is_ordinary(t))
+    floats = (t for t in tensors if t.is_floating_point() and t.itemsize > 1 and not t.is_meta)
+    return any(tensor.numel() and tensor.detach().max().isnan() for tensor in floats)
 
 
 def _tensors(value: Any, depth: int) -> Iterator[torch.Tensor]:

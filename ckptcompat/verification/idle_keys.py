@@ -47,8 +47,12 @@ def allowing(options: Options, keys: Sequence[str]) -> Options:
 
 
 def change(keys: Sequence[str]) -> Change:
-    message = "the file lacks these, which stay as they were built; in a trial the eval output did not use them"
-    return steps.IDLE.change(message, *keys, hint="Training, or an optional argument of the model, may use them.")
+    message = (
+        "the file lacks these, which stay as they were built; in a trial the eval output did not use them"
+    )
+    return steps.IDLE.change(
+        message, *keys, hint="Training, or an optional argument of the model, may use them."
+    )
 
 
 def _refusal(builder: Builder, options: RuleOptions) -> IncompatibleError | None:

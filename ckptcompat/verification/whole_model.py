@@ -17,8 +17,9 @@ from ckptcompat.core.reports import MigrationReport
 from ckptcompat.engine.settings import PlanSettings
 from ckptcompat.files.inputs import InputFiles, source_name
 from ckptcompat.models.bypass import unpatched
+from ckptcompat.models.libraries.peft import NOT_IN_BASE
 from ckptcompat.models.libraries.transformers import FROM_CONFIG
-from ckptcompat.models.load import PreparedLoad, Training, installed_release, prepare
+from ckptcompat.models.load import Training, installed_release, prepare
 from ckptcompat.models.sources.blueprint import Saved
 from ckptcompat.models.sources.builder import Builder
 from ckptcompat.models.sources.factory import AUTO
@@ -33,19 +34,25 @@ def built_and_loaded(
 ) -> tuple[nn.Module, MigrationReport]:
     PlanSettings.parse(installed_release(), options)  # So that a mistake in them is told before the work.
     name = source_name(saved.source)
-    with errors_name_file(name), _rereadable(saved.source) as source:
-        with _same_random_state(), torch_defaults(), unpatched():
-            builder = Builder(AUTO, model_args, replace(saved, source=source))
-            changes = list(builder.blueprint.changes)
-            try:
-                model, report = _quickly(builder, options) or _in_full(builder, options)
-            except IncompatibleError as error:
-                if not (idle := idle_keys.find(builder, options, error)):
-                    raise
-                model, report = _in_full(builder, idle_keys.allowing(options, idle))
-                changes.append(idle_keys.change(idle))
+    with (
+        errors_name_file(name),
+        _rereadable(saved.source) as source,
+        _same_random_state(),
+        torch_defaults(),
+        unpatched(),
+    ):
+        builder = Builder(AUTO, model_args, replace(saved, source=source))
+        changes = list(builder.blueprint.changes)
+        try:
+            model, report = _quickly(builder, options) or _in_full(builder, options)
+        except IncompatibleError as error:
+            if not (idle := idle_keys.find(builder, options, error)):
+                raise
+            model, report = _in_full(builder, idle_keys.allowing(options, idle))
+            changes.append(idle_keys.change(idle))
     for layer in model.modules():
         vars(layer).pop(FROM_CONFIG, None)
+        vars(layer).pop(NOT_IN_BASE, None)
     model.eval()  # An override may return nothing.
     return model, replace(report, source=name, changes=(*changes, *report.changes))
 
@@ -57,16 +64,16 @@ def _quickly(builder: Builder, options: RuleOptions) -> tuple[nn.Module, Migrati
         model = builder()
     if model is None:
         return None
-    prepared = _load(model, builder, options)
-    return None if has_gaps(model, prepared.state) else (model, prepared.report.migration)
+    report = _load(model, builder, options)
+    return None if has_gaps(model) else (model, report)
 
 
 def _in_full(builder: Builder, options: RuleOptions) -> tuple[nn.Module, MigrationReport]:
     model = builder()
-    return model, _load(model, builder, options).report.migration
+    return model, _load(model, builder, options)
 
 
-def _load(model: nn.Module, builder: Builder, options: RuleOptions) -> PreparedLoad:
+def _load(model: nn.Module, builder: Builder, options: RuleOptions) -> MigrationReport:
     assert builder.saved is not None
     source, select = builder.saved.source, builder.saved.select
     if hasattr(source, "seek"):
@@ -75,7 +82,7 @@ def _load(model: nn.Module, builder: Builder, options: RuleOptions) -> PreparedL
     with open_source(source, select, for_live=True) as opened:
         prepared = prepare(model, opened, select, True, settings, Training(), streams=True)
         prepared.install()
-    return prepared
+    return prepared.report.migration
 
 
 @contextmanager

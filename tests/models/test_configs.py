@@ -83,7 +83,9 @@ def assert_same(model, expected, inputs, but=()):
         if not any(part in key for part in but):
             torch.testing.assert_close(state[key], wanted[key], rtol=0, atol=0)
     with torch.no_grad():
-        torch.testing.assert_close(outputs_in(model(**inputs)), outputs_in(expected(**inputs)), rtol=0, atol=0)
+        torch.testing.assert_close(
+            outputs_in(model(**inputs)), outputs_in(expected(**inputs)), rtol=0, atol=0
+        )
 
 
 @pytest.mark.parametrize(
@@ -144,7 +146,9 @@ def test_the_settings_of_generate_come_along():
     assert quietly().generation_config == kind.from_pretrained("model").generation_config
     Path("model/generation_config.json").unlink()
     edit(max_length=11)
-    assert quietly().generation_config.max_length == kind.from_pretrained("model").generation_config.max_length
+    assert (
+        quietly().generation_config.max_length == kind.from_pretrained("model").generation_config.max_length
+    )
 
 
 @pytest.mark.parametrize(
@@ -327,7 +331,8 @@ def test_a_missing_library_is_named(monkeypatch):
 def test_the_library_is_known_without_importing_it():
     saved()
     assert imports_for("model") == [("transformers", ("BertModel",))]
-    code = f"import sys, {imports_for.__module__} as m; m.imports_for('model'); assert 'torch' not in sys.modules"
+    code = f"import sys, {imports_for.__module__} as m; m.imports_for('model')\n"
+    code += "assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
@@ -359,7 +364,9 @@ def test_a_model_of_diffusers_is_the_librarys_and_a_pipeline_is_refused():
     assert_same(ckptcompat.load_model("model"), expected := type(unet).from_pretrained("model"), inputs)
     assert_same(by_recipe(), expected, inputs)
     assert ckptcompat.load_model("model", model_args={"norm_eps": 0.5}).conv_norm_out.eps == 0.5
-    Path("model_index.json").write_text('{"_class_name": "DDPMPipeline", "model": ["diffusers", "UNet2DModel"]}')
+    Path("model_index.json").write_text(
+        '{"_class_name": "DDPMPipeline", "model": ["diffusers", "UNet2DModel"]}'
+    )
     with pytest.raises(UsageError, match=r"pipeline.*parts are model"):
         ckptcompat.load_model(".")
     edit(_class_name="DDPMScheduler")
@@ -372,7 +379,10 @@ def test_a_model_of_timm_is_the_librarys():
     arguments = {"in_chans": 1, "act_layer": "gelu"}
     old = timm.create_model("test_resnet", num_classes=3, **arguments)
     timm.models._hub.save_for_hf(old, "model", model_args=arguments, safe_serialization=True)
-    expected, inputs = timm.create_model("local-dir:model", pretrained=True).eval(), {"x": torch.randn(1, 1, 32, 32)}
+    expected, inputs = (
+        timm.create_model("local-dir:model", pretrained=True).eval(),
+        {"x": torch.randn(1, 1, 32, 32)},
+    )
     edit(model_args=arguments | {"pretrained": True, "checkpoint_path": "absent.pth"})
     assert_same(model := ckptcompat.load_model("model"), expected, inputs)
     assert model.pretrained_cfg["input_size"] == expected.pretrained_cfg["input_size"]
@@ -435,9 +445,24 @@ def test_a_base_is_found_in_the_hubs_cache_or_named(monkeypatch):
     (snapshot.parents[1] / "refs").mkdir()
     (snapshot.parents[1] / "refs/main").write_text(snapshot.name)
     assert_same(quietly(), expected, IDS)
-    rewrite(lambda state: {k: v for k, v in state.items() if "lm_head" not in k}, snapshot / "model.safetensors")
-    with pytest.raises(IncompatibleError, match=r"neither the adapter nor its base.*lm_head"):
+    rewrite(
+        lambda state: {k: v for k, v in state.items() if "lm_head" not in k}, snapshot / "model.safetensors"
+    )
+    with pytest.raises(IncompatibleError, match=r"lacks 1 key.*lm_head"):
         quietly()
+    assert type(quietly(allow_missing=["**.lm_head"])) is type(expected)
     edit("model/adapter_config.json", megatron_config={"a": 1}, megatron_core="mine")
     with pytest.raises(UsageError, match="megatron_config"):
         quietly()
+
+
+def test_verify_record_and_the_zoo_warn_of_an_idle_key():
+    saved("Wav2Vec2ForCTC", SPEECH)
+    remove("masked_spec_embed")
+    with pytest.warns(MigrationWarning, match="model/idle-key"):
+        ckptcompat.record("auto", "model", "old.npz", inputs=["2x4000"])
+    entry = 'checkpoint = "model"\nfactory = "auto"\nreference = "old.npz"\ndevices = "cpu"'
+    Path("zoo.toml").write_text(f"[[model]]\n{entry}")
+    (result,) = ckptcompat.check_zoo("zoo.toml", cache=False).models
+    assert result.verdict == "warn"
+    assert [x.names for x in result.findings if x.kind == "idle-key"] == [("wav2vec2.masked_spec_embed",)]

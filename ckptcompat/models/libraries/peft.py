@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ckptcompat.core.keys import join, leaf_of
+from ckptcompat.core.keys import join, leaf_of, without_segments
 from ckptcompat.core.owners import Answer, Ignored, Made, NoAnswerError
 from ckptcompat.models.hooks import stand_in
 from ckptcompat.models.libraries import transformers
@@ -14,6 +14,13 @@ from ckptcompat.models.libraries.whole import converted
 
 # The path of the adapted model in a PeftModel, and so in every saved adapter.
 _PREFIX = "base_model.model."
+_WRAPPERS = "base_layer", "modules_to_save", "original_module"
+# An attribute of a model that was built from an adapter's config: the keys that its base's file lacks.
+NOT_IN_BASE = "_ckptcompat_not_in_base"
+
+
+def name_in_base(key: str) -> str:
+    return without_segments(key, _WRAPPERS).removeprefix(_PREFIX)
 
 
 def convert(model: Any, entries: Mapping[str, Any], expected: Set[str]) -> Answer:
@@ -60,7 +67,10 @@ def ignored(model: Any, missing: Set[str], unexpected: Set[str]) -> Ignored:
     weights = {key for key, names in adapters.items() if not names and leaf_of(key) != "bias"}
     if unexpected or not held or 2 * len(weights & missing) <= len(weights):
         return Ignored()
-    return Ignored(missing={key for key in missing if held.isdisjoint(key.split("."))})
+    of_base = {key for key in missing if held.isdisjoint(key.split("."))}
+    lacking = vars(model).get(NOT_IN_BASE, ())
+    # Around a prompt, the base lies one level higher.
+    return Ignored(missing={k for k in of_base if name_in_base(k).removeprefix("base_model.") not in lacking})
 
 
 def _todays_names(model: Any, keys: Set[str]) -> dict[str, str]:

@@ -16,8 +16,8 @@ from ckptcompat.models.load import PreparedLoad
 from ckptcompat.models.sources.builder import Builder
 from ckptcompat.tensors.blocks import equal_elements
 from ckptcompat.tensors.bridge import is_lazy, tie_of
-from ckptcompat.verification.attributes import Holder, holders
 from ckptcompat.verification import idle_keys
+from ckptcompat.verification.attributes import Holder, holders
 from ckptcompat.verification.check_table import BUILDING
 from ckptcompat.verification.checks import plausibility
 from ckptcompat.verification.model_under_test import ModelUnderTest
@@ -80,7 +80,9 @@ def _load(tested: ModelUnderTest, model: nn.Module, report: ReportBuilder) -> bo
         assumed += (idle,)
     if tested.builder.is_auto and (keys := _excused_by_transformers(model, prepared)):
         message = f"transformers lets the file lack these, so they are untrained: {summarize_keys(keys)}"
-        report.warn("idle-key", keys, message, fix=f"If that is meant, name them in {spell('allow_missing')}.")
+        report.warn(
+            "idle-key", keys, message, fix=f"If that is meant, name them in {spell('allow_missing')}."
+        )
     report.migration = replace(prepared.report.migration, changes=(*assumed, *prepared.report.changes))
     return True
 

@@ -48,4 +48,6 @@ def blueprint(config: Config, weights: Weights, model_args: Mapping[str, Any]) -
     message = f"built the installed {kind.__name__}, and not the author's own, which auto_map names"
     changes = (steps.CONFIG.change(message),) if values.get("auto_map") else ()
     settings = {"name": kind.__name__, "config": values, "dtype": str(dtype)}
-    return Blueprint(f"diffusers.{kind.__name__}", build, config.basis, changes, recipe("diffusers", **settings))
+    return Blueprint(
+        f"diffusers.{kind.__name__}", build, config.basis, changes, recipe("diffusers", **settings)
+    )

@@ -110,9 +110,11 @@ def bounded(config: Config, tensors: int, elements: int) -> Iterator[None]:
             raise config.refusal("describes a far larger model than the weights could fill", next_step)
 
     hooks = nn.modules.module
-    with hooks.register_module_parameter_registration_hook(count):
-        with hooks.register_module_module_registration_hook(count):
-            yield
+    with (
+        hooks.register_module_parameter_registration_hook(count),
+        hooks.register_module_module_registration_hook(count),
+    ):
+        yield
 
 
 @contextmanager

@@ -14,11 +14,12 @@ from typing import Any
 from torch import nn
 
 from ckptcompat.core.errors import IncompatibleError, UsageError
-from ckptcompat.core.keys import without_segments
 from ckptcompat.core.options import spell
 from ckptcompat.core.reports import Change, Finding, Grade
 from ckptcompat.core.text import shortened, summarize_keys
 from ckptcompat.engine.settings import PlanSettings
+from ckptcompat.models.libraries.peft import NOT_IN_BASE, name_in_base
+from ckptcompat.models.libraries.transformers import FROM_CONFIG
 from ckptcompat.models.load import Training, installed_release, prepare
 from ckptcompat.models.sources.blueprint import Blueprint, Saved
 from ckptcompat.models.sources.configs import guards
@@ -38,7 +39,6 @@ _HEADS = {
     "FEATURE_EXTRACTION": "MODEL_MAPPING",
 }
 _LABELS = re.compile(r"\.(classifier(\.out_proj)?|score|classification_head\.out_proj)\.weight$")
-_PREFIX, _WRAPPERS = "base_model.model.", ("base_layer", "modules_to_save", "original_module")
 # With these PEFT imports a module, or reads other models or files, by a name from the config.
 _UNSAFE_TYPES, _UNSAFE_OPTIONS = ("XLORA", "SHADOW"), ("megatron_config", "arrow_config")
 # These change the base in a way that takes the training data, or a quantizer, to repeat.
@@ -59,6 +59,7 @@ def blueprint(config: Config, weights: Weights, model_args: Mapping[str, Any]) -
         model = base.loaded()
         with base.weights.building(config):
             adapted: nn.Module = kind(model, copy.deepcopy(settings))
+        vars(adapted)[NOT_IN_BASE] = base.lacking
         return adapted
 
     basis = f"{config.basis}, on the {base.blueprint.name} in {base.path}"
@@ -131,7 +132,7 @@ class _Base:
     def __init__(self, adapter: Config, path: Path, own: Weights, arguments: dict[str, Any]) -> None:
         self.path, saved = path, Saved(path)
         # By the base's names: the whole tensors that the adapter brings, among its factors.
-        self._brought = {without_segments(k, _WRAPPERS).removeprefix(_PREFIX): t for k, t in own.tensors.items()}
+        self._brought = {name_in_base(k): t for k, t in own.tensors.items()}
         with saved.opened() as opened:
             if (config := config_beside(path)) is None or config.library == "peft":
                 cause = f"this base of an adapter has no {CONFIG} of transformers, diffusers or timm"
@@ -145,15 +146,11 @@ class _Base:
         self.outline = outline(self.blueprint.build)
         self._plan = self.weights.plan(self.outline, strict=False)
         assert self._plan.fit is not None
-        lacking = [key for key in self._plan.fit.missing if key not in self._brought]
-        for kind, keys, cause in (
-            ("missing-keys", lacking, f"neither the adapter nor its base {path} has"),
-            ("unexpected-keys", self._plan.fit.unexpected, f"the config of the base {path} has no place for"),
-        ):
-            if keys:
-                cause = f"{cause} {summarize_keys(keys)}"
-                next_step = f"Name the base that it was trained on with {spell(model_args={'base': 'PATH'})}."
-                raise IncompatibleError(cause, next_step, [Finding(kind, tuple(keys), cause)])
+        self.lacking = frozenset(self._plan.fit.missing) - self._brought.keys()
+        if keys := tuple(self._plan.fit.unexpected):
+            cause = f"the config of the base {path} has no place for {summarize_keys(keys)}"
+            next_step = f"Name the base that it was trained on with {spell(model_args={'base': 'PATH'})}."
+            raise IncompatibleError(cause, next_step, [Finding("unexpected-keys", keys, cause)])
 
     def _of_transformers(self, adapter: Config, config: Config, arguments: dict[str, Any]) -> Blueprint:
         library, task, heads = guards.library(config), adapter.values.get("task_type"), None
@@ -177,9 +174,12 @@ class _Base:
         settings = PlanSettings.parse(installed_release())
         with open_source(self.path, for_live=True) as opened:
             prepare(model, opened, None, False, settings, Training(), streams=True).install()
+        vars(model).pop(FROM_CONFIG, None)  # No key of the adapter may be left out.
         with suppress(AttributeError, NotImplementedError):  # It has no vocabulary.
             table = model.get_input_embeddings().weight
-            names = (name for name, tensor in model.named_parameters(remove_duplicate=False) if tensor is table)
+            names = (
+                name for name, tensor in model.named_parameters(remove_duplicate=False) if tensor is table
+            )
             grown = next((self._brought[name] for name in names if name in self._brought), table)
             if grown.shape[1:] == table.shape[1:] and grown.shape[0] != table.shape[0]:
                 model.resize_token_embeddings(grown.shape[0], mean_resizing=False)

@@ -93,7 +93,13 @@ def _library_of(name: str, values: dict[str, Any]) -> str | None:
     return "timm" if "architecture" in values and is_timms else None
 
 
-_SIGNS_OF_TRANSFORMERS = {"transformers_version", "auto_map", "vocab_size", "hidden_size", "initializer_range"}
+_SIGNS_OF_TRANSFORMERS = {
+    "transformers_version",
+    "auto_map",
+    "vocab_size",
+    "hidden_size",
+    "initializer_range",
+}
 
 
 def read_json(path: Path) -> Any:

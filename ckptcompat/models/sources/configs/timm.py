@@ -53,7 +53,9 @@ def _without_sources(arguments: dict[str, Any]) -> dict[str, Any]:
 def _card(values: dict[str, Any], arguments: dict[str, Any]) -> dict[str, Any]:
     """The model's pretrained_cfg. Before timm 0.8 the whole file was that."""
     card = dict(values.get("pretrained_cfg", values))
-    card |= {key: values[key] for key in ("num_classes", "label_names", "label_descriptions") if key in values}
+    card |= {
+        key: values[key] for key in ("num_classes", "label_names", "label_descriptions") if key in values
+    }
     if "labels" in card:
         card["label_names"] = card.pop("labels")
     if arguments.get("dynamic_img_size") or arguments.get("strict_img_size") is False:

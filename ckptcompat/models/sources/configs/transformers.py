@@ -47,7 +47,12 @@ def blueprint(
             changes.append(change)
         described = describe(kind)
         changes += described.doubts()
-    settings = {"name": kind.__name__, "config": described.values, "overrides": overrides, "dtype": str(dtype)}
+    settings = {
+        "name": kind.__name__,
+        "config": described.values,
+        "overrides": overrides,
+        "dtype": str(dtype),
+    }
     name = f"transformers.{kind.__name__}"
     return Blueprint(name, described.build, config.basis, tuple(changes), recipe("transformers", **settings))
 
@@ -107,7 +112,9 @@ class _Description:
         if len(set(tables)) < len(tables):  # Otherwise the file cannot hold both sides of a tie.
             self.apart = self._trained_apart()
         if self.apart:
-            message = "left these untied, as transformers does, since the file has values of their own for them"
+            message = (
+                "left these untied, as transformers does, since the file has values of their own for them"
+            )
             yield steps.CONFIG.change(message, *self.apart, is_exact=True)
 
     def _read_generation(self) -> Iterator[Change]:
@@ -132,7 +139,9 @@ class _Description:
         return [key for key, twin in pairs if not holds_the_same(saved[key], saved[twin], read)]
 
 
-def _dtype(config: Config, values: dict[str, Any], overrides: dict[str, Any], weights: Weights) -> torch.dtype:
+def _dtype(
+    config: Config, values: dict[str, Any], overrides: dict[str, Any], weights: Weights
+) -> torch.dtype:
     """The caller's, or else the config's, or else that of the first weight."""
     names = [source.pop(key, None) for source in (overrides, values) for key in ("dtype", "torch_dtype")]
     saved = (t.dtype.name for t in weights.tensors.values() if t.dtype.is_floating and t.dtype.itemsize > 1)
@@ -144,8 +153,14 @@ def _config_class(config: Config, values: dict[str, Any]) -> Any:
     library, name = import_module("transformers"), values.get("model_type")
     if not (isinstance(name, str) and name in library.CONFIG_MAPPING):
         transformers_values.own_code(config, values, None)
+        if name is None:
+            raise config.refusal(
+                f"has no model_type, and names no class of transformers {library.__version__}"
+            )
         cause = f"has the model_type {shortened(repr(name))}, which transformers {library.__version__} lacks"
-        raise config.refusal(cause, f"If it is new, run `pip install --upgrade transformers`. {own_factory()}")
+        raise config.refusal(
+            cause, f"If it is new, run `pip install --upgrade transformers`. {own_factory()}"
+        )
     return library.CONFIG_MAPPING[name]
 
 
@@ -212,7 +227,9 @@ def _class_by_keys(
     best = fitting = [kind for kind, score in scores.items() if score == min(scores.values())]
     # A head that is tied to the embeddings leaves no trace in a file, but the prefix of its base does.
     prefixed = {key.partition(".")[0] for key in weights.tensors}
-    plain = [kind for kind in best if kind is import_module("transformers").MODEL_MAPPING.get(config_class, None)]
+    plain = [
+        kind for kind in best if kind is import_module("transformers").MODEL_MAPPING.get(config_class, None)
+    ]
     if len(best) > 1 and plain:
         best = [kind for kind in best if (kind in plain) != (kind.base_model_prefix in prefixed)]
     if len(best) != 1:

@@ -26,7 +26,9 @@ def prepared(
             overrides[name] = value
         elif name in values or name in ("architectures", "auto_map"):
             # A part of a composite config is updated, as the library does it.
-            is_part = isinstance(value, dict) and isinstance(old := values.get(name), dict) and "model_type" in old
+            is_part = (
+                isinstance(value, dict) and isinstance(old := values.get(name), dict) and "model_type" in old
+            )
             values[name] = values[name] | value if is_part else value
         else:
             overrides[name] = value
@@ -70,7 +72,9 @@ def own_code(config: Config, values: Mapping[str, Any], kind: Any) -> list[Chang
     if kind is None or kind.__name__ not in (name.rpartition(".")[2] for name in code):
         cause = f"leaves the model to the author's own code, {shortened(repr(code[-1]))}, which is never run"
         instead = spell(model_args={"auto_map": None})
-        raise config.refusal(cause, f"{own_factory()} Or, if the library's class is the same, give {instead}.")
+        raise config.refusal(
+            cause, f"{own_factory()} Or, if the library's class is the same, give {instead}."
+        )
     message = f"built the installed {kind.__name__}, and not the author's own, which auto_map names"
     return [steps.CONFIG.change(message, hint="The two may compute different things.")]
 
