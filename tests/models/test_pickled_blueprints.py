@@ -152,3 +152,9 @@ def test_an_old_releases_model_is_verified_alone():
     report = ckptcompat.verify("auto", "old.pth", inputs="4x4x5x5")
     passed = {check.name for check in report.checks if check.status == "passed"}
     assert {"weights", "forward", "backward", "replicas"} <= passed
+
+
+def test_nothing_is_reported_as_lost_of_a_model_that_is_whole():
+    torch.save(small(), "old.pth")
+    ckptcompat.load_model("old.pth", on_report=(reports := []).append)
+    assert {change.grade for change in reports[0].changes} <= {"exact"}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -55,3 +55,8 @@ class Blueprint:
     # What was assumed.
     changes: tuple[Change, ...] = field(default=())
     recipe: Recipe | None = None
+    # The ids of the load's changes that do not hold for this model.
+    disproves: tuple[str, ...] = ()
+
+    def holding(self, changes: Iterable[Change]) -> tuple[Change, ...]:
+        return tuple(change for change in changes if change.rule not in self.disproves)

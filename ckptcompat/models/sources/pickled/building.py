@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from ckptcompat.core import conversions
 from ckptcompat.core.errors import UsageError
 from ckptcompat.core.options import spell
 from ckptcompat.core.parts import DictAt, find_parts
@@ -69,7 +70,8 @@ def blueprint(saved: Saved, opened: OpenCheckpoint, found: DictAt) -> Blueprint:
     kind, place = type(model), dotted(found[0])
     is_torchs = getattr(nn, kind.__name__, None) is kind
     name = f"torch.nn.{kind.__name__}" if is_torchs else _unwrapped(*_record(opened, found)).name
-    return Blueprint(name, build, f"from the model pickled in {place or 'the file'}", tuple(changes))
+    basis = f"from the model pickled in {place or 'the file'}"
+    return Blueprint(name, build, basis, tuple(changes), disproves=(conversions.MODULE.id,))
 
 
 def _record(opened: OpenCheckpoint, found: DictAt) -> tuple[ReadContext, Call]:
