@@ -32,7 +32,8 @@ from ckptcompat.files.inputs import source_name
 from ckptcompat.formats.candidate import Everything
 from ckptcompat.formats.output.write import Progress
 from ckptcompat.formats.pickles.builders.torch_objects import CONSTANTS
-from ckptcompat.models.sources.torchvision import RecognisedModel, recognised
+from ckptcompat.models.sources.torchvision import RecognisedModel as RecognisedModel
+from ckptcompat.models.sources.torchvision import recognised
 from ckptcompat.pipeline.opening import Source, open_source
 
 # What any checkpoint needs in order to rebuild its tensors and containers.
