@@ -20,13 +20,17 @@ _IF_TEXT = re.compile(
 _OF_A_TOKENIZER = re.compile(r"(^|_)(bos|eos|sos|eot|pad|unk|sep|cls|mask|blank|start|end|image)_token$")
 _IN_ADDRESS = re.compile(r"(?<=://)[^/\s@]+(?=@)")
 # As in a saved command line, or in the query of an address.
-_ASSIGNED = re.compile(r"""(?<![\w-])(?=(--[\w.-]+[= ] *|[\w-]+["']?(?:=|: ) *["']?)([^\s&"',]{1,2000}))""")
+_ASSIGNED = re.compile(
+    r"""(?<![\w-])(?=(--[\w.-]{1,99}[= ] *|[\w-]{1,99}["']?(?:=|: ) *["']?)([^\s&"',]{1,2000}))"""
+)
 
 
 def is_secret(name: str, value: Any) -> bool:
     if isinstance(value, bool | None) or value == "":
         return False
     words = re.sub(r"\W+", "_", _WORD_START.sub("_", name)).lower().strip("_")
+    if isinstance(value, int | float):  # As of a word in a vocabulary.
+        return words.endswith(("password", "passwd"))
     if _ALWAYS.search(words):
         return True
     is_text = isinstance(value, str | bytes | list | tuple)
@@ -35,7 +39,7 @@ def is_secret(name: str, value: Any) -> bool:
 
 def holds_secret(root: Any) -> bool:
     return any(
-        any(is_secret(str(name), value) for name, value in node.items())
+        any(is_secret(str(name), x) for name, x in node.items() if not isinstance(x, int | float))
         if isinstance(node, dict)
         else HIDDEN in masked_arguments(node)
         for _, node in containers(root)

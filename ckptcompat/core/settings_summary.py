@@ -113,8 +113,9 @@ def _is_opened(node: Any, is_weights: bool = False) -> bool:
         return False
     if is_weights and any(isinstance(value, dict | Tensor) for value in node.values()):
         return True
-    is_uniform = len(node) > _LARGEST_UNIFORM and len(set(map(type, node.values()))) == 1
-    return 0 < len(node) <= _MOST_SETTINGS and not is_uniform
+    if _LARGEST_UNIFORM < len(node) <= _MOST_SETTINGS:
+        return len(set(map(type, node.values()))) > 1
+    return 0 < len(node) <= _LARGEST_UNIFORM
 
 
 def _is_flat(items: Any, depth: int = 2) -> bool:

@@ -47,6 +47,11 @@ def saved_architectures(settings: Mapping[str, Any]) -> dict[str, str]:
     return dict(sorted(texts.items(), key=lambda item: (names.index(leaf_of(item[0])), item[0].count("."))))
 
 
+def has_layers(state: Mapping[str, Any]) -> bool:
+    """Whether it may be a model's, unlike a mean and a deviation, or the scores of files by their names."""
+    return any(".weight" in key for key in state)
+
+
 def unknown_model(opened: OpenCheckpoint, select: Select | None) -> UsageError:
     """The refusal for a checkpoint to which no source applies."""
     checkpoint, parts = opened.checkpoint, find_parts(opened.checkpoint.root)
@@ -55,7 +60,8 @@ def unknown_model(opened: OpenCheckpoint, select: Select | None) -> UsageError:
         if not chosen:
             next_step = f"Look at it with inspect. If it holds weights, name them with {spell('select')}."
             return UsageError("it holds no model and no state dict", next_step)
-        others = selection.how_to_select(chosen) if len(chosen) > 1 else ""
+        models = [found for found in chosen if has_layers(found[1])]
+        others = selection.how_to_select(models) if len(models) > 1 else ""
     settings = summarize_settings(checkpoint.root, parts, checkpoint.annotations)
     clues = [f"its {k} is {shortened(v)!r}" for k, v in saved_architectures(settings).items()][:2]
     tops = (model.record.name for model in checkpoint.recorded.values())

@@ -7,6 +7,7 @@ from ckptcompat.core.errors import UsageError
 from ckptcompat.core.keys import without_segments
 from ckptcompat.core.parts import DictAt, find_parts
 from ckptcompat.core.tree import Select, Tensor
+from ckptcompat.models.sources.clues import has_layers
 from ckptcompat.pipeline.opening import OpenCheckpoint
 
 _LOSSES = "torch.nn.modules.loss."
@@ -32,8 +33,7 @@ def chosen(opened: OpenCheckpoint, select: Select | None) -> DictAt | None:
             return alike[0] if len(alike) == 1 else None
         if not models:
             return None
-        # A few loose tensors, such as a mean and a deviation, are no rival.
-        rivals = [found for found in candidates if found in models or any("." in key for key in found[1])]
+        rivals = [found for found in candidates if id(found[1]) in recorded or has_layers(found[1])]
         if len(rivals) > 1:
             raise UsageError("it holds the weights of several models", selection.how_to_select(rivals))
         return models[0]

@@ -20,6 +20,7 @@ from ckptcompat.core.text import describe_exception, dotted
 from ckptcompat.engine.provenance import Provenance
 from ckptcompat.engine.rules.loading import builtin_rules
 from ckptcompat.models.sources.blueprint import Blueprint, Recipe, Saved
+from ckptcompat.models.sources.clues import has_layers
 from ckptcompat.models.sources.torchvision.families import Sighting, sightings
 from ckptcompat.pipeline.opening import OpenCheckpoint
 
@@ -57,10 +58,8 @@ def find(saved: Saved, opened: OpenCheckpoint, model_args: Mapping[str, Any]) ->
         settings = summarize_settings(root, parts, opened.checkpoint.annotations)
         if not (matches := [*_matched(seen, registry, opened, parts, settings, model_args)]):
             return None
-        # Rather a whole model than the parameters alone, as an average keeps them.
-        matches = [pair for pair in matches if pair[1].fit.is_exact] or matches
-        (path, _), match = matches[0]
-        if len(places := [*{id(place[1]): place for place, _ in matches}.values()]) > 1:
+        (path, _), match = next((pair for pair in matches if pair[1].fit.is_exact), matches[0])
+        if len(places := [found for found in chosen if has_layers(found[1])]) > 1:
             raise UsageError("it holds the weights of several models", selection.how_to_select(places))
     if error := recognition.obstacle(match, registry, settings):
         raise error
