@@ -99,9 +99,11 @@ def _is_metrics(node: dict[str, Any]) -> bool:
 
 def _members(node: Any, is_weights: bool) -> Iterator[tuple[str, Any]]:
     for index, (key, value) in enumerate(node.items() if isinstance(node, dict) else enumerate(node)):
+        if is_weights and isinstance(value, Tensor):
+            continue
         name = key_name(key, index)
         # People put an epoch among the weights. What has a dot is a layer's.
-        if not (is_weights and (isinstance(value, Tensor) or "." in name or name.startswith("_"))):
+        if not (is_weights and ("." in name or name.startswith("_"))):
             yield shortened(name, _LONGEST_TEXT), value
 
 

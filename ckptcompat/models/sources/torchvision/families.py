@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
-from ckptcompat.core.keys import is_below, layer_of, without_segments
+from ckptcompat.core.keys import is_below, layer_of, leaf_of, without_segments
 from ckptcompat.core.tree import Tensor
 
 
@@ -62,6 +62,8 @@ FAMILIES = (
     Family("maxvit", "blocks.0.layers.0.layers.MBconv.layers.pre_norm", r"(stem|blocks)\..+", "classifier.5"),
 )
 _LANDMARKS = tuple(family.landmark for family in FAMILIES)
+# Few keys end so, which spares any other file the work.
+_ENDINGS = tuple({f".{leaf_of(x)}.{leaf}" for x in _LANDMARKS for leaf in ("weight", "weight_orig", "bias")})
 _MOST_PREFIXES = 16
 
 
@@ -77,7 +79,7 @@ class Sighting(NamedTuple):
 
 
 def sightings(node: dict[str, Any], wrappers: Container[str]) -> Iterator[Sighting]:
-    layers = {without_segments(layer, wrappers) for layer in set(map(layer_of, node))}
+    layers = {without_segments(layer_of(key), wrappers) for key in node if key.endswith(_ENDINGS)}
     marked = sorted(layer for layer in layers if layer.endswith(_LANDMARKS))
     if not marked:
         return
