@@ -26,6 +26,14 @@ ALL = (
     ),
     SEARCH := Step("fit/search", Grade.EXACT, "Keys are paired and turned so that the reference matches"),
     TIE := Step("fit/tie", Grade.EXACT, "A key that the model ties to another gets that one's tensor"),
+    CONFIG := Step(
+        "model/config", Grade.ASSUMED, "What a config leaves open, or is not followed in, is named"
+    ),
+    IDLE := Step(
+        "model/idle-key",
+        Grade.ASSUMED,
+        "A key that the file lacks and the eval output ignores stays as built",
+    ),
     ORDER := Step("optimizer/order", Grade.ASSUMED, "Optimizer state follows parameters that change places"),
     RESET := Step(
         "optimizer/reset", Grade.LOSSY, "Optimizer state that cannot follow its parameter is named"
@@ -64,6 +72,12 @@ ALL = (
     ),
     SETTING := Step(
         "load/setting", Grade.UNDECIDED, "Layers that differ from those of a pickled model are flagged"
+    ),
+    LIBRARY_CLASSES := Step(
+        "model/library-classes", Grade.ASSUMED, "A pickled model gets the classes of the installed library"
+    ),
+    RECOGNISED := Step(
+        "model/recognised", Grade.ASSUMED, "A torchvision classifier is recognised by its keys and shapes"
     ),
     CAST := Step("load/cast", Grade.LOSSY, "Loading casts to the model's dtype, and refuses an overflow"),
     META := Step("load/meta", Grade.UNDECIDED, "Meta tensors that the file cannot fill are named"),
