@@ -76,8 +76,11 @@ class ZooOptions(CacheOptions, Reports, Overrides, ModelChoice):
     output: _OutputFolder = _OutputFolder(
         "The migrated zoo, with its manifest.", "--output", "-o", heading=WRITES
     )
+    record: kinds.Flag = kinds.Flag(
+        "Pin each model that passes and has no reference: record one, beside the manifest.", heading=WRITES
+    )
     overwrite: kinds.Flag = kinds.Flag(
-        "Let the migrated zoo or a new manifest replace files.", "--force", heading=WRITES
+        "Let the migrated zoo, a new manifest or new pins replace files.", "--force", heading=WRITES
     )
     fail_on_migration: kinds.Flag = kinds.Flag("Fail a checkpoint that needs migrating.", heading=VERDICT)
     baseline: _OutputFile = _OutputFile("Excuse the failures listed here.", heading=VERDICT)
@@ -87,3 +90,6 @@ class ZooOptions(CacheOptions, Reports, Overrides, ModelChoice):
         super().__post_init__()
         if self.update_baseline and not self.baseline:
             raise UsageError(f"{spell('update_baseline')} needs a file to write", f"Add {spell('baseline')}.")
+        if self.record and self.output and self.overwrite:
+            cause = f"{spell(overwrite=True)} would replace both the pins and the migrated zoo"
+            raise UsageError(cause, f"Give {spell(record=True)} and {spell('output')} a run each.")

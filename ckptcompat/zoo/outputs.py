@@ -14,11 +14,13 @@ from ckptcompat.core.options.groups import RuleOptions
 from ckptcompat.core.text import is_remote
 from ckptcompat.files import atomic
 from ckptcompat.formats import file_names
-from ckptcompat.models.sources.factory import Spec
+from ckptcompat.models.sources.factory import AUTO, Spec
 from ckptcompat.zoo.cache.fingerprints import fingerprint_of
 from ckptcompat.zoo.manifest import reading
 from ckptcompat.zoo.manifest.entries import Entry
 from ckptcompat.zoo.manifest.keys import SHARED
+from ckptcompat.zoo.pins.pinning import held_to
+from ckptcompat.zoo.reporting.levels import MODEL_NOT_WRITTEN
 from ckptcompat.zoo.results import ModelResult
 
 MIGRATED_MANIFEST = "zoo.toml"
@@ -91,7 +93,9 @@ def write_migrated_manifest(folder: Path, entries: Sequence[Entry], results: Seq
     root, tables = folder.resolve(), []
     for entry, result in zip(entries, results, strict=True):
         if result.destination:
-            table = _file_table(entry.name, Path(result.destination), root) | _moved_settings(entry, root)
+            table = _file_table(entry.name, Path(result.destination), root)
+            if not any(f.kind == MODEL_NOT_WRITTEN for f in (*result.findings, *result.accepted)):
+                table |= _moved_settings(held_to(entry, result.pin.reference) if result.pin else entry, root)
             tables.append(table)
     if tables or folder.exists():  # A run that migrated nothing makes no folder.
         write(folder / MIGRATED_MANIFEST, _manifest_text(tables))
@@ -108,7 +112,7 @@ def write_starting_manifest(path: Path, entries: Sequence[Entry], overwrite: boo
 
 def _inputs(entries: Sequence[Entry]) -> Iterable[Path]:
     for entry in entries:
-        code = Spec.split(entry.factory or "").module
+        code = None if entry.factory == AUTO else Spec.split(entry.factory or "").module
         for name in (entry.checkpoint, entry.reference, code, *entry.rules):
             if name and not is_remote(name):
                 yield entry.folder / name
@@ -144,11 +148,16 @@ def _moved_settings(entry: Entry, root: Path) -> dict[str, Any]:
                 return keyword + _relative(entry.folder / file, root) + function
         return text
 
-    spent = {*RuleOptions.declared(), "depends", "download_timeout"} - {"skip_rules", "allow_missing"}
+    spent = {*RuleOptions.declared(), "depends", "download_timeout", "pin"} - {"skip_rules", "allow_missing"}
+    if entry.reference is None:
+        spent |= {"rtol", "atol"}
+    if entry.factory is None:
+        spent |= {"batch_dim", "devices", "require_gpus"}
     values = {name: getattr(entry, name) for name in SHARED if name not in spent}
     for key in ("factory", "reference", "loss", "inputs"):
         if isinstance(value := values[key], str | list):
             values[key] = moved(value) if isinstance(value, str) else list(map(moved, value))
+    values["classes"] = tuple(map(moved, entry.classes))
     return {name: value for name, value in values.items() if value not in (SHARED[name].default, {})}
 
 

@@ -2,12 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 
 from ckptcompat.core.reports import Change, Check, Finding, LayerComparison, Record, Verdict, verdict_of
 
 INTERRUPTED = 130
+
+
+@dataclass(frozen=True)
+class Pin(Record):
+    """The reference that a zoo has recorded for one of its models."""
+
+    # Relative to the manifest.
+    reference: str
+    # In bytes.
+    size: int
+    # Whether this run recorded it.
+    is_new: bool = False
+    # What it was recorded under. Empty, or None, if its note is lost.
+    libraries: Mapping[str, str] = field(default_factory=dict, hash=False)
+    revision: str | None = None
+    inputs: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -30,6 +46,15 @@ class ModelResult(Record):
     cached: bool = False
     # "known" if the baseline excuses its failure; "fixed" if the baseline lists it and it passes.
     baseline: str | None = None
+    # The warnings that the manifest accepts. They are not among `findings`.
+    accepted: tuple[Finding, ...] = ()
+    # By package, the versions of torch and of the libraries whose layers the model's code imported.
+    libraries: Mapping[str, str] = field(default_factory=dict, hash=False)
+    # The commit on the hub that the checkpoint came from.
+    revision: str | None = None
+    pin: Pin | None = None
+    # Why the cache did not keep this result. Empty if it did, or is turned off.
+    not_cached: str = ""
 
     _derived = ("verdict", "needs_migration")
 
@@ -57,6 +82,8 @@ class ZooReport(Record):
     interrupted: bool = False
     # The baseline's entries for models that the zoo no longer has.
     obsolete: tuple[str, ...] = ()
+    # The pins that no model of the zoo uses, relative to the manifest.
+    unused_pins: tuple[str, ...] = ()
 
     _derived = ("verdict",)
 

@@ -34,7 +34,7 @@ def zoo(
 ) -> None:
     """Check every model of a zoo, each in a process of its own."""
     choice = {name: keywords[name] for name in ModelChoice.declared()}
-    writes = any(keywords[name] for name in (*Reports.declared(), "output"))
+    writes = any(keywords[name] for name in (*Reports.declared(), "output", "record"))
     if init is not None:
         with console.working("Searching"):
             if writes or names_only or any(choice.values()):

@@ -4,10 +4,12 @@ import shutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import PurePosixPath
 from typing import Any, TextIO
 
 from ckptcompat.cli.lines import Line, show
 from ckptcompat.cli.views.migrate_views import COLOURS
+from ckptcompat.core.reports import Verdict
 from ckptcompat.core.text import count, printable, summarize_keys
 from ckptcompat.verification.check_table import LEVELS
 from ckptcompat.zoo.reporting import wording
@@ -38,14 +40,37 @@ def zoo(report: ZooReport) -> Iterator[Line]:
         )
     yield Line(wording.LEGEND, "dim")
     for model in wording.worst_first(report):
-        if model.baseline != "known" and any(finding.kind != "interrupted" for finding in model.findings):
+        listed = (*model.findings, *model.accepted)
+        if model.baseline != "known" and any(finding.kind != "interrupted" for finding in listed):
             yield from (Line(), Line(model.name, "bold"), *_findings(model))
     yield Line()
     yield from map(Line, wording.remarks(report))
     if report.obsolete:
         yield Line(f"Gone from the zoo: {summarize_keys(report.obsolete)}")
+    yield from _pins(report)
+    yield from _not_cached(report)
     yield Line(f"{wording.tally(report)} ({wording.run_details(report)})")
     yield Line(f"Verdict: {report.verdict}", f"bold {COLOURS[report.verdict]}")
+
+
+def _pins(report: ZooReport) -> Iterator[Line]:
+    if report.unused_pins:
+        yield Line(
+            f"Delete these and their notes, unless a model was renamed: {summarize_keys(report.unused_pins)}"
+        )
+    if new := [model.pin.reference for model in report.models if model.pin and model.pin.is_new]:
+        yield Line(f"Commit {PurePosixPath(new[0]).parent}/, where later runs find the pins.")
+    elif any(map(wording.is_unpinned, report.models)):
+        yield Line("--record pins each model that has no reference.", "dim")
+
+
+def _not_cached(report: ZooReport) -> Iterator[Line]:
+    names: dict[str, list[str]] = {}
+    for model in report.models:
+        if model.not_cached and model.verdict in (Verdict.PASS, Verdict.WARN):  # Nobody expects it of others.
+            names.setdefault(model.not_cached, []).append(model.name)
+    for reason, models in names.items():
+        yield Line(f"Not cached, since {reason}: {summarize_keys(models)}", "dim")
 
 
 def _columns(stream: TextIO) -> list[str]:
@@ -68,6 +93,10 @@ def _findings(model: ModelResult) -> Iterator[Line]:
         yield from (Line(step, "dim", "    ") for step in finding.fix.splitlines())
     if hidden := findings[_FINDINGS_PER_MODEL:]:
         yield Line(f"{count(len(hidden), 'more finding')}, which --json lists", "dim", "  ")
+    if changed := wording.since_pinned(model):
+        yield Line(changed, "bold", "  ")
+    for finding in model.accepted:
+        yield Line(finding.message, "dim", f"  accepted {finding.kind}: ", "dim")
     if any(finding.kind == "crash" for finding in findings):
         yield from (Line(line, "dim", "    | ") for line in model.output.splitlines()[-_OUTPUT_LINES:])
 

@@ -36,8 +36,8 @@ class Dependencies:
     fingerprints: dict[str, str] = field(default_factory=dict)
     # For each file, what shows whether it has been written to since it was hashed.
     versions: dict[str, object] = field(default_factory=dict)
-    # False once the model has consulted something that cannot be looked at again.
-    is_complete: bool = True
+    # The first thing that the model has consulted and that cannot be looked at again, as a clause.
+    gap: str = ""
 
 
 class DependencyTracker:
@@ -64,9 +64,9 @@ class DependencyTracker:
             if isinstance(path, str) and not _is_installed(Path(path).parent):
                 self.file(path)  # Compiled modules are opened out of sight.
         # A file that changed meanwhile may not have been read as it was hashed.
-        self.known.is_complete &= all(
-            _version(path) == seen for path, seen in list(self.known.versions.items())
-        )
+        for path, seen in list(self.known.versions.items()):
+            if _version(path) != seen:
+                self._note_gap(f"{path} changed while it was checked")
         return copy.deepcopy(self.known)  # The hooks go on adding to it.
 
     def file(self, path: object, kind: str = "file") -> None:
@@ -109,6 +109,9 @@ class DependencyTracker:
                     self.known.versions[dependency[5:]] = _version(dependency[5:])
                 self.known.fingerprints[dependency] = fingerprint_of(dependency)
 
+    def _note_gap(self, clause: str) -> None:
+        self.known.gap = self.known.gap or clause
+
     @property
     def _is_busy(self) -> bool:
         return getattr(self._busy, "is_set", False)
@@ -147,9 +150,10 @@ class DependencyTracker:
                 self.file(arguments[0] or ".", "folder")
         elif event in _SPAWNS:  # Libraries run `uname` and the like as they are imported.
             caller = next(filter(_is_outside_python, _callers()), "")
-            self.known.is_complete &= locations.is_torchs(caller) or _is_installed(Path(caller).parent)
+            if not (locations.is_torchs(caller) or _is_installed(Path(caller).parent)):
+                self._note_gap(f"{caller or 'its code'} starts a program")
         elif self._is_models_call():
-            self.known.is_complete = False
+            self._note_gap(f"{next(filter(locations.is_users, _callers()), 'its code')} uses the network")
 
     def _watching(self, function: Any, note: Callable[..., None]) -> Any:
         @wraps(function)

@@ -42,7 +42,8 @@ class ResultCache:
 
     def slot(self, entry: Entry, check_stop: Callable[[], object]) -> Path:
         declared = [path for pattern in entry.depends for path in matching(entry.folder, pattern)]
-        contents = [(path, fingerprint_of(f"file:{path}", check_stop)) for path in declared]
+        # A config that appears changes the model as much as one that is edited.
+        contents = [(path, fingerprint_of(f"file:{path}", check_stop)) for path in declared + entry.configs]
         return self.folder / f"{digest((self.machine, vars(entry), contents))}.json"
 
     def get(self, slot: Path, check_stop: Callable[[], object]) -> ModelResult | None:
@@ -62,17 +63,22 @@ class ResultCache:
             slot.touch()
         return replace(result, cached=True)
 
-    def put(self, slot: Path, result: ModelResult, read: dict[str, str]) -> None:
-        """A failure may be bad luck, and a trouble of the machine may pass. Both are checked again."""
-        if result.exit_code or any(map(is_trouble, result.findings)):
-            return
+    def put(self, slot: Path, result: ModelResult, read: dict[str, str]) -> str:
+        """Keep a result, or say why not. A failure may be bad luck, and a trouble of the machine may pass."""
+        if result.exit_code:
+            return "it did not pass"
+        if any(map(is_trouble, result.findings)):
+            return "it met a trouble of the machine"
         stored = result.to_dict()
         record = {"format": FORMAT, "read": read, "result": stored, "digest": digest([read, stored])}
         staged = slot.with_name(f"{secrets.token_hex(8)}.json")
-        with suppress(OSError):  # A read-only or full cache only costs time.
+        try:
             self.folder.mkdir(parents=True, exist_ok=True)
             staged.write_text(json.dumps(record))
             staged.replace(slot)
+        except OSError as error:  # A read-only or full cache only costs time.
+            return f"{self.folder} cannot be written: {error.strerror or error}"
+        return ""
 
 
 def _restored(values: dict[str, Any]) -> ModelResult:
@@ -99,4 +105,5 @@ def _restored(values: dict[str, Any]) -> ModelResult:
         devices=tuple(values["devices"]),
         output=values["output"],
         seconds=values["seconds"],
+        libraries=dict(values["libraries"]),
     )

@@ -1,8 +1,9 @@
 """The models of a zoo, and the choice of those that one run checks."""
 
+import difflib
 import re
 from collections.abc import Sequence
-from dataclasses import MISSING
+from dataclasses import MISSING, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,11 @@ from ckptcompat.core.errors import UsageError
 from ckptcompat.core.options import kinds, spell
 from ckptcompat.core.options.declaration import BadValue, Option
 from ckptcompat.core.options.groups import VerifyOptions
-from ckptcompat.core.text import count, suggest
+from ckptcompat.core.text import count, is_remote, suggest
+from ckptcompat.models.sources.factory import AUTO
 from ckptcompat.pipeline.downloads.addresses import toml_address
 from ckptcompat.verification.call import VerifyCall
+from ckptcompat.zoo.manifest.warning_kinds import WARNING_KINDS
 from ckptcompat.zoo.options import LEAST_MEMORY
 
 
@@ -38,6 +41,29 @@ class _Digest(kinds.Text):
         return digest
 
 
+class _Switch(Option[bool | None, bool | None]):
+    def check(self, value: Any) -> bool | None:
+        if not isinstance(value, bool | None):
+            raise BadValue("is neither true nor false", "Write one of them, without quotes.")
+        return value
+
+    from_toml = check
+
+
+class _WarningKinds(kinds.Texts):
+    def from_toml(self, value: Any) -> list[str]:
+        listed = super().from_toml(value)
+        for kind in (kind for kind in listed if kind not in WARNING_KINDS):
+            close = difflib.get_close_matches(kind, WARNING_KINDS, n=1, cutoff=0.8)
+            advice = (
+                f"Did you mean {close[0]!r}?" if close else "Copy the word that the report puts before it."
+            )
+            raise BadValue(
+                f"names {kind!r}, which is no kind of warning", f"{advice} Only a baseline excuses a failure."
+            )
+        return listed
+
+
 class Entry(VerifyOptions):
     """One model. Its options are the keys of a manifest, and its paths are relative to `folder`."""
 
@@ -46,7 +72,7 @@ class Entry(VerifyOptions):
     checkpoint: _Address = _Address("A file, a folder that is one checkpoint, a glob or an address.")
     sha256: _Digest = _Digest("The hash that the file must have. For shards, that of the index.")
     factory: kinds.Location = kinds.Location(
-        "file.py:name or package.module:name. Without it, only the file is checked.", "--model"
+        "auto, file.py:name or package.module:name. Without it or a pin, only the file is checked.", "--model"
     )
     reference: _OptionalAddress = _OptionalAddress(
         "The path or address of an input, and what the original computed from it."
@@ -59,9 +85,33 @@ class Entry(VerifyOptions):
         "Files, folders or globs that the result cache must watch too."
     )
 
+    pin: _Switch = _Switch(
+        "Whether it must have a reference. By default true once the zoo has recorded any, and false before."
+    )
+    accept: _WarningKinds = _WarningKinds("Kinds of warning that are listed, but leave the verdict as it is.")
+
+    def __post_init__(self) -> None:
+        if self.wants_pin and (self.rtol, self.atol) != (None, None):
+            replace(self, rtol=None, atol=None)  # Which checks the rest. These are for the pin.
+        else:
+            super().__post_init__()
+
+    @property
+    def wants_pin(self) -> bool:
+        return bool(self.pin) and self.reference is None
+
+    @property
+    def configs(self) -> list[Path]:
+        """The files beside a local checkpoint from which `auto` may build its model."""
+        if self.factory != AUTO or is_remote(self.checkpoint):
+            return []
+        path = self.folder / self.checkpoint
+        return sorted((path if path.is_dir() else path.parent).glob("*config.json"))
+
     def verify_call(self) -> VerifyCall:
         assert self.factory is not None
-        return VerifyCall(self.factory, self.checkpoint, **self.values_of(VerifyOptions))
+        idle = {"rtol": None, "atol": None} if self.reference is None else {}
+        return VerifyCall(self.factory, self.checkpoint, **self.values_of(VerifyOptions) | idle)
 
 
 def choose(names: Sequence[str], only: Sequence[str], shard: str | None) -> list[str]:

@@ -12,7 +12,7 @@ from ckptcompat.core import releases
 from ckptcompat.core.errors import UsageError
 from ckptcompat.core.text import is_remote, suggest
 from ckptcompat.engine.settings import PlanSettings
-from ckptcompat.models.sources.factory import Spec
+from ckptcompat.models.sources.factory import AUTO, Spec
 from ckptcompat.verification.input_grammar import form_of, split_keyword
 from ckptcompat.zoo.manifest.entries import Entry
 from ckptcompat.zoo.manifest.keys import errors_name_key
@@ -35,8 +35,9 @@ def check_files(entry: Entry) -> None:
                 _check_path(entry.folder, location)
     if entry.sha256 and not is_remote(entry.checkpoint) and (entry.folder / entry.checkpoint).is_dir():
         raise UsageError("a folder has no sha256", "Name a file, or leave the key out.", option="sha256")
-    for key, spec in (("factory", entry.factory), ("loss", entry.loss)):
-        if isinstance(spec, str):
+    classes = (("classes", spec) for spec in entry.classes)
+    for key, spec in (("factory", entry.factory), ("loss", entry.loss), *classes):
+        if isinstance(spec, str) and (key, spec) != ("factory", AUTO):
             with errors_name_key(key):
                 _check_spec(entry.folder, spec)
     if isinstance(entry.inputs, list):

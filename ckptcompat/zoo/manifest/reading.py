@@ -14,16 +14,19 @@ from ckptcompat.core.options.declaration import Option, spelled_by
 from ckptcompat.core.text import is_remote, shown, suggest
 from ckptcompat.core.toml import Table, read_text, read_toml
 from ckptcompat.formats.discovery import checkpoints_below
+from ckptcompat.models.sources.factory import AUTO
 from ckptcompat.zoo.manifest import keys, preflight
 from ckptcompat.zoo.manifest.entries import Entry, choose
 from ckptcompat.zoo.manifest.keys import as_keys, errors_name_key
 from ckptcompat.zoo.options import Overrides, ZooOptions
+from ckptcompat.zoo.pins import folder as pins
 
 FORMAT = 1
 
 _EXAMPLE = "Each model is a table that starts with the line [[model]]."
 _HEADER = re.compile(r"""\s*\[+\s*["']?(\w+)["']?\s*\]""")
 _NEED_A_FACTORY = "reference", "inputs", "model_args", "loss", "ddp", "require_gpus", "allow_missing"
+_NEED_A_FACTORY += "classes", "method"
 # Defaults and overrides bring these to models that never run.
 _IDLE_WITHOUT_A_FACTORY = "rtol", "atol", "batch_dim", "devices", "require_gpus"
 
@@ -33,24 +36,29 @@ class Zoo:
     # Of all its models.
     names: list[str]
     chosen: list[Entry]
+    # Of all its models that are to have a pin.
+    pinned_names: list[str]
 
 
 def read_zoo(source: Path, options: ZooOptions) -> Zoo:
     """Read the manifest or search the folder, and choose the models of this run."""
     overrides = {key: value for key, value in options.values_of(Overrides).items() if value is not None}
     with errors_name_file(str(source)):
-        manifest = None if source.is_dir() else _Manifest(source, overrides)
-        entries = manifest.entries if manifest else _of_folder(source, overrides, options.output)
+        # Once a zoo has pins, a model without one is an oversight.
+        implied = {"pin": True} if options.record or os.path.isdir(pins.folder_of(source)) else {}  # noqa: PTH112
+        manifest = None if source.is_dir() else _Manifest(source, implied, overrides)
+        entries = manifest.entries if manifest else _of_folder(source, implied | overrides, options.output)
         chosen = [entries[name] for name in choose(list(entries), options.only, options.shard)]
         if manifest:
             for entry in chosen:  # Only these: a shard need not have fetched the files of the others.
                 with manifest.placing(manifest.numbers[entry.name], entry.name):
                     preflight.check_files(entry)
-    return Zoo(list(entries), chosen)
+    return Zoo(list(entries), chosen, [name for name, entry in entries.items() if entry.wants_pin])
 
 
 def _of_folder(folder: Path, overrides: dict[str, Any], output: Path | None) -> dict[str, Entry]:
-    paths = [path.relative_to(folder).as_posix() for path in checkpoints_below(folder, skip=output)]
+    found = (path for path in checkpoints_below(folder, skip=output) if not pins.is_pin(path))
+    paths = [path.relative_to(folder).as_posix() for path in found]
     if not paths:
         has_manifest = (folder / "zoo.toml").exists()
         next_step = f"Did you mean {folder / 'zoo.toml'}?" if has_manifest else "Check the path."
@@ -63,7 +71,7 @@ def _of_folder(folder: Path, overrides: dict[str, Any], output: Path | None) -> 
 
 
 class _Manifest:
-    def __init__(self, path: Path, overrides: dict[str, Any]) -> None:
+    def __init__(self, path: Path, implied: dict[str, Any], overrides: dict[str, Any]) -> None:
         self.folder, self.overrides = path.absolute().parent.resolve(), overrides
         if path.is_file() and path.stat().st_size > 50_000_000:
             raise UsageError("this is too large for a manifest", "Name a TOML file, or a folder.")
@@ -81,7 +89,7 @@ class _Manifest:
         if not (isinstance(tables := values.get("model"), list) and tables):
             raise UsageError("this manifest lists no model", _EXAMPLE)
         with self.placing(None):
-            self.defaults = _parsed(values.get("defaults", {}), "[defaults]", keys.SHARED)
+            self.defaults = implied | _parsed(values.get("defaults", {}), "[defaults]", keys.SHARED)
 
         self.entries: dict[str, Entry] = {}
         # The table that each entry comes from.
@@ -132,7 +140,7 @@ class _Manifest:
             and not os.path.lexists(self.folder / given)
         )
         matches = glob.glob(given, root_dir=self.folder, recursive=True) if is_glob else [given]  # noqa: PTH207
-        if not matches:
+        if not (matches := [match for match in matches if not (is_glob and pins.is_pin(Path(match)))]):
             raise UsageError(
                 f"{given!r} matches no file", "Paths are relative to the manifest.", option="checkpoint"
             )
@@ -156,12 +164,16 @@ class _Manifest:
     def _with_defaults(self, own: dict[str, Any]) -> dict[str, Any]:
         """A default gives way where it would contradict what the model itself says."""
         unused = {"inputs"} if "reference" in own else {"reference"} if "inputs" in own else set()
-        if "reference" not in own and ("reference" in unused or "reference" not in self.defaults):
+        is_pinned = own.get("pin", self.defaults.get("pin"))
+        has_use = "reference" not in unused if "reference" in self.defaults else is_pinned
+        if "reference" not in own and not has_use:
             unused |= {"rtol", "atol"}
         values = {key: value for key, value in self.defaults.items() if key not in unused} | own
         if "factory" not in values and (needy := [key for key in _NEED_A_FACTORY if key in values]):
-            next_step = 'Add one, as in factory = "models.py:conv_net".'
-            raise UsageError(f"{needy[0]!r} is of no use without a 'factory'", next_step, option=needy[0])
+            if not is_pinned:
+                next_step = 'Add one, as in factory = "auto" or factory = "models.py:conv_net".'
+                raise UsageError(f"{needy[0]!r} is of no use without a 'factory'", next_step, option=needy[0])
+            values["factory"] = AUTO
         return values | self.overrides
 
 
@@ -179,7 +191,7 @@ def _parsed(values: Any, place: str, allowed: Mapping[str, Option[Any, Any]]) ->
 
 
 def _entry(folder: Path, values: dict[str, Any]) -> Entry:
-    if "factory" not in values:
+    if "factory" not in values and not values.get("pin"):
         values = {key: value for key, value in values.items() if key not in _IDLE_WITHOUT_A_FACTORY}
     values["rules"] = [str(folder / path) for path in values.get("rules", ())]
     return Entry(folder=folder, **values)

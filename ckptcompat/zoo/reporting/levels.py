@@ -1,7 +1,7 @@
 """Turns what was found out about a model, however far that got, into its row of the report."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ckptcompat.core.options import spell
@@ -12,7 +12,9 @@ from ckptcompat.verification.report_builder import ReportBuilder
 from ckptcompat.zoo.manifest.entries import Entry
 from ckptcompat.zoo.results import ModelResult
 
-_LEVEL_OF_STEP = {"read": "readable", "migrate": "migrated"} | {name: c.level for name, c in CHECKS.items()}
+_LEVEL_OF_STEP = {"read": "readable", "record": "reference", "migrate": "migrated"}
+_LEVEL_OF_STEP |= {name: c.level for name, c in CHECKS.items()}
+MODEL_NOT_WRITTEN = "model-not-written"
 _BAD_VALUES = "non-finite-weight", "negative-variance"
 
 
@@ -29,6 +31,8 @@ class ModelProgress:
     # Whether `changes` are those of the whole file.
     is_planned: bool = False
     destination: str | None = None
+    # Whether the migrated file no longer tells `auto` what its model is.
+    lacks_model: bool = False
     # What ended the step that was running.
     stopped_by: Finding | None = None
 
@@ -84,6 +88,12 @@ def requiring_no_migration(result: ModelResult) -> ModelResult:
     )
 
 
+def accepting(result: ModelResult, kinds: Collection[str]) -> ModelResult:
+    """The result with its warnings of these kinds set aside. Where such a kind fails the model, it stays."""
+    accepted = tuple(f for f in result.findings if f.severity is Verdict.WARN and f.kind in kinds)
+    return replace(result, findings=tuple(f for f in result.findings if f not in accepted), accepted=accepted)
+
+
 def _rules(changes: tuple[Change, ...]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(change.rule for change in changes if change.applied))
 
@@ -92,6 +102,11 @@ def _findings(entry: Entry, progress: ModelProgress, changes: tuple[Change, ...]
     for change in changes:
         if progress.destination and change.grade in (Grade.ASSUMED, Grade.LOSSY):
             yield Finding("inexact-change", change.keys, str(change), Verdict.WARN)
+    if progress.lacks_model:
+        message = "the migrated file holds only the weights, so the new manifest checks only the file"
+        yield Finding(
+            MODEL_NOT_WRITTEN, (), message, Verdict.WARN, fix=f"Give it a {spell('factory')} there."
+        )
     if not entry.factory:
         yield from progress.data_findings
         for change in changes:

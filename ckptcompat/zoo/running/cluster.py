@@ -8,22 +8,21 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from distributed import Client, get_worker
 
 from ckptcompat.core.errors import UsageError
 from ckptcompat.core.text import count, describe_exception, is_remote
-from ckptcompat.models.sources.factory import Spec
+from ckptcompat.models.sources.factory import AUTO, Spec
 from ckptcompat.workers.confinement import Stopped
 from ckptcompat.zoo.cache import machine
 from ckptcompat.zoo.cache.fingerprints import fingerprint_of
-from ckptcompat.zoo.manifest.entries import Entry
 from ckptcompat.zoo.options import CacheOptions
 from ckptcompat.zoo.reporting.levels import unchecked
-from ckptcompat.zoo.results import ModelResult
 from ckptcompat.zoo.running.local import Deliver
-from ckptcompat.zoo.running.tasks import Examiner, Task
+from ckptcompat.zoo.running.tasks import Examiner, Outcome, Task
 
 # How long a task waits while no worker could take it.
 PATIENCE_SECONDS = 60.0
@@ -73,7 +72,7 @@ class _Dispatch:
         try:
             future = self.client.submit(
                 do_on_worker,
-                _Order(task, self.caching, self.run_id, self.code, _code_of(task.entry)),
+                _Order(task, self.caching, self.run_id, self.code, _code_of(task)),
                 key=f"ckptcompat-{secrets.token_hex(16)}",
                 resources={"GPU": task.entry.gpus_needed} if task.entry.gpus_needed else None,
             )
@@ -84,7 +83,7 @@ class _Dispatch:
 
     def _collect(self, future: Any) -> None:
         try:
-            result, release = future.result(timeout=_CONNECT_SECONDS)
+            outcome, release = future.result(timeout=_CONNECT_SECONDS)
         except Exception as error:
             # If its worker died with the result, the scheduler has it made again.
             if future.done():
@@ -93,7 +92,7 @@ class _Dispatch:
                 self._lose(self.running.pop(future), message, fix)
         else:
             del self.running[future]
-            self.deliver(result, release)
+            self.deliver(outcome, release)
 
     def _give_up_on_unserved(self) -> None:
         """Dask would wait for ever."""
@@ -112,12 +111,12 @@ class _Dispatch:
                 if gpus:
                     message = f"no worker offers {count(gpus, 'GPU')}"
                     fix = f"Start one with `dask worker --resources GPU={gpus}`."
-                    self.deliver(unchecked(task.entry, "gpus-unavailable", message, fix), "")
+                    self.deliver(Outcome(unchecked(task.entry, "gpus-unavailable", message, fix)), "")
                 else:
                     self._lose(task, f"the cluster has had no worker for {PATIENCE_SECONDS:g} s")
 
     def _lose(self, task: Task, message: str, fix: str = "") -> None:
-        self.deliver(unchecked(task.entry, "cluster-error", message, fix), "")
+        self.deliver(Outcome(unchecked(task.entry, "cluster-error", message, fix)), "")
 
 
 class _Order:
@@ -129,7 +128,7 @@ class _Order:
         self.task, self.caching, self.run_id, self.code, self.files = task, caching, run_id, code, files
 
 
-def do_on_worker(order: _Order) -> tuple[ModelResult, str]:
+def do_on_worker(order: _Order) -> tuple[Outcome, str]:
     worker: Any = get_worker()
     with _lock:
         if order.run_id not in _examiners:
@@ -140,19 +139,25 @@ def do_on_worker(order: _Order) -> tuple[ModelResult, str]:
         examiner, code, release = _examiners[order.run_id]
     entry = order.task.entry
     if difference := _difference(order, code):
-        return unchecked(entry, "cluster-error", f"the worker {worker.address} {difference}", _SAME_FILES), ""
+        message = f"the worker {worker.address} {difference}"
+        return Outcome(unchecked(entry, "cluster-error", message, _SAME_FILES)), ""
     # Dask cannot interrupt a task, but marks one that nobody waits for any more.
     state = worker.state.tasks[worker.get_current_task()]
     try:
-        result = examiner.do(order.task, lambda: state.state == "cancelled" or "clos" in worker.status.name)
+        outcome = examiner.do(order.task, lambda: state.state == "cancelled" or "clos" in worker.status.name)
     except Stopped:
-        result = unchecked(entry, "cluster-error", f"the worker {worker.address} was told to stop it")
-    return result, release
+        outcome = Outcome(
+            unchecked(entry, "cluster-error", f"the worker {worker.address} was told to stop it")
+        )
+    return outcome, release
 
 
-def _code_of(entry: Entry) -> dict[str, str]:
-    """So that a worker with an older checkout does not pass the model on the old code."""
-    paths = [entry.folder / Spec.split(entry.factory or "").module, *entry.rules]
+def _code_of(task: Task) -> dict[str, str]:
+    """So that a worker with an older checkout does not pass the model on the old code, config or pin."""
+    entry = replace(task.entry, factory=task.entry.factory or AUTO) if task.records else task.entry
+    specs = (spec for spec in (entry.factory, *entry.classes) if spec and spec != AUTO)
+    paths = [*(entry.folder / Spec.split(spec).module for spec in specs), *entry.rules, *entry.configs]
+    paths += [entry.folder / task.pin.reference] if task.pin else []
     return {str(path): fingerprint_of(f"file:{path}") for path in paths}
 
 
@@ -162,5 +167,6 @@ def _difference(order: _Order, code: str) -> str | None:
         return "has another version of ckptcompat"
     if not (is_remote(entry.checkpoint) or (entry.folder / entry.checkpoint).exists()):
         return f"does not see {entry.folder / entry.checkpoint}"
-    seen = _code_of(entry)
-    return next((f"does not see the same {path}" for path in seen if seen[path] != order.files[path]), None)
+    seen = _code_of(order.task)
+    differing = (path for path in seen | order.files if seen.get(path) != order.files.get(path))
+    return next((f"does not see the same {path}" for path in differing), None)

@@ -1,6 +1,9 @@
-"""Examines one model: reads its file, verifies it, and migrates it. Each step has processes of its own."""
+"""Examines one model: reads its file, records, verifies and migrates it. Each step has its own processes."""
 
 import os
+import shutil
+import tempfile
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -10,12 +13,21 @@ from typing import Any
 from ckptcompat.api.inspect import inspect
 from ckptcompat.api.migrate import migrate
 from ckptcompat.api.migrate_all import default_output
-from ckptcompat.core.errors import CheckpointError, IncompatibleError, UnreadableError, WriteError
-from ckptcompat.core.options.groups import RuleOptions
+from ckptcompat.api.record import record
+from ckptcompat.core.errors import (
+    CheckpointError,
+    IncompatibleError,
+    MigrationWarning,
+    UnreadableError,
+    WriteError,
+)
+from ckptcompat.core.options.groups import ModelOptions, RuleOptions
 from ckptcompat.core.reports import Finding, MigrationReport, Verdict, verdict_of
 from ckptcompat.core.text import count
 from ckptcompat.engine import steps
+from ckptcompat.files import atomic
 from ckptcompat.formats.registry import label_of
+from ckptcompat.models.sources.factory import AUTO
 from ckptcompat.verification.builders import builder_of
 from ckptcompat.verification.gpu_variables import Environment, showing
 from ckptcompat.verification.report_builder import ModelTraits
@@ -26,7 +38,9 @@ from ckptcompat.workers.jobs import Job, JobOutcome
 from ckptcompat.zoo.cache.dependencies import Dependencies, DependencyTracker
 from ckptcompat.zoo.cache.fingerprints import fingerprint_of
 from ckptcompat.zoo.manifest.entries import Entry
+from ckptcompat.zoo.pins.pinning import held_to, not_pinned
 from ckptcompat.zoo.reporting.levels import ModelProgress
+from ckptcompat.zoo.running import libraries
 
 Publish = Callable[[Any], object]
 
@@ -44,13 +58,21 @@ class Examination(Confinement):
         # What the result depends on, if it is to be cached.
         self.dependencies = Dependencies() if is_cached else None
         self.runner: Runner | None = None
+        self.libraries: dict[str, str] = {}
+        # If it is to be pinned: the new reference, or why there is none.
+        self.recording: bytes | None = None
+        self.refusal: Finding | None = None
 
-    def examine(self, output: Path | None) -> ModelProgress:
+    def examine(self, output: Path | None, records: bool) -> ModelProgress:
         """Go as far as the model allows. `output` is the path of the migrated file, less its suffix."""
         try:
             self.progress = self._step("read", "while reading the file", _read)
-            if not self.entry.factory or self._verify():
-                self._migrate(output)
+            with ExitStack() as stack:
+                if records:
+                    folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="ckptcompat-"))
+                    self._record(Path(folder, "new.npz"))
+                if not self.entry.factory or self._verify():
+                    self._migrate(output)
         except CheckpointError as error:
             self.progress.stopped_by = (
                 error.finding if isinstance(error, _StepFailed) else _finding(error, self.entry)
@@ -62,7 +84,8 @@ class Examination(Confinement):
         outcomes = super().run(*(replace(job, function=_in_zoo, arguments=(*setting, job)) for job in jobs))
         for index, outcome in enumerate(outcomes):
             if not outcome.ending:
-                value, self.dependencies = outcome.value
+                value, self.dependencies, imported = outcome.value
+                self.libraries |= imported
                 outcomes[index] = replace(outcome, value=value)
         return outcomes
 
@@ -80,6 +103,13 @@ class Examination(Confinement):
             finding = breakdown(outcome, "the model's process", name, when, self.entry.timeout)
             raise outcome.error or _StepFailed(replace(finding, severity=Verdict.FAIL))
         return outcome.value
+
+    def _record(self, path: Path) -> None:
+        """Record first, so that one verification judges both the model and its new reference."""
+        threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(self.threads))}
+        self.refusal = self._step("record", "while recording", _record, path, environment=threads)
+        if not self.refusal:
+            self.recording, self.entry = path.read_bytes(), held_to(self.entry, str(path))
 
     def _verify(self) -> bool:
         """Whether the weights fit the model, so that the whole file can be migrated for it."""
@@ -107,7 +137,9 @@ class Examination(Confinement):
                 environment = stack.enter_context(self.runner.gpus.reserved(gpus))
             arguments = None if has_failed else output, traits.needs_gpu, gpus
             when = "while migrating the file"
-            report = self._step("migrate", when, _migrate, *arguments, environment=environment)
+            report, progress.lacks_model = self._step(
+                "migrate", when, _migrate, *arguments, environment=environment
+            )
         progress.changes, progress.destination, progress.is_planned = report.changes, report.destination, True
 
 
@@ -122,7 +154,7 @@ class _StepFailed(CheckpointError):
 
 def _in_zoo(
     publish: Publish, entry: Entry, threads: int, known: Dependencies | None, job: Job
-) -> tuple[Any, Dependencies | None]:
+) -> tuple[Any, Dependencies | None, dict[str, str]]:
     """Do a job in the manifest's folder, and note what it reads."""
     import torch
 
@@ -138,7 +170,7 @@ def _in_zoo(
         value = job.function(publish, *job.arguments)
     except CheckpointError as error:  # Here, where its traceback still shows the model's line.
         raise error if isinstance(error, _StepFailed) else _StepFailed(_finding(error, entry)) from None
-    return value, tracker.finish() if tracker else None
+    return value, tracker.finish() if tracker else None, libraries.imported()
 
 
 def _read(_: Publish, entry: Entry) -> ModelProgress:
@@ -157,23 +189,36 @@ def _read(_: Publish, entry: Entry) -> ModelProgress:
     )
 
 
+def _record(_: Publish, entry: Entry, path: Path) -> Finding | None:
+    """Gives the reason if the model cannot be recorded."""
+    options = entry.values_of(ModelOptions) | entry.values_of(RuleOptions) | {"timeout": None}
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", MigrationWarning)  # The verification makes findings of these.
+            record(entry.factory or AUTO, entry.checkpoint, path, **options)
+    except CheckpointError as error:
+        return not_pinned(f"it cannot be pinned: {_finding(error, entry).message}", error.next_step)
+    return None
+
+
 def _migrate(
     _: Publish, entry: Entry, output: Path | None, needs_gpu: bool, gpus: list[int]
-) -> MigrationReport:
+) -> tuple[MigrationReport, bool]:
+    """Also says whether the written file has lost what `auto` built the model from."""
     from ckptcompat.models.load import installed_release
     from ckptcompat.verification.devices import hidden_gpus, real_gpus
     from ckptcompat.verification.simulation.patches import simulated_gpus
 
     to, model, destination = installed_release(), None, None
     if output:
-        destination = output.with_name(
-            output.name + default_output(Path(entry.checkpoint), to, entry.select).suffix
-        )
+        suffix = default_output(Path(entry.checkpoint), to, entry.select).suffix
+        # Configs have fixed names, so each model with some needs a folder.
+        destination = output / f"model{suffix}" if entry.configs else output.with_name(output.name + suffix)
     if entry.factory:
         simulated = simulated_gpus(1, entry.verify_call().package)
         with real_gpus(gpus) if gpus else simulated if needs_gpu else hidden_gpus():
             model = builder_of(entry.verify_call(), entry.checkpoint)()
-    return migrate(
+    report = migrate(
         entry.checkpoint,
         destination,
         to=str(to),
@@ -183,6 +228,16 @@ def _migrate(
         dry_run=destination is None,
         **entry.values_of(RuleOptions),
     )
+    if not (destination and entry.factory == AUTO):
+        return report, False
+    for config in entry.configs:
+        with atomic.as_write_error(destination):
+            shutil.copyfile(config, destination.with_name(config.name))
+    try:
+        builder_of(entry.verify_call(), str(destination)).blueprint  # noqa: B018
+    except CheckpointError:
+        return report, True
+    return report, False
 
 
 def _finding(error: CheckpointError, entry: Entry) -> Finding:

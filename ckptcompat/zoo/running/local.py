@@ -6,11 +6,10 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from ckptcompat.zoo.cache import machine
 from ckptcompat.zoo.options import CacheOptions
-from ckptcompat.zoo.results import ModelResult
-from ckptcompat.zoo.running.tasks import Examiner, Task
+from ckptcompat.zoo.running.tasks import Examiner, Outcome, Task
 
-# Takes a result and the release of torch that made it.
-Deliver = Callable[[ModelResult, str], None]
+# Takes an outcome and the release of torch that made it.
+Deliver = Callable[[Outcome, str], None]
 
 # Each job holds a model several times over, so more than this should be a choice.
 _MOST_JOBS_BY_DEFAULT = 8

@@ -12,11 +12,12 @@ from ckptcompat.zoo import baseline, outputs
 from ckptcompat.zoo.manifest.entries import Entry
 from ckptcompat.zoo.manifest.reading import read_zoo
 from ckptcompat.zoo.options import CacheOptions, Reports, ZooOptions
+from ckptcompat.zoo.pins.pinning import Pinning
 from ckptcompat.zoo.reporting import documents
-from ckptcompat.zoo.reporting.levels import requiring_no_migration, unchecked
+from ckptcompat.zoo.reporting.levels import accepting, requiring_no_migration, unchecked
 from ckptcompat.zoo.results import ModelResult, ZooInterrupted, ZooReport
 from ckptcompat.zoo.running import local
-from ckptcompat.zoo.running.tasks import Task
+from ckptcompat.zoo.running.tasks import Outcome, Task
 
 
 def run_zoo(
@@ -34,10 +35,18 @@ def run_zoo(
         outputs.plan_migrated(options.output, source, entries, options.overwrite) if options.output else {}
     )
 
+    pinning, by_name = Pinning(source, zoo, options), {entry.name: entry for entry in entries}
+    tasks = [
+        Task(pinning.checked_as(e), stems.get(e.name), pinning.pin_of(e), e.name in pinning.to_record)
+        for e in entries
+    ]
+
     finished: dict[str, ModelResult] = {}
     releases: set[str] = set()
 
-    def deliver(result: ModelResult, release: str) -> None:
+    def deliver(outcome: Outcome, release: str) -> None:
+        entry = by_name[outcome.result.name]
+        result = accepting(pinning.settled(entry, outcome.result, outcome.recording), entry.accept)
         finished[result.name] = requiring_no_migration(result) if options.fail_on_migration else result
         releases.add(release)
         if on_result:
@@ -45,7 +54,7 @@ def run_zoo(
 
     is_interrupted = False
     try:
-        _dispatch([Task(entry, stems.get(entry.name)) for entry in entries], options, deliver)
+        _dispatch(tasks, options, deliver)
     except KeyboardInterrupt:
         is_interrupted = True
     message = "the run was interrupted before this model was finished"
@@ -61,6 +70,7 @@ def run_zoo(
         time.monotonic() - started,
         is_interrupted,
         obsolete=tuple(sorted(known.keys() - set(zoo.names))),
+        unused_pins=tuple(pinning.leftovers),
     )
     for form, path in reports.items():
         outputs.write_report(path, documents.render(form, report))

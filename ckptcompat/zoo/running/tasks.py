@@ -19,7 +19,8 @@ from ckptcompat.zoo.manifest.entries import Entry
 from ckptcompat.zoo.manifest.keys import as_keys
 from ckptcompat.zoo.options import CacheOptions
 from ckptcompat.zoo.reporting.levels import result_of, unchecked
-from ckptcompat.zoo.results import ModelResult
+from ckptcompat.zoo.results import ModelResult, Pin
+from ckptcompat.zoo.running import libraries
 from ckptcompat.zoo.running.examination import Examination
 
 # The default limit, as a share of the machine's memory.
@@ -35,6 +36,24 @@ class Task:
     entry: Entry
     # The migrated file, less its suffix.
     output: Path | None = None
+    # The pin that the entry has as its reference, or else whether to record one.
+    pin: Pin | None = None
+    records: bool = False
+
+    @property
+    def why_not_reusable(self) -> str:
+        if self.output:
+            return "a cached result would write no migrated file"
+        if self.records:
+            return "this run was to record it"
+        return "nothing sees what the ranks of `ddp` read" if self.entry.ddp else ""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    result: ModelResult
+    # A new reference that the model has passed against.
+    recording: bytes | None = None
 
 
 class Examiner:
@@ -45,12 +64,12 @@ class Examiner:
         self.threads, self.memory = max(machine.cores() // jobs, 1), int(machine.memory() * _MEMORY_SHARE)
         self.cache = ResultCache(self.folder) if caching.cache else None
 
-    def do(self, task: Task, should_stop: Callable[[], bool]) -> ModelResult:
+    def do(self, task: Task, should_stop: Callable[[], bool]) -> Outcome:
         """Give one model its result. Raises `Stopped` soon after `should_stop` says so."""
         with spelled_by(as_keys):
             return self._do(task, should_stop)
 
-    def _do(self, task: Task, should_stop: Callable[[], bool]) -> ModelResult:
+    def _do(self, task: Task, should_stop: Callable[[], bool]) -> Outcome:
         def check_stop() -> None:
             if should_stop():
                 raise Stopped
@@ -65,7 +84,7 @@ class Examiner:
             if not fetched.path:
                 message = f"cannot download {shown(address)}: {fetched.trouble}"
                 result = unchecked(entry, "download-failed", message, "This says nothing about the model.")
-                return replace(result, seconds=time.monotonic() - started)
+                return Outcome(replace(result, seconds=time.monotonic() - started))
             if fetched.trouble:
                 message = (
                     f"used the cached copy of {shown(address)}, which may be out of date: {fetched.trouble}"
@@ -77,12 +96,12 @@ class Examiner:
             checkpoint=copies.get(entry.checkpoint, entry.checkpoint),
             reference=entry.reference and copies.get(entry.reference, entry.reference),
         )
-        # A cached result writes no file, and nobody sees what the ranks of DDP read.
-        is_reusable = not (task.output or entry.ddp)
-        slot = self.cache.slot(local, check_stop) if self.cache and is_reusable else None
+        slot = self.cache.slot(local, check_stop) if self.cache and not task.why_not_reusable else None
         found = self.cache.get(slot, check_stop) if self.cache and slot else None
-        found = found or self._examine(local, task.output, slot, should_stop)
-        return replace(found, checkpoint=shown(entry.checkpoint), findings=(*found.findings, *warnings))
+        outcome = Outcome(found) if found else self._examine(replace(task, entry=local), slot, should_stop)
+        findings = (*outcome.result.findings, *warnings)
+        result = replace(outcome.result, checkpoint=shown(entry.checkpoint), findings=findings)
+        return replace(outcome, result=result)
 
     def _fetch(
         self, entry: Entry, address: str, sha256: str | None, should_stop: Callable[[], bool]
@@ -97,15 +116,22 @@ class Examiner:
             raise outcome.error
         return fetching.Fetched(trouble=f"the download {outcome.cause}") if outcome.ending else outcome.value
 
-    def _examine(
-        self, entry: Entry, output: Path | None, slot: Path | None, should_stop: Callable[[], bool]
-    ) -> ModelResult:
+    def _examine(self, task: Task, slot: Path | None, should_stop: Callable[[], bool]) -> Outcome:
         """Examine a model, and keep its result in the cache's `slot` if there is one."""
-        if entry.factory:
+        if task.entry.factory or task.records:
             warm_up(_SLOW_IMPORT)
-        examination = Examination(entry, self.threads, self.memory, should_stop, is_cached=slot is not None)
-        result = result_of(entry, examination.examine(output))
-        result = replace(result, output=examination.printed, seconds=examination.seconds)
-        if self.cache and slot and (read := examination.dependencies) and read.is_complete:
-            self.cache.put(slot, result, read.fingerprints)
-        return result
+        examination = Examination(
+            task.entry, self.threads, self.memory, should_stop, is_cached=slot is not None
+        )
+        progress = examination.examine(task.output, task.records)
+        result, versions = result_of(examination.entry, progress), examination.libraries
+        if examination.refusal and not result.exit_code:  # Or else the checks say better what is wrong.
+            result = replace(result, findings=(*result.findings, examination.refusal))
+        if task.pin and result.exit_code:  # It may have broken before it imported them.
+            versions = {name: v for name in task.pin.libraries if (v := libraries.installed(name))} | versions
+        result = replace(result, output=examination.printed, seconds=examination.seconds, libraries=versions)
+        if self.cache and slot and (read := examination.dependencies):
+            result = replace(result, not_cached=read.gap or self.cache.put(slot, result, read.fingerprints))
+        elif self.cache:
+            result = replace(result, not_cached=task.why_not_reusable)
+        return Outcome(result, None if result.exit_code else examination.recording)

@@ -51,11 +51,16 @@ def _findings(model: ModelResult) -> Iterator[str]:
         yield from (
             f"  {line}" for line in (finding.location and f"at {finding.location}", finding.fix) if line
         )
+    if changed := wording.since_pinned(model):
+        yield changed
 
 
 def _details(model: ModelResult) -> Iterator[str]:
     yield f"checkpoint: {model.checkpoint}"
+    if versions := wording.versions(model):
+        yield f"versions: {versions}"
     yield from (f"{LEVELS[level.name].title}: {level.status} ({level.detail})" for level in model.levels)
     if model.baseline == "fixed":
         yield "fixed: the baseline still lists it"
     yield from _findings(model)
+    yield from (f"accepted {finding.kind}: {finding.message}" for finding in model.accepted)

@@ -23,7 +23,7 @@ def render(report: ZooReport) -> str:
         f"{_code(report.source)}; {wording.run_details(report)}",
         "",
     ]
-    if notable := [model for model in models if wording.status(model) != "passed"]:
+    if notable := [model for model in models if wording.status(model) != "passed" or model.accepted]:
         lines += [*_within(_FINDINGS_CHARACTERS, map(_entry, notable)), ""]
     lines += [
         "<details><summary>Levels</summary>",
@@ -47,6 +47,10 @@ def _entry(model: ModelResult) -> str:
         lines += [f"    - {_code(step)}" for step in finding.fix.splitlines()]
     if hidden := model.findings[_FINDINGS_PER_MODEL:]:
         lines.append(f"  - {count(len(hidden), 'more finding')}")
+    if changed := wording.since_pinned(model):
+        lines.append(f"  - {_code(changed)}")
+    if model.accepted:
+        lines.append(f"  - accepted: {', '.join(dict.fromkeys(finding.kind for finding in model.accepted))}")
     return "\n".join(lines)
 
 
