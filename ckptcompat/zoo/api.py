@@ -15,6 +15,7 @@ from ckptcompat.zoo.manifest.reading import read_zoo
 from ckptcompat.zoo.options import ModelChoice, ZooOptions
 from ckptcompat.zoo.results import ModelResult, ZooReport
 from ckptcompat.zoo.running.run import run_zoo
+from ckptcompat.zoo.running.probing import obstacles_to_auto
 
 
 class CheckZooCall(ZooOptions, kw_only=False):
@@ -39,6 +40,9 @@ def check_zoo(call: CheckZooCall) -> ZooReport:
     `devices`, `require_gpus`, `timeout` and `memory` replace the manifest's values. `on_result` is given
     each result as it comes, and the total.
 
+    `record` pins each model that passes and has no reference, in a folder beside the manifest that later runs
+    read. Only with `overwrite` does it replace a pin.
+
     A model that fails, hangs or crashes is a row of the report. Exceptions are for mistakes in the manifest
     or the arguments, which are raised before any work starts, and for reports that cannot be written.
     """
@@ -54,7 +58,10 @@ def list_zoo(call: ListZooCall) -> list[str]:
 
 @public(InitZooCall)
 def init_zoo(call: InitZooCall) -> list[str]:
-    """Write a `manifest` of the checkpoints below `folder`, with their hashes, and return their names."""
+    """Write a `manifest` of the checkpoints below `folder`, with their hashes, and return their names.
+
+    Those that say what their model is get `factory = "auto"`. Of the others only the file is checked.
+    """
     folder, manifest = _path(call.folder), _path(call.manifest)
     file_names.check_output_file(call.manifest)
     if not folder.is_dir():
@@ -62,7 +69,8 @@ def init_zoo(call: InitZooCall) -> list[str]:
         raise UsageError("this is not a folder", next_step, file=str(folder))
     entries = read_zoo(folder, ZooOptions()).chosen
     outputs.check_reports([manifest], folder, entries)
-    outputs.write_starting_manifest(manifest, entries, call.overwrite)
+    outputs.check_new_manifest(manifest, call.overwrite)
+    outputs.write_starting_manifest(manifest, entries, obstacles_to_auto(entries))
     return [entry.name for entry in entries]
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import textwrap
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import tomli_w
 from ckptcompat.core.errors import UsageError, WriteError
 from ckptcompat.core.options import spell
 from ckptcompat.core.options.groups import RuleOptions
-from ckptcompat.core.text import is_remote
+from ckptcompat.core.text import is_remote, printable
 from ckptcompat.files import atomic
 from ckptcompat.formats import file_names
 from ckptcompat.models.sources.factory import AUTO, Spec
@@ -25,14 +26,13 @@ from ckptcompat.zoo.results import ModelResult
 
 MIGRATED_MANIFEST = "zoo.toml"
 
+_COMMENT_WIDTH = 100
 _STARTING_ADVICE = """\
-# Without a factory, a model is only read. To load and run it, give it one, and an input or a reference:
-#
-#   factory = "models.py:conv_net"
-#   inputs = ["5x3x8x8"]
-#   reference = "conv_net.npz"
-#
-# What several models share can go in a table [defaults].
+# `ckptcompat zoo` checks these models, and with --record pins what they compute.
+# What several of them share can go in a table [defaults].
+"""
+_FILE_ONLY_ADVICE = """\
+# To run the model, name its class, as in factory = "models.py:Net". If there is none, add pin = false.
 """
 
 
@@ -101,13 +101,22 @@ def write_migrated_manifest(folder: Path, entries: Sequence[Entry], results: Seq
         write(folder / MIGRATED_MANIFEST, _manifest_text(tables))
 
 
-def write_starting_manifest(path: Path, entries: Sequence[Entry], overwrite: bool) -> None:
+def check_new_manifest(path: Path, overwrite: bool) -> None:
     if os.path.lexists(path) and not overwrite:
         next_step = f"Replace it with {spell(overwrite=True)}, or name another file."
         raise WriteError("the manifest already exists", next_step, file=str(path))
-    root = path.absolute().parent.resolve()
-    tables = [_file_table(entry.name, entry.folder / entry.checkpoint, root) for entry in entries]
-    write(path, _STARTING_ADVICE + "\n" + _manifest_text(tables))
+
+
+def write_starting_manifest(path: Path, entries: Sequence[Entry], obstacles: Sequence[str]) -> None:
+    """`obstacles` has for each entry why `auto` cannot run it, or nothing."""
+    root, text = path.absolute().parent.resolve(), f"{_STARTING_ADVICE}\n{_manifest_text([])}"
+    for entry, obstacle in zip(entries, obstacles, strict=True):
+        table = _file_table(entry.name, entry.folder / entry.checkpoint, root)
+        text += _table_text(table if obstacle else table | {"factory": AUTO})
+        if obstacle:
+            lines = textwrap.wrap(printable(f"Only the file is checked: {obstacle}."), _COMMENT_WIDTH)
+            text += "".join(f"# {line}\n" for line in lines) + _FILE_ONLY_ADVICE
+    write(path, text)
 
 
 def _inputs(entries: Sequence[Entry]) -> Iterable[Path]:
@@ -162,6 +171,9 @@ def _moved_settings(entry: Entry, root: Path) -> dict[str, Any]:
 
 
 def _manifest_text(tables: list[dict[str, Any]]) -> str:
-    # A table at a time, since tomli-w would put short ones into one inline array.
-    texts = (re.sub(r"(?m)^\[(?=\w)", "[model.", tomli_w.dumps(table)) for table in tables)
-    return f"format = {reading.FORMAT}\n" + "".join(f"\n[[model]]\n{text}" for text in texts)
+    return f"format = {reading.FORMAT}\n" + "".join(map(_table_text, tables))
+
+
+def _table_text(table: dict[str, Any]) -> str:
+    """A table at a time, since tomli-w would put short ones into one inline array."""
+    return "\n[[model]]\n" + re.sub(r"(?m)^\[(?=\w)", "[model.", tomli_w.dumps(table))

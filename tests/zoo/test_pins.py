@@ -47,7 +47,7 @@ def test_record_pins_what_passes_and_replaces_nothing_unless_told():
     net, first = models.mlp(), path.read_bytes()
     net.load_state_dict(torch.load("net.pth"))
     with np.load(path) as arrays:
-        torch.testing.assert_close(net(torch.tensor(arrays["input.0"])), torch.tensor(arrays["output"]))
+        torch.testing.assert_close(net(torch.tensor(arrays["input"])), torch.tensor(arrays["output"]))
     assert json.loads(path.with_suffix(".json").read_text())["libraries"] == {"torch": torch.__version__}
 
     torch.save({key: value + 1 for key, value in net.state_dict().items()}, "net.pth")
@@ -125,7 +125,7 @@ def test_a_pin_is_never_taken_for_a_checkpoint_or_used_over_the_manifests_refere
     kept = pin()
     assert read_zoo(Path(manifest(table)), ZooOptions(record=True)).pinned_names == []
     Path("made.npz").unlink()
-    assert ckptcompat.list_zoo(manifest({"checkpoint": "**/net*.[pn]*"})) == ["net.pth"]
+    assert ckptcompat.list_zoo(manifest({"checkpoint": "**/net*.[pn][tp][hz]"})) == ["net.pth"]
     assert kept.exists()
     assert ckptcompat.list_zoo(".") == ["net.pth"]
 

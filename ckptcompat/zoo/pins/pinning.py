@@ -82,7 +82,7 @@ class Pinning:
             message = (
                 f"it ran on the input of its pin, for which the manifest gave {then}; it now gives {now}"
             )
-            fix = f"Record it anew with {spell(record=True, overwrite=True, only=[entry.name])}."
+            fix = f"Delete {pin.reference}, and record it anew with {spell(record=True)}."
             yield Finding("outdated-pin", (), message, Verdict.WARN, fix=fix)
         elif pin.is_new and pin.size > _LARGE_BYTES:
             message = f"its reference takes {size(pin.size)}, since it holds every output whole"

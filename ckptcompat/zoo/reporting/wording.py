@@ -83,7 +83,7 @@ def remarks(report: ZooReport) -> Iterator[str]:
     if new := [model.pin.size for model in models if model.pin and model.pin.is_new]:
         yield f"Pinned {count(len(new), 'model')}, in {size(sum(new))}."
     if loose := sum(map(is_unpinned, models)):
-        yield f"For {count(loose, 'model')} there is no pin or reference, so a change in outputs would go unseen."
+        yield f"For {count(loose, 'model')} there is no pin or reference, so changed outputs go unseen."
     if report.unused_pins:
         yield f"No model uses {len(report.unused_pins):,} of the pins."
     if accepted := sum(len(model.accepted) for model in models):
