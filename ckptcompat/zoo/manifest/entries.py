@@ -15,6 +15,7 @@ from ckptcompat.core.options.groups import VerifyOptions
 from ckptcompat.core.text import count, is_remote, suggest
 from ckptcompat.models.sources.factory import AUTO
 from ckptcompat.pipeline.downloads.addresses import toml_address
+from ckptcompat.pipeline.downloads.hub import CONFIGS
 from ckptcompat.verification.call import VerifyCall
 from ckptcompat.zoo.manifest.warning_kinds import WARNING_KINDS
 from ckptcompat.zoo.options import LEAST_MEMORY
@@ -106,7 +107,9 @@ class Entry(VerifyOptions):
         if self.factory != AUTO or is_remote(self.checkpoint):
             return []
         path = self.folder / self.checkpoint
-        return sorted((path if path.is_dir() else path.parent).glob("*config.json"))
+        return [
+            file for name in CONFIGS if (file := (path if path.is_dir() else path.parent) / name).is_file()
+        ]
 
     def verify_call(self) -> VerifyCall:
         assert self.factory is not None

@@ -28,7 +28,6 @@ from ckptcompat.engine import steps
 from ckptcompat.files import atomic
 from ckptcompat.formats.registry import label_of
 from ckptcompat.models.sources.factory import AUTO
-from ckptcompat.verification.builders import builder_of
 from ckptcompat.verification.gpu_variables import Environment, showing
 from ckptcompat.verification.report_builder import ModelTraits
 from ckptcompat.verification.runner import MODULES, Runner, breakdown
@@ -130,12 +129,13 @@ class Examination(Confinement):
         loaded = verification.migration.changes if verification and verification.migration else ()
         if (has_failed or not output) and any(change.rule == steps.MOVED_ATTRIBUTE.id for change in loaded):
             return  # Only a live model takes these, so `migrate` would refuse a file that nobody asked for.
+        idle = [key for change in loaded if change.rule == steps.IDLE.id for key in change.keys]
         traits = verification.traits if verification else ModelTraits()
         with ExitStack() as stack:
             gpus, environment = [], showing([]) if traits.gpus else {}
             if self.runner and traits.needs_real_gpu and (gpus := self.runner.gpus.for_one_device):
                 environment = stack.enter_context(self.runner.gpus.reserved(gpus))
-            arguments = None if has_failed else output, traits.needs_gpu, gpus
+            arguments = None if has_failed else output, idle, traits.needs_gpu, gpus
             when = "while migrating the file"
             report, progress.lacks_model = self._step(
                 "migrate", when, _migrate, *arguments, environment=environment
@@ -202,18 +202,21 @@ def _record(_: Publish, entry: Entry, path: Path) -> Finding | None:
 
 
 def _migrate(
-    _: Publish, entry: Entry, output: Path | None, needs_gpu: bool, gpus: list[int]
+    _: Publish, entry: Entry, output: Path | None, idle: list[str], needs_gpu: bool, gpus: list[int]
 ) -> tuple[MigrationReport, bool]:
     """Also says whether the written file has lost what `auto` built the model from."""
     from ckptcompat.models.load import installed_release
+    from ckptcompat.models.sources.configs.reading import config_beside
+    from ckptcompat.verification.builders import builder_of
     from ckptcompat.verification.devices import hidden_gpus, real_gpus
     from ckptcompat.verification.simulation.patches import simulated_gpus
 
     to, model, destination = installed_release(), None, None
     if output:
         suffix = default_output(Path(entry.checkpoint), to, entry.select).suffix
-        # Configs have fixed names, so each model with some needs a folder.
-        destination = output / f"model{suffix}" if entry.configs else output.with_name(output.name + suffix)
+        destination = output.with_name(output.name + suffix)
+        if config := entry.factory == AUTO and config_beside(Path(entry.checkpoint)):
+            destination = output / f"{'adapter_' * (config.library == 'peft')}model{suffix}"
     if entry.factory:
         simulated = simulated_gpus(1, entry.verify_call().package)
         with real_gpus(gpus) if gpus else simulated if needs_gpu else hidden_gpus():
@@ -226,13 +229,13 @@ def _migrate(
         select=entry.select,
         overwrite=True,
         dry_run=destination is None,
-        **entry.values_of(RuleOptions),
+        **entry.values_of(RuleOptions) | {"allow_missing": (*entry.allow_missing, *idle)},
     )
     if not (destination and entry.factory == AUTO):
         return report, False
-    for config in entry.configs:
+    for file in entry.configs if destination.parent == output else ():
         with atomic.as_write_error(destination):
-            shutil.copyfile(config, destination.with_name(config.name))
+            shutil.copyfile(file, destination.with_name(file.name))
     try:
         builder_of(entry.verify_call(), str(destination)).blueprint  # noqa: B018
     except CheckpointError:

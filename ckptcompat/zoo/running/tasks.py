@@ -77,6 +77,7 @@ class Examiner:
         check_stop()
         entry, started, warnings = task.entry, time.monotonic(), []
         copies: dict[str, str] = {}
+        revisions: dict[str, str | None] = {}
         for address, sha256 in ((entry.checkpoint, entry.sha256), (entry.reference, None)):
             if not (address and is_remote(address)):
                 continue
@@ -90,7 +91,7 @@ class Examiner:
                     f"used the cached copy of {shown(address)}, which may be out of date: {fetched.trouble}"
                 )
                 warnings.append(Finding("cached-download", (), message, Verdict.WARN))
-            copies[address] = fetched.path
+            copies[address], revisions[address] = fetched.path, fetched.revision
         local = replace(
             entry,
             checkpoint=copies.get(entry.checkpoint, entry.checkpoint),
@@ -101,7 +102,7 @@ class Examiner:
         outcome = Outcome(found) if found else self._examine(replace(task, entry=local), slot, should_stop)
         findings = (*outcome.result.findings, *warnings)
         result = replace(outcome.result, checkpoint=shown(entry.checkpoint), findings=findings)
-        return replace(outcome, result=result)
+        return replace(outcome, result=replace(result, revision=revisions.get(entry.checkpoint)))
 
     def _fetch(
         self, entry: Entry, address: str, sha256: str | None, should_stop: Callable[[], bool]
