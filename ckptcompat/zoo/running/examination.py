@@ -107,6 +107,8 @@ class Examination(Confinement):
         """Record first, so that one verification judges both the model and its new reference."""
         threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(self.threads))}
         self.refusal = self._step("record", "while recording", _record, path, environment=threads)
+        if self.timeout:  # The checks get as long as in any other run.
+            self.timeout += self.seconds
         if not self.refusal:
             self.recording, self.entry = path.read_bytes(), held_to(self.entry, str(path))
 
