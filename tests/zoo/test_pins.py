@@ -10,6 +10,7 @@ import torch
 
 import ckptcompat
 from ckptcompat.core.reports import Finding, Verdict
+from ckptcompat.zoo.cache.result_cache import ResultCache
 from ckptcompat.zoo.manifest.reading import read_zoo
 from ckptcompat.zoo.manifest.warning_kinds import WARNING_KINDS
 from ckptcompat.zoo.options import ZooOptions
@@ -37,11 +38,11 @@ def pin(name="net", output=None, **facts):
 
 @pytest.mark.slow
 def test_record_pins_what_passes_and_replaces_nothing_unless_told():
-    tables = [model("good"), model("hash", sha256="0" * 64)]
+    tables = [model("good"), model("fails", devices="auto", require_gpus=64)]
     report = checked(*tables, record=True)
-    assert [result.exit_code for result in report] == [0, 1]
+    assert [result.exit_code for result in report] == [0, 4]
     assert levels(report["good"])["reference"] == "passed"
-    assert (kinds(report["hash"]), report["hash"].pin) == (["sha256-mismatch", "not-pinned"], None)
+    assert (kinds(report["fails"]), report["fails"].pin) == (["gpus-unavailable", "not-pinned"], None)
     path = Path(report["good"].pin.reference)
     assert sorted(PINS.iterdir()) == [path.with_suffix(".json"), path]
     net, first = models.mlp(), path.read_bytes()
@@ -58,12 +59,6 @@ def test_record_pins_what_passes_and_replaces_nothing_unless_told():
 
 
 @pytest.mark.slow
-def test_a_model_that_is_recorded_but_fails_a_check_gets_no_pin():
-    report = checked(model(devices="auto", require_gpus=64), record=True)
-    assert (kinds(report["net"]), PINS.exists()) == (["gpus-unavailable", "not-pinned"], False)
-
-
-@pytest.mark.slow
 def test_the_cache_notices_a_pin_and_a_failure_names_the_versions():
     table = model()
     assert "no pin or reference" in cli("zoo", manifest(table)).stdout
@@ -76,7 +71,7 @@ def test_the_cache_notices_a_pin_and_a_failure_names_the_versions():
     assert (kinds(report["net"]), report["net"].not_cached) == (["reference-mismatch"], "it did not pass")
     for form in ("junit", "markdown", "html"):
         text = documents.render(form, report)
-        assert f"torch 1.4.0 is now {torch.__version__}, gone-library 2 is now missing" in text
+        assert f"torch 1.4.0 is now {torch.__version__}, gone-library 2 is now not found" in text
 
 
 @pytest.mark.slow
@@ -110,6 +105,32 @@ def test_no_pin_goes_missing_or_stale_without_a_word():
     shutil.rmtree(PINS)
     assert checked(tables[-1]).exit_code == 0
     assert ckptcompat.check_zoo(manifest(tables[-1], pin=True)).exit_code == 4
+
+
+@pytest.mark.slow
+def test_a_new_manifest_runs_what_auto_can_build_and_so_does_its_migrated_zoo():
+    model()
+    net = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.Tanh())
+    torch.save(net, "whole.pth")
+    ckptcompat.init_zoo(".", "zoo.toml")
+    assert Path("zoo.toml").read_text().count("# Only the file is checked") == 1
+    report = ckptcompat.check_zoo("zoo.toml", devices="cpu", output="new")
+    assert [(r.factory, levels(r)["gradients"], kinds(r)[-1:], r.exit_code) for r in report] == [
+        (None, "not run", [], 0),
+        ("auto", "passed", ["model-not-written"], 0),
+    ]
+    assert "migrated file" in report["whole.pth"].not_cached
+    assert torch.equal(torch.load("new/whole.pth", weights_only=True)["0.weight"], net[0].weight)
+    assert [entry.factory for entry in read_zoo(Path("new/zoo.toml"), ZooOptions()).chosen] == [None, None]
+
+
+def test_the_cache_notices_a_config_that_appears_or_changes():
+    (entry,) = read_zoo(Path(manifest(model() | {"factory": "auto"})), ZooOptions()).chosen
+    cache, slots = ResultCache(Path("cache")), set()
+    for text in ("{}", '{"eps": 1}', '{"eps": 2}'):
+        slots.add(cache.slot(entry, lambda: None))
+        Path("config.json").write_text(text)
+    assert len(slots) == 3
 
 
 def test_any_name_gets_a_file_of_its_own():

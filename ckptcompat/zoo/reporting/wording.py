@@ -40,7 +40,7 @@ def since_pinned(model: ModelResult) -> str:
     if not (model.verdict is Verdict.FAIL and (pin := model.pin) and pin.libraries and not pin.is_new):
         return ""
     changes = [
-        f"{name} {then} is now {model.libraries.get(name, 'missing')}"
+        f"{name} {then} is now {model.libraries.get(name, 'not found')}"
         for name, then in pin.libraries.items()
         if then != model.libraries.get(name)
     ]
