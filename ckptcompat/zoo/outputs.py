@@ -2,6 +2,7 @@
 
 import os
 import re
+import textwrap
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,26 +12,27 @@ import tomli_w
 from ckptcompat.core.errors import UsageError, WriteError
 from ckptcompat.core.options import spell
 from ckptcompat.core.options.groups import RuleOptions
-from ckptcompat.core.text import is_remote
+from ckptcompat.core.text import is_remote, printable
 from ckptcompat.files import atomic
 from ckptcompat.formats import file_names
-from ckptcompat.models.sources.factory import Spec
+from ckptcompat.models.sources.factory import AUTO, Spec
 from ckptcompat.zoo.cache.fingerprints import fingerprint_of
 from ckptcompat.zoo.manifest import reading
 from ckptcompat.zoo.manifest.entries import Entry
 from ckptcompat.zoo.manifest.keys import SHARED
+from ckptcompat.zoo.pins.pinning import held_to
+from ckptcompat.zoo.reporting.levels import MODEL_NOT_WRITTEN
 from ckptcompat.zoo.results import ModelResult
 
 MIGRATED_MANIFEST = "zoo.toml"
 
+_COMMENT_WIDTH = 100
 _STARTING_ADVICE = """\
-# Without a factory, a model is only read. To load and run it, give it one, and an input or a reference:
-#
-#   factory = "models.py:conv_net"
-#   inputs = ["5x3x8x8"]
-#   reference = "conv_net.npz"
-#
-# What several models share can go in a table [defaults].
+# `ckptcompat zoo` checks these models, and with --record pins what they compute.
+# What several of them share can go in a table [defaults].
+"""
+_FILE_ONLY_ADVICE = """\
+# To run the model, name its class, as in factory = "models.py:Net". If there is none, add pin = false.
 """
 
 
@@ -91,24 +93,35 @@ def write_migrated_manifest(folder: Path, entries: Sequence[Entry], results: Seq
     root, tables = folder.resolve(), []
     for entry, result in zip(entries, results, strict=True):
         if result.destination:
-            table = _file_table(entry.name, Path(result.destination), root) | _moved_settings(entry, root)
+            table = _file_table(entry.name, Path(result.destination), root)
+            if not any(f.kind == MODEL_NOT_WRITTEN for f in (*result.findings, *result.accepted)):
+                table |= _moved_settings(held_to(entry, result.pin.reference) if result.pin else entry, root)
             tables.append(table)
     if tables or folder.exists():  # A run that migrated nothing makes no folder.
         write(folder / MIGRATED_MANIFEST, _manifest_text(tables))
 
 
-def write_starting_manifest(path: Path, entries: Sequence[Entry], overwrite: bool) -> None:
+def check_new_manifest(path: Path, overwrite: bool) -> None:
     if os.path.lexists(path) and not overwrite:
         next_step = f"Replace it with {spell(overwrite=True)}, or name another file."
         raise WriteError("the manifest already exists", next_step, file=str(path))
-    root = path.absolute().parent.resolve()
-    tables = [_file_table(entry.name, entry.folder / entry.checkpoint, root) for entry in entries]
-    write(path, _STARTING_ADVICE + "\n" + _manifest_text(tables))
+
+
+def write_starting_manifest(path: Path, entries: Sequence[Entry], obstacles: Sequence[str]) -> None:
+    """`obstacles` has for each entry why `auto` cannot run it, or nothing."""
+    root, text = path.absolute().parent.resolve(), f"{_STARTING_ADVICE}\n{_manifest_text([])}"
+    for entry, obstacle in zip(entries, obstacles, strict=True):
+        table = _file_table(entry.name, entry.folder / entry.checkpoint, root)
+        text += _table_text(table if obstacle else table | {"factory": AUTO})
+        if obstacle:
+            lines = textwrap.wrap(printable(f"Only the file is checked: {obstacle}."), _COMMENT_WIDTH)
+            text += "".join(f"# {line}\n" for line in lines) + _FILE_ONLY_ADVICE
+    write(path, text)
 
 
 def _inputs(entries: Sequence[Entry]) -> Iterable[Path]:
     for entry in entries:
-        code = Spec.split(entry.factory or "").module
+        code = None if entry.factory == AUTO else Spec.split(entry.factory or "").module
         for name in (entry.checkpoint, entry.reference, code, *entry.rules):
             if name and not is_remote(name):
                 yield entry.folder / name
@@ -144,15 +157,23 @@ def _moved_settings(entry: Entry, root: Path) -> dict[str, Any]:
                 return keyword + _relative(entry.folder / file, root) + function
         return text
 
-    spent = {*RuleOptions.declared(), "depends", "download_timeout"} - {"skip_rules", "allow_missing"}
+    spent = {*RuleOptions.declared(), "depends", "download_timeout", "pin"} - {"skip_rules", "allow_missing"}
+    if entry.reference is None:
+        spent |= {"rtol", "atol"}
+    if entry.factory is None:
+        spent |= {"batch_dim", "devices", "require_gpus"}
     values = {name: getattr(entry, name) for name in SHARED if name not in spent}
     for key in ("factory", "reference", "loss", "inputs"):
         if isinstance(value := values[key], str | list):
             values[key] = moved(value) if isinstance(value, str) else list(map(moved, value))
+    values["classes"] = tuple(map(moved, entry.classes))
     return {name: value for name, value in values.items() if value not in (SHARED[name].default, {})}
 
 
 def _manifest_text(tables: list[dict[str, Any]]) -> str:
-    # A table at a time, since tomli-w would put short ones into one inline array.
-    texts = (re.sub(r"(?m)^\[(?=\w)", "[model.", tomli_w.dumps(table)) for table in tables)
-    return f"format = {reading.FORMAT}\n" + "".join(f"\n[[model]]\n{text}" for text in texts)
+    return f"format = {reading.FORMAT}\n" + "".join(map(_table_text, tables))
+
+
+def _table_text(table: dict[str, Any]) -> str:
+    """A table at a time, since tomli-w would put short ones into one inline array."""
+    return "\n[[model]]\n" + re.sub(r"(?m)^\[(?=\w)", "[model.", tomli_w.dumps(table))
