@@ -13,7 +13,7 @@ from ckptcompat.models.sources.factory import resolve, users_code
 from ckptcompat.verification.arguments import ModelInput
 from ckptcompat.verification.call import VerifyCall
 from ckptcompat.verification.devices import DeviceSet
-from ckptcompat.verification.guessing.guess import Guess
+from ckptcompat.verification.guess import Guess
 from ckptcompat.verification.inputs import (
     Range,
     drawn,

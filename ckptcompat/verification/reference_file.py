@@ -22,7 +22,7 @@ from ckptcompat.core import releases
 from ckptcompat.core.errors import UnreadableError, errors_name_file
 from ckptcompat.core.text import printable
 from ckptcompat.verification.arguments import ModelInput, Tensors
-from ckptcompat.verification.guessing.guess import Guess
+from ckptcompat.verification.guess import Guess
 from ckptcompat.verification.portable import sampling
 
 _FORMATS = 1, 2, 3

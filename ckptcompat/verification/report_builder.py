@@ -16,7 +16,7 @@ from ckptcompat.core.reports import (
 )
 from ckptcompat.verification.check_table import BUILDING, CHECKS
 from ckptcompat.verification.gpus.troubles import is_trouble
-from ckptcompat.verification.guessing.guess import Guess
+from ckptcompat.verification.guess import Guess
 
 # These say that a check could not be made, which is more than a warning even where the check is advice.
 _BREAKDOWNS = "crash", "timeout", "out-of-memory", "replicas-unavailable", "gpus-unavailable"

@@ -138,7 +138,8 @@ def test_only_what_changes_the_output_of_torchs_layers_fails(name):
     assert flagged(old, new) == {place}
     torch.save(old, "old.pth")
     report = verified(lambda: nn.Sequential(nn.Linear(1, 1), DIFFERENT[name]()[1]), "old.pth")
-    assert [(f.names, f.severity) for f in report.findings if f.kind != "no-input"] == [((place,), severity)]
+    about_the_file = [f for f in report.findings if f.check in ("weights", "settings")]
+    assert [(f.names, f.severity) for f in about_the_file] == [((place,), severity)]
 
 
 def test_a_renumbered_sequential_is_compared_by_the_order_of_its_layers():

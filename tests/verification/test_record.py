@@ -245,7 +245,7 @@ def test_the_command_records_a_file_from_0_3(python):
         ({"python": [sys.executable, "-I", "-S"]}, UsageError, "cannot import torch"),
         ({"python": "no-such-python"}, UsageError, "not a program"),
         ({"select": "absent"}, UsageError, "not a state dict"),
-        ({"inputs": None}, UsageError, "no input"),
+        ({"inputs": None}, RecordingError, "no input"),
         ({"inputs": [object()]}, UsageError, "cannot be handed"),
     ],
 )

@@ -168,8 +168,8 @@ def test_a_model_on_the_meta_device_is_loaded_and_replicated():
     )
 
 
-def test_without_an_input_there_is_no_verdict():
-    assert outcome(models.vocoder, fixture(MAIN)) == ("inconclusive", {"no-input"})
+def test_without_an_input_that_runs_there_is_no_verdict():
+    assert outcome(lambda: Applying(lambda y: y["logits"])) == ("inconclusive", {"no-input"})
 
 
 @pytest.mark.parametrize(

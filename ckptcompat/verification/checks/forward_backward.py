@@ -13,7 +13,7 @@ from ckptcompat.core.text import count, describe_exception, summarize_keys
 from ckptcompat.tensors.bridge import is_lazy
 from ckptcompat.verification.checks.nan_sources import explain_non_finite, find_input_range
 from ckptcompat.verification.gpus.troubles import wants_real_gpu
-from ckptcompat.verification.guessing.guess import Guess, no_input
+from ckptcompat.verification.guess import Guess, no_input
 from ckptcompat.verification.guessing.search import work_out
 from ckptcompat.verification.guessing.trials import Trials
 from ckptcompat.verification.model_under_test import GRADIENT_REFUSED, WANTS_CUDA, ModelUnderTest

@@ -16,6 +16,7 @@ from ckptcompat.verification.guessing.sketch import (
     STEPS,
     USUAL_STEPS,
     Argument,
+    Length,
     Shape,
     Sketch,
     floats,
@@ -85,7 +86,9 @@ def _like(value: Any, dim: int | None) -> Any:
     if type(value) in (list, tuple):
         return type(value)(_like(item, dim) for item in value)
     if isinstance(value, torch.Tensor) and value.dim() and value.numel():
-        lengths = tuple(ROWS if at == dim else length for at, length in enumerate(value.shape))
+        lengths: tuple[Length, ...] = tuple(
+            ROWS if at == dim else length for at, length in enumerate(value.shape)
+        )
         if value.is_floating_point():
             return Shape(lengths, "", (1, 1) if bool((value == 1).all()) and value.dim() < 3 else None)
         dtype = str(value.dtype).removeprefix("torch.")

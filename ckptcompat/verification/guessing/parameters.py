@@ -114,7 +114,8 @@ class Signature:
         if annotation in _BY_TYPE:
             return [x for x in named if type(x).__name__ == annotation] + _BY_TYPE[annotation]
         if re.match(r"(typing\.)?(list|tuple|sequence)\[.*tensor", annotation) and not named:
-            return groups + entries
+            # Detectors go through a list of images, which one tensor serves as.
+            return entries + groups if _IMAGE.fullmatch(name) else groups + entries
         optional = [None] * bool(not is_first and re.search(r"optional|none", annotation))
         return [*optional, *named, *entries, *groups, *[None, 1, 1.0] * (not is_first)]
 

@@ -8,9 +8,9 @@ from itertools import chain, count
 from ckptcompat.core.options import spell
 from ckptcompat.core.reports import Finding
 from ckptcompat.core.text import count as counted
+from ckptcompat.verification.guess import Guess, no_input
 from ckptcompat.verification.guessing import repairs, sizes
 from ckptcompat.verification.guessing.examples import stated_inputs
-from ckptcompat.verification.guessing.guess import Guess, no_input
 from ckptcompat.verification.guessing.parameters import Signature
 from ckptcompat.verification.guessing.sketch import USUAL_ROWS, Shape, Sketch, floats, integers, transposed
 from ckptcompat.verification.guessing.trials import Trial, Trials

@@ -92,8 +92,8 @@ class Trials:
             clue, described = watcher.clue(error), _last_line(error)
             clue = replace(clue, mismatch=clue.mismatch or _stated_mismatch(described, sketch.rows))
             misreading = next((x for x in watcher.misreadings if x.kind != "folded"), None)
-            place, is_too_large = locations.of_error(error), bool(memory_error(error))
-            trial = Trial(sketch, len(watcher.reached), clue, described, place, is_too_large, misreading)
+            line, is_too_large = locations.of_error(error), bool(memory_error(error))
+            trial = Trial(sketch, len(watcher.reached), clue, described, line, is_too_large, misreading)
             if self._is_fatal(error) or (
                 isinstance(error, NotImplementedError) and not watcher.reached and not clue.wanted
             ):

@@ -30,11 +30,11 @@ from ckptcompat.models.load import installed_release
 from ckptcompat.models.sources.factory import AUTO, Factory, checked_spec, name_of
 from ckptcompat.pipeline.opening import OpenCheckpoint, Source, open_source
 from ckptcompat.verification.call import VerifyCall
-from ckptcompat.verification.guessing.for_recording import guessed_input
-from ckptcompat.verification.guessing.guess import Guess
+from ckptcompat.verification.guess import Guess
 from ckptcompat.verification.inputs import RandomTensor, read_inputs
 from ckptcompat.verification.packing import packed
 from ckptcompat.verification.reference import own_recorder
+from ckptcompat.verification.reference.guessed_input import guessed_input
 from ckptcompat.verification.reference.handover import Entry, Handover, is_plain, with_key_options
 from ckptcompat.workers.jobs import describe_status
 from ckptcompat.workers.launching import end

@@ -10,7 +10,7 @@ from ckptcompat.core.options import spell
 from ckptcompat.core.reports import Finding
 from ckptcompat.verification.call import VerifyCall
 from ckptcompat.verification.devices import hidden_gpus
-from ckptcompat.verification.guessing.guess import Guess, no_input
+from ckptcompat.verification.guess import Guess, no_input
 from ckptcompat.verification.guessing.search import work_out
 from ckptcompat.verification.guessing.trials import Trials
 from ckptcompat.verification.model_under_test import ModelUnderTest
