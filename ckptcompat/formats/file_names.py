@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from ckptcompat.core.errors import UsageError
 from ckptcompat.core.options.kinds import PathName
+from ckptcompat.core.text import is_remote, shown
 from ckptcompat.formats.registry import CONTAINERS
 from ckptcompat.formats.single import torch_zip
 
@@ -20,6 +21,11 @@ _INDEX = _any_of(suffix for c in CONTAINERS if c.is_multi_file for suffix in c.s
 _SAFETENSORS = _any_of(suffix for c in CONTAINERS if c.is_safetensors for suffix in c.suffixes)
 # The suffixes that promise a packing. ckptcompat packs nothing.
 _PACKED = "7z br bz2 gz gzip lz lz4 lzma rar tar tbz tbz2 tgz txz tzst xz zip zst zstd"
+# Files beside the weights in which authors keep a model's arguments.
+SETTINGS_FILES = tuple(
+    f"{stem}.json"
+    for stem in ("config", "args", "hparams", "params", "opt", "options", "model_config", "model_args")
+)
 
 
 def suggests_checkpoint(name: str) -> bool:
@@ -48,6 +54,13 @@ def names_folder(given: PathName) -> bool:
 def seems_packed(name: str) -> bool:
     _, dot, suffix = name.lower().rpartition(".")
     return bool(dot) and suffix in _PACKED.split()
+
+
+def check_local(output: object) -> None:
+    """Refuse an address, which would become a folder named after its scheme."""
+    if is_remote(output):
+        next_step = "Name a local path, and upload the result yourself."
+        raise UsageError("an output cannot go to an address", next_step, file=shown(str(output)))
 
 
 def check_output_file(given: PathName) -> None:
