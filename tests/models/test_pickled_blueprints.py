@@ -1,13 +1,12 @@
 """A pickled model is its own blueprint. The model that was saved is the judge."""
 
 import argparse
-import io
+import importlib.machinery
 import sys
 import types
 import zipfile
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -15,6 +14,7 @@ from torch import nn
 import ckptcompat
 from ckptcompat.models.sources.auto import blueprint_of
 from ckptcompat.models.sources.blueprint import Saved
+
 from tests.support.helpers import FIXTURES
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -45,6 +45,7 @@ def script(monkeypatch):
     """The module of a training script, whose file must never be run whole."""
     Path("trainer.py").write_text(SCRIPT + "open('ran', 'w')")
     monkeypatch.setitem(sys.modules, "trainer", module := types.ModuleType("trainer"))
+    module.__spec__ = importlib.machinery.ModuleSpec("trainer", None)
     exec(SCRIPT, vars(module))
     module.net = module.Net(module.Block(4, 2))
     module.net.act = torch.tanh
@@ -64,7 +65,8 @@ def script(monkeypatch):
 def test_it_is_found_wherever_it_lies(saved):
     torch.save(saved(old := small()), "old.pth")
     new = ckptcompat.load_model("old.pth")
-    assert type(new) is nn.Sequential and torch.equal(new(X), old(X))
+    assert type(new) is nn.Sequential
+    assert torch.equal(new(X), old(X))
 
 
 def test_select_chooses_among_several():
@@ -84,7 +86,8 @@ def test_each_build_is_a_model_of_its_own():
     torch.save(old := nn.utils.weight_norm(nn.Linear(4, 2)), "old.pth")
     build = blueprint_of(Saved("old.pth"), {}).build
     for _ in range(3):
-        assert torch.equal((new := build())(X), old(X))
+        new = build()
+        assert torch.equal(new(X), old(X))
         new.weight_v.data.normal_()
 
 
@@ -143,9 +146,15 @@ def test_a_model_of_transformers_gets_its_classes_and_chooses_no_kernel():
 
 
 @pytest.mark.slow
-def test_an_old_releases_model_is_verified_alone(script):
+def test_an_old_releases_model_is_verified_alone():
     with zipfile.ZipFile(FIXTURES / "layers/1.0.0.zip") as archive:
         Path("old.pth").write_bytes(archive.read("BatchNorm2d.pth"))
     report = ckptcompat.verify("auto", "old.pth", inputs="4x4x5x5")
     passed = {check.name for check in report.checks if check.status == "passed"}
     assert {"weights", "forward", "backward", "replicas"} <= passed
+
+
+def test_nothing_is_reported_as_lost_of_a_model_that_is_whole():
+    torch.save(small(), "old.pth")
+    ckptcompat.load_model("old.pth", on_report=(reports := []).append)
+    assert {change.grade for change in reports[0].changes} <= {"exact"}
