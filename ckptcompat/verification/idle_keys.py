@@ -77,6 +77,9 @@ def _are_idle(builder: Builder, keys: Sequence[str]) -> bool:
     if isinstance(guess := work_out(Trials(lambda: model, "cpu", lambda _: False)), Finding):
         return False
     arguments, ran = drawn(read_inputs(guess.inputs), model, None), set[nn.Module]()
+    if guess.is_batch:  # Two rows show as much as more.
+        dim = guess.batch_dim
+        arguments = arguments.map(lambda _, t: t.narrow(dim, 0, min(2, t.shape[dim])) if t.ndim > dim else t)
     before = _outputs(model.eval(), arguments, ran)
     if not before or any(output.isnan().any() for output in before.values()):
         return False
