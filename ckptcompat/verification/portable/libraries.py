@@ -17,9 +17,10 @@ def transformers(text):
 
     def load_state_dict(state):
         """Only `from_pretrained` knows the old names, prefixes and ties of this version."""
-        options = {"torch_dtype": _dtype(settings)} if _dtype(settings) != torch.float32 else {}
-        if hasattr(config, "dtype") or hasattr(config, "torch_dtype"):  # Else it would go by the weights.
-            options = {"torch_dtype": _dtype(settings)}
+        names = [
+            name for name in ("dtype", "torch_dtype") if name in vars(config)
+        ]  # The oldest have neither.
+        options = {name: _dtype(settings) for name in names[:1]}
         loaded, report = kind.from_pretrained(
             None, config=config, state_dict=state.copy(), output_loading_info=True, **options
         )

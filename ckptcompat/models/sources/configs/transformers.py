@@ -89,7 +89,8 @@ class _Description:
         with self.weights.building(self.config):
             settings, _ = self._settings()
             settings.name_or_path = str(self.config.path.parent)
-            model: Any = self.kind._from_config(settings, dtype=self.dtype)
+            option = "dtype" if hasattr(settings, "dtype") else "torch_dtype"  # Its name before 4.56.
+            model: Any = self.kind._from_config(settings, **{option: self.dtype})
             _keep_in_float32(model, self.dtype)
             for key in self.apart:
                 _untie(model, key)
