@@ -14,6 +14,7 @@ from torch import nn
 from ckptcompat.core.errors import IncompatibleError, UsageError, errors_name_file
 from ckptcompat.core.options.groups import RuleOptions
 from ckptcompat.core.reports import MigrationReport
+from ckptcompat.engine import steps
 from ckptcompat.engine.settings import PlanSettings
 from ckptcompat.files.inputs import InputFiles, source_name
 from ckptcompat.models.bypass import unpatched
@@ -82,7 +83,14 @@ def _load(model: nn.Module, builder: Builder, options: RuleOptions) -> Migration
     with open_source(source, select, for_live=True) as opened:
         prepared = prepare(model, opened, select, True, settings, Training(), streams=True)
         prepared.install()
-    return prepared.report.migration
+    report = prepared.report.migration
+    if NOT_IN_BASE in vars(model):  # What the adapter's file lacks came from that of its base.
+        lacking, rule = set(report.missing_keys), steps.LIBRARIES["peft"].id
+        changes = (
+            x for x in report.changes if not (x.rule == rule and x.keys and lacking.issuperset(x.keys))
+        )
+        return replace(report, changes=tuple(changes))
+    return report
 
 
 @contextmanager

@@ -419,7 +419,7 @@ def adapted(kind, config, folder="base", change=None, **arguments):
 def test_an_adapter_is_put_on_its_base(config):
     saved("LlamaForCausalLM", folder="base")
     expected = adapted("LlamaForCausalLM", config)
-    assert_same(quietly(), expected, IDS)
+    assert_same(ckptcompat.load_model("model"), expected, IDS)
 
 
 def test_an_adapter_brings_its_head_and_its_vocabulary():
