@@ -14,8 +14,8 @@ from ckptcompat.zoo import outputs
 from ckptcompat.zoo.manifest.reading import read_zoo
 from ckptcompat.zoo.options import ModelChoice, ZooOptions
 from ckptcompat.zoo.results import ModelResult, ZooReport
-from ckptcompat.zoo.running.run import run_zoo
 from ckptcompat.zoo.running.probing import obstacles_to_auto
+from ckptcompat.zoo.running.run import run_zoo
 
 
 class CheckZooCall(ZooOptions, kw_only=False):

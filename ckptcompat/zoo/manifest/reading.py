@@ -15,11 +15,10 @@ from ckptcompat.core.text import is_remote, shown, suggest
 from ckptcompat.core.toml import Table, read_text, read_toml
 from ckptcompat.formats.discovery import checkpoints_below
 from ckptcompat.models.sources.factory import AUTO
-from ckptcompat.zoo.manifest import keys, preflight
+from ckptcompat.zoo.manifest import keys, pin_places, preflight
 from ckptcompat.zoo.manifest.entries import Entry, choose
 from ckptcompat.zoo.manifest.keys import as_keys, errors_name_key
 from ckptcompat.zoo.options import Overrides, ZooOptions
-from ckptcompat.zoo.pins import folder as pins
 
 FORMAT = 1
 
@@ -45,7 +44,7 @@ def read_zoo(source: Path, options: ZooOptions) -> Zoo:
     overrides = {key: value for key, value in options.values_of(Overrides).items() if value is not None}
     with errors_name_file(str(source)):
         # Once a zoo has pins, a model without one is an oversight.
-        implied = {"pin": True} if options.record or os.path.isdir(pins.folder_of(source)) else {}  # noqa: PTH112
+        implied = {"pin": True} if options.record or os.path.isdir(pin_places.folder_of(source)) else {}  # noqa: PTH112
         manifest = None if source.is_dir() else _Manifest(source, implied, overrides)
         entries = manifest.entries if manifest else _of_folder(source, implied | overrides, options.output)
         chosen = [entries[name] for name in choose(list(entries), options.only, options.shard)]
@@ -57,7 +56,7 @@ def read_zoo(source: Path, options: ZooOptions) -> Zoo:
 
 
 def _of_folder(folder: Path, overrides: dict[str, Any], output: Path | None) -> dict[str, Entry]:
-    found = (path for path in checkpoints_below(folder, skip=output) if not pins.is_pin(path))
+    found = (path for path in checkpoints_below(folder, skip=output) if not pin_places.is_pin(path))
     paths = [path.relative_to(folder).as_posix() for path in found]
     if not paths:
         has_manifest = (folder / "zoo.toml").exists()
@@ -140,7 +139,7 @@ class _Manifest:
             and not os.path.lexists(self.folder / given)
         )
         matches = glob.glob(given, root_dir=self.folder, recursive=True) if is_glob else [given]  # noqa: PTH207
-        if not (matches := [match for match in matches if not (is_glob and pins.is_pin(Path(match)))]):
+        if not (matches := [match for match in matches if not (is_glob and pin_places.is_pin(Path(match)))]):
             raise UsageError(
                 f"{given!r} matches no file", "Paths are relative to the manifest.", option="checkpoint"
             )

@@ -5,7 +5,6 @@ Each model has files of its own, so shards can record side by side, and branches
 
 import hashlib
 import json
-import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -14,23 +13,10 @@ from typing import Any
 
 from ckptcompat.files import atomic
 from ckptcompat.zoo.cache.fingerprints import fingerprint_of
+from ckptcompat.zoo.manifest.pin_places import file_name, folder_of, is_pin
 from ckptcompat.zoo.results import Pin
 
 FORMAT = 1
-
-_SUFFIX = ".references"
-_FILE = re.compile(r"[a-z0-9_-]+-[0-9a-f]{12}\.(npz|json)")
-
-
-def folder_of(source: Path) -> Path:
-    """Where the pins of a manifest, or of a folder of checkpoints, lie. Two manifests do not share any."""
-    if source.is_dir() or not source.name:
-        return source / f"ckptcompat{_SUFFIX}"
-    return source.with_name(source.name.removesuffix(".toml") + _SUFFIX)
-
-
-def is_pin(path: Path) -> bool:
-    return path.parent.name.endswith(_SUFFIX) and bool(_FILE.fullmatch(path.name))
 
 
 class PinFolder:
@@ -84,10 +70,7 @@ class PinFolder:
         }
 
     def file_of(self, name: str) -> Path:
-        """The words are for people. The hash keeps names apart, whatever a file system makes of them."""
-        words = re.sub(r"[^a-z0-9_]+", "-", name.lower())[-60:].strip("-") or "model"
-        tag = hashlib.sha256(name.encode(errors="backslashreplace")).hexdigest()[:12]
-        return self.path / f"{words}-{tag}.npz"
+        return self.path / file_name(name)
 
     def _location(self, file: Path) -> str:
         return f"{self.path.name}/{file.name}"

@@ -193,7 +193,8 @@ def _read(_: Publish, entry: Entry) -> ModelProgress:
 
 def _record(_: Publish, entry: Entry, path: Path) -> Finding | None:
     """Gives the reason if the model cannot be recorded."""
-    options = entry.values_of(ModelOptions) | entry.values_of(RuleOptions) | {"timeout": None}
+    options = entry.values_of(ModelOptions) | entry.values_of(RuleOptions)
+    options["timeout"] = None  # The examination keeps the time.
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", MigrationWarning)  # The verification makes findings of these.
@@ -211,6 +212,7 @@ def _migrate(
     from ckptcompat.models.sources.configs.reading import config_beside
     from ckptcompat.verification.builders import builder_of
     from ckptcompat.verification.devices import hidden_gpus, real_gpus
+    from ckptcompat.verification.idle_keys import allowing
     from ckptcompat.verification.simulation.patches import simulated_gpus
 
     to, model, destination = installed_release(), None, None
@@ -231,7 +233,7 @@ def _migrate(
         select=entry.select,
         overwrite=True,
         dry_run=destination is None,
-        **entry.values_of(RuleOptions) | {"allow_missing": (*entry.allow_missing, *idle)},
+        **allowing(entry, idle).values_of(RuleOptions),
     )
     if not (destination and entry.factory == AUTO):
         return report, False
