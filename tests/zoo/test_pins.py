@@ -9,12 +9,13 @@ import pytest
 import torch
 
 import ckptcompat
-from ckptcompat.core.reports import Finding, Verdict
+from ckptcompat.core.reports import Change, Finding, Grade, Verdict
 from ckptcompat.zoo.cache.result_cache import ResultCache
 from ckptcompat.zoo.manifest.reading import read_zoo
 from ckptcompat.zoo.manifest.warning_kinds import WARNING_KINDS
 from ckptcompat.zoo.options import ZooOptions
 from ckptcompat.zoo.pins.folder import PinFolder
+from ckptcompat.zoo.pins.pinning import Pinning
 from ckptcompat.zoo.reporting import documents
 from ckptcompat.zoo.reporting.levels import accepting
 from ckptcompat.zoo.results import ModelResult, Pin
@@ -174,6 +175,24 @@ def test_a_kind_is_accepted_only_where_it_warns():
     )
     result = accepting(ModelResult("m", "m.pth", None, (), found), ["non-finite-weight"])
     assert (result.findings, result.accepted, result.exit_code) == (found[:1], found[1:], 1)
+
+
+@pytest.mark.parametrize(
+    ("rule", "grade", "warns"),
+    [
+        ("position-ids", Grade.EXACT, False),
+        ("module-prefix", Grade.ASSUMED, True),
+        ("mine", Grade.EXACT, True),
+    ],
+)
+def test_a_pin_warns_only_of_changes_that_need_proof(rule, grade, warns):
+    path = Path(manifest(model()))
+    pin()
+    zoo, warning = read_zoo(path, ZooOptions()), Finding("migrated-reference", (rule,), "", Verdict.WARN)
+    result = ModelResult("net", "net.pth", "auto", (), (warning,), (Change(rule, grade, ""),))
+    assert (
+        Pinning(path, zoo, ZooOptions()).settled(zoo.chosen[0], result, None).findings == (warning,) * warns
+    )
 
 
 def test_every_warning_can_be_accepted():

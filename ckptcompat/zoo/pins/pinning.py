@@ -8,8 +8,10 @@ from pathlib import Path
 from ckptcompat.core.errors import WriteError
 from ckptcompat.core.options import spell
 from ckptcompat.core.options.declaration import literal
-from ckptcompat.core.reports import Finding, Verdict
+from ckptcompat.core.reports import Finding, Grade, Verdict
 from ckptcompat.core.text import size
+from ckptcompat.engine import steps
+from ckptcompat.engine.rules.loading import builtin_rules
 from ckptcompat.files import atomic
 from ckptcompat.models.sources.factory import AUTO
 from ckptcompat.verification.input_grammar import form_of, split_keyword
@@ -68,7 +70,12 @@ class Pinning:
                 return replace(result, findings=(*result.findings, failure))
         else:
             result = replace(result, pin=self.pin_of(entry))
-        return replace(result, findings=(*result.findings, *self._findings(entry, result)))
+        own = (
+            finding
+            for finding in result.findings
+            if not (result.pin and _is_beside_the_point(finding, result))
+        )
+        return replace(result, findings=(*own, *self._findings(entry, result)))
 
     def _findings(self, entry: Entry, result: ModelResult) -> Iterator[Finding]:
         if not (pin := result.pin):
@@ -100,6 +107,12 @@ class Pinning:
             choices = " or ".join(f"`name = {literal(name)}`" for name in names)
             fix = f"If it was renamed, or its address changed, hold it to its old pin with {choices}. {fix}"
         return not_pinned(f"{place} has no reference for it, so nothing checks what it computes", fix)
+
+
+def _is_beside_the_point(finding: Finding, result: ModelResult) -> bool:
+    """Whether it warns that a pin cannot prove changes which need no proof, or have a warning of their own."""
+    proved = {c.rule for c in result.changes if c.grade is Grade.EXACT and c.rule in builtin_rules().by_id()}
+    return finding.kind == "migrated-reference" and set(finding.names) <= proved | {steps.IDLE.id}
 
 
 def _inputs_of(entry: Entry) -> tuple[str, ...]:
