@@ -121,13 +121,13 @@ def test_replicas_fail_a_model_only_where_they_were_asked_for():
         model("auto", devices="auto") | faulty,
         model("named", devices="sim:2") | faulty,
         model("real", devices="auto", require_gpus=64),
-        model("not run", inputs=None),
+        model("on the CPU", inputs=None),
     )
     assert [(levels(r)["replicas"], r.verdict) for r in report.models] == [
         ("unmet", "warn"),
         ("failed", "fail"),
         ("not run", "inconclusive"),
-        ("not run", "inconclusive"),
+        ("not run", "pass"),
     ]
 
 

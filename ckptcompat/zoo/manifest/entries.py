@@ -113,7 +113,7 @@ class Entry(VerifyOptions):
 
     def verify_call(self) -> VerifyCall:
         assert self.factory is not None
-        idle = {"rtol": None, "atol": None} if self.reference is None else {}
+        idle: dict[str, Any] = {"rtol": None, "atol": None} if self.reference is None else {}
         return VerifyCall(self.factory, self.checkpoint, **self.values_of(VerifyOptions) | idle)
 
 

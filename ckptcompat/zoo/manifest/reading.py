@@ -24,8 +24,10 @@ FORMAT = 1
 
 _EXAMPLE = "Each model is a table that starts with the line [[model]]."
 _HEADER = re.compile(r"""\s*\[+\s*["']?(\w+)["']?\s*\]""")
-_NEED_A_FACTORY = "reference", "inputs", "model_args", "loss", "ddp", "require_gpus", "allow_missing"
-_NEED_A_FACTORY += "classes", "method"
+_NEED_A_FACTORY = (
+    *("reference", "inputs", "model_args", "classes", "method"),
+    *("loss", "ddp", "require_gpus", "allow_missing"),
+)
 # Defaults and overrides bring these to models that never run.
 _IDLE_WITHOUT_A_FACTORY = "rtol", "atol", "batch_dim", "devices", "require_gpus"
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ckptcompat.files import atomic
+from ckptcompat.files.checked_file import checked_file
 from ckptcompat.zoo.cache.fingerprints import fingerprint_of
 from ckptcompat.zoo.manifest.pin_places import file_name, folder_of, is_pin
 from ckptcompat.zoo.results import Pin
@@ -44,7 +45,7 @@ class PinFolder:
         assert pin.inputs is not None
         file = self.file_of(name)
         with atomic.staging(file) as staging:
-            with atomic.checked_file(staging / file.name) as staged:
+            with checked_file(staging / file.name) as staged:
                 staged.write(recording)
             atomic.publish([staging / file.name], self.path, overwrite, superseded=[])
         note = {

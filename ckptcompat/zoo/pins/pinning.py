@@ -110,7 +110,7 @@ class Pinning:
 
 
 def _is_beside_the_point(finding: Finding, result: ModelResult) -> bool:
-    """Whether it warns that a pin cannot prove changes which need no proof, or have a warning of their own."""
+    """Whether it warns that a pin cannot prove changes that need no proof, or have their own warning."""
     proved = {c.rule for c in result.changes if c.grade is Grade.EXACT and c.rule in builtin_rules().by_id()}
     return finding.kind == "migrated-reference" and set(finding.names) <= proved | {steps.IDLE.id}
 
