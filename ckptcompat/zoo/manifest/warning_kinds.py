@@ -6,7 +6,7 @@ WARNING_KINDS = frozenset(
     undecided-change optimizer-mismatch layer-mismatch setting-mismatch non-finite-weight negative-variance
     implausible-weight unreadable-training-state input-domain masked-output unsaved-parameter lost-attribute
     no-gradient eval-backward-error train-mode-error not-covered migrated-reference weak-reference
-    idle-key saved-argument
+    idle-key saved-argument no-forward
 
     shared-across-replicas unregistered-module unregistered-tensor created-on-cpu hard-coded-device
     device-mismatch numpy-on-gpu lengths-on-gpu input-not-batched parameters-in-forward output-not-gatherable
