@@ -1,13 +1,11 @@
 """A pickled model is its own blueprint. The model that was saved is the judge."""
 
 import argparse
-import io
 import sys
 import types
 import zipfile
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -15,6 +13,7 @@ from torch import nn
 import ckptcompat
 from ckptcompat.models.sources.auto import blueprint_of
 from ckptcompat.models.sources.blueprint import Saved
+
 from tests.support.helpers import FIXTURES
 
 pytestmark = pytest.mark.filterwarnings("ignore")

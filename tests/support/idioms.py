@@ -219,6 +219,20 @@ class Remembering(nn.Module):
         return self.fc(self.conv(x * self.table).flatten(1))
 
 
+class Hooking(nn.Linear):
+    """It installs a hook in its first call."""
+
+    def __init__(self):
+        super().__init__(3, 2)
+        self.inner, self.is_hooked = nn.Identity(), False
+
+    def forward(self, x):
+        if not self.is_hooked:
+            self.inner.register_forward_hook(lambda _layer, _args, y: y[:, 1:])
+            self.is_hooked = True
+        return super().forward(self.inner(x))
+
+
 class Logarithm(nn.Linear):
     def __init__(self):
         super().__init__(3, 2)

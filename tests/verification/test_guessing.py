@@ -66,6 +66,7 @@ EXPECTED = {
     "EmbeddedSequence": ("5x12x3", 0),
     "FixedBatch": ("12x32x3", None),
     "Remembering": ("5x3x10x10", 0),
+    "Hooking": ("5x4", 0),
     "Logarithm": ("5x3:0.1..0.9", 0),
     "Recommender": ("5:int64 5:int64", 0),
     "TextCnn": ("5x32:int64", 0),

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any
 
 import torch
@@ -148,8 +148,8 @@ def _transformers(model: Any) -> Iterator[Sketch]:
         [name] for name in sorted(choices, key=lambda x: x != main)
     ]
     for group in groups:
-        for turn in range(max(len(choices[name]) for name in group)):
-            values = {name: choices[name][min(turn, len(choices[name]) - 1)] for name in group}
+        for chosen in product(*(choices[name] for name in group)):
+            values = dict(zip(group, chosen, strict=True))
             yield replace(_by_keyword(values | more), steps=min(USUAL_STEPS, longest or USUAL_STEPS))
 
 

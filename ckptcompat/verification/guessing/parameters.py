@@ -90,7 +90,7 @@ class Signature:
 
     def widened(self, sketch: Sketch) -> Iterator[Sketch]:
         """With one more of the arguments that default to None, which a model may need all the same."""
-        given = {argument.name for argument in sketch.arguments}
+        given = sketch.names
         lacking = [x.name for x in self.parameters.values() if x.defaults_to_none and x.name not in given]
         for name in lacking[:4]:
             value = next(value for value in self.values(name) if value is not None)

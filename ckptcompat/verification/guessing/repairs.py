@@ -42,6 +42,8 @@ def learned(trial: Trial, trials: Trials) -> Iterator[Sketch]:
         if clue.mismatch:
             yield from _exchanged(sketch, places, *clue.mismatch)
             yield from sizes.solved(trial, places, trials)
+        if re.search(r"batch.?size.*\b1\b", trial.error, re.IGNORECASE) and not clue.wanted:
+            yield replace(sketch, rows=1)
         # An assertion of the model's own tends to name the length that it got and the one that it wants.
         numbers = list(dict.fromkeys(map(int, _NUMBER.findall(trial.error))))[:6]
         for got, wanted in permutations(numbers, 2):

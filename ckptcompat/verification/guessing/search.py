@@ -90,11 +90,17 @@ def _search(trials: Trials, signature: Signature, starts: list[Sketch]) -> Trial
                     if lead and lead.trial.clue == trial.clue:
                         leads.append(lead)
                         continue
-            if lead is None or trial.ran or trial.progress > lead.trial.progress:
+            if lead is None or trial.ran or _is_further(trial, lead.trial):
                 follow(trial, 0)
             elif lead.idle < 2 and trial.error != lead.trial.error:
                 follow(trial, lead.idle + 1)
     return min(doubtful, key=lambda x: bool(x.clue and x.clue.kind != "non-finite"), default=None)
+
+
+def _is_further(trial: Trial, earlier: Trial) -> bool:
+    """One more argument makes more calls, even on the way to the very same error."""
+    is_same = (trial.error, trial.location) == (earlier.error, earlier.location)
+    return trial.progress > earlier.progress and not (is_same and trial.sketch.names != earlier.sketch.names)
 
 
 def _with_floats(found: Trial, trials: Trials) -> Sketch:

@@ -1,4 +1,4 @@
-"""An input that is being worked out. All that it can hold can be written as `--input`."""
+"""An input that is being worked out. All that it can hold can be given as text."""
 
 from __future__ import annotations
 
@@ -50,6 +50,10 @@ class Sketch:
     @property
     def texts(self) -> tuple[str, ...]:
         return tuple(f"{x.name}=" * x.is_keyword + self._text(x.value) for x in self.arguments)
+
+    @property
+    def names(self) -> list[str]:
+        return [argument.name for argument in self.arguments]
 
     @property
     def shapes(self) -> list[Shape]:

@@ -2,9 +2,11 @@
 
 import re
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import nn
@@ -127,12 +129,13 @@ def _last_line(error: BaseException) -> str:
 
 @contextmanager
 def _unchanged(model: nn.Module) -> Iterator[None]:
-    """Take back what a pass assigns, such as a hidden state or a mask of its own size."""
-    tables = [table for layer in model.modules() for table in (vars(layer), layer._buffers)]
-    before = [(table, dict(table)) for table in tables if isinstance(table, dict)]
+    """Take back what a pass leaves in the layers: a hidden state, a mask of its own size, or hooks."""
+    tables: list[Any] = [vars(layer) for layer in model.modules()]
+    tables += [x for table in tables for x in table.values() if type(x) in (dict, OrderedDict, list)]
+    before = [(table, table.copy()) for table in tables]
     try:
         yield
     finally:
         for table, items in before:
             table.clear()
-            table.update(items)
+            (table.extend if isinstance(table, list) else table.update)(items)
