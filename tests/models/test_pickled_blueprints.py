@@ -1,11 +1,13 @@
 """A pickled model is its own blueprint. The model that was saved is the judge."""
 
 import argparse
+import io
 import sys
 import types
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -13,7 +15,6 @@ from torch import nn
 import ckptcompat
 from ckptcompat.models.sources.auto import blueprint_of
 from ckptcompat.models.sources.blueprint import Saved
-
 from tests.support.helpers import FIXTURES
 
 pytestmark = pytest.mark.filterwarnings("ignore")
