@@ -36,7 +36,7 @@ from ckptcompat.core.reports import (
 
 if TYPE_CHECKING:
     from ckptcompat.api.diff import Difference, DiffReport, Rename, diff
-    from ckptcompat.api.inspect import CodeName, InspectionReport, Part, TensorInfo, inspect
+    from ckptcompat.api.inspect import CodeName, InspectionReport, Part, RecognisedModel, TensorInfo, inspect
     from ckptcompat.api.load import load, load_state_dict, migrate_state_dict
     from ckptcompat.api.load_model import load_model
     from ckptcompat.api.migrate import migrate
@@ -76,6 +76,7 @@ __all__ = [
     "Origin",
     "Part",
     "PartialLoadError",
+    "RecognisedModel",
     "RecordingError",
     "RecordingReport",
     "Refusal",
@@ -116,7 +117,7 @@ _HOMES = {
     "api.migrate_all": ("BatchReport", "Refusal", "migrate_all"),
     "api.rules": ("RuleInfo", "rules"),
     "api.diff": ("Difference", "DiffReport", "Rename", "diff"),
-    "api.inspect": ("CodeName", "InspectionReport", "Part", "TensorInfo", "inspect"),
+    "api.inspect": ("CodeName", "InspectionReport", "Part", "RecognisedModel", "TensorInfo", "inspect"),
     "api.load": ("load", "load_state_dict", "migrate_state_dict"),
     "api.load_model": ("load_model",),
     "api.migrate": ("migrate",),

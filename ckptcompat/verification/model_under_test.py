@@ -24,7 +24,7 @@ from ckptcompat.models.load import PreparedLoad, Training, installed_release, pr
 from ckptcompat.models.sources.factory import importable
 from ckptcompat.pipeline.opening import open_source
 from ckptcompat.tensors.bridge import is_lazy
-from ckptcompat.verification import attributes
+from ckptcompat.verification import attributes, idle_keys
 from ckptcompat.verification.arguments import ModelInput, Tensors
 from ckptcompat.verification.builders import builder_of
 from ckptcompat.verification.call import VerifyCall
@@ -140,7 +140,8 @@ class ModelUnderTest(Feeding):
     def load(self, model: nn.Module, training: Training | None = None) -> PreparedLoad:
         """Load the checkpoint. The result keeps the file's values, to compare with the model's."""
         with self.devices.paused():
-            settings, select = PlanSettings.parse(installed_release(), self.call), self.call.select
+            options = idle_keys.allowing(self.call, self.traits.idle_keys)
+            settings, select = PlanSettings.parse(installed_release(), options), self.call.select
             training = training or Training()
             with open_source(
                 self.source, select, for_live=True, with_training=bool(training.holders)

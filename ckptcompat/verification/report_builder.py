@@ -54,6 +54,8 @@ class ModelTraits:
     index_limits: dict[str, int] | None = None
     # Set once a build without these fills has proved to differ from a full one in its weights alone.
     needless_fills: NeedlessFills = ()
+    # The keys that the file lacks, and that the eval output of its own model does not use.
+    idle_keys: tuple[str, ...] = ()
     # The text of each warning that the model has raised.
     warnings: set[str] = field(default_factory=set)
 

@@ -55,7 +55,7 @@ def built_and_loaded(
         vars(layer).pop(FROM_CONFIG, None)
         vars(layer).pop(NOT_IN_BASE, None)
     model.eval()  # An override may return nothing.
-    return model, replace(report, source=name, changes=(*changes, *report.changes))
+    return model, replace(report, source=name, changes=(*changes, *builder.blueprint.holding(report.changes)))
 
 
 def _quickly(builder: Builder, options: RuleOptions) -> tuple[nn.Module, MigrationReport] | None:

@@ -2,11 +2,13 @@
 
 import argparse
 import importlib.machinery
+import io
 import sys
 import types
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -14,7 +16,6 @@ from torch import nn
 import ckptcompat
 from ckptcompat.models.sources.auto import blueprint_of
 from ckptcompat.models.sources.blueprint import Saved
-
 from tests.support.helpers import FIXTURES
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -83,7 +83,9 @@ def _load(tested: ModelUnderTest, model: nn.Module, report: ReportBuilder) -> bo
         report.warn(
             "idle-key", keys, message, fix=f"If that is meant, name them in {spell('allow_missing')}."
         )
-    report.migration = replace(prepared.report.migration, changes=(*assumed, *prepared.report.changes))
+    changes = prepared.report.changes
+    changes = tested.builder.blueprint.holding(changes) if tested.builder.is_auto else changes
+    report.migration = replace(prepared.report.migration, changes=(*assumed, *changes))
     return True
 
 

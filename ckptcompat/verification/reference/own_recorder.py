@@ -7,13 +7,14 @@ from typing import Any
 
 from torch import nn
 
-from ckptcompat.core.errors import CheckpointError
+from ckptcompat.core.errors import CheckpointError, IncompatibleError
 from ckptcompat.core.options.declaration import spelled_by
 from ckptcompat.engine import steps
 from ckptcompat.engine.settings import PlanSettings
 from ckptcompat.models.load import Training, installed_release, prepare
 from ckptcompat.models.sources.factory import importable
 from ckptcompat.pipeline.opening import open_source
+from ckptcompat.verification import idle_keys
 from ckptcompat.verification.arguments import outputs_in
 from ckptcompat.verification.builders import builder_of
 from ckptcompat.verification.call import VerifyCall
@@ -41,6 +42,7 @@ class _OwnOriginal(Original):
         # Those that have failed are taken off.
         self._ways = [self._as_saved, self._with_key_options, self._migrated]
         self._model_keys: list[str] = []
+        self._lacking_by = steps.ALLOW_MISSING
 
     def built(self) -> nn.Module:
         reseed(0)
@@ -74,6 +76,16 @@ class _OwnOriginal(Original):
             return None
 
     def _migrated(self) -> Loaded:
+        try:
+            return self._load_migrated()
+        except IncompatibleError as error:
+            if not (keys := idle_keys.find(self._builder, self.call, error)):
+                raise
+        self.settings = PlanSettings.parse(installed_release(), idle_keys.allowing(self.call, keys))
+        self._lacking_by = steps.IDLE
+        return self._load_migrated()
+
+    def _load_migrated(self) -> Loaded:
         model, source, select = self.built(), unpickled(self.call.source), self.call.select
         if hasattr(source, "seek"):
             source.seek(0)
@@ -82,7 +94,7 @@ class _OwnOriginal(Original):
         prepared.install()
         changes = prepared.report.changes
         lost = [key for change in changes if change.rule == steps.LOST_ATTRIBUTE.id for key in change.keys]
-        rules = rules_in(changes) + [steps.ALLOW_MISSING.id] * bool(prepared.report.missing_keys)
+        rules = rules_in(changes) + [self._lacking_by.id] * bool(prepared.report.missing_keys)
         selected = prepared.report.migration.selected or ""
         return model, {"selected": selected, "lost_attributes": lost, "migrated": rules}
 
