@@ -49,9 +49,9 @@ if TYPE_CHECKING:
     from ckptcompat.api.unused_parameters import find_unused_parameters, keep_unused_gradients_none
     from ckptcompat.api.verify import verify
     from ckptcompat.zoo.api import check_zoo, init_zoo, list_zoo
-    from ckptcompat.zoo.results import ModelResult, ZooInterrupted, ZooReport
+    from ckptcompat.zoo.results import ModelResult, Pin, ZooInterrupted, ZooReport
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BatchReport",
@@ -76,6 +76,7 @@ __all__ = [
     "Origin",
     "Part",
     "PartialLoadError",
+    "Pin",
     "RecognisedModel",
     "RecordingError",
     "RecordingReport",
@@ -128,7 +129,7 @@ _HOMES = {
     "api.unused_parameters": ("find_unused_parameters", "keep_unused_gradients_none"),
     "api.verify": ("verify",),
     "zoo.api": ("check_zoo", "init_zoo", "list_zoo"),
-    "zoo.results": ("ModelResult", "ZooInterrupted", "ZooReport"),
+    "zoo.results": ("ModelResult", "Pin", "ZooInterrupted", "ZooReport"),
 }
 
 if not TYPE_CHECKING:

@@ -32,9 +32,9 @@ from ckptcompat.files.inputs import source_name
 from ckptcompat.formats.candidate import Everything
 from ckptcompat.formats.output.write import Progress
 from ckptcompat.formats.pickles.builders.torch_objects import CONSTANTS
-from ckptcompat.pipeline.opening import Source, fetched, open_source
 from ckptcompat.models.sources.torchvision import RecognisedModel as RecognisedModel
 from ckptcompat.models.sources.torchvision import recognised
+from ckptcompat.pipeline.opening import Source, fetched, open_source
 
 # What any checkpoint needs in order to rebuild its tensors and containers.
 _ROUTINE = {

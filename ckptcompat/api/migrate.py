@@ -90,7 +90,7 @@ def migrate_one(
         if options.model is None:
             if merge:
                 merge.carry_out(None)
-            plan, found, built = opened.plan(settings, None, options.select, weights_only=extract), None, None
+            plan, found, built = opened.plan(settings, None, options.select, weights_only=extract), None, ""
         else:
             from ckptcompat.api import migrate_with_model
 
@@ -106,7 +106,7 @@ def migrate_one(
         root, changes = _extract_and_cast(plan, extract, options.dtype)
         root, losses = output.adapt(root)
         report = opened.report(plan, output.container_for(root))
-        report = replace(report, changes=(*report.changes, *changes, *losses), proposal=found, model=built)
+        report = replace(report, changes=(*report.changes, *changes, *losses), proposal=found, built=built)
         if options.dry_run or (options.in_place and not (report.needs_migration or options.verify)):
             return report
 

@@ -31,7 +31,7 @@ def fitted_plan(
     settings: PlanSettings,
     weights_only: bool,
     prepare: Callable[[ModelSpec], None] | None = None,
-) -> tuple[Plan, str | None, str | None]:
+) -> tuple[Plan, str | None, str]:
     """The plan, what a search found, and how the model was built. Raises unless the weights fit.
 
     `prepare` may change the tree first.
@@ -67,7 +67,7 @@ def fitted_plan(
     account = "; ".join(filter(None, (account, *(doubt.message for doubt in doubts))))
     assert plan.fit is not None
     check_values(plan.fit.matched, model, lambda tensor: Materializer().tensor(tensor), "")
-    return plan, found, account or None
+    return plan, found, account
 
 
 def verified(

@@ -47,7 +47,7 @@ def record(call: RecordCall) -> RecordingReport:
 
     with errors_name_addresses(source):
         report = RecordJob(call.factory, source, call).record(Path(destination))
-    messages = []
+    messages = list(report.doubts)
     if lost := summarize_keys(report.lost_attributes):
         messages.append(f"recorded without the pickled model's {lost}, which the model has no place for")
     if rules := ", ".join(report.migrated):

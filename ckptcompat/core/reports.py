@@ -147,7 +147,7 @@ class MigrationReport(Record):
     # What a search found, as the text of a rule file.
     proposal: str | None = None
     # How the model was built, if the checkpoint had a say in that.
-    model: str | None = None
+    built: str = ""
 
     _derived = ("needs_migration",)
 
@@ -286,5 +286,8 @@ class RecordingReport(Record):
     lost_attributes: tuple[str, ...] = ()
     # The rules and options that changed the weights first, since the model could not load them as they were.
     migrated: tuple[str, ...] = ()
+    # How the model was built, if the checkpoint had a say in that, and what was assumed or differs from it.
+    built: str = ""
+    doubts: tuple[str, ...] = ()
     # If no input was given: the one that was worked out, as the option of this name takes it.
     inputs: tuple[str, ...] = ()

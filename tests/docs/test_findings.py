@@ -18,7 +18,7 @@ LISTED = first_cells(read("reference/findings.md").partition("\n## Findings\n")[
 JUDGING_LAYERS = {"api", "engine", "models", "verification", "workers", "zoo"}
 LOOK_OF_A_KIND = re.compile(r"(?!utf-|latin-)[a-z][a-z0-9]*(-[a-z0-9]+)+")
 NOT_KINDS = {
-    *("as-is", "optimizer-group", "optimizer-state", "sharded-safetensors"),
+    *("as-is", "non-finite", "optimizer-group", "optimizer-state", "sharded-safetensors"),
     *("built-in", "conda-meta", "dist-packages", "site-packages", "system-err", "system-out"),
 }
 # The source puts these together from two parts.

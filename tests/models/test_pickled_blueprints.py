@@ -2,13 +2,11 @@
 
 import argparse
 import importlib.machinery
-import io
 import sys
 import types
 import zipfile
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -16,6 +14,7 @@ from torch import nn
 import ckptcompat
 from ckptcompat.models.sources.auto import blueprint_of
 from ckptcompat.models.sources.blueprint import Saved
+
 from tests.support.helpers import FIXTURES
 
 pytestmark = pytest.mark.filterwarnings("ignore")

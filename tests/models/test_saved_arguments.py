@@ -251,5 +251,5 @@ def test_weights_alone_are_verified_with_the_arguments_of_their_input():
     )
     assert summary(report.verification) == ("pass", set())
     assert check(report.verification, "replicas").status == "passed"
-    assert report.model == "built with width=6, classes=2 from args"
-    assert check(report.verification, "model").detail == f"{report.model}, and run by its method act"
+    assert report.built == "built with width=6, classes=2 from args"
+    assert check(report.verification, "model").detail == f"{report.built}, and run by its method act"

@@ -51,10 +51,9 @@ def test_a_command_keeps_its_flags(release, command, flags):
 @pytest.mark.parametrize(("release", "line", "outcome"), promises("commands"))
 def test_a_command_keeps_its_exit_code_and_json_on_stored_files(release, line, outcome):
     unpack(release)
-    today = set(snapshot.outcome(line))
-    if "exit 0" in today:  # What was inconclusive, as for want of an input, may now be decided.
-        today.add("exit 4")
-    assert set(outcome) <= today
+    if line == "verify tied.safetensors --model models.py:word_model":  # Its input is worked out now.
+        outcome = [{"exit 4": "exit 0"}.get(fact, fact) for fact in outcome]
+    assert set(outcome) <= set(snapshot.outcome(line))
 
 
 @pytest.mark.parametrize(("release", "name", "origin"), promises("origins"))

@@ -30,8 +30,8 @@ def migration(report: MigrationReport, checks: Sequence[Line]) -> Iterator[Line]
     yield from change_list(f"Changes for PyTorch {report.to}", report.changes)
     if report.missing_keys:
         yield Line(f"Not in the file, as allowed: {summarize_keys(report.missing_keys)}", "yellow")
-    if report.model and not checks:
-        yield Line(f"Model: {report.model}")
+    if report.built and not checks:
+        yield Line(f"Model: {report.built}")
     if checks:
         yield from (Line(), *checks)
     yield Line()

@@ -94,6 +94,8 @@ def recording(report: RecordingReport) -> Iterator[Line]:
     weights = f"{report.selected} in {report.source}" if report.selected else report.source
     yield Line(f"{report.model} with {weights or 'the weights that it is built with'}", "bold")
     yield Line(f"ran under PyTorch {report.torch} and Python {report.python}", label="  ")
+    yield from (Line(text, label="  ") for text in filter(None, [report.built]))
+    yield from (Line(doubt, "yellow", "  ") for doubt in report.doubts)
     gradients = count(report.parameter_gradients, "parameter gradient")
     yield Line(
         f"{summarize_keys(report.arrays)}; {count(report.layers, 'layer output')}; {gradients}", label="  "

@@ -37,17 +37,15 @@ class Withheld:
     """In place of a value that is not handed over. Any use of it raises."""
 
     def __init__(self, name: str, place: str) -> None:
-        vars(self).update(_name=name, _place=place, _speller=current_speller())
+        self.cause = f"the model needs {name} of {place}, which is no plain value or may be run as code"
+        self._speller = current_speller()
 
     def __repr__(self) -> str:
         return "<withheld>"
 
     def refuse(self, *_: object) -> NoReturn:
-        cause = (
-            f"the model needs {self._name} of {self._place}, which is no plain value or may be run as code"
-        )
         with spelled_by(self._speller):
-            raise UsageError(cause, f"Look at it with inspect, and give it with {spell('model_args')}.")
+            raise UsageError(self.cause, f"Look at it with inspect, and give it with {spell('model_args')}.")
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

@@ -21,12 +21,28 @@ def build(job):
     found = importlib.import_module(module) if module else _import_file(place)
     for name in attribute.split("."):
         found = getattr(found, name)
-    model = found if isinstance(found, torch.nn.Module) else found(**rebuilt(job["model_args"], None))
+    model = found if isinstance(found, torch.nn.Module) else _called(found, rebuilt(job["model_args"], None))
     if not isinstance(model, torch.nn.Module):
         cause = "the factory %s gave a %s, not a torch.nn.Module" % (job["model"], type(model).__name__)
         raise RecorderError("usage", cause, "Name a function that returns the model.")
     methods.run_by(model, job["method"])
     return model
+
+
+def _called(factory, arguments):
+    """If required arguments are missing, the caller is told their names, and may find them in the file."""
+    try:
+        return factory(**arguments)
+    except TypeError as error:
+        function = factory.__init__ if isinstance(factory, type) else factory
+        if not hasattr(function, "__code__"):
+            raise
+        names = function.__code__.co_varnames[function is not factory : function.__code__.co_argcount]
+        required = names[: len(names) - len(function.__defaults__ or ())]
+        if set(required) <= set(arguments):
+            raise
+        facts = {"required": required, "optional": names[len(required) :]}
+        raise RecorderError("usage", "the factory raised " + described(error), "Give it arguments.", **facts)
 
 
 def _import_file(path):

@@ -5,6 +5,7 @@ from collections import OrderedDict
 import numpy as np
 import torch
 
+from .failures import RecorderError
 from .tracing import is_bfloat16, to_array
 
 # Then no tensor had zero dimensions, and an empty one had no shape.
@@ -29,7 +30,21 @@ class Settings(dict):
         self.__dict__ = self
 
 
+class Withheld(object):
+    """A saved value that is not handed over. Using it raises."""
+
+    def __init__(self, cause):
+        self._cause = cause
+
+    def _refuse(self, *_):
+        raise RecorderError("usage", self._cause, "Give it as an argument of the factory.")
+
+    __bool__ = __nonzero__ = __eq__ = __ne__ = __str__ = __iter__ = __len__ = __hash__ = _refuse
+
+
 def rebuilt(outline, convert):
+    if "withheld" in outline:
+        return Withheld(outline["withheld"])
     if "settings" in outline:
         return Settings((key, rebuilt(item, convert)) for key, item in outline["settings"])
     if "array" in outline:

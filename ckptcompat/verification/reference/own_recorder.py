@@ -51,7 +51,11 @@ class _OwnOriginal(Original):
     def fresh(self) -> Loaded:
         while (loaded := self._ways[0]()) is None:
             del self._ways[0]
-        return loaded
+        model, fields = loaded
+        builder = self._builder
+        assumed = builder.blueprint.changes if builder.is_auto else ()
+        doubts = [*map(str, assumed), *(f"{x.message}. {x.fix}".rstrip() for x in builder.findings)]
+        return model, fields | {"model": builder.name, "built": builder.account, "doubts": doubts}
 
     def outputs(self, returned: Any) -> list[tuple[str, Any]]:
         return list(outputs_in(returned).items())

@@ -28,7 +28,9 @@ from ckptcompat.engine.settings import PlanSettings
 from ckptcompat.files import atomic
 from ckptcompat.models.load import installed_release
 from ckptcompat.models.sources.factory import AUTO, Factory, checked_spec, name_of
+from ckptcompat.models.sources.plain_settings import Settings, Withheld
 from ckptcompat.pipeline.opening import OpenCheckpoint, Source, open_source
+from ckptcompat.verification import idle_keys
 from ckptcompat.verification.call import VerifyCall
 from ckptcompat.verification.guess import Guess
 from ckptcompat.verification.inputs import RandomTensor, read_inputs
@@ -36,6 +38,7 @@ from ckptcompat.verification.packing import packed
 from ckptcompat.verification.reference import own_recorder
 from ckptcompat.verification.reference.guessed_input import guessed_input
 from ckptcompat.verification.reference.handover import Entry, Handover, is_plain, with_key_options
+from ckptcompat.verification.reference.old_factory import OldFactory
 from ckptcompat.workers.jobs import describe_status
 from ckptcompat.workers.launching import end
 from ckptcompat.workers.pickled_values import unpickled
@@ -70,11 +73,12 @@ class RecordJob:
         self.handover, self.source_name = Handover(takes_anything=self.is_own), ""
         self.shapes: list[tuple[str, dict[str, Any]]] = []
         self.fields: dict[str, Any] = {"model": name_of(factory), "state_dicts": None}
-        self.fields["method"] = options.method
         if isinstance(factory, str) and factory != AUTO:
-            self.fields["layout"] = checked_spec(factory, "factory").layout
-        if not self.is_own:
-            self.fields["model_args"] = self._outline(options.model_args, "model_args")
+            checked_spec(factory, "factory")
+        self.old = None if self.is_own else OldFactory(self.call)
+        if self.old:
+            self.fields |= {"model": self.old.spec, "layout": self.old.layout, "method": options.method}
+            self.fields["model_args"] = self._outline(self.old.arguments, "model_args")
             if self.handover.arrays:
                 next_step = "Give it numbers, text, lists and dicts."
                 raise UsageError("the factory's arguments hold a tensor", next_step)
@@ -103,6 +107,8 @@ class RecordJob:
             folder = Path(name).resolve()
             self._install(folder)
             result = self._run(folder, self.fields["state_dicts"])
+            if "required" in result:
+                result = self._run_with_saved_arguments(folder, result)
             if "keys" in result and not self.is_own:
                 result = self._run_on_changed_weights(folder, result)
             if (raised := folder / own_recorder.RAISED).exists():
@@ -115,7 +121,9 @@ class RecordJob:
             atomic.publish([staged], path.parent, self.options.overwrite, [])
         summary: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in result.items()}
         summary["inputs"] = guess.inputs or ()
-        return RecordingReport(self.source_name, self.fields["model"], os.fspath(path), **summary)
+        if self.old:
+            summary |= {"model": self.old.name, "built": self.old.built, "doubts": tuple(self.old.doubts)}
+        return RecordingReport(self.source_name, destination=os.fspath(path), **summary)
 
     def _opened(self) -> AbstractContextManager[OpenCheckpoint]:
         source = unpickled(self.call.source)
@@ -131,8 +139,22 @@ class RecordJob:
             self.source_name = opened.name
             self.fields["state_dicts"] = self.handover.as_saved(opened.checkpoint, select)
 
+    def _run_with_saved_arguments(self, folder: Path, refusal: dict[str, Any]) -> dict[str, Any]:
+        assert self.old is not None
+        results = []
+        for arguments in self.old.filled(refusal["required"], refusal["optional"]):
+            self.fields["model_args"] = self._outline(arguments, "model_args")
+            results.append(result := self._run(folder, self.fields["state_dicts"]))
+            if "error" not in result or result["error"][0] != "usage":
+                return result
+        return next(iter(results), refusal)
+
     def _run_on_changed_weights(self, folder: Path, refusal: dict[str, Any]) -> dict[str, Any]:
         """Change as little as will make an old model take them. The rules cannot look at that model."""
+        assert self.old is not None
+        with torch.random.fork_rng(devices=[]):
+            allowed = idle_keys.allowing(self.options, idle_keys.find(self.old.builder, self.options))
+        self.settings = PlanSettings.parse(installed_release(), allowed)
         entries = with_key_options(self.fields["state_dicts"], refusal["keys"], self.settings)
         if entries and "keys" not in (result := self._run(folder, entries)):
             return result
@@ -179,6 +201,10 @@ class RecordJob:
                 return {"array": path}
             case torch.Tensor() if is_plain(value):
                 return {"array": self.handover.add(path, value)}
+            case Withheld():
+                return {"withheld": value.cause}
+            case Settings():
+                return {"settings": [(key, self._outline(item, path)) for key, item in dict.items(value)]}
             case Mapping() if all(isinstance(key, str | int) for key in value):
                 return {"dict": [(key, self._outline(item, f"{path}.{key}")) for key, item in value.items()]}
             case list() | tuple() if type(value) in (list, tuple):
