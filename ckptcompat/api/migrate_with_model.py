@@ -88,7 +88,7 @@ def verified(
     path = opened.source if isinstance(opened.source, LocalCopy) else str(opened.path)
     original = (path, options.select) if opened.path else (str(staged), where)
     result = run_verification(OutputCall(options.model, staged, original=original, **keywords))
-    result = replace(result, migration=None)  # That of the temporary file.
+    result = replace(result, migration=None, is_of_output=True)  # That of the temporary file.
     layers = saved.layers().items() if saved else ()
     if lost := [
         name_of(path, way) for path, layer in layers for way, x in layer.tensors.items() if not x.is_alias

@@ -6,7 +6,14 @@ from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
 from ckptcompat.core.errors import UsageError
-from ckptcompat.core.options.declaration import Option, Options
+from ckptcompat.core.options.declaration import (
+    Option,
+    Options,
+    as_factory_keywords,
+    as_keywords,
+    current_speller,
+    spelled_by,
+)
 from ckptcompat.core.text import suggest
 
 P = ParamSpec("P")
@@ -34,7 +41,10 @@ def public(make_call: Callable[P, Call]) -> Callable[[Callable[[Call], Result]],
         def call(*args: P.args, **kwargs: P.kwargs) -> Result:
             check_arguments(function.__name__, signature, args, kwargs)
             check_callbacks(kwargs)
-            return function(make_call(*args, **kwargs))
+            speller = current_speller()
+            has_factory = speller is as_keywords and "factory" in signature.parameters
+            with spelled_by(as_factory_keywords if has_factory else speller):
+                return function(make_call(*args, **kwargs))
 
         helps = "".join(f"\n    {name}: {option.help}" for name, option in declared.items())
         call.__doc__ = f"{inspect.getdoc(function)}\n\nOptions:{helps}"

@@ -238,6 +238,9 @@ class VerificationReport(Record):
     inputs: tuple[str, ...] = ()
     batch_dim: int | None = None
 
+    # It is of the file that `migrate` wrote, and so has no `migration` of its own.
+    is_of_output: bool = False
+
     _derived = ("verdict", "checkpoint_verdict", "replication_verdict")
 
     @property
@@ -249,7 +252,7 @@ class VerificationReport(Record):
         """Whether the checkpoint is right for this model, on one device. None if none was loaded."""
         is_refused = any(check.name == "weights" and check.status == "failed" for check in self.checks)
         found = verdict_of(finding for finding in self.findings if finding.check not in REPLICATION_CHECKS)
-        return found if self.migration or is_refused else None
+        return found if self.migration or self.is_of_output or is_refused else None
 
     @property
     def replication_verdict(self) -> Verdict | None:

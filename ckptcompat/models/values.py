@@ -76,7 +76,10 @@ def check_values(entries: Mapping[str, Any], model: nn.Module, read: Read, path:
         if "tie-conflict" in problems:
             key = problems["tie-conflict"][-1]
             layer, name = f"model.get_submodule({layer_of(key)!r})", leaf_of(key)
-            next_step += f" Values that differ were trained apart. To untie {key}, before the load: "
+            next_step += " Values that differ were trained apart. If an argument of the model ties them, turn"
+            next_step += (
+                f" that off, since it may also scale them. Otherwise, to untie {key} before the load: "
+            )
             next_step += f"`layer = {layer}; layer.{name} = torch.nn.Parameter(layer.{name}.clone())`."
         raise IncompatibleError("; ".join(finding.message for finding in findings), next_step, findings)
     return [Change(steps.CAST.id, *kind, path, tuple(keys)) for kind, keys in casts.items()]

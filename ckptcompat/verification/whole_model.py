@@ -2,6 +2,7 @@
 
 import random
 import tempfile
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ckptcompat.core.errors import IncompatibleError, UsageError, errors_name_file
+from ckptcompat.core.errors import IncompatibleError, MigrationWarning, UsageError, errors_name_file
 from ckptcompat.core.options.groups import RuleOptions
 from ckptcompat.core.reports import MigrationReport
 from ckptcompat.engine import steps
@@ -23,7 +24,7 @@ from ckptcompat.models.libraries.transformers import FROM_CONFIG
 from ckptcompat.models.load import Training, installed_release, prepare
 from ckptcompat.models.sources.blueprint import Saved
 from ckptcompat.models.sources.builder import Builder
-from ckptcompat.models.sources.factory import AUTO
+from ckptcompat.models.sources.factory import Factory
 from ckptcompat.models.unfilled import Unfilled, has_gaps
 from ckptcompat.pipeline.opening import Source, open_source
 from ckptcompat.tensors.ambient import torch_defaults
@@ -31,7 +32,7 @@ from ckptcompat.verification import idle_keys
 
 
 def built_and_loaded(
-    saved: Saved, model_args: Mapping[str, Any], options: RuleOptions
+    factory: Factory, saved: Saved, model_args: Mapping[str, Any], options: RuleOptions
 ) -> tuple[nn.Module, MigrationReport]:
     PlanSettings.parse(installed_release(), options)  # So that a mistake in them is told before the work.
     name = source_name(saved.source)
@@ -42,10 +43,10 @@ def built_and_loaded(
         torch_defaults(),
         unpatched(),
     ):
-        builder = Builder(AUTO, model_args, replace(saved, source=source))
-        changes = list(builder.blueprint.changes)
+        builder = Builder(factory, model_args, replace(saved, source=source))
+        changes = list(builder.blueprint.changes if builder.is_auto else ())
         try:
-            model, report = _quickly(builder, options) or _in_full(builder, options)
+            model, report = (builder.is_auto and _quickly(builder, options)) or _in_full(builder, options)
         except IncompatibleError as error:
             if not (idle := idle_keys.find(builder, options, error)):
                 raise
@@ -55,7 +56,10 @@ def built_and_loaded(
         vars(layer).pop(FROM_CONFIG, None)
         vars(layer).pop(NOT_IN_BASE, None)
     model.eval()  # An override may return nothing.
-    return model, replace(report, source=name, changes=(*changes, *builder.blueprint.holding(report.changes)))
+    for doubt in builder.findings:
+        warnings.warn(f"{name}: {doubt.message}. {doubt.fix}".rstrip(), MigrationWarning, stacklevel=4)
+    changes += builder.blueprint.holding(report.changes) if builder.is_auto else report.changes
+    return model, replace(report, source=name, changes=tuple(changes), built=builder.account)
 
 
 def _quickly(builder: Builder, options: RuleOptions) -> tuple[nn.Module, MigrationReport] | None:

@@ -9,6 +9,7 @@ from ckptcompat.api.signatures import public
 from ckptcompat.core.errors import UsageError
 from ckptcompat.core.options.groups import OverwriteOptions
 from ckptcompat.core.options.kinds import PathName
+from ckptcompat.files import atomic
 from ckptcompat.formats import file_names
 from ckptcompat.zoo import outputs
 from ckptcompat.zoo.manifest.reading import read_zoo
@@ -70,7 +71,9 @@ def init_zoo(call: InitZooCall) -> list[str]:
     entries = read_zoo(folder, ZooOptions()).chosen
     outputs.check_reports([manifest], folder, entries)
     outputs.check_new_manifest(manifest, call.overwrite)
-    outputs.write_starting_manifest(manifest, entries, obstacles_to_auto(entries))
+    with atomic.as_write_error(manifest):  # Looking for the models needs temporary files.
+        obstacles = obstacles_to_auto(entries)
+    outputs.write_starting_manifest(manifest, entries, obstacles)
     return [entry.name for entry in entries]
 
 

@@ -28,12 +28,10 @@ MIGRATED_MANIFEST = "zoo.toml"
 
 _COMMENT_WIDTH = 100
 _STARTING_ADVICE = """\
-# `ckptcompat zoo` checks these models, and with --record pins what they compute.
+# `ckptcompat zoo` checks these models, and can pin what they compute.
 # What several of them share can go in a table [defaults].
 """
-_FILE_ONLY_ADVICE = """\
-# To run the model, name its class, as in factory = "models.py:Net". If there is none, add pin = false.
-"""
+_FILE_ONLY_ADVICE = "# If it has no model to run, add pin = false.\n"
 
 
 def check_reports(paths: Sequence[Path], source: Path, entries: Sequence[Entry]) -> None:
@@ -114,7 +112,7 @@ def write_starting_manifest(path: Path, entries: Sequence[Entry], obstacles: Seq
         table = _file_table(entry.name, entry.folder / entry.checkpoint, root)
         text += _table_text(table if obstacle else table | {"factory": AUTO})
         if obstacle:
-            lines = textwrap.wrap(printable(f"Only the file is checked: {obstacle}."), _COMMENT_WIDTH)
+            lines = textwrap.wrap(printable(f"Only the file is checked: {obstacle}"), _COMMENT_WIDTH)
             text += "".join(f"# {line}\n" for line in lines) + _FILE_ONLY_ADVICE
     write(path, text)
 

@@ -74,7 +74,7 @@ def test_json_has_its_documented_fields():
     [
         ([*VOCODER, "--input", "2x4x5"], 0, "pass"),
         (["--model", spec("mlp"), "--input", "2x6"], 1, "fail"),
-        (VOCODER, 4, "inconclusive"),
+        ([*VOCODER, "--input", "2x9"], 4, "inconclusive"),
     ],
 )
 @pytest.mark.slow
@@ -122,12 +122,12 @@ def test_an_unreadable_input(content, cause, command):
         (["--model", "absent.py:net"], 2, "no Python file"),
         (["--model", "absent.module:net"], 2, "ModuleNotFoundError"),
         (["--model", spec("vocodr")], 2, "Did you mean 'vocoder'"),
-        (["--model", spec("Mixer")], 2, "TypeError"),
+        (["--model", spec("Mixer")], 2, "needs width"),
         (["--model", "builtins:dict"], 2, "not a torch.nn.Module"),
         (["--model", spec("mlp")], 1, "does not fit"),
         (["--skip-rule", "module"], 2, "no rule"),
         (["--verify"], 2, "needs a model"),
-        (["--verify", *VOCODER], 4, "could not be verified"),
+        (["--verify", *VOCODER, "--input", "2x9"], 4, "could not be verified"),
         (["--verify", *VOCODER, "--input", "5,3"], 2, "not a shape"),
         (["--verify", *VOCODER, "--reference", "absent.npz"], 3, "absent.npz"),
         (["-o", "old.pth/new.pth"], 3, "needs a folder here"),

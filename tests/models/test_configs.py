@@ -466,3 +466,13 @@ def test_verify_record_and_the_zoo_warn_of_an_idle_key():
     (result,) = ckptcompat.check_zoo("zoo.toml", cache=False).models
     assert result.verdict == "warn"
     assert [x.names for x in result.findings if x.kind == "idle-key"] == [("wav2vec2.masked_spec_embed",)]
+
+
+@pytest.mark.parametrize("name", ["optimizer.pt", "scheduler.pt"])
+def test_a_config_is_not_that_of_the_training_state_beside_it(name):
+    saved()
+    optimizer = torch.optim.SGD(nn.Linear(2, 2).parameters())
+    holder = optimizer if name == "optimizer.pt" else torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    torch.save(holder.state_dict(), f"model/{name}")
+    with pytest.raises(UsageError, match="which has other weights"):
+        Builder("auto", {}, Saved(f"model/{name}"))()

@@ -158,3 +158,13 @@ def test_nothing_is_reported_as_lost_of_a_model_that_is_whole():
     torch.save(small(), "old.pth")
     ckptcompat.load_model("old.pth", on_report=(reports := []).append)
     assert {change.grade for change in reports[0].changes} <= {"exact"}
+
+
+def test_a_pickled_llama_runs_although_it_holds_objects_of_kernels():
+    import transformers
+
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, vocab_size=9)).eval()
+    torch.save(model, "old.pth")
+    tokens = torch.tensor([[3, 7, 2]])
+    assert torch.equal(ckptcompat.load_model("old.pth")(tokens).logits, model(tokens).logits)

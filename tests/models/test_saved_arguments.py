@@ -7,6 +7,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from omegaconf import OmegaConf
@@ -164,6 +165,47 @@ def test_ordinary_text_does(text):
     assert seen == [text]
 
 
+def test_a_factory_that_passes_its_arguments_on_is_compared_too():
+    class Kept(Net):
+        def __init__(self, scale=1):
+            super().__init__(6, 2)
+            self.scale = scale
+
+    saved, factory = {"args": {"scale": 3}, "net": WEIGHTS}, lambda **options: Kept(**options)
+    assert [finding.names for finding in built(factory, saved)[1].findings] == [("scale",)]
+    assert built(factory, saved, scale=3)[1].findings == []
+
+
+def test_a_lightning_module_gets_its_hyperparameters_back():
+    class Lit(Net):
+        load_from_checkpoint = None
+
+        def __init__(self, width=128, pretrained=False, **rest):
+            super().__init__(width, rest["classes"])
+            assert not pretrained
+
+    model, builder = built(Lit, {"hyper_parameters": SIZES | {"pretrained": True}, "state_dict": WEIGHTS})
+    assert (model.weight.shape, builder.findings) == ((2, 6), [])
+
+
+def test_options_make_up_a_set_that_was_not_saved_and_a_misspelt_one_is_noticed():
+    def factory(configs):
+        return Net(configs.width, configs.classes)
+
+    assert built(factory, WEIGHTS, **SIZES)[0].weight.shape == (2, 6)
+    (finding,) = built(factory, {"args": SIZES, "net": WEIGHTS}, widths=7)[1].findings
+    assert finding.names == ("widths",)
+
+
+def test_load_model_takes_the_factory_that_its_refusal_names():
+    torch.save({"args": SIZES | {"activation": "gelu"}, "net": WEIGHTS}, "old.pth")
+    with pytest.raises(ckptcompat.UsageError, match='factory="models/net'):
+        ckptcompat.load_model("old.pth")
+    with pytest.warns(ckptcompat.MigrationWarning, match="gelu"):
+        model = ckptcompat.load_model("old.pth", factory=Net)
+    assert torch.equal(model.weight, WEIGHTS["weight"])
+
+
 LAYER = "from torch.nn import Linear\n"
 NET = "def net(): return Linear(6, 2)\n"
 
@@ -251,5 +293,24 @@ def test_weights_alone_are_verified_with_the_arguments_of_their_input():
     )
     assert summary(report.verification) == ("pass", set())
     assert check(report.verification, "replicas").status == "passed"
+    assert report.verification.checkpoint_verdict == "pass"
     assert report.built == "built with width=6, classes=2 from args"
     assert check(report.verification, "model").detail == f"{report.built}, and run by its method act"
+
+
+@pytest.mark.slow
+def test_another_interpreter_gets_the_package_the_arguments_and_the_method():
+    write(
+        pkg__parts=LAYER,
+        pkg__net="from .parts import Linear\nclass Net(Linear):\n"
+        "    def __init__(self, args, classes): super().__init__(args.width, classes)\n"
+        "    def act(self, x): return self(x).tanh()",
+    )
+    torch.save({"args": SIZES | {"data": "a.txt"}, "net": WEIGHTS}, "old.pth")
+    x, python = torch.randn(3, 6), [sys.executable, "-B"]
+    report = ckptcompat.record(
+        "pkg/net.py:Net", "old.pth", "old.npz", inputs=[x], python=python, method="act"
+    )
+    assert report.built == "built with args, classes=2 from args"
+    expected = nn.functional.linear(x, **WEIGHTS).tanh()
+    torch.testing.assert_close(torch.from_numpy(np.load("old.npz")["output"]), expected)

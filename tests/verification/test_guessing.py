@@ -235,7 +235,7 @@ def test_a_recording_keeps_the_guess_and_its_batch_dimension(python):
     expected = original(torch.tensor(recorded["input.0"]))[0].detach()
     np.testing.assert_allclose(recorded["output"], expected, atol=1e-6)
     report = checked("m.py:Net", "old.pth", reference="r.npz", replicas=True)
-    assert (summary(report), check(report, "replicas").status) == (("pass", set()), "passed")
+    assert (summary(report), check(report, "replicas").status) == (("warn", {"weak-reference"}), "passed")
 
 
 @pytest.mark.slow
@@ -246,3 +246,17 @@ def test_a_recording_without_an_input_says_why_there_is_none():
     with pytest.raises(RecordingError, match="no input was given"):
         ckptcompat.record(nn.Module, None, "r.npz")
     assert not Path("r.npz").exists()
+
+
+@pytest.mark.slow
+def test_a_recorded_guess_without_a_mask_is_a_weak_reference():
+    class Masked(nn.Linear):
+        def __init__(self):
+            super().__init__(4, 2)
+
+        def forward(self, x, mask):
+            return super().forward(x if mask is None else x * mask)
+
+    assert ckptcompat.record(Masked, None, "old.npz").inputs[1:] == ("None",)
+    findings = verified(Masked, reference="old.npz").findings
+    assert [(finding.kind, finding.names) for finding in findings] == [("weak-reference", ("mask",))]

@@ -125,6 +125,12 @@ def as_keywords(options: Mapping[Option[Any, Any], Any]) -> str:
     )
 
 
+def as_factory_keywords(options: Mapping[Option[Any, Any], Any]) -> str:
+    """For the calls in which the option `model` is the argument `factory`."""
+    words = ((option.name, as_keywords({option: value})) for option, value in options.items())
+    return ", ".join(word.replace("model", "factory", 1) if name == "model" else word for name, word in words)
+
+
 def literal(value: Any) -> str:
     """A value as Python and TOML both write it."""
     if isinstance(value, list):

@@ -90,16 +90,21 @@ class Builder:
             with self.saved.opened() as opened:
                 tables = tables_in(opened, self.saved.select, name_of(self._function))
         constructor = Constructor(self._function, self.model_args, tables, self.device)
-        try:
-            model = self._call(constructor, {})
-        except UsageError as error:
-            if constructor.lacking and isinstance(error.__cause__, TypeError):
-                raise constructor.refusal(self.name) from None
-            model = self._with_saved_values(constructor, error)
-        self._constructor, self.findings = constructor, list(constructor.differences(self._filling))
+        if constructor.is_lightning and any(constructor.fillings()):
+            model = self._with_saved_values(constructor)
+        else:
+            try:
+                model = self._call(constructor, {})
+            except UsageError as error:
+                if constructor.lacking and isinstance(error.__cause__, TypeError):
+                    raise constructor.refusal(self.name) from None
+                if not any(constructor.fillings()):
+                    raise
+                model = self._with_saved_values(constructor)
+        self._constructor, self.findings = constructor, list(constructor.differences(self._filling, model))
         return model
 
-    def _with_saved_values(self, constructor: Constructor, failure: UsageError) -> Any:
+    def _with_saved_values(self, constructor: Constructor) -> Any:
         failures = []
         for filling in constructor.fillings():
             try:
@@ -112,7 +117,7 @@ class Builder:
             else:
                 self._filling, self.account = filling, constructor.account(filling)
                 return model
-        raise next(iter(failures), failure)
+        raise failures[0]
 
     def _call(self, constructor: Constructor, filling: Filling) -> Any:
         assert self._function is not None

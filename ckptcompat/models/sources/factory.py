@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -64,7 +65,9 @@ def checked_spec(text: str, role: str) -> Spec:
     """Split `text`, and refuse it if a part or its file is missing. `role` is what errors call it."""
     spec = Spec.split(text)
     if not (spec.module and spec.attribute):
-        raise UsageError(f"{text!r} names no {role}", form(role))
+        is_source = role == "factory" and os.path.exists(text)  # noqa: PTH110
+        next_step = form(role) + " A checkpoint is the source, which is another argument." * is_source
+        raise UsageError(f"{text!r} names no {role}", next_step)
     if spec.is_file and not (spec.module.endswith(".py") and Path(spec.module).is_file()):
         raise UsageError(f"there is no Python file {spec.module} for the {role}", form(role))
     return spec

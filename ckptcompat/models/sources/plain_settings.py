@@ -15,6 +15,7 @@ _HARMLESS = re.compile(
     r"|[\d ,.()\[\]-]*|(?-i:(torch\.)?nn\.[A-Z]\w*(\(\))?)",
     re.ASCII | re.IGNORECASE,
 )
+_OF_OBJECTS = "If it is an object, name a function of your own that builds it and the model."
 
 
 class Settings(dict[str, Any]):
@@ -45,7 +46,9 @@ class Withheld:
 
     def refuse(self, *_: object) -> NoReturn:
         with spelled_by(self._speller):
-            raise UsageError(self.cause, f"Look at it with inspect, and give it with {spell('model_args')}.")
+            raise UsageError(
+                self.cause, f"Check it with inspect, and give it with {spell('model_args')}. {_OF_OBJECTS}"
+            )
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

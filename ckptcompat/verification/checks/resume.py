@@ -120,4 +120,5 @@ def _step(
         fix = "Start a new optimizer from these weights."
         report.failed("resume", "non-finite-step", broken, message, fix=fix)
     moved = sum(not torch.equal(parameter, before[key]) for key, parameter in parameters.items())
-    return f"{step} is finite and moves {moved} of {count(len(parameters), 'parameter')}"
+    why = ", at a learning rate of 0" * all(group.get("lr") == 0 for group in optimizer.param_groups)
+    return f"{step} is finite and moves {moved} of {count(len(parameters), 'parameter')}{why}"

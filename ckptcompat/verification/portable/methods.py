@@ -37,7 +37,7 @@ def run_by(model, name):
 
 def has_forward(model):
     """False too for one that only raises NotImplementedError, as that of torch's own Module does."""
-    code = getattr(model.forward, "__code__", None)
+    code = getattr(getattr(model, "forward", None), "__code__", None)  # A scripted one may have none.
     return not (code and set(code.co_names) - {"type", "__name__"} == {"NotImplementedError"})
 
 

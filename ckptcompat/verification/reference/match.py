@@ -8,6 +8,7 @@ from ckptcompat.core.options import spell
 from ckptcompat.core.text import summarize_keys
 from ckptcompat.engine import steps
 from ckptcompat.models.describe import state_of
+from ckptcompat.models.sources.saved_arguments import parameters_of
 from ckptcompat.pipeline.opening import open_source
 from ckptcompat.verification.closeness import Comparison
 from ckptcompat.verification.model_under_test import ModelUnderTest
@@ -63,6 +64,7 @@ def check(tested: ModelUnderTest, report: ReportBuilder, _: object) -> None:
         _report_mismatch(tested, run, allowance, report)
     else:
         _warn_if_weak(tested, run, recorded, report)
+        _warn_of_absent_arguments(tested, report)
         if allowance:
             _warn_if_coarse(run, recorded, allowance, report)
         unrecorded = f"; not recorded: {summarize_keys(run.unrecorded)}" if run.unrecorded else ""
@@ -89,6 +91,21 @@ def _report_rounding(run: ReferenceRun, allowance: Allowance, report: ReportBuil
     message = f"against the reference, {_summary(differing)}. Rounding to {allowance.dtypes} explains that"
     fix = f"Use a file of full precision, or leave out {spell('rtol')} and {spell('atol')}."
     report.failed("reference", "reference-mismatch", differing, message, fix=fix)
+
+
+def _warn_of_absent_arguments(tested: ModelUnderTest, report: ReportBuilder) -> None:
+    """A guess gives None for a mask if the model lets it, and then no code that uses the mask has run."""
+    assert tested.reference is not None
+    given = tested.reference.arguments
+    if not (tested.reference.guess and any(value is None for value in given.by_name.values())):
+        return
+    parameters = [parameter.name for parameter in parameters_of(tested.build_blank().forward)]
+    named = dict(zip(parameters, given.args, strict=False)) | given.kwargs
+    if names := [name for name, value in named.items() if value is None]:
+        message = (
+            f"its input was worked out, and is None for {', '.join(names)}, so their use is not compared"
+        )
+        report.warn("weak-reference", names, message, fix=f"Record again with {spell('inputs')}.")
 
 
 def _warn_if_coarse(

@@ -98,7 +98,8 @@ class _OwnOriginal(Original):
         prepared.install()
         changes = prepared.report.changes
         lost = [key for change in changes if change.rule == steps.LOST_ATTRIBUTE.id for key in change.keys]
-        rules = rules_in(changes) + [self._lacking_by.id] * bool(prepared.report.missing_keys)
+        is_waived = self.call.allow_missing or self._lacking_by is steps.IDLE  # Or else a library did that.
+        rules = rules_in(changes) + [self._lacking_by.id] * bool(prepared.report.missing_keys and is_waived)
         selected = prepared.report.migration.selected or ""
         return model, {"selected": selected, "lost_attributes": lost, "migrated": rules}
 

@@ -17,6 +17,7 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
+from ckptcompat.pipeline.adapter import patterns
 from ckptcompat.verification.gpu_variables import FULL_PRECISION, VISIBILITY
 from ckptcompat.workers import locations
 from ckptcompat.zoo.cache.fingerprints import fingerprint_of
@@ -150,7 +151,8 @@ class DependencyTracker:
                 self.file(arguments[0] or ".", "folder")
         elif event in _SPAWNS:  # Libraries run `uname` and the like as they are imported.
             caller = next(filter(_is_outside_python, _callers()), "")
-            if not (locations.is_torchs(caller) or _is_installed(Path(caller).parent)):
+            is_ours = patterns.__file__ in _callers()  # It is given all that it reads.
+            if not (is_ours or locations.is_torchs(caller) or _is_installed(Path(caller).parent)):
                 self._note_gap(f"{caller or 'its code'} starts a program")
         elif self._is_models_call():
             self._note_gap(f"{next(filter(locations.is_users, _callers()), 'its code')} uses the network")

@@ -110,9 +110,12 @@ class Pinning:
 
 
 def _is_beside_the_point(finding: Finding, result: ModelResult) -> bool:
-    """Whether it warns that a pin cannot prove changes that need no proof, or have their own warning."""
+    """Whether it is about changes that need no proof, are a library's, or have their own warning."""
     proved = {c.rule for c in result.changes if c.grade is Grade.EXACT and c.rule in builtin_rules().by_id()}
-    return finding.kind == "migrated-reference" and set(finding.names) <= proved | {steps.IDLE.id}
+    return finding.kind == "migrated-reference" and set(finding.names) <= proved | {
+        steps.IDLE.id,
+        *steps.LIBRARY_IDS,
+    }
 
 
 def _inputs_of(entry: Entry) -> tuple[str, ...]:

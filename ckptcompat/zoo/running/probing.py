@@ -22,7 +22,7 @@ def obstacles_to_auto(entries: Sequence[Entry]) -> list[str]:
         obstacles += outcome.value or ()
         # One that others have left too little time gets another try.
         if outcome.ending and not (outcome.ending == "timeout" and outcome.value):
-            obstacles.append(f"the process that looked for its model {outcome.cause}")
+            obstacles.append(f"the process that looked for its model {outcome.cause}.")
     return obstacles[: len(paths)]
 
 
@@ -36,6 +36,6 @@ def _probe(publish: Callable[[list[str]], object], paths: list[str]) -> list[str
             blueprint_of(Saved(path), {})
             obstacles.append("")
         except CheckpointError as error:
-            obstacles.append(error.cause)
+            obstacles.append(f"{error.cause}. {error.next_step}")
         publish(obstacles)
     return obstacles

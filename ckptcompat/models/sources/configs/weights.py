@@ -65,7 +65,8 @@ class Weights:
     def check_owner(self, config: Config, blueprint: Blueprint) -> Iterator[Change]:
         """For weights under another name than the library's, which may only happen to lie there."""
         misfits = self.misfits(outline(blueprint.build))
-        if 2 * (misfits.get("unexpected-keys", 0) + misfits.get("shape-mismatch", 0)) > len(self.tensors):
+        strange = misfits.get("unexpected-keys", 0) + misfits.get("shape-mismatch", 0)
+        if not self.tensors or "no-state-dict" in misfits or 2 * strange > len(self.tensors):
             cause = f"the {config.path.name} beside it describes a {blueprint.name}, which has other weights"
             raise UsageError(cause, f"Name the model's class, as in {spell(model='models/net.py:Net')}.")
         folder = config.path.parent

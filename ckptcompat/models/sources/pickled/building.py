@@ -26,7 +26,7 @@ from ckptcompat.models.rebuilding.values import TextCodec
 from ckptcompat.models.sources.blueprint import Blueprint, Saved
 from ckptcompat.models.sources.named_classes import callers_classes, spec_for
 from ckptcompat.models.sources.pickled.choosing import chosen
-from ckptcompat.models.sources.pickled.libraries import LibraryClasses, check_kernels
+from ckptcompat.models.sources.pickled.libraries import LibraryClasses, check_kernels, renew_kernel_slots
 from ckptcompat.models.sources.pickled.needs import Need, needed
 from ckptcompat.pipeline.opening import OpenCheckpoint
 from ckptcompat.tensors.ambient import torch_defaults
@@ -99,9 +99,10 @@ def _rebuilt(opened: OpenCheckpoint, found: DictAt, trusted: Trusted, libraries:
     if not isinstance(model, nn.Module):
         cause = f"the pickled model comes back as a {type(model).__name__}, not a torch.nn.Module"
         raise UsageError(cause, f"Give {spell('classes')} the class that was saved.")
+    check_kernels(rebuilder.made)
+    renew_kernel_slots(model)
     if absent := needed(model):
         raise _refusal(absent, names, libraries.troubles)
-    check_kernels(rebuilder.made)
     return _Rebuilt(model, [replace(change, path=dotted(found[0])) for change in rebuilder.changes()])
 
 

@@ -3,13 +3,16 @@
 import importlib
 import re
 import sys
+from contextlib import suppress
 from enum import Enum
 
+import torch
 from torch import nn
 
 from ckptcompat.core.errors import UsageError
 from ckptcompat.core.options import spell
 from ckptcompat.core.text import describe_exception
+from ckptcompat.models.rebuilding.stand_ins import Inert
 
 # Only these are imported for a file. They define layers, whereas a library's other modules may be programs.
 _MODULES = re.compile(
@@ -60,6 +63,20 @@ def check_kernels(made: list[object]) -> None:
                     f"the pickled model asks for the kernel {kernel!r}, and a file chooses no code",
                     f"Name a function that builds the model, as in {spell(model='models/net.py:build')}.",
                 )
+
+
+def renew_kernel_slots(model: nn.Module) -> None:
+    """With `kernels` installed, transformers keeps that package's objects in its layers. Make them anew."""
+    for layer in model.modules():
+        fields, kind = vars(layer), type(layer)
+        if not kind.__module__.startswith("transformers."):
+            continue
+        if isinstance(fields.get("_kernels_mode"), Inert):
+            fields["_kernels_mode"] = None
+        if "_kernel_funcs" in fields and _is_config(type(config := fields.get("config"))):
+            # Only an attention layer is built like this. For any other, the stand-ins stay and are refused.
+            with suppress(Exception), torch.device("meta"):
+                fields["_kernel_funcs"] = vars(kind(config, fields["layer_idx"])).get("_kernel_funcs", {})
 
 
 def _is_config(kind: type) -> bool:

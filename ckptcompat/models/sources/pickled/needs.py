@@ -52,10 +52,12 @@ def _read_by_forward(kind: type) -> set[str]:
         name = pending.pop()
         for base in kind.__mro__[: kind.__mro__.index(nn.Module)]:
             member = vars(base).get(name)
-            function = inspect.unwrap(member.fget if isinstance(member, property) else member)  # type: ignore[arg-type]
-            if inspect.isfunction(function):
-                pending += (new := set(_names_in(function.__code__)) - names - {"__init__"})
-                names |= new
+            function = member.fget if isinstance(member, property) else member
+            while function is not None:  # A decorator may read fields too.
+                if inspect.isfunction(function):
+                    pending += (new := set(_names_in(function.__code__)) - names - {"__init__"})
+                    names |= new
+                function = getattr(function, "__wrapped__", None)
     return names
 
 
