@@ -112,7 +112,7 @@ class Builder:
             except UsageError as error:
                 error.cause += f"\n  it was {constructor.account(filling)}"
                 if isinstance(cause := error.__cause__, AttributeError) and isinstance(cause.obj, Settings):
-                    error.next_step = f"Give it, as {spell(model_args={cause.name: ...})}."
+                    error.next_step = f"Give {spell(model_args={cause.name: ...})} as the model was trained."
                 failures.append(error)
             else:
                 self._filling, self.account = filling, constructor.account(filling)

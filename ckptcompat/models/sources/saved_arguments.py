@@ -157,7 +157,7 @@ class Constructor:
         lacking, saved = self.lacking, {k: v for table in self.tables[::-1] for k, v in table.values.items()}
         saved = {name: value for name, value in saved.items() if isinstance(value, str | int | float)}
         cause = f"the factory {factory} needs {', '.join(lacking)}"
-        next_step = f"Give {spell(model_args=dict.fromkeys(lacking, ...))}."
+        next_step = f"Give {spell(model_args=dict.fromkeys(lacking, ...))} as the model was trained."
         close = [x for name in lacking for x in difflib.get_close_matches(name, saved, n=2, cutoff=0.6)]
         if len(lacking) == 1 and TABLE_NAME.fullmatch(lacking[0]):
             each = spell(model_args={"NAME": "VALUE"})
