@@ -175,3 +175,7 @@ def test_out_of_memory_on_one_device_is_inconclusive(when):
     single.check(VerifyCall(exhausted(NO_MEMORY[0], when), inputs=ROWS), report)
     assert severities(report.findings) == [("out-of-memory", "inconclusive")]
     assert not report.traits.needs_gpu
+
+
+def test_a_factory_may_cast_a_model_that_has_integer_buffers():
+    assert on_replicas(lambda: nn.BatchNorm1d(3).eval().to(torch.float64), ["6x3"]) == []

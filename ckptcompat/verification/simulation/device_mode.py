@@ -114,6 +114,8 @@ class FakeDeviceMode(TorchFunctionMode):
             return self._transfer(tensor.to(other), tag_of(other))
         if name == "to":
             device = kwargs.pop("device", None)
+            if args and args[0] is None:  # As from `Module.to` with a dtype alone.
+                return tensor.to(*args, **kwargs)
             if args and not isinstance(args[0], torch.dtype):
                 device, *args = args
             index = None if device is None else self.gpus.index_of(device)
