@@ -18,8 +18,10 @@ zoo: $(READY)
 docs: $(READY)
 	$(BIN)/python docs/generate.py
 
+# Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile the package again.
 test: $(READY)
-	$(BIN)/python -m pytest --numprocesses 2
+	$(BIN)/python -m compileall -q ckptcompat
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 test-fast: $(READY)
 	$(BIN)/python -m pytest --numprocesses 2 -m 'not slow'
