@@ -9,7 +9,7 @@ from ckptcompat.core.errors import IncompatibleError, VerificationError
 from ckptcompat.core.model_spec import ModelSpec
 from ckptcompat.core.options.groups import DEFAULT_TIMEOUT, CheckOptions, MigrateOptions
 from ckptcompat.core.recorded import RecordedModel, name_of
-from ckptcompat.core.reports import Finding, Verdict, VerificationReport
+from ckptcompat.core.reports import Finding, Verdict, VerificationReport, with_fix
 from ckptcompat.core.text import summarize_keys
 from ckptcompat.core.tree import TreePath
 from ckptcompat.engine.plan import Plan
@@ -62,7 +62,7 @@ def fitted_plan(
             plan = opened.plan(settings, describe(model), options.select, weights_only=weights_only)
             found = None
     except IncompatibleError as error:
-        error.cause += "".join(f"\n  {doubt.message}. {doubt.fix}".rstrip() for doubt in doubts)
+        error.cause += "".join(f"\n  {with_fix(doubt)}" for doubt in doubts)
         raise
     account = "; ".join(filter(None, (account, *(doubt.message for doubt in doubts))))
     assert plan.fit is not None

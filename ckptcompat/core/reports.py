@@ -191,6 +191,11 @@ class LoadReport(Record):
         return (self.missing_keys, self.unexpected_keys)[index]
 
 
+def with_fix(finding: Finding) -> str:
+    """The finding as one text, for where there is no list of them."""
+    return f"{finding.message}. {finding.fix}" if finding.fix else finding.message
+
+
 def verdict_of(findings: Iterable[Finding]) -> Verdict:
     severities = {finding.severity for finding in findings}
     worst_first = Verdict.FAIL, Verdict.INCONCLUSIVE, Verdict.WARN

@@ -146,6 +146,13 @@ def open_source(
             raise limits.too_deep() from None
 
 
+def rewound(source: Source) -> Source:
+    """For a stream that is read several times, each time from its start."""
+    if hasattr(source, "seek"):
+        source.seek(0)
+    return source
+
+
 def _read(
     source: Source, files: InputFiles, select: MemberChoice, as_file: bool, with_training: bool
 ) -> Checkpoint:

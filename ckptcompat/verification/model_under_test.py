@@ -22,7 +22,7 @@ from ckptcompat.core.text import describe_exception
 from ckptcompat.engine.settings import PlanSettings
 from ckptcompat.models.load import PreparedLoad, Training, installed_release, prepare
 from ckptcompat.models.sources.factory import importable
-from ckptcompat.pipeline.opening import open_source
+from ckptcompat.pipeline.opening import open_source, rewound
 from ckptcompat.tensors.bridge import is_lazy
 from ckptcompat.verification import attributes, idle_keys
 from ckptcompat.verification.arguments import ModelInput, Tensors
@@ -113,9 +113,7 @@ class ModelUnderTest(Feeding):
 
     @property
     def source(self) -> Any:
-        if hasattr(self._source, "seek"):
-            self._source.seek(0)
-        return self._source
+        return rewound(self._source)
 
     def build(self) -> nn.Module:
         """A model as the factory makes it."""

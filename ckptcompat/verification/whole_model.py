@@ -14,7 +14,7 @@ from torch import nn
 
 from ckptcompat.core.errors import IncompatibleError, MigrationWarning, UsageError, errors_name_file
 from ckptcompat.core.options.groups import RuleOptions
-from ckptcompat.core.reports import MigrationReport
+from ckptcompat.core.reports import MigrationReport, with_fix
 from ckptcompat.engine import steps
 from ckptcompat.engine.settings import PlanSettings
 from ckptcompat.files.inputs import InputFiles, source_name
@@ -26,7 +26,7 @@ from ckptcompat.models.sources.blueprint import Saved
 from ckptcompat.models.sources.builder import Builder
 from ckptcompat.models.sources.factory import Factory
 from ckptcompat.models.unfilled import Unfilled, has_gaps
-from ckptcompat.pipeline.opening import Source, open_source
+from ckptcompat.pipeline.opening import Source, open_source, rewound
 from ckptcompat.tensors.ambient import torch_defaults
 from ckptcompat.verification import idle_keys
 
@@ -57,7 +57,7 @@ def built_and_loaded(
         vars(layer).pop(NOT_IN_BASE, None)
     model.eval()  # An override may return nothing.
     for doubt in builder.findings:
-        warnings.warn(f"{name}: {doubt.message}. {doubt.fix}".rstrip(), MigrationWarning, stacklevel=4)
+        warnings.warn(f"{name}: {with_fix(doubt)}", MigrationWarning, stacklevel=4)
     changes += builder.blueprint.holding(report.changes) if builder.is_auto else report.changes
     return model, replace(report, source=name, changes=tuple(changes), built=builder.account)
 
@@ -80,9 +80,7 @@ def _in_full(builder: Builder, options: RuleOptions) -> tuple[nn.Module, Migrati
 
 def _load(model: nn.Module, builder: Builder, options: RuleOptions) -> MigrationReport:
     assert builder.saved is not None
-    source, select = builder.saved.source, builder.saved.select
-    if hasattr(source, "seek"):
-        source.seek(0)
+    source, select = rewound(builder.saved.source), builder.saved.select
     settings = PlanSettings.parse(installed_release(), options)
     with open_source(source, select, for_live=True) as opened:
         prepared = prepare(model, opened, select, True, settings, Training(), streams=True)

@@ -12,7 +12,7 @@ from ckptcompat.core.errors import JoinError
 from ckptcompat.core.keys import join
 from ckptcompat.core.options import spell
 from ckptcompat.core.releases import NEWEST, describe_range
-from ckptcompat.core.reports import Layout
+from ckptcompat.core.reports import Layout, with_fix
 from ckptcompat.core.settings_summary import ANNOTATIONS
 from ckptcompat.core.text import count, pattern_of, shortened, size, summarize_keys
 from ckptcompat.formats.ranks import spell_ranks
@@ -29,7 +29,7 @@ def inspection(report: InspectionReport, show_all: bool, show_source: bool) -> I
     distinct = [tensor for tensor in report.tensors if tensor.tied_to is None]
     total = size(sum(tensor.nbytes for tensor in distinct))
     yield Line(report.source, "bold")
-    findings = [graded(x.severity, f"{x.message}. {x.fix}" if x.fix else x.message) for x in report.findings]
+    findings = [graded(x.severity, with_fix(x)) for x in report.findings]
     if report.exit_code == JoinError.exit_code:
         yield from (*_layout(report.layout), Line(), *findings)
         return

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckptcompat.core.reports import Change
 from ckptcompat.core.tree import Select
-from ckptcompat.pipeline.opening import OpenCheckpoint, Source, open_source
+from ckptcompat.pipeline.opening import OpenCheckpoint, Source, open_source, rewound
 
 if TYPE_CHECKING:
     from torch import nn
@@ -31,9 +31,7 @@ class Saved:
         if self.already:
             yield self.already
             return
-        if hasattr(self.source, "seek"):
-            self.source.seek(0)
-        with open_source(self.source, self.select) as opened:
+        with open_source(rewound(self.source), self.select) as opened:
             yield opened
 
 
@@ -53,7 +51,7 @@ class Blueprint:
     # Continues "built ...", as in "from config.json".
     basis: str
     # What was assumed.
-    changes: tuple[Change, ...] = field(default=())
+    changes: tuple[Change, ...] = ()
     recipe: Recipe | None = None
     # The ids of the load's changes that do not hold for this model.
     disproves: tuple[str, ...] = ()

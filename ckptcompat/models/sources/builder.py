@@ -77,11 +77,6 @@ class Builder:
             raise UsageError(cause, form("factory"))
         return model
 
-    @property
-    def arguments(self) -> Mapping[str, Any]:
-        """After the first call: all that the factory is given."""
-        return self._constructor.arguments(self._filling) if self._constructor else self.model_args
-
     def _first(self) -> Any:
         """The checkpoint fills in only after a plain call fails, since a decorator may supply arguments."""
         assert self._function is not None

@@ -9,11 +9,12 @@ from torch import nn
 
 from ckptcompat.core.errors import CheckpointError, IncompatibleError
 from ckptcompat.core.options.declaration import spelled_by
+from ckptcompat.core.reports import with_fix
 from ckptcompat.engine import steps
 from ckptcompat.engine.settings import PlanSettings
 from ckptcompat.models.load import Training, installed_release, prepare
 from ckptcompat.models.sources.factory import importable
-from ckptcompat.pipeline.opening import open_source
+from ckptcompat.pipeline.opening import open_source, rewound
 from ckptcompat.verification import idle_keys
 from ckptcompat.verification.arguments import outputs_in
 from ckptcompat.verification.builders import builder_of
@@ -54,7 +55,7 @@ class _OwnOriginal(Original):
         model, fields = loaded
         builder = self._builder
         assumed = builder.blueprint.changes if builder.is_auto else ()
-        doubts = [*map(str, assumed), *(f"{x.message}. {x.fix}".rstrip() for x in builder.findings)]
+        doubts = [*map(str, assumed), *map(with_fix, builder.findings)]
         return model, fields | {"model": builder.name, "built": builder.account, "doubts": doubts}
 
     def outputs(self, returned: Any) -> list[tuple[str, Any]]:
@@ -90,9 +91,7 @@ class _OwnOriginal(Original):
         return self._load_migrated()
 
     def _load_migrated(self) -> Loaded:
-        model, source, select = self.built(), unpickled(self.call.source), self.call.select
-        if hasattr(source, "seek"):
-            source.seek(0)
+        model, source, select = self.built(), rewound(unpickled(self.call.source)), self.call.select
         with open_source(source, select, for_live=True) as opened:
             prepared = prepare(model, opened, select, True, self.settings, Training(), streams=False)
         prepared.install()

@@ -29,7 +29,7 @@ from ckptcompat.files import atomic
 from ckptcompat.models.load import installed_release
 from ckptcompat.models.sources.factory import AUTO, Factory, checked_spec, name_of
 from ckptcompat.models.sources.plain_settings import Settings, Withheld
-from ckptcompat.pipeline.opening import OpenCheckpoint, Source, open_source
+from ckptcompat.pipeline.opening import OpenCheckpoint, Source, open_source, rewound
 from ckptcompat.verification import idle_keys
 from ckptcompat.verification.call import VerifyCall
 from ckptcompat.verification.guess import Guess
@@ -126,10 +126,7 @@ class RecordJob:
         return RecordingReport(self.source_name, destination=os.fspath(path), **summary)
 
     def _opened(self) -> AbstractContextManager[OpenCheckpoint]:
-        source = unpickled(self.call.source)
-        if hasattr(source, "seek"):
-            source.seek(0)
-        return open_source(source, self.call.select, as_file=True)
+        return open_source(rewound(unpickled(self.call.source)), self.call.select, as_file=True)
 
     def _add_weights(self, output: Path) -> None:
         with self._opened() as opened, opened.selecting(self.call.select) as select:
